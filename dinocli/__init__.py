@@ -1,0 +1,19 @@
+"""Self-supervised DINOv2 pretraining. The names in `__all__` are the whole public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dinocli.errors import DinoError
+
+if TYPE_CHECKING:
+    from dinocli.api import embed, load_model, train
+
+__version__ = "0.1.0"
+__all__ = ["DinoError", "embed", "load_model", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `dino --help` does not wait for torch.
+    if name in __all__:
+        return getattr(import_module("dinocli.api"), name)
+    raise AttributeError(f"module 'dinocli' has no attribute {name!r}")

@@ -1,0 +1,114 @@
+"""Choosing the device and precision, and moving data there without stalling it."""
+
+import ctypes
+import platform
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy.typing as npt
+import psutil
+import torch
+
+from dinocli.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+        return str(self.device)
+
+    def autocast(self) -> torch.autocast:
+        if self.precision == "fp32":
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, self.dtype)
+
+    def memory(self) -> int:
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        return psutil.virtual_memory().total
+
+    def memory_in_use(self) -> int:
+        """The peak so far on CUDA. Elsewhere the resident size, which stays near its peak."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return psutil.Process().memory_info().rss
+
+    def automatic_workers(self) -> int:
+        cores = usable_cores()
+        # On a CPU the model is the bottleneck, and a worker would stall one of its threads.
+        return cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
+    chosen = _choose_device(device)
+    if precision == "auto":
+        precision = _fastest_precision(chosen)
+    if precision not in DTYPES:
+        raise UserError(f"There is no precision {precision}. Use auto, fp32, bf16 or fp16.")
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    return Hardware(chosen, precision)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", name):
+        raise UserError(f"There is no device {name}. Use auto, cpu, cuda, cuda:N or mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise UserError("--device mps: torch finds no Apple GPU here. Use --device cpu.")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= found:
+        raise UserError(f"--device {name}: torch finds {found} CUDA devices here. Use --device auto.")
+    return torch.device("cuda", index)
+
+
+def _fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "mps":
+        return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp32"
+    # Other CPUs emulate bf16, which is slower than fp32.
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bf16" if native and torch.backends.mkldnn.is_available() else "fp32"
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc returning large buffers to the kernel, which would zero them again every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def upload(values: npt.NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device without making the host wait for it."""
+    tensor = torch.as_tensor(values)
+    if device.type != "cuda" or tensor.is_cuda:
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)

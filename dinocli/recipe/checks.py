@@ -1,0 +1,81 @@
+"""Rules that span several keys. They run on a loaded recipe, and again once `auto` is resolved."""
+
+from dinocli.errors import UserError
+from dinocli.recipe.keys import LENGTH_KEYS
+from dinocli.recipe.schema import Model, Recipe
+
+# width, depth, heads
+SIZES = {
+    "tiny": (192, 12, 3),
+    "small": (384, 12, 6),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+    "giant": (1536, 40, 24),
+}
+
+
+class Conflict(UserError):
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+def dimensions(model: Model) -> tuple[int, int, int]:
+    width, depth, heads = SIZES[model.arch]
+    return (
+        width if model.width == "auto" else model.width,
+        depth if model.depth == "auto" else model.depth,
+        heads if model.heads == "auto" else model.heads,
+    )
+
+
+def nearest_multiples(size: int, patch: int) -> str:
+    below = size // patch * patch
+    return f"{below} or {below + patch}" if below else str(patch)
+
+
+def check_geometry(recipe: Recipe) -> None:
+    width, _, heads = dimensions(recipe.model)
+    if width % heads:
+        fitting = min((n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads))
+        raise Conflict(
+            f"model.heads is {heads}, which does not divide model.width {width}. {fitting} would do.",
+            "model.heads",
+            "model.width",
+        )
+    patch, crops = recipe.model.patch_size, recipe.crops
+    sizes = {"crops.global.size": crops.global_.size}
+    if crops.local.count and crops.local.size != "auto":
+        sizes["crops.local.size"] = crops.local.size
+    for key, size in sizes.items():
+        if size % patch:
+            raise Conflict(
+                f"{key} is {size}, which the patch size {patch} does not divide. "
+                f"{nearest_multiples(size, patch)} would do.",
+                key,
+                "model.patch_size",
+            )
+
+
+def check_recipe(recipe: Recipe) -> None:
+    if recipe.model.init is None:  # otherwise the weights decide, and they are not loaded yet
+        check_geometry(recipe)
+    if not (recipe.train.epochs or recipe.train.steps or recipe.train.minutes):
+        raise Conflict("the run has no length. Set train.epochs, train.steps or train.minutes.", *LENGTH_KEYS)
+    if not recipe.loss.dino and not (recipe.loss.ibot and recipe.masks.probability):
+        raise Conflict(
+            "with neither the DINO nor the iBOT loss there is nothing to learn. loss.dino=1 would do.",
+            "loss.dino",
+            "loss.ibot",
+            "masks.probability",
+        )
+    teacher, student = recipe.teacher.temperature, recipe.student.temperature
+    if max(teacher.start, teacher.end) > student:
+        raise Conflict(
+            f"teacher.temperature reaches {max(teacher.start, teacher.end):g}, above student.temperature "
+            f"{student:g}. A teacher that is less sure than its student collapses to a uniform output. "
+            f"Lower teacher.temperature: {0.4 * student:g} would do.",
+            "teacher.temperature.start",
+            "teacher.temperature.end",
+            "student.temperature",
+        )

@@ -1,0 +1,99 @@
+"""A recipe seen as a flat table of dotted keys, which is how it is merged, compared and shown."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, get_args
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from dinocli.recipe.schema import Recipe, Section
+from dinocli.recipe.values import Takes
+
+LENGTH_KEYS = ("train.epochs", "train.steps", "train.minutes")
+
+
+def _fields(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        if isinstance(field.default, Section):
+            yield from _fields(type(field.default), key + ".")
+        else:
+            yield key, field
+
+
+@cache
+def all_keys() -> dict[str, FieldInfo]:
+    return dict(_fields(Recipe, ""))
+
+
+@cache
+def all_sections() -> frozenset[str]:
+    return frozenset(key[:at] for key in all_keys() for at, char in enumerate(key) if char == ".")
+
+
+def takes(key: str) -> str:
+    field = all_keys()[key]
+    described = [item.words for item in field.metadata if isinstance(item, Takes)]
+    if described:
+        return described[-1]
+    *others, last = get_args(field.annotation)
+    return f"{', '.join(others)} or {last}"
+
+
+def flatten(recipe: Recipe) -> dict[str, Any]:
+    tree = recipe.model_dump(by_alias=True, mode="json")
+    flat = {}
+    for key in all_keys():
+        value = tree
+        for name in key.split("."):
+            value = value[name]
+        flat[key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = value
+    return tree
+
+
+def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    return Recipe.model_validate(nest(flatten(recipe) | dict(changes)))
+
+
+def shown(value: Any) -> str:
+    """A value as a recipe would spell it."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(shown, value))}]"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def to_yaml(recipe: Recipe) -> str:
+    flat = {key: value for key, value in flatten(recipe).items() if value or key not in LENGTH_KEYS}
+    return yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def key_table() -> str:
+    """The Markdown table in docs/recipes.md."""
+    rows = ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for key, field in all_keys().items():
+        default = shown(field.default)
+        rows.append(f"| `{key}` | {takes(key)} | {default and f'`{default}`'} | {field.description} |")
+    return "\n".join(rows)

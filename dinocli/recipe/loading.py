@@ -1,0 +1,126 @@
+"""Finding a recipe, following `extends`, applying overrides and checking the result."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from dinocli.errors import UserError
+from dinocli.files import read_text
+from dinocli.recipe.checks import Conflict, check_recipe
+from dinocli.recipe.keys import LENGTH_KEYS, all_keys, nest, shown, takes
+from dinocli.recipe.parsing import Setting, parse_override, parse_recipe
+from dinocli.recipe.schema import Recipe
+
+MAX_RECIPE_BYTES = 256 * 1024
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def builtin_recipes() -> dict[str, Path]:
+    # A wheel carries them inside the package; a checkout keeps them beside it.
+    root = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+    return dict(sorted((path.stem, path) for path in (root / "recipes").glob("*.yaml")))
+
+
+def find_recipe(name: str, folder: Path = Path()) -> Path:
+    builtin = builtin_recipes()
+    if name in builtin:
+        return builtin[name]
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
+        return path
+    close = difflib.get_close_matches(name, builtin, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"The built-in ones are {', '.join(builtin)}."
+    raise UserError(f"There is no recipe file or built-in recipe {name}. {advice}")
+
+
+def load_recipe(name: str, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Recipe:
+    """`overrides` are KEY=VALUE texts. `options` are values by key, and win over them."""
+    settings = _read(find_recipe(name), ())
+    given = [setting for override in overrides for setting in parse_override(override)]
+    given += [Setting(key, value, "the command line") for key, value in (options or {}).items()]
+    merged = _merge(settings + [_anchored(setting, Path()) for setting in given])
+    try:
+        recipe = Recipe.model_validate(nest({key: setting.value for key, setting in merged.items()}))
+        check_recipe(recipe)
+    except ValidationError as error:
+        raise UserError(_explain(error, merged)) from error
+    except Conflict as conflict:
+        origin = next((merged[key].origin for key in reversed(merged) if key in conflict.keys), name)
+        raise UserError(f"{origin}: {conflict}") from conflict
+    return recipe
+
+
+def portable_text(name: str) -> str:
+    """A recipe as it is written. The demo's path to its images is made absolute, so that a copy works."""
+    path = find_recipe(name)
+    if name not in builtin_recipes():
+        return read_text(path)
+    return re.sub(
+        r"\.\./examples/\S+",
+        lambda match: json.dumps(str((path.parent / match[0]).resolve())),
+        read_text(path),
+    )
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
+    if path.resolve() in [child.resolve() for child in children]:
+        chain = " → ".join(map(str, (*children, path)))
+        raise UserError(f"These recipes extend each other in a loop: {chain}. Remove one `extends`.")
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is too large to be a recipe: the limit is {MAX_RECIPE_BYTES // 1024} KB.")
+    inherited: list[Setting] = []
+    own = []
+    for setting in parse_recipe(read_text(path), str(path)):
+        if setting.key != "extends":
+            own.append(_anchored(setting, path.parent))
+            continue
+        try:
+            parent = find_recipe(shown(setting.value), path.parent)
+        except UserError as error:
+            raise UserError(f"{setting.origin}: {error}") from error
+        inherited = [item for item in _read(parent, (*children, path)) if item.key != "description"]
+    return inherited + own
+
+
+def _anchored(setting: Setting, folder: Path) -> Setting:
+    """Make paths absolute, so that a resolved recipe means the same from any folder."""
+
+    def absolute(path: Any) -> Any:
+        if not isinstance(path, str) or path in ("", "-") or "\0" in path:
+            return path
+        return os.path.abspath(folder / os.path.expanduser(path))
+
+    value = setting.value
+    if setting.key == "data.train":
+        value = [] if value is None else list(map(absolute, value if isinstance(value, list) else [value]))
+    elif setting.key == "data.eval":
+        value = absolute(value)
+    elif setting.key == "model.init" and isinstance(value, str) and os.path.exists(absolute(value)):
+        value = absolute(value)  # anything else may be a hub id
+    return replace(setting, value=value)
+
+
+def _merge(settings: Iterable[Setting]) -> dict[str, Setting]:
+    merged: dict[str, Setting] = {}
+    for setting in settings:
+        if setting.key in LENGTH_KEYS and setting.value is not None:
+            merged |= {key: Setting(key, None, setting.origin) for key in LENGTH_KEYS}
+        merged.pop(setting.key, None)  # keeps the table in the order of writing
+        merged[setting.key] = setting
+    return merged
+
+
+def _explain(error: ValidationError, merged: Mapping[str, Setting]) -> str:
+    place = ".".join(map(str, error.errors()[0]["loc"])) + "."
+    setting = next(setting for key, setting in merged.items() if place.startswith(key + "."))
+    default = all_keys()[setting.key].default
+    advice = f" {shown(default)} would do." if default not in ("", (), None) else ""
+    value = repr(setting.value) if isinstance(setting.value, str) else shown(setting.value)
+    return f"{setting.origin}: {setting.key} is {value[:80]}, but it takes {takes(setting.key)}.{advice}"

@@ -1,0 +1,274 @@
+"""Every recipe key, with its type, default and meaning. Defaults follow the DINOv2 paper."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dinocli.recipe import values as v
+
+Shape = Literal["cosine", "linear"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
+
+
+class Data(Section):
+    train: v.Sources = ()
+    """The images to train on. `--data` replaces it."""
+    eval: v.MaybeSource = None
+    """Labelled images, scored by k-NN through the run. `--eval-data` replaces it."""
+    range: v.PixelRange = None
+    """The pixel values that mean black and white. Null is the whole range of the file's type."""
+    mean: v.Means = (0.485, 0.456, 0.406)
+    """Subtracted from each channel, on a scale of 0 to 1."""
+    std: v.Deviations = (0.229, 0.224, 0.225)
+    """Divides each channel after that."""
+    full_decode: v.Flag = False
+    """Decode large JPEGs whole, even where a reduced scale holds all that the crops need."""
+
+
+class Model(Section):
+    init: v.MaybeModel = None
+    """Trained weights to start from. They decide the architecture, mean and std."""
+    arch: Literal["tiny", "small", "base", "large", "giant"] = "small"
+    """Gives the width, depth, heads and feed-forward kind that are left on auto."""
+    width: v.AutoSmall = "auto"
+    """Numbers in a token."""
+    depth: v.AutoSmall = "auto"
+    """Transformer blocks."""
+    heads: v.AutoSmall = "auto"
+    """Attention heads. They must divide the width."""
+    patch_size: v.Small = 14
+    """Pixels along a patch's side. It must divide the crop sizes."""
+    registers: v.Few = 0
+    """Register tokens."""
+    ffn: Literal["auto", "mlp", "swiglu"] = "auto"
+    """The feed-forward layer. Auto is SwiGLU for giant."""
+    layerscale: v.MaybePositive = 1e-5
+    """LayerScale's first value, or null for none. A run of a few hundred steps wants 1."""
+    norm_eps: v.Positive = 1e-6
+    """LayerNorm's ε."""
+    drop_path: v.BelowOne = 0.1
+    """Stochastic depth: the share of the student's branches that is dropped."""
+    drop_path_shape: Literal["uniform", "rising"] = "uniform"
+    """The same share in every block, or rising from 0 with depth."""
+
+
+class GlobalCrops(Section):
+    size: v.Small = 224
+    """Pixels along a side. It becomes the trained model's own size."""
+    scale: v.Areas = (0.32, 1.0)
+    """The share of the image's area."""
+    blur: v.ShareEach = (1.0, 0.1)
+    """Probability of a Gaussian blur."""
+    solarize: v.ShareEach = (0.0, 0.2)
+    """Probability of inverting the values from one half up."""
+
+
+class LocalCrops(Section):
+    count: v.Few = 8
+    """Local crops of each image."""
+    size: v.AutoSmall = "auto"
+    """Pixels along a side. Auto is 3/7 of the global size, rounded up to whole patches."""
+    scale: v.Areas = (0.05, 0.32)
+    """The share of the image's area."""
+    blur: v.Share = 0.5
+    """Probability of a Gaussian blur."""
+
+
+class Jitter(Section):
+    probability: v.Share = 0.8
+    """Probability of the four changes below, made in random order."""
+    brightness: v.Share = 0.4
+    """The factor is drawn from 1 ± this."""
+    contrast: v.Share = 0.4
+    """The factor is drawn from 1 ± this."""
+    saturation: v.Share = 0.2
+    """The factor is drawn from 1 ± this."""
+    hue: v.HalfTurn = 0.1
+    """The largest shift, in turns of the colour wheel."""
+
+
+class Crops(Section):
+    global_: GlobalCrops = Field(default=GlobalCrops(), alias="global")
+    local: LocalCrops = LocalCrops()
+    aspect: v.Span = (0.75, 4 / 3)
+    """A crop's width over its height, log-uniform."""
+    horizontal_flip: v.Share = 0.5
+    """Probability of a mirror image."""
+    vertical_flip: v.Share = 0.0
+    """Probability of a flip from top to bottom."""
+    quarter_turns: v.Flag = False
+    """Turn each crop by 0, 90, 180 or 270 degrees."""
+    jitter: Jitter = Jitter()
+    greyscale: v.Share = 0.2
+    """Probability of removing the colour."""
+    blur_sigma: v.AutoSpan = "auto"
+    """The blur's σ in pixels. Auto is 0.1 to 2 at a global size of 224, and in proportion elsewhere."""
+
+
+class Masks(Section):
+    probability: v.Share = 0.5
+    """The share of global crops that the student sees masked."""
+    ratio: v.Areas = (0.1, 0.5)
+    """The share of such a crop's patches that is masked."""
+
+
+class Head(Section):
+    prototypes: v.AutoCount = "auto"
+    """K. Auto is the power of two nearest an eighth of the images, from 1,024 to 65,536."""
+    width: v.Small = 2048
+    """Width of the hidden layers."""
+    bottleneck: v.Small = 256
+    """Width of the vector that meets the prototypes."""
+    gain: Literal["scalar", "per_prototype", "fixed"] = "scalar"
+    """What multiplies the cosines: one learned number, one for each prototype, or 1."""
+    patch_prototypes: v.MaybeCount = None
+    """K of a separate head for patches. Null shares the CLS head."""
+
+
+class Temperature(Section):
+    start: v.Positive = 0.04
+    """The first value."""
+    end: v.Positive = 0.07
+    """The last value."""
+    over: v.Duration = "30%"
+    """How long the change takes."""
+    shape: Shape = "linear"
+    """The curve between the two."""
+
+
+class Momentum(Section):
+    start: v.AutoShare = 0.992
+    """The first value. Auto follows the run's length."""
+    end: v.AutoShare = 1.0
+    """The last value. Auto is the first."""
+    over: v.Duration = "100%"
+    """How long the change takes."""
+    shape: Shape = "cosine"
+    """The curve between the two."""
+
+
+class WeightDecay(Section):
+    start: v.NonNegative = 0.04
+    """The first value. Biases, norms and LayerScale do not decay."""
+    end: v.NonNegative = 0.4
+    """The last value."""
+    over: v.Duration = "100%"
+    """How long the change takes."""
+    shape: Shape = "cosine"
+    """The curve between the two."""
+
+
+class Rate(Section):
+    peak: v.AutoRate = "auto"
+    """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
+    rule: Literal["dinov2", "dino"] = "dinov2"
+    """What auto means: 0.004·√(batch/1024) for dinov2, 0.0005·batch/256 for dino."""
+    start: v.NonNegative = 0.0
+    """Where the warm-up starts."""
+    end: v.NonNegative = 1e-6
+    """The rate at the last step."""
+    warmup: v.Duration = "10%"
+    """How long the linear rise takes."""
+    shape: Shape = "cosine"
+    """The curve from the peak to the end."""
+
+
+class Student(Section):
+    temperature: v.Positive = 0.1
+    """Divides the student's logits."""
+
+
+class Teacher(Section):
+    temperature: Temperature = Temperature()
+    momentum: Momentum = Momentum()
+    balance: Literal["centering", "sinkhorn", "none"] = "centering"
+    """What keeps the teacher from settling on one prototype."""
+    center_momentum: v.Share = 0.9
+    """The share of the old centre that each step keeps."""
+
+
+class Loss(Section):
+    dino: v.NonNegative = 1.0
+    """Weight of the loss on CLS tokens."""
+    ibot: v.NonNegative = 1.0
+    """Weight of the loss on masked patches. 0 also turns the masks off."""
+    koleo: v.NonNegative = 0.1
+    """Weight of the term that spreads the features."""
+    koleo_group: v.Count = 16
+    """KoLeo looks for neighbours within consecutive groups of this many images."""
+
+
+class Optimizer(Section):
+    lr: Rate = Rate()
+    weight_decay: WeightDecay = WeightDecay()
+    layer_decay: v.Share = 0.9
+    """Each block's rate is this share of the rate of the block above it."""
+    patch_embed_lr_scale: v.NonNegative = 0.2
+    """A further factor on the patch projection's rate."""
+    head_warmup: v.Duration = 0
+    """How long the backbone stays frozen while a fresh head learns. The rate's schedule starts after it."""
+    head_lr: v.NonNegative = 1e-3
+    """The head's rate during that time."""
+    freeze_prototypes: v.Duration = "1%"
+    """How long the prototypes and gain stay still."""
+    betas: v.Betas = (0.9, 0.999)
+    """AdamW's β."""
+    clip: v.MaybePositive = 3.0
+    """The largest gradient norm, or null for no clipping."""
+    clip_by: Literal["part", "tensor"] = "part"
+    """Clip the backbone and each head separately, or every tensor."""
+
+
+class Train(Section):
+    epochs: v.MaybePositive = 100.0
+    """The length in passes over the images. Of epochs, steps and minutes, the last one set wins."""
+    steps: v.MaybeCount = None
+    """The length in optimiser steps."""
+    minutes: v.MaybePositive = None
+    """The length as a time budget, evaluations included. A few timed steps turn it into steps."""
+    batch_size: v.Count = 256
+    """Images in an optimiser step."""
+    micro_batch_size: v.AutoCount = "auto"
+    """Images that go through the model together. It changes memory, speed and rounding only."""
+    seed: v.Seed = 0
+    """Decides the first weights, the order of images and every augmentation."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Auto is bf16 where the hardware has it, fp16 on older CUDA cards, and otherwise fp32."""
+    threads: v.AutoSmall = "auto"
+    """CPU threads for the model. Auto is torch's choice, one for each core."""
+    compile: v.AutoFlag = "auto"
+    """Compile the blocks. Auto does so on CUDA when the run is long enough to repay it."""
+    activation_checkpointing: v.Flag = False
+    """Recompute each block in the backward pass: far less memory for about a quarter more work."""
+    log_every: v.AutoCount = "auto"
+    """Steps between rows of metrics.jsonl."""
+    eval_every: v.AutoCount = "auto"
+    """Steps between evaluations. Auto allows up to 10, within about a tenth of the run's work."""
+    checkpoint_every: v.AutoCount = "auto"
+    """Steps between checkpoints. Every evaluation saves one too."""
+
+
+class Eval(Section):
+    k: v.Count = 20
+    """Neighbours that vote."""
+    max_images: v.MaybeCount = None
+    """Score a fixed random sample of at most this many references, and as many queries."""
+
+
+class Recipe(Section):
+    description: v.Text = ""
+    """One line for `dino recipes`."""
+    data: Data = Data()
+    model: Model = Model()
+    crops: Crops = Crops()
+    masks: Masks = Masks()
+    head: Head = Head()
+    student: Student = Student()
+    teacher: Teacher = Teacher()
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+    train: Train = Train()
+    eval: Eval = Eval()
