@@ -1,0 +1,1 @@
+"""The vision transformer and its head."""

@@ -1,0 +1,1 @@
+"""The DINO, iBOT and KoLeo losses, and the balancing of the teacher."""
