@@ -1,0 +1,1 @@
+"""From files to crops: finding, decoding, sampling, colour and masks."""

@@ -1,0 +1,158 @@
+"""The batches that training sees."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from dinocli.data.crops import DRAWS, cut_crops, smallest_useful_side
+from dinocli.data.decoding import Findings, decode
+from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.looks import Looks, draw_looks
+from dinocli.data.masks import draw_mask, draw_mask_sizes
+from dinocli.data.randomness import ImageOrder, Stream, generator
+from dinocli.data.reading import Reading
+from dinocli.data.workers import SharedPixels, map_in_order
+from dinocli.hardware import upload
+from dinocli.recipe.schedules import resolved
+from dinocli.recipe.schema import Recipe
+
+_BATCHES_AHEAD = 2
+_STAND_IN_TRIES = 1000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Its pixels may be overwritten once the next batch is asked for."""
+
+    step: int
+    global_pixels: Tensor  # uint8 [images, 2, size, size, channels]
+    local_pixels: Tensor  # uint8 [images, local crops, size, size, channels]
+    global_looks: Looks
+    local_looks: Looks
+    masks: npt.NDArray[np.bool_]  # [images, 2, patches]
+    findings: list[Findings]
+
+    def __len__(self) -> int:
+        return len(self.masks)
+
+
+@dataclass(frozen=True)
+class _Task:
+    step: int
+    first: int  # position in the batch
+    rows: Indices
+    mask_sizes: npt.NDArray[np.int64]
+
+
+class _Cropper:
+    """A worker's share: decode, cut and resize into the shared buffers, and draw the masks."""
+
+    def __init__(self, images: ImageSet, recipe: Recipe, reading: Reading, shared: bool) -> None:
+        self.images, self.recipe, self.reading = images, recipe, reading
+        crops, slots = recipe.crops, 1 + _BATCHES_AHEAD * shared
+        local_size: int = resolved(crops.local.size)
+        self.side = smallest_useful_side(crops, local_size)
+        self.grid = crops.global_.size // recipe.model.patch_size
+        self.global_pixels, self.local_pixels = (
+            SharedPixels(slots, (recipe.train.batch_size, number, size, size, 3), shared)
+            for number, size in ((2, crops.global_.size), (crops.local.count, local_size))
+        )
+
+    def __call__(self, task: _Task) -> tuple[npt.NDArray[np.uint8], Findings]:
+        crops, findings = self.recipe.crops, Findings()
+        global_out, local_out = self.global_pixels.slot(task.step), self.local_pixels.slot(task.step)
+        masks = np.zeros((len(task.rows), 2, self.grid**2), bool)
+        for index, row in enumerate(task.rows.tolist()):
+            position = task.first + index
+            rng = generator(self.recipe.train.seed, Stream.GEOMETRY, task.step, position)
+            draws = rng.random((2 + crops.local.count, DRAWS))
+            for crop in np.flatnonzero(task.mask_sizes[index]):
+                masks[index, crop] = draw_mask(rng, self.grid, int(task.mask_sizes[index, crop]))
+            image = self._decode_or_replace(row, rng, findings)
+            cut_crops(image, draws[:2], crops.global_.scale, crops.aspect, global_out[position])
+            cut_crops(image, draws[2:], crops.local.scale, crops.aspect, local_out[position])
+        return np.packbits(masks, axis=-1), findings
+
+    def _decode_or_replace(self, row: int, rng: np.random.Generator, findings: Findings) -> Tensor:
+        """A bad file's place goes to an image that the seed picks, so the run stays repeatable."""
+        for _ in range(_STAND_IN_TRIES):
+            if self.images.path(row) not in findings.unreadable:
+                image = decode(self.images, row, self.reading, self.side, findings)
+                if image is not None:
+                    return image
+            row = int(rng.integers(len(self.images)))
+        return torch.zeros(1, 1, 3, dtype=torch.uint8)  # so many findings stop the run before it is used
+
+
+def training_batches(
+    images: ImageSet, recipe: Recipe, reading: Reading, first_step: int = 0
+) -> Generator[Batch, None, None]:
+    """The batches of a resolved recipe from one step on, without end."""
+    workers, size, seed, crops = (
+        reading.workers or 0,
+        recipe.train.batch_size,
+        recipe.train.seed,
+        recipe.crops,
+    )
+    cropper = _Cropper(images, recipe, reading, shared=workers > 0)
+    share = -(-size // max(workers, 1))
+    firsts = range(0, size, share)
+    order = ImageOrder(seed, len(images), size)
+
+    def tasks() -> Iterator[_Task]:
+        for step in count(first_step):
+            rows = order.batch(step)
+            sizes = draw_mask_sizes(
+                generator(seed, Stream.MASK_SIZES, step), recipe.masks, size, cropper.grid**2
+            )
+            sizes *= recipe.loss.ibot > 0
+            yield from (_Task(step, at, rows[at : at + share], sizes[at : at + share]) for at in firsts)
+
+    with closing(map_in_order(cropper, tasks(), workers, _BATCHES_AHEAD * len(firsts))) as results:
+        for step in count(first_step):
+            masks, findings = zip(*(next(results) for _ in firsts), strict=True)
+            rng = generator(seed, Stream.COLOUR, step)
+            large, local = crops.global_, crops.local
+            yield Batch(
+                step,
+                cropper.global_pixels.slot(step),
+                cropper.local_pixels.slot(step),
+                draw_looks(rng, crops, large.size, size, large.blur, large.solarize),
+                draw_looks(
+                    rng, crops, resolved(local.size), size, [local.blur] * local.count, [0] * local.count
+                ),
+                np.unpackbits(np.concatenate(masks), axis=-1, count=cropper.grid**2).astype(bool),
+                list(findings),
+            )
+
+
+def sent_ahead(batches: Generator[Batch, None, None], device: torch.device) -> Generator[Batch, None, None]:
+    """On CUDA, send each batch over on a stream of its own while the one before is in use."""
+    if device.type != "cuda":
+        yield from batches
+        return
+    stream = torch.cuda.Stream(device)
+
+    def send() -> tuple[Batch, torch.cuda.Event]:
+        batch = next(batches)
+        with torch.cuda.stream(stream):
+            large, local = upload(batch.global_pixels, device), upload(batch.local_pixels, device)
+        return replace(batch, global_pixels=large, local_pixels=local), stream.record_event()
+
+    with closing(batches), ThreadPoolExecutor(1) as thread:
+        batch, arrived = send()
+        while True:
+            following = thread.submit(send)
+            working = torch.cuda.current_stream(device)
+            working.wait_event(arrived)
+            batch.global_pixels.record_stream(working)
+            batch.local_pixels.record_stream(working)
+            yield batch
+            batch, arrived = following.result()

@@ -1,0 +1,104 @@
+"""Bringing whole images to a model's size, for everything but training."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinocli.data.bad_files import BadFiles
+from dinocli.data.crops import resize
+from dinocli.data.decoding import Findings, decode
+from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.reading import Reading
+from dinocli.data.workers import SharedPixels, map_in_order
+
+FITS = ("crop", "squash", "pad")
+CROP_SHARE = 224 / 256
+# A reduced JPEG keeps this many pixels for each one wanted, so that the final resize sets its look.
+_OVERSAMPLING = 2
+_LONGEST_USEFUL = 16
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a model expects of its input. It travels with the weights."""
+
+    size: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Frame:
+    height: int
+    width: int
+    fit: str
+    padding: tuple[float, ...]  # the model's mean, which it sees as zero
+
+    def __call__(self, image: Tensor) -> Tensor:
+        if self.fit == "squash":
+            return resize(image, self.height, self.width)
+        return self._crop(image) if self.fit == "crop" else self._pad(image)
+
+    def _crop(self, image: Tensor) -> Tensor:
+        rows, columns = image.shape[:2]
+        # The ends of a very long strip are cut first; enlarged, they could fill the memory.
+        reach = _LONGEST_USEFUL * max(self.height, self.width) // min(self.height, self.width)
+        image = _centre(image, min(rows, reach * columns), min(columns, reach * rows))
+        rows, columns = image.shape[:2]
+        height, width = round(self.height / CROP_SHARE), round(self.width / CROP_SHARE)
+        covering = max(height, rows * width // columns), max(width, columns * height // rows)
+        return _centre(resize(image, *covering), self.height, self.width)
+
+    def _pad(self, image: Tensor) -> Tensor:
+        scale = min(self.height / image.shape[0], self.width / image.shape[1])
+        rows, columns = (max(1, round(side * scale)) for side in image.shape[:2])
+        canvas = (torch.tensor(self.padding) * 255).round().byte().repeat(self.height, self.width, 1)
+        _centre(canvas, rows, columns).copy_(resize(image, rows, columns))
+        return canvas
+
+
+def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
+    top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
+    return image[top : top + rows, left : left + columns]
+
+
+@dataclass(frozen=True)
+class _Fitter:
+    images: ImageSet
+    frame: Frame
+    reading: Reading
+    batch_size: int
+    pixels: SharedPixels
+
+    def __call__(self, number: int) -> tuple[list[int], Findings]:
+        out, findings = self.pixels.slot(number), Findings()
+        side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / CROP_SHARE
+        rows: list[int] = []
+        for row in range(number * self.batch_size, min((number + 1) * self.batch_size, len(self.images))):
+            image = decode(self.images, row, self.reading, side, findings)
+            if image is not None:
+                out[len(rows)] = self.frame(image)
+                rows.append(row)
+        return rows, findings
+
+
+def fitted_batches(
+    images: ImageSet, frame: Frame, reading: Reading, batch_size: int, bad_files: BadFiles
+) -> Generator[tuple[Indices, Tensor], None, None]:
+    """The readable images in order: their rows, and uint8 pixels that last until the next batch."""
+    batch_size = min(batch_size, len(images))
+    batches = -(-len(images) // batch_size)
+    workers = min(reading.workers or 0, batches - 1)
+    ahead = workers + 2 if workers else 0
+    shape = (batch_size, frame.height, frame.width, len(frame.padding))
+    fitter = _Fitter(images, frame, reading, batch_size, SharedPixels(ahead + 1, shape, workers > 0))
+    with closing(map_in_order(fitter, range(batches), workers, ahead)) as results:
+        for number, (rows, findings) in enumerate(results):
+            bad_files.add(findings)
+            if rows:
+                yield np.array(rows), fitter.pixels.slot(number)[: len(rows)]

@@ -1,0 +1,86 @@
+"""Running a job over a stream of tasks in worker processes, with results in order."""
+
+import ctypes
+import math
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+
+from dinocli.errors import DinoError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+_job: Callable[[Any], Any]
+
+
+class WorkerDied(DinoError):
+    pass
+
+
+class SharedPixels:
+    """A ring of uint8 buffers that workers fill in place, so that no pixels cross a pipe.
+
+    Python keeps it in shared memory, or in a temporary file where that is small, as in Docker.
+    """
+
+    def __init__(self, slots: int, shape: tuple[int, ...], shared: bool) -> None:
+        self._shape = (slots, *shape)
+        size = max(1, math.prod(self._shape))
+        self._memory = multiprocessing.RawArray(ctypes.c_uint8, size) if shared else bytearray(size)
+
+    def slot(self, number: int) -> torch.Tensor:
+        ring = torch.frombuffer(self._memory, dtype=torch.uint8)[: math.prod(self._shape)].view(self._shape)
+        return ring[number % len(ring)]
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _start(job: Callable[[Any], Any]) -> None:
+    global _job
+    _job = job
+    # Ctrl-C reaches the whole process group, and the parent must be left to save first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _run(task: Any) -> Any:
+    return _job(task)
+
+
+def map_in_order(
+    job: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
+) -> Generator[Result, None, None]:
+    """At most `ahead` tasks are beyond the last result. With no workers, the caller does the work."""
+    if workers == 0:
+        yield from map(job, tasks)
+        return
+    tasks = iter(tasks)
+    pool = ProcessPoolExecutor(workers, initializer=_start, initargs=(job,))
+    try:
+        pending: deque[Future[Result]] = deque(pool.submit(_run, task) for task in islice(tasks, ahead))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(pool.submit(_run, task) for task in islice(tasks, 1))
+            yield result
+    except BrokenProcessPool as error:
+        raise WorkerDied(
+            "A data worker died, perhaps killed for lack of memory. Try fewer with --workers, or --workers 0."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
