@@ -1,0 +1,1 @@
+"""Embeddings, their files and their scores."""

@@ -1,0 +1,49 @@
+"""The papers' weighted k-NN vote."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from dinocli.data.image_set import Indices
+from dinocli.errors import UserError, counted, log
+from dinocli.evaluation.protocol import Protocol
+from dinocli.evaluation.search import nearest
+
+TEMPERATURE = 0.07
+_VOTES_AT_ONCE = 2**22
+
+
+def usable_k(k: int, protocol: Protocol) -> int:
+    available = len(protocol.references) - (protocol.description == "leave-one-out")
+    if k > available:
+        log.warning(f"k is {k:,}, but a query has only {counted(available, 'reference')}. All of them vote.")
+    return min(k, available)
+
+
+def knn_rankings(
+    protocol: Protocol,
+    ks: Sequence[int],
+    device: torch.device,
+    temperature: float = TEMPERATURE,
+    advance: Callable[[int], None] | None = None,
+) -> dict[int, Indices]:
+    """For each k, [queries, up to 5]: classes from the most voted down, and -1 for those with no vote."""
+    if not 0 < temperature < float("inf"):
+        raise UserError(f"The temperature must be above 0, not {temperature}. {TEMPERATURE} would do.")
+    cosines, places = nearest(
+        protocol.references, protocol.queries, max(ks), device, protocol.barriers, advance
+    )
+    voters = torch.from_numpy(protocol.reference_classes)[places]
+    classes = len(protocol.classes)
+    rankings: dict[int, list[Indices]] = {k: [] for k in ks}
+    rows = max(1, _VOTES_AT_ONCE // max(classes, max(ks)))
+    for near, voter in zip(cosines.double().split(rows), voters.split(rows), strict=True):
+        # Relative to the nearest, so that a low temperature cannot overflow; and never quite zero.
+        weights = ((near - near[:, :1]) / temperature).exp().clamp_min(1e-300)
+        weights = torch.where(near.isfinite(), weights, 0)
+        for k in rankings:
+            votes = weights.new_zeros(len(near), classes).scatter_add_(1, voter[:, :k], weights[:, :k])
+            totals, ranked = votes.sort(dim=1, descending=True, stable=True)
+            rankings[k].append(torch.where(totals[:, :5] > 0, ranked[:, :5], -1).numpy())
+    return {k: np.concatenate(parts) for k, parts in rankings.items()}

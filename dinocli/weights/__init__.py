@@ -1,0 +1,1 @@
+"""Our weights file, and a converter for each foreign format."""

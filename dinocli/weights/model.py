@@ -1,0 +1,114 @@
+"""A backbone together with what it expects of its input."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dinocli.data.fitting import Preprocessing
+from dinocli.errors import UserError, some
+from dinocli.model.architecture import Architecture
+from dinocli.model.backbone import Backbone, Tokens
+
+
+class Model(nn.Module):
+    """Call it on normalised pixels, [images, channels, height, width], for `cls` and `patches`."""
+
+    def __init__(
+        self, backbone: Backbone, preprocessing: Preprocessing, source: str = "", step: int | None = None
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.preprocessing = preprocessing
+        self.source = source  # the file that was read
+        self.step = step  # None for weights that were not trained here
+        self.name = source  # what the user called it
+
+    @property
+    def arch(self) -> Architecture:
+        return self.backbone.arch
+
+    @property
+    def width(self) -> int:
+        return self.arch.width
+
+    @property
+    def patch_size(self) -> int:
+        return self.arch.patch_size
+
+    @property
+    def size(self) -> int:
+        return self.preprocessing.size
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        return self.preprocessing.mean
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        return self.preprocessing.std
+
+    def forward(self, pixels: Tensor) -> Tokens:
+        return self.backbone.tokens(pixels)
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in module.state_dict().items()}
+
+
+def fingerprint(model: Model) -> str:
+    """The same for the same weights, whichever file they came from."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(tensors_of(model.backbone).items()):
+        digest.update(tensor.numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def describe(model: Model) -> dict[str, Any]:
+    return {
+        "architecture": asdict(model.arch),
+        "preprocessing": asdict(model.preprocessing),
+        "step": model.step,
+    }
+
+
+def preprocessing_from(values: Mapping[str, Any]) -> Preprocessing:
+    given: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+    }
+    return Preprocessing(**given)
+
+
+def shapes_of(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        return {name: tuple(tensor.shape) for name, tensor in Backbone(arch).state_dict().items()}
+
+
+def check_tensors(
+    tensors: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]], source: str
+) -> None:
+    problems = []
+    if missing := [name for name in expected if name not in tensors]:
+        problems.append(f"it lacks {some(missing)}")
+    if extra := [name for name in tensors if name not in expected]:
+        problems.append(f"it has the unexpected {some(extra)}")
+    for name, shape in expected.items():
+        if name in tensors and tuple(tensors[name].shape) != shape:
+            problems.append(f"{name} has the shape {list(tensors[name].shape)}, not {list(shape)}")
+            break
+    if problems:
+        raise UserError(f"{source} is not a whole DINOv2 backbone: {'; '.join(problems)}.")
+
+
+def backbone_from(arch: Architecture, tensors: Mapping[str, Tensor], source: str) -> Backbone:
+    check_tensors(tensors, shapes_of(arch), source)
+    with torch.device("meta"):
+        backbone = Backbone(arch)
+    # Copied, so that the model does not depend on a memory-mapped file staying as it is.
+    backbone.load_state_dict(
+        {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True
+    )
+    return backbone

@@ -1,0 +1,27 @@
+"""Our weights file: a backbone under Meta's tensor names, with its architecture and preprocessing."""
+
+from pathlib import Path
+
+from dinocli.errors import UserError
+from dinocli.model.architecture import Architecture
+from dinocli.weights import container
+from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
+
+FORMAT, VERSION = "weights", 1
+BEST, LAST = "best.safetensors", "last.safetensors"
+
+
+def save_weights(model: Model, path: Path) -> None:
+    container.save(path, FORMAT, VERSION, describe(model), tensors_of(model.backbone))
+
+
+def load_weights(path: Path) -> Model:
+    header, tensors = container.load(path, FORMAT, VERSION)
+    try:
+        arch, preprocessing = (
+            Architecture(**header["architecture"]),
+            preprocessing_from(header["preprocessing"]),
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} has a damaged header ({error}).") from error
+    return Model(backbone_from(arch, tensors, str(path)), preprocessing, str(path), header.get("step"))
