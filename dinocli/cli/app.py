@@ -1,0 +1,87 @@
+"""The `dino` command. Heavy imports wait inside the commands, so that help is quick."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import Annotated, Any
+
+import typer
+
+from dinocli import __version__
+from dinocli.cli import options, recipes, train
+from dinocli.cli.console import mode, say, show_notices
+from dinocli.errors import DinoError, Stopped
+
+app = typer.Typer(
+    help="Pretrain DINOv2 on your own images, find out whether it helped, and use its features.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dino {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    quiet: options.Quiet = False,
+    debug: options.Debug = False,
+) -> None:
+    show_notices()
+
+
+def _explained(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn every failure into one message and an exit status."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader has all it wants. Without this, Python fails again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt as stop:
+            say(str(stop) or "Stopped.")
+            raise typer.Exit(getattr(stop, "exit_status", 130)) from None
+        except Exception as error:
+            if mode.debug:
+                import traceback
+
+                traceback.print_exc()
+            known = isinstance(error, DinoError | OSError)
+            say(
+                str(error) if known else f"{type(error).__name__}: {error} (--debug shows where)",
+                "Error: ",
+                "bold red",
+            )
+            raise typer.Exit(getattr(error, "exit_status", 1)) from None
+        finally:
+            mode.quiet = mode.debug = False
+
+    return run
+
+
+app.command("train")(_explained(train.train))
+app.command("recipes")(_explained(recipes.recipes))
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    raise Stopped(number)
+
+
+def main() -> None:
+    # As an exception, so that half-written files are cleared away.
+    signal.signal(signal.SIGTERM, _stop)
+    app(prog_name="dino")

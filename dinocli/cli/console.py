@@ -1,0 +1,107 @@
+"""Standard output for results, standard error for everything else."""
+
+import json
+import logging
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from dinocli.errors import log
+
+SECONDS_BETWEEN_PLAIN_LINES = 10
+
+# Markup is off, so that a file named [red] is printed as it is.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+@dataclass
+class Mode:
+    quiet: bool = False
+    debug: bool = False
+
+
+mode = Mode()
+
+
+def printable(text: object) -> str:
+    """Control characters and undecodable bytes as escapes, so that a name cannot drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def command(*words: object) -> str:
+    return " ".join(shlex.quote(str(word)) for word in words)
+
+
+def say(message: str, label: str = "", style: str = "") -> None:
+    # Lines that start with spaces, and the one after them, are ours; any other break is in a name.
+    lines = message.split("\n") if "\n  " in message else [message]
+    err.print(Text.assemble((label, style), "\n".join(map(printable, lines))), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.write(json.dumps(value) + "\n")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(record.getMessage(), "Warning: ", "yellow")
+        elif not mode.quiet:
+            say(record.getMessage())
+
+
+def show_notices() -> None:
+    log.handlers = [_Notices()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+class Throttle:
+    """Says when it is time for another plain line."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self) -> bool:
+        if time.monotonic() - self._last < SECONDS_BETWEEN_PLAIN_LINES:
+            return False
+        self._last = time.monotonic()
+        return True
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances it."""
+    if err.is_terminal and not mode.quiet:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+        )
+        with Progress(
+            *columns, console=err, transient=True, redirect_stdout=False, refresh_per_second=4
+        ) as bar:
+            task = bar.add_task(printable(description), total=total)
+            yield lambda count: bar.advance(task, count)
+        return
+    done, is_due = 0, Throttle()
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if is_due():
+            log.info(f"{description}: {done:,} of {total:,}")
+
+    yield advance

@@ -1,0 +1,148 @@
+"""Options that several commands share."""
+
+import math
+import os
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from dinocli.cli.console import mode
+from dinocli.data.reading import Reading
+from dinocli.errors import UserError
+
+_HARDWARE, _IMAGES, _OUTPUT = "Hardware", "Reading images", "Messages"
+
+
+class Precisions(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def _set_quiet(value: bool) -> None:
+    if value:
+        mode.quiet = True
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _set_debug(value: bool) -> None:
+    mode.debug |= value
+
+
+Quiet = Annotated[
+    bool,
+    typer.Option(
+        "--quiet",
+        "-q",
+        callback=_set_quiet,
+        help="Only results, warnings and errors.",
+        rich_help_panel=_OUTPUT,
+    ),
+]
+Debug = Annotated[
+    bool,
+    typer.Option(
+        "--debug", callback=_set_debug, help="Show the traceback of an error.", rich_help_panel=_OUTPUT
+    ),
+]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print the result as one JSON object.", rich_help_panel=_OUTPUT)
+]
+
+Device = Annotated[
+    str,
+    typer.Option(
+        "--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_HARDWARE
+    ),
+]
+Precision = Annotated[
+    Precisions,
+    typer.Option(
+        metavar="KIND",
+        help="auto, fp32, bf16 or fp16. Auto is bf16 where the hardware has it.",
+        rich_help_panel=_HARDWARE,
+    ),
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=256,
+        metavar="N",
+        help="Processes that decode images.",
+        show_default="auto",
+        rich_help_panel=_HARDWARE,
+    ),
+]
+BatchSize = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="N", help="Images at a time.", show_default="auto", rich_help_panel=_HARDWARE
+    ),
+]
+
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Stop at a bad file, rather than skip it.", rich_help_panel=_IMAGES)
+]
+Range = Annotated[
+    tuple[float, float] | None,
+    typer.Option(
+        "--range",
+        metavar="LO HI",
+        help="The pixel values that mean black and white.",
+        rich_help_panel=_IMAGES,
+    ),
+]
+FullDecode = Annotated[
+    bool,
+    typer.Option(
+        "--full-decode", help="Never decode large JPEGs at a reduced scale.", rich_help_panel=_IMAGES
+    ),
+]
+MaxPixels = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Larger images count as bad files.", rich_help_panel=_IMAGES)
+]
+MaxBadShare = Annotated[
+    float,
+    typer.Option(
+        min=0,
+        max=1,
+        metavar="SHARE",
+        help="Stop when more of the files than this are bad.",
+        rich_help_panel=_IMAGES,
+    ),
+]
+
+MODEL_HELP = "A run, a .safetensors or .pth file, or a Hugging Face id or folder."
+DEFAULT_MODEL = "facebook/dinov2-small"
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+OneModel = Annotated[
+    str | None, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP, show_default=DEFAULT_MODEL)
+]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model", "-m", metavar="MODEL", help=MODEL_HELP + " Repeat to compare.", show_default=DEFAULT_MODEL
+    ),
+]
+Size = Annotated[
+    str | None,
+    typer.Option(metavar="N|HxW", help="The input size in pixels.", show_default="the model's own"),
+]
+
+
+def reading_from(
+    workers: int | None,
+    strict: bool,
+    scale: tuple[float, float] | None,
+    full_decode: bool,
+    max_pixels: int,
+    max_bad_share: float,
+) -> Reading:
+    if scale is not None and not -math.inf < scale[0] < scale[1] < math.inf:
+        raise UserError(
+            f"--range {scale[0]:g} {scale[1]:g}: give black first, then a higher white, such as 0 4095."
+        )
+    return Reading(workers, strict, scale, full_decode, max_pixels, max_bad_share)

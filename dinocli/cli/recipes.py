@@ -1,0 +1,33 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from dinocli.cli import options
+from dinocli.cli.console import out
+
+
+def recipes(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Print this recipe, to save and edit.")
+    ] = None,
+    resolved: Annotated[
+        bool, typer.Option("--full", help="Print every key, with inherited values and defaults.")
+    ] = False,
+    quiet: options.Quiet = False,
+    debug: options.Debug = False,
+) -> None:
+    """List the built-in recipes, or print one."""
+    from rich.table import Table
+
+    from dinocli.recipe.keys import to_yaml
+    from dinocli.recipe.loading import builtin_recipes, load_recipe, portable_text
+
+    if name is not None:
+        sys.stdout.write(to_yaml(load_recipe(name)) if resolved else portable_text(name))
+        return
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    for builtin in builtin_recipes():
+        table.add_row(builtin, load_recipe(builtin).description)
+    out.print(table)

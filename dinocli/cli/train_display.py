@@ -1,0 +1,179 @@
+"""The live view of a run: a panel on a terminal, and a plain line every so often otherwise."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, harmonic_mean
+
+from rich.console import RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from dinocli import units
+from dinocli.cli.console import Throttle, err, mode, printable
+from dinocli.cli.train_summary import plan_table
+from dinocli.errors import log
+from dinocli.recipe.schedules import in_steps, resolved
+from dinocli.training.listeners import Listener, Row
+from dinocli.training.plan import Plan
+
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDTH = 100
+
+
+def sparkline(values: list[float], width: int) -> str:
+    values = [value for value in values if math.isfinite(value)]
+    size = max(1, math.ceil(len(values) / width))
+    means = [fmean(values[first : first + size]) for first in range(0, len(values), size)]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(_BARS[round((mean - low) / ((high - low) or 1) * (len(_BARS) - 1))] for mean in means)
+
+
+def _figures(*pairs: tuple[str, str]) -> Text:
+    return Text("   ").join(
+        Text.assemble((name + " ", "dim"), value) if name else Text(value) for name, value in pairs
+    )
+
+
+class Display(Listener):
+    def __init__(self, folder: Path) -> None:
+        self.has_started = False
+        self._folder = folder
+        self._latest: Row = {}
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)
+        self._losses: list[float] = []
+        self._scores: list[float] = []
+        self._evaluation: tuple[int, int] | None = None
+        self._seconds_left: float | None = None
+        self._is_due = Throttle()
+        self._live: Live | None = None
+
+    def started(self, plan: Plan, step: int) -> None:
+        self.has_started, self._plan, self._latest = True, plan, {"step": step}
+        if mode.quiet:
+            return
+        err.print(plan_table(plan, self._folder))
+        if err.is_terminal:
+            self._live = Live(
+                console=err, get_renderable=self.panel, refresh_per_second=2, redirect_stdout=False
+            )
+            self._live.start()
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+    def stepped(self, row: Row, seconds_left: float) -> None:
+        self._latest, self._seconds_left = self._latest | row, seconds_left
+        self._recent.append((row["images_per_second"], row["data_wait"]))
+        if self._live is None and self._is_due():
+            terms = "  ".join(f"{name} {value}" for name, value in self._loss_terms())
+            speed, wait = self._speed()
+            log.info(
+                f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}  {terms}  lr {row['lr']:.2e}  "
+                f"{speed} images/s  data wait {wait}  {units.duration(seconds_left)} left"
+            )
+
+    def logged(self, row: Row) -> None:
+        if "loss" in row:
+            self._losses.append(row["loss"])
+            return
+        self._latest, self._evaluation = self._latest | row, None
+        if "knn_top1" in row:
+            self._scores.append(row["knn_top1"])
+        if self._live is None:
+            score = f"  k-NN top-1 {row['knn_top1']:.1f}" if "knn_top1" in row else ""
+            log.info(f"step {row['step']:,}{score}  effective rank {row['effective_rank']:.0f}")
+
+    def evaluating(self, done: int, total: int) -> None:
+        self._evaluation = done, total
+        if self._live is None and self._is_due():
+            log.info(f"step {self._latest['step']:,}  evaluating: {done:,} of {total:,} images")
+
+    def _speed(self) -> tuple[str, str]:
+        speeds, waits = zip(*list(self._recent), strict=True)
+        speed = harmonic_mean(speeds)
+        return f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}", f"{fmean(waits):.0%}"
+
+    def _loss_terms(self) -> list[tuple[str, str]]:
+        weights = self._plan.recipe.loss
+        return [
+            (name, f"{self._latest[name]:.3f}")
+            for name in ("dino", "ibot", "koleo")
+            if getattr(weights, name)
+        ]
+
+    def _status(self) -> str:
+        step, plan = self._latest["step"], self._plan
+        if self._evaluation:
+            return f"evaluating, {self._evaluation[0] / self._evaluation[1]:.0%}"
+        if step == plan.steps:
+            return "done"
+        if self._seconds_left is None:
+            return "compiling" if plan.recipe.train.compile else "starting"
+        warming = step < in_steps(plan.recipe.optimizer.head_warmup, plan.steps)
+        return f"{units.duration(self._seconds_left)} left" + ", head warm-up" * warming
+
+    def panel(self) -> RenderableType:
+        row, plan = self._latest, self._plan
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="bold", no_wrap=True)
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(
+            ProgressBar(plan.steps, row["step"], width=24), f"{row['step']:,}/{plan.steps:,}", self._status()
+        )
+        grid.add_row("Steps", bar)
+        if "loss" in row:
+            speed, wait = self._speed()
+            grid.add_row(
+                "Speed",
+                _figures(
+                    ("", f"{speed} images/s"), ("waiting for data", wait), ("pass", f"{row['epoch']:.2f}")
+                ),
+            )
+            grid.add_row(
+                "Loss",
+                _figures(("", f"{row['loss']:.3f}"), *self._loss_terms(), ("", sparkline(self._losses, 14))),
+            )
+            schedules = (
+                ("lr", f"{row['lr']:.2e}"),
+                ("decay", f"{row['weight_decay']:.3f}"),
+                ("momentum", f"{row['momentum']:.4f}"),
+            )
+            grid.add_row(
+                "Schedules", _figures(*schedules, ("teacher τ", f"{row['teacher_temperature']:.3f}"))
+            )
+        if "mean_entropy" in row:
+            prototypes: int = resolved(plan.recipe.head.prototypes)
+            entropies = (
+                ("entropy per image", f"{row['teacher_entropy']:.2f}"),
+                ("of the mean", f"{row['mean_entropy']:.2f}"),
+            )
+            grid.add_row("Teacher", _figures(*entropies, ("ln K", f"{math.log(prototypes):.2f}")))
+            most = min(prototypes, 2 * plan.recipe.train.batch_size)
+            rank = [("effective rank", f"{row['effective_rank']:.0f}")] if "effective_rank" in row else []
+            grid.add_row(
+                "",
+                _figures(("prototypes in use", f"{row['prototypes_used']:.0f} of at most {most:,}"), *rank),
+            )
+        if self._scores:
+            grid.add_row(
+                "k-NN top-1", " → ".join(f"{score:.1f}" for score in self._scores[:1] + self._scores[1:][-7:])
+            )
+        return Panel(
+            grid, title=Text(printable(self._folder)), title_align="left", width=min(err.width, _WIDTH)
+        )
+
+
+@contextmanager
+def watching(folder: Path) -> Iterator[Display]:
+    display = Display(folder)
+    try:
+        yield display
+    finally:
+        display.close()

@@ -1,0 +1,116 @@
+"""What `dino train` prints before and after a run."""
+
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from dinocli import units
+from dinocli.cli.console import command, err, mode, out, printable
+from dinocli.errors import counted
+from dinocli.recipe.keys import shown
+from dinocli.training.plan import Plan
+from dinocli.training.run import Run
+from dinocli.training.summary import Summary, verdict_sentences
+
+_COLOURS = {"better": "green", "worse": "red", "no clear change": "yellow"}
+
+
+def plan_table(plan: Plan, folder: Path) -> Table:
+    facts, recipe = plan.describe(), plan.recipe
+    crops, counts = recipe.crops, facts["parameters"]
+    scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
+    local = f" and {crops.local.count} × {crops.local.size} px" if crops.local.count else ""
+    rows = {
+        "Run": folder,
+        "Images": f"{facts['images']:,}{scored}",
+        "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, {facts['passes']:,.1f} passes",
+        "Model": f"{plan.arch.describe()}; from {recipe.model.init or 'scratch'}",
+        "Parameters": f"{units.millions(counts['backbone'])} in the backbone, {units.millions(counts['heads'])} in the head",
+        "Crops": f"2 × {crops.global_.size} px{local}",
+        "Hardware": f"{plan.hardware.name}, {plan.hardware.precision}, {counted(facts['workers'], 'worker')}",
+        "Derived": "  ".join(
+            f"{key}={shown(value).replace(' ', '')}" for key, value in facts["derived"].items()
+        ),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in rows.items():
+        if text:
+            table.add_row(name, printable(text), style="dim" if name == "Derived" else None)
+    return table
+
+
+def _score_table(summary: Summary) -> Table:
+    table = Table("", box=None, pad_edge=False)
+    for heading in ("Step", "k-NN top-1", "Change", "95% interval"):
+        table.add_column(heading, justify="right")
+    table.add_column("")
+    table.add_row("start", "0", f"{summary['knn']['start']:.1f}")
+    for name, step in (("best", summary["best_step"]), ("last", summary["steps"])):
+        change = summary["verdict"][name]
+        interval, result = f"{change['low']:+.1f} to {change['high']:+.1f}", change["result"]
+        judged = (f"{change['points']:+.1f}", interval, Text(result, _COLOURS[result])) if step else ()
+        table.add_row(name, f"{step:,}", f"{summary['knn'][name]:.1f}", *judged)
+    return table
+
+
+def _next_commands(run: Run, further: bool) -> list[str]:
+    data, path = run.requested.data, run.path
+    safe = f"./{path}" if str(path).startswith("-") else str(path)
+    if further:
+        sources = [word for source in data.train for word in ("--data", source)]
+        sources += ["--eval-data", data.eval] if data.eval else []
+        size = f"crops.global.size={run.requested.crops.global_.size}"
+        return [
+            command(
+                "dino",
+                "train",
+                "adapt",
+                *sources,
+                "--set",
+                f"model.init={safe}",
+                "--set",
+                size,
+                "--out",
+                f"{safe}-further",
+            )
+        ]
+    start = ["--model", run.requested.model.init] if run.requested.model.init else []
+    return [
+        *([command("dino", "knn-eval", data.eval, *start, "--model", safe)] if data.eval else []),
+        command("dino", "embed", *data.train, "--model", safe, "-o", f"{safe}/embeddings.npz"),
+        command("dino", "export", safe, "--format", "hf", "-o", f"{safe}/hf"),
+    ]
+
+
+def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool) -> None:
+    if mode.quiet and not to_stdout:
+        return
+    console = out if to_stdout else err
+    steps, speed = counted(summary["steps"], "step"), f"{summary['images_per_second']:,.1f} images/s"
+    if was_finished:
+        console.print(
+            printable(f"{run.path} has already finished its {steps}. --overwrite starts it again."),
+            soft_wrap=True,
+        )
+    else:
+        console.print(
+            f"\nFinished {steps} in {units.duration(summary['seconds'])}, at {speed}.", soft_wrap=True
+        )
+    if summary["skipped_steps"]:
+        console.print(
+            f"{counted(summary['skipped_steps'], 'step')} changed nothing, as the loss or gradient was not finite."
+        )
+    if "knn" in summary:
+        console.print("", _score_table(summary), "")
+    verdict, *remarks = verdict_sentences(summary)
+    console.print(verdict, style="bold", soft_wrap=True)
+    for remark in remarks:
+        console.print(remark, soft_wrap=True)
+    if mode.quiet:
+        return
+    err.print("\nTo train further, start a new run from this one:" if was_finished else "\nNext:")
+    for line in _next_commands(run, further=was_finished):
+        err.print("  " + line, style="cyan", soft_wrap=True)

@@ -1,0 +1,80 @@
+"""Turning `train.minutes` into steps, by timing a few on a scratch copy of the model."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from statistics import median
+
+from dinocli import units
+from dinocli.data.bad_files import BadFiles
+from dinocli.data.batches import training_batches
+from dinocli.data.fitting import fitted_batches
+from dinocli.data.randomness import fixed_sample
+from dinocli.errors import log
+from dinocli.evaluation.embedding import Embedder, Features
+from dinocli.recipe.keys import changed
+from dinocli.recipe.schedules import in_steps
+from dinocli.training import auto, cost
+from dinocli.training.learner import Learner
+from dinocli.training.plan import MOST_STEPS, Plan
+from dinocli.weights.model import Model
+
+_WARM_STEPS, _FEWEST_TIMED, _MOST_TIMED = 2, 2, 30
+_SHARE_FOR_TIMING = 0.015
+_CHECKPOINT_BYTES_A_SECOND = 4e8
+
+
+def fit_to_budget(draft: Plan, init: Model | None, minutes: float, began: float) -> Plan:
+    budget = 60 * minutes
+    log.info(f"Timing a few steps, to fit the run into {units.duration(budget)}.")
+    trial = draft.with_length(1000)
+    trial = replace(trial, recipe=changed(trial.recipe, {"optimizer.head_warmup": 0}))
+    learner = Learner(trial.recipe, trial.first_network(init), trial.hardware)
+    step = _seconds_a_step(trial, learner, _SHARE_FOR_TIMING * budget)
+    evaluation = _seconds_an_image(trial, learner) * draft.images_scored
+    saving = sum(tensor.nbytes for tensor in learner.state().values()) / _CHECKPOINT_BYTES_A_SECOND
+
+    recipe, arch = draft.recipe, draft.arch
+    steps = max(1, int(budget / step))
+    frozen_share = min(in_steps(recipe.optimizer.head_warmup, steps) / steps, 1)
+    step *= 1 - frozen_share * (1 - cost.step_flops(recipe, arch, True) / cost.step_flops(recipe, arch))
+    left = budget - (time.monotonic() - began)
+    evaluations = 1
+    for _ in range(5):  # the steps and the evaluations depend on each other, and soon settle
+        evaluations = auto.evaluations(recipe, arch, steps, draft.images_scored)
+        training = left - (evaluations + 1) * evaluation - (evaluations + 3) * saving
+        steps = min(max(1, (steps + 3 * int(max(training, budget / 4) / step)) // 4), MOST_STEPS)
+    if training < budget / 4:
+        log.warning(
+            f"Starting up and evaluating take about {units.duration(budget - training)}, so the run will "
+            "overrun train.minutes. Raise it, or set eval.max_images."
+        )
+    return draft.with_length(steps, evaluations)
+
+
+def _seconds_a_step(plan: Plan, learner: Learner, allowance: float) -> float:
+    times: list[float] = []
+    with closing(training_batches(plan.images, plan.recipe, plan.reading)) as batches:
+        while True:
+            start = time.monotonic()
+            learner.step(next(batches))
+            times.append(time.monotonic() - start)
+            timed = times[_WARM_STEPS:]
+            if len(timed) >= _MOST_TIMED or (len(timed) >= _FEWEST_TIMED and sum(timed) > allowance):
+                return median(timed)
+
+
+def _seconds_an_image(plan: Plan, learner: Learner) -> float:
+    model = Model(learner.teacher.backbone, plan.preprocessing)
+    embedder = Embedder(model, Features(), plan.hardware, plan.reading)
+    sample = plan.images.take(fixed_sample(len(plan.images), embedder.batch_size))
+    start = time.monotonic()
+    quiet = BadFiles(len(plan.images), plan.reading, silent=True)
+    batches = list(fitted_batches(sample, embedder.frame, plan.reading, embedder.batch_size, quiet))
+    decoding = (time.monotonic() - start) / max(plan.reading.workers or 0, 1)
+    times = [0.0]
+    for _, pixels in batches * 3:
+        start = time.monotonic()
+        embedder(pixels)
+        times.append(time.monotonic() - start)
+    return (decoding + median(times)) / len(sample)

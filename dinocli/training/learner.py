@@ -1,0 +1,140 @@
+"""All that training changes: student, teacher, centres and optimiser."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from dinocli.data.batches import Batch
+from dinocli.data.colour import Painter
+from dinocli.errors import UserError, log
+from dinocli.hardware import Hardware, keep_freed_memory
+from dinocli.model.layers import Block, BlockRunner, run_block
+from dinocli.model.stochastic_depth import Survivors
+from dinocli.recipe.schedules import StepValues, resolved, values_at
+from dinocli.recipe.schema import Recipe
+from dinocli.training.health import teacher_health
+from dinocli.training.network import CLS, PATCH, Network
+from dinocli.training.optimizer import Optimizer
+from dinocli.training.step import Machinery, Step
+
+FIRST_FP16_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+def _block_runner(compiled: bool, recomputed: bool) -> BlockRunner:
+    def recompute(block: Block, x: Tensor, attending: Survivors | None, feeding: Survivors | None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run_block(block, x, attending, feeding)
+        out: Tensor = checkpoint(
+            run_block, block, x, attending, feeding, use_reentrant=False, preserve_rng_state=False
+        )
+        return out
+
+    runner = recompute if recomputed else run_block
+    if not compiled:
+        return runner
+    # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return torch.compile(runner, dynamic=False)
+
+
+class Learner:
+    def __init__(self, recipe: Recipe, network: Network, hardware: Hardware) -> None:
+        keep_freed_memory()
+        self.recipe, self.hardware = recipe, hardware
+        self.student = network.to(hardware.device)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.centers = {
+            kind: torch.zeros(len(network.head(kind).prototypes), device=hardware.device)
+            for kind in (CLS, PATCH)
+        }
+        self.optimizer = Optimizer(self.student, recipe.optimizer)
+        compiled = recipe.train.compile is True
+        self.machinery = Machinery(
+            hardware,
+            resolved(recipe.train.micro_batch_size),
+            Painter(recipe.data.mean, recipe.data.std, hardware.device, compiled),
+            _block_runner(compiled, recipe.train.activation_checkpointing),
+            compiled,
+            FIRST_FP16_SCALE if hardware.precision == "fp16" else 1.0,
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by name."""
+        parts: dict[str, Mapping[str, Tensor]] = {
+            "student": self.student.state_dict(),
+            "teacher": self.teacher.state_dict(),
+            "center": self.centers,
+            "optimizer": self.optimizer.state,
+        }
+        return {
+            f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
+        }
+
+    def gradients(self, batch: Batch, values: StepValues) -> Step:
+        """Fill the student's gradients, in smaller slices if the device's memory runs out."""
+        while True:
+            self.student.zero_grad()
+            step = Step(self.recipe, self.student, self.teacher, self.centers, self.machinery, batch, values)
+            try:
+                step.run()
+            except torch.OutOfMemoryError:
+                pass  # left first, because the traceback holds the memory
+            else:
+                return step
+            del step
+            self._back_off()
+
+    def _back_off(self) -> None:
+        if self.machinery.micro_batch == 1:
+            raise UserError(
+                "The device ran out of memory even one image at a time. Set "
+                "train.activation_checkpointing=true, or lower loss.koleo_group or the crop sizes."
+            )
+        self.machinery.micro_batch //= 2
+        torch.cuda.empty_cache()
+        log.warning(
+            f"The device ran out of memory. Going on with micro-batches of {self.machinery.micro_batch}."
+        )
+
+    def start_step(self, batch: Batch, with_health: bool = False) -> dict[str, Tensor]:
+        """Queue one optimiser step without waiting for the device. A step that is not finite changes nothing."""
+        values = values_at(self.recipe, batch.step)
+        step = self.gradients(batch, values)
+        figures = {
+            "loss": step.total,
+            **step.terms,
+            "gradient_norm": self.optimizer.clip(self.machinery.loss_scale),
+        }
+        figures["finite"] = finite = (figures["loss"] + figures["gradient_norm"]).isfinite()
+        if with_health:
+            figures |= teacher_health(step.targets[CLS], step.teacher_rows[CLS])
+        if self.hardware.device.type in ("cuda", "meta"):
+            self.optimizer.step(values, skip=(~finite).float())
+        elif finite:
+            self.optimizer.step(values)
+        self.student.zero_grad()
+        self.update_teacher(finite * (1 - values.momentum))
+        for kind, center in self.centers.items():
+            center.copy_(torch.where(finite, step.centers[kind], center))
+        return figures
+
+    @torch.no_grad()
+    def update_teacher(self, share: Tensor) -> None:
+        for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            teacher.lerp_(student, share)
+
+    def step(self, batch: Batch, with_health: bool = False) -> dict[str, float]:
+        queued = self.start_step(batch, with_health)
+        figures = dict(
+            zip(queued, torch.stack([value.float() for value in queued.values()]).tolist(), strict=True)
+        )
+        if self.hardware.precision == "fp16":
+            if not figures["finite"]:
+                self.machinery.loss_scale = max(self.machinery.loss_scale / 2, 1.0)
+            elif (batch.step + 1) % _STEPS_BEFORE_DOUBLING == 0:
+                self.machinery.loss_scale *= 2
+        return figures

@@ -1,0 +1,68 @@
+"""Which recipe a resumed run follows: the stored one, with the few changes that are allowed."""
+
+from typing import Any
+
+from dinocli.errors import UserError, log
+from dinocli.hardware import Hardware, choose_hardware
+from dinocli.model.architecture import Architecture
+from dinocli.recipe.keys import LENGTH_KEYS, changed, flatten, shown
+from dinocli.recipe.schema import Recipe
+from dinocli.training import auto
+
+_HARMLESS = (
+    "description",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.activation_checkpointing",
+)
+_ROUNDING = ("train.precision", "train.micro_batch_size", "train.threads", "train.compile")
+
+
+def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
+    # Keys that are newer than the run had their defaults in it.
+    defaults = flatten(Recipe())
+    first, resolved = defaults | record["requested"], defaults | record["resolved"]
+    return {
+        key: value for key, value in flatten(requested).items() if value not in (first[key], resolved[key])
+    }
+
+
+def check_same_run(requested: Recipe, record: dict[str, Any], folder: str) -> None:
+    first = flatten(Recipe()) | record["requested"]
+    forbidden = {
+        key: value
+        for key, value in _differences(requested, record).items()
+        if key not in _HARMLESS + _ROUNDING
+    }
+    if not forbidden:
+        return
+    lines = [f"  {key}: was {shown(first[key])}, is now {shown(value)}" for key, value in forbidden.items()]
+    advice = "Undo that to resume, give --out another folder, or start again with --overwrite."
+    if forbidden.keys() & set(LENGTH_KEYS):
+        advice += " The schedules depend on the length, so to train further start a new run with this one as model.init."
+    raise UserError("\n".join([f"{folder} holds a run with another recipe:", *lines, advice]))
+
+
+def resumed_recipe(
+    requested: Recipe, record: dict[str, Any], device: str
+) -> tuple[Recipe, Architecture, Hardware]:
+    stored, arch = changed(Recipe(), record["resolved"]), Architecture(**record["architecture"])
+    wanted = flatten(requested)
+    recipe = changed(stored, {key: wanted[key] for key in _HARMLESS + _ROUNDING if wanted[key] != "auto"})
+    device_type = choose_hardware(device).device.type
+    changes = []
+    if device_type != record["device"]:
+        changes.append(f"the device ({record['device']} to {device_type})")
+        recipe = changed(recipe, {key: wanted[key] for key in _ROUNDING})
+    hardware = choose_hardware(device, recipe.train.precision)
+    recipe = auto.for_hardware(recipe, arch, hardware)
+    before, after = flatten(stored), flatten(recipe)
+    changes += [
+        f"{key} ({shown(before[key])} to {shown(after[key])})"
+        for key in _ROUNDING
+        if before[key] != after[key]
+    ]
+    if changes:
+        log.warning(f"Changed {', '.join(changes)}. The result will not equal an unbroken run's bit for bit.")
+    return recipe, arch, hardware

@@ -1,0 +1,174 @@
+"""A whole run, from a recipe to a summary: fresh, resumed or already finished."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dinocli import units
+from dinocli.data.image_set import ImageSet
+from dinocli.data.reading import Reading
+from dinocli.data.sources import find_images, find_training_images
+from dinocli.errors import UserError, log
+from dinocli.hardware import choose_hardware
+from dinocli.recipe.schedules import resolved
+from dinocli.recipe.schema import Recipe
+from dinocli.training import cost
+from dinocli.training.budget import fit_to_budget
+from dinocli.training.checkpoint import KEPT, checkpoints_in, restore_newest
+from dinocli.training.image_index import load_index, save_index
+from dinocli.training.learner import Learner
+from dinocli.training.listeners import Listener, MetricsFile
+from dinocli.training.loop import Loop
+from dinocli.training.monitor import images_to_score
+from dinocli.training.plan import Plan, check_length, draft_plan, memory_shortfall
+from dinocli.training.progress import Progress
+from dinocli.training.resuming import check_same_run, resumed_recipe
+from dinocli.training.run_folder import RunFolder
+from dinocli.training.summary import Summary, summarise
+from dinocli.weights.loading import load_model
+from dinocli.weights.model import Model
+
+_TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
+
+
+def default_folder(recipe_name: str) -> Path:
+    return Path("runs") / Path(recipe_name).stem
+
+
+@dataclass
+class Run:
+    requested: Recipe
+    path: Path
+    device: str = "auto"
+    reading: Reading = field(default_factory=Reading)
+    overwrite: bool = False
+    began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if not self.requested.data.train:
+            raise UserError(
+                "There are no images to train on. Give --data IMAGES, or set data.train in the recipe."
+            )
+        self.folder = RunFolder(self.path)
+        self.folder.check_usable()
+
+    def preview(self) -> Plan:
+        """The plan, with nothing written."""
+        record = self._earlier_run()
+        resumable = record is not None and self.folder.checkpoints.exists()
+        return self._resumed_plan(record) if record and resumable else self._fresh_plan(must_fit=False)
+
+    def train(self, listeners: Sequence[Listener] = ()) -> Summary:
+        # A fresh run is planned before its folder exists, so that a mistake leaves nothing behind.
+        plan = None if self.path.exists() else self._fresh_plan()
+        with self.folder.locked():
+            record = self._earlier_run()
+            if record and record["summary"]:
+                return {
+                    "run": str(self.path),
+                    "resumed_from": record["summary"]["steps"],
+                    **record["summary"],
+                }
+            plan, learner, progress = (
+                self._resume(record) if record else self._begin(plan or self._fresh_plan())
+            )
+            first_step = progress.step
+            metrics = MetricsFile(self.folder.metrics, progress.is_evaluated)
+            loop = Loop(plan, learner, progress, self.folder, [metrics, *listeners], self.began)
+            loop.run()
+            summary = summarise(plan, progress, loop.pace.images_per_second())
+            self.folder.write_record(plan, summary)
+        return {"run": str(self.path), "resumed_from": first_step, **summary}
+
+    def _earlier_run(self) -> dict[str, Any] | None:
+        record = None if self.overwrite else self.folder.record()
+        # A run that ended before its first save has nothing to keep.
+        if record is None or not (checkpoints_in(self.folder.checkpoints) or self.folder.last.exists()):
+            return None
+        check_same_run(self.requested, record, str(self.path))
+        return record
+
+    @cached_property
+    def _init(self) -> Model | None:
+        return load_model(self.requested.model.init) if self.requested.model.init else None
+
+    def _training_images(self) -> ImageSet:
+        return find_training_images(self.requested.data.train)
+
+    def _labelled_images(self) -> ImageSet:
+        name = str(self.requested.data.eval)
+        return images_to_score(find_images([name]), name, self.requested.eval.max_images)
+
+    def _fresh_plan(self, must_fit: bool = True) -> Plan:
+        train = self.requested.train
+        hardware = choose_hardware(self.device, train.precision)
+        images, labelled = (
+            self._training_images(),
+            self._labelled_images() if self.requested.data.eval else None,
+        )
+        draft = draft_plan(self.requested, self._init, hardware, self.reading, images, labelled)
+        if shortfall := memory_shortfall(draft):
+            if must_fit or train.minutes:
+                raise UserError(shortfall)
+            log.warning(shortfall)
+        if train.minutes:
+            torch.set_num_threads(resolved(draft.recipe.train.threads))
+            plan = fit_to_budget(draft, self._init, train.minutes, self.began)
+        else:
+            plan = draft.with_length(resolved(draft.recipe.train.steps))
+        check_length(plan)
+        return plan
+
+    def _resumed_plan(self, record: dict[str, Any]) -> Plan:
+        recipe, arch, hardware = resumed_recipe(self.requested, record, self.device)
+        images = load_index(self.folder.checkpoints / _TRAIN_INDEX, self._training_images)
+        labelled = (
+            load_index(self.folder.checkpoints / _EVAL_INDEX, self._labelled_images)
+            if recipe.data.eval
+            else None
+        )
+        return Plan(self.requested, recipe, arch, hardware, self.reading, images, labelled)
+
+    def _begin(self, plan: Plan) -> tuple[Plan, Learner, Progress]:
+        if self._init and Path(self._init.source).resolve().parent == self.path.resolve():
+            raise UserError(
+                f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
+            )
+        self._check_disk(plan)
+        learner = _learner(plan, self._init)
+        del self._init
+        self.folder.clear()
+        self.folder.write_record(plan)
+        save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
+        if plan.labelled:
+            save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
+        return plan, learner, Progress()
+
+    def _resume(self, record: dict[str, Any]) -> tuple[Plan, Learner, Progress]:
+        plan = self._resumed_plan(record)
+        learner = _learner(plan, None)
+        progress = restore_newest(self.folder.checkpoints, learner)
+        log.info(f"Resuming {self.path} from step {progress.step:,} of {plan.steps:,}.")
+        self.folder.write_record(plan)
+        return plan, learner, progress
+
+    def _check_disk(self, plan: Plan) -> None:
+        backbone, heads = cost.parameter_counts(plan.recipe, plan.arch)
+        needed = (KEPT + 1) * 16 * (backbone + heads) + 3 * 4 * backbone
+        reclaimed = sum(path.stat().st_size for path in checkpoints_in(self.folder.checkpoints).values())
+        free = shutil.disk_usage(self.path).free + reclaimed
+        if needed > free:
+            raise UserError(
+                f"The run needs {units.size(needed)} in {self.path}, and {units.size(free)} is free. Give --out another place."
+            )
+
+
+def _learner(plan: Plan, init: Model | None) -> Learner:
+    torch.set_num_threads(resolved(plan.recipe.train.threads))
+    return Learner(plan.recipe, plan.first_network(init), plan.hardware)

@@ -1,0 +1,211 @@
+"""One step's losses and gradients: the teacher over the whole batch, then the student in slices."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinocli.data.batches import Batch
+from dinocli.data.looks import Looks
+from dinocli.data.randomness import Stream, generator
+from dinocli.hardware import Hardware, upload
+from dinocli.model.backbone import cls_readout, masked_readout
+from dinocli.model.layers import BlockRunner
+from dinocli.model.stochastic_depth import Scales, draw_scales, find_survivors
+from dinocli.objective.cross_entropy import PrototypeLoss
+from dinocli.objective.koleo import koleo_sum
+from dinocli.objective.teacher import Targets, centered, moved_center, sinkhorn
+from dinocli.recipe.schedules import StepValues
+from dinocli.recipe.schema import Recipe
+from dinocli.training.network import CLS, PATCH, Network, drop_rates
+
+
+@dataclass
+class Machinery:
+    """How a step is carried out. None of it changes the mathematics."""
+
+    hardware: Hardware
+    micro_batch: int
+    paint: Callable[[Tensor, Looks], Tensor]
+    run_block: BlockRunner
+    compiled: bool
+    loss_scale: float = 1.0
+
+
+def slices(whole: slice, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, whole.stop)) for first in range(whole.start, whole.stop, size))
+
+
+class Step:
+    """`run` adds the batch's gradients to the student's, and changes nothing else."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        student: Network,
+        teacher: Network,
+        centers: dict[str, Tensor],
+        machinery: Machinery,
+        batch: Batch,
+        values: StepValues,
+    ) -> None:
+        self._recipe, self._student, self._teacher = recipe, student, teacher
+        self._machinery, self._batch, self._values = machinery, batch, values
+        self._device = machinery.hardware.device
+        self._whole = slice(0, len(batch))
+        self._masked = batch.masks.sum(axis=2)  # [images, 2]
+        self._first_masked_row = np.concatenate([[0], self._masked.sum(axis=1).cumsum()])
+        self._pairs = 2 + 2 * batch.local_pixels.shape[1]
+        self._painted: dict[tuple[int, int], Tensor] = {}
+        self._loss_scale = torch.full((), machinery.loss_scale, device=self._device)
+        self.terms = {name: torch.zeros((), device=self._device) for name in ("dino", "ibot", "koleo")}
+        self.centers = dict(centers)  # as they should be after the step
+        self.teacher_rows: dict[
+            str, Tensor
+        ] = {}  # bottleneck vectors: [2 · images, …] and [masked patches, …]
+        self.targets: dict[str, Targets] = {}
+
+    def run(self) -> None:
+        recipe, machinery = self._recipe, self._machinery
+        # KoLeo needs the graphs of a whole group of global crops at once.
+        group = recipe.loss.koleo_group if self._uses_koleo else 1
+        spans = list(slices(self._whole, max(group, machinery.micro_batch // group * group)))
+        with torch.no_grad():
+            self._ask_teacher(spans)
+        self._losses = {
+            name: PrototypeLoss(
+                self._student.head(name).scaled_prototypes(),
+                recipe.student.temperature,
+                machinery.hardware.dtype,
+                self._loss_scale,
+                machinery.compiled,
+            )
+            for name in self._student.heads
+        }
+        rng = generator(recipe.train.seed, Stream.DROPS, self._batch.step)
+        rates = drop_rates(recipe, self._student.backbone.arch.depth)
+        scales = draw_scales(rng, rates, len(self._batch), 2)
+        for span in spans:
+            self._learn_from_global_crops(span, scales)
+        if (local_crops := self._batch.local_pixels.shape[1]) and recipe.loss.dino:
+            scales = draw_scales(rng, rates, len(self._batch), local_crops)
+            for part in slices(self._whole, machinery.micro_batch):
+                self._learn_from_local_crops(part, scales)
+        for loss in self._losses.values():
+            loss.backward_to_prototypes()
+        del self._losses
+
+    @property
+    def total(self) -> Tensor:
+        return torch.stack(
+            [term * getattr(self._recipe.loss, name) for name, term in self.terms.items()]
+        ).sum()
+
+    @property
+    def _uses_koleo(self) -> bool:
+        return self._recipe.loss.koleo > 0 and not self._values.backbone_frozen
+
+    def _ask_teacher(self, spans: list[slice]) -> None:
+        rows: dict[str, list[Tensor]] = {CLS: [], PATCH: []}
+        with self._machinery.hardware.autocast():
+            for span in spans:
+                cls, patches = self._global_tokens(self._teacher, span, keep_pixels=span is spans[0])
+                rows[CLS].append(self._teacher.head(CLS)(cls))
+                rows[PATCH].append(self._teacher.head(PATCH)(patches))
+        settings, temperature = self._recipe.teacher, self._values.teacher_temperature
+        scaled = {name: self._teacher.head(name).scaled_prototypes() for name in self._teacher.heads}
+        working = {name: prototypes.to(self._machinery.hardware.dtype) for name, prototypes in scaled.items()}
+        for kind in (CLS, PATCH):
+            head = self._teacher.head_name(kind)
+            self.teacher_rows[kind] = vectors = torch.cat(rows[kind])
+            if settings.balance == "sinkhorn":
+                self.targets[kind] = sinkhorn(working[head], temperature, vectors)
+            else:  # without balancing the centre just stays at zero
+                self.targets[kind] = centered(working[head], temperature, self.centers[kind])
+            if settings.balance == "centering":
+                self.centers[kind] = moved_center(
+                    self.centers[kind], scaled[head], vectors, settings.center_momentum
+                )
+
+    def _global_tokens(
+        self, network: Network, span: slice, scales: Scales | None = None, keep_pixels: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """CLS tokens [2 · images, width] and the masked patches' tokens. Only the student has `scales`."""
+        batch, machinery, cls, patches = self._batch, self._machinery, [], []
+        for part in slices(span, machinery.micro_batch):
+            # Painting twice costs less than keeping a large batch's crops as floats.
+            pixels = self._painted.pop((part.start, part.stop), None)
+            if pixels is None:
+                pixels = machinery.paint(batch.global_pixels[part], batch.global_looks[part])
+            if keep_pixels:
+                self._painted[part.start, part.stop] = pixels
+            masks = batch.masks[part].reshape(len(pixels), -1)
+            tokens = network.backbone(
+                pixels,
+                masked_readout(masks, network.backbone.arch.prefix, self._device),
+                upload(masks, self._device) if scales is not None and self._recipe.loss.ibot else None,
+                find_survivors(scales[part], self._device) if scales is not None else None,
+                machinery.run_block,
+            )
+            cls.append(tokens[: len(pixels)])
+            patches.append(tokens[len(pixels) :])
+        return torch.cat(cls), torch.cat(patches)
+
+    def _learn_from_global_crops(self, span: slice, scales: Scales) -> None:
+        images, weights = len(self._batch), self._recipe.loss
+        with self._machinery.hardware.autocast():
+            with torch.set_grad_enabled(not self._values.backbone_frozen):
+                cls, patches = self._global_tokens(self._student, span, scales)
+            cls_rows = self._student.head(CLS)(cls)
+            patch_rows = self._student.head(PATCH)(patches) if len(patches) else None
+
+        # Each global crop learns from the teacher's view of the other.
+        other = self._teacher_cls(span).flip(1).flatten(0, 1)
+        share = cls.new_full((len(cls),), 1 / (images * self._pairs))
+        objective = self._cross_entropy("dino", CLS, cls_rows[:, None], other[:, None], share)
+
+        if patch_rows is not None:
+            counts = self._masked[span].ravel()
+            share = upload((1 / (2 * images * np.repeat(counts, counts))).astype(np.float32), self._device)
+            same = self.teacher_rows[PATCH][
+                self._first_masked_row[span.start] : self._first_masked_row[span.stop]
+            ]
+            objective = objective + self._cross_entropy(
+                "ibot", PATCH, patch_rows[:, None], same[:, None], share
+            )
+
+        if self._uses_koleo:
+            koleo = koleo_sum(cls.unflatten(0, (-1, 2)), weights.koleo_group) / images
+            self.terms["koleo"] += koleo.detach()
+            objective = objective + koleo * weights.koleo * self._loss_scale
+        objective.backward()
+
+    def _learn_from_local_crops(self, part: slice, scales: Scales) -> None:
+        batch, machinery = self._batch, self._machinery
+        pixels = machinery.paint(batch.local_pixels[part], batch.local_looks[part])
+        readout, survivors = (
+            cls_readout(len(pixels), self._device),
+            find_survivors(scales[part], self._device),
+        )
+        with machinery.hardware.autocast():
+            with torch.set_grad_enabled(not self._values.backbone_frozen):
+                cls = self._student.backbone(pixels, readout, None, survivors, machinery.run_block)
+            rows = self._student.head(CLS)(cls).unflatten(0, (part.stop - part.start, -1))
+        # A local crop is in two pairs, one with each of the teacher's crops.
+        share = rows.new_full((len(rows),), 2 / (len(batch) * self._pairs))
+        self._cross_entropy("dino", CLS, rows, self._teacher_cls(part), share).backward()
+
+    def _teacher_cls(self, part: slice) -> Tensor:
+        return self.teacher_rows[CLS].unflatten(0, (-1, 2))[part]
+
+    def _cross_entropy(
+        self, term: str, kind: str, student: Tensor, teacher: Tensor, shares: Tensor
+    ) -> Tensor:
+        compute = self._losses[self._student.head_name(kind)]
+        loss, objective = compute(
+            student, teacher, self.targets[kind], shares, getattr(self._recipe.loss, term)
+        )
+        self.terms[term] += loss
+        return objective
