@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from dinocli import __version__
-from dinocli.cli import options, recipes, train
+from dinocli.cli import embed, export, info, knn_eval, options, recipes, train
 from dinocli.cli.console import mode, say, show_notices
 from dinocli.errors import DinoError, Stopped
 
@@ -74,6 +74,11 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app.command("train")(_explained(train.train))
+app.command("embed")(_explained(embed.embed))
+app.command("knn-eval")(_explained(knn_eval.knn_eval))
+app.command("evaluate-knn", help="The same as knn-eval.")(_explained(knn_eval.knn_eval))
+app.command("export")(_explained(export.export))
+app.command("info")(_explained(info.info))
 app.command("recipes")(_explained(recipes.recipes))
 
 

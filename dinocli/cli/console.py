@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from dinocli.errors import log
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
+VERDICT_COLOURS = {"better": "green", "worse": "red", "no clear change": "yellow"}
 
 # Markup is off, so that a file named [red] is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -78,10 +80,20 @@ class Throttle:
         return True
 
 
+def facts_table(facts: dict[str, object]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in facts.items():
+        if text:
+            table.add_row(name, printable(text))
+    return table
+
+
 @contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(description: str, total: int, live: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances it."""
-    if err.is_terminal and not mode.quiet:
+    if live and err.is_terminal and not mode.quiet:
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
         columns = (

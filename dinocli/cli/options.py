@@ -21,6 +21,10 @@ class Precisions(StrEnum):
     fp16 = "fp16"
 
 
+Pools = StrEnum("Pools", {"cls": "cls", "mean": "mean", "both": "cls+mean", "patches": "patches"})
+Fits = StrEnum("Fits", ["crop", "squash", "pad"])
+
+
 def _set_quiet(value: bool) -> None:
     if value:
         mode.quiet = True
@@ -115,6 +119,8 @@ MaxBadShare = Annotated[
     ),
 ]
 
+POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."
+FIT_HELP = "crop the centre, squash the whole image, or pad it."
 MODEL_HELP = "A run, a .safetensors or .pth file, or a Hugging Face id or folder."
 DEFAULT_MODEL = "facebook/dinov2-small"
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -131,6 +137,17 @@ Size = Annotated[
     str | None,
     typer.Option(metavar="N|HxW", help="The input size in pixels.", show_default="the model's own"),
 ]
+Query = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[QUERY]",
+        help="The set to score. Without it, the first set is scored by its splits, or leave-one-out.",
+    ),
+]
+ScoredPool = Annotated[
+    Pools | None, typer.Option(metavar="KIND", help="cls, mean or cls+mean.", show_default="cls")
+]
+ScoredFit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="crop")]
 
 
 def reading_from(

@@ -6,14 +6,12 @@ from rich.table import Table
 from rich.text import Text
 
 from dinocli import units
-from dinocli.cli.console import command, err, mode, out, printable
+from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted
 from dinocli.recipe.keys import shown
 from dinocli.training.plan import Plan
 from dinocli.training.run import Run
 from dinocli.training.summary import Summary, verdict_sentences
-
-_COLOURS = {"better": "green", "worse": "red", "no clear change": "yellow"}
 
 
 def plan_table(plan: Plan, folder: Path) -> Table:
@@ -21,7 +19,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
     crops, counts = recipe.crops, facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
     local = f" and {crops.local.count} × {crops.local.size} px" if crops.local.count else ""
-    rows = {
+    rows: dict[str, object] = {
         "Run": folder,
         "Images": f"{facts['images']:,}{scored}",
         "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, {facts['passes']:,.1f} passes",
@@ -33,13 +31,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
             f"{key}={shown(value).replace(' ', '')}" for key, value in facts["derived"].items()
         ),
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for name, text in rows.items():
-        if text:
-            table.add_row(name, printable(text), style="dim" if name == "Derived" else None)
-    return table
+    return facts_table(rows)
 
 
 def _score_table(summary: Summary) -> Table:
@@ -51,7 +43,7 @@ def _score_table(summary: Summary) -> Table:
     for name, step in (("best", summary["best_step"]), ("last", summary["steps"])):
         change = summary["verdict"][name]
         interval, result = f"{change['low']:+.1f} to {change['high']:+.1f}", change["result"]
-        judged = (f"{change['points']:+.1f}", interval, Text(result, _COLOURS[result])) if step else ()
+        judged = (f"{change['points']:+.1f}", interval, Text(result, VERDICT_COLOURS[result])) if step else ()
         table.add_row(name, f"{step:,}", f"{summary['knn'][name]:.1f}", *judged)
     return table
 

@@ -17,7 +17,7 @@ from dinocli.data.colour import to_unit_range
 from dinocli.data.fitting import FITS, Frame, fitted_batches
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.reading import Reading
-from dinocli.errors import UserError
+from dinocli.errors import DinoError, UserError
 from dinocli.hardware import Hardware, keep_freed_memory, upload
 from dinocli.recipe.checks import nearest_multiples
 from dinocli.weights.model import Model
@@ -132,7 +132,13 @@ class Embedder:
         bad_files, done = BadFiles(len(images), self.reading), 0
         with closing(fitted_batches(images, self.frame, self.reading, self.batch_size, bad_files)) as batches:
             for rows, pixels in batches:
-                yield rows, self(pixels)
+                vectors = self(pixels)
+                if not np.isfinite(vectors).all():
+                    raise DinoError(
+                        f"{self.model.name} gave features that are not finite, from {images.path(rows[0])} on. "
+                        "Try --precision fp32; if that fails too, the weights are broken."
+                    )
+                yield rows, vectors
                 if advance:
                     advance(int(rows[-1]) + 1 - done)
                 done = int(rows[-1]) + 1

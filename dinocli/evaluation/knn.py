@@ -14,6 +14,11 @@ TEMPERATURE = 0.07
 _VOTES_AT_ONCE = 2**22
 
 
+def check_temperature(temperature: float) -> None:
+    if not 0 < temperature < float("inf"):
+        raise UserError(f"The temperature must be above 0, not {temperature}. {TEMPERATURE} would do.")
+
+
 def usable_k(k: int, protocol: Protocol) -> int:
     available = len(protocol.references) - (protocol.description == "leave-one-out")
     if k > available:
@@ -29,8 +34,6 @@ def knn_rankings(
     advance: Callable[[int], None] | None = None,
 ) -> dict[int, Indices]:
     """For each k, [queries, up to 5]: classes from the most voted down, and -1 for those with no vote."""
-    if not 0 < temperature < float("inf"):
-        raise UserError(f"The temperature must be above 0, not {temperature}. {TEMPERATURE} would do.")
     cosines, places = nearest(
         protocol.references, protocol.queries, max(ks), device, protocol.barriers, advance
     )

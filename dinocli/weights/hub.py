@@ -4,6 +4,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from dinocli.errors import DinoError, UserError, log
 from dinocli.weights.huggingface import CONFIG, PROCESSOR, WEIGHTS, read_architecture
@@ -19,7 +20,7 @@ def cached_folder(repo: str) -> Path | None:
 
 def fetch(repo: str) -> Path:
     try:
-        hub.utils.validate_repo_id(repo)  # type: ignore[attr-defined]
+        validate_repo_id(repo)
     except ValueError as error:
         raise UserError(f"There is no file or folder {repo}.") from error
     if folder := cached_folder(repo):

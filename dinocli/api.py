@@ -1,0 +1,87 @@
+"""The public Python functions. docs/python.md describes them."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dinocli.data.reading import Reading
+from dinocli.data.sources import find_images
+from dinocli.evaluation.embedded import embed_all
+from dinocli.evaluation.embedding import Embedder, Features, Vectors
+from dinocli.hardware import choose_hardware
+from dinocli.recipe.loading import load_recipe
+from dinocli.training.run import Run, default_folder
+from dinocli.weights import loading
+from dinocli.weights.model import Model
+
+PathLike = str | os.PathLike[str]
+
+
+class Embeddings(NamedTuple):
+    embeddings: Vectors
+    paths: list[str]
+    labels: list[str | None]
+
+
+def _names(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def load_model(model: PathLike = loading.DEFAULT_MODEL) -> Model:
+    """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU."""
+    return loading.load_model(os.fspath(model))
+
+
+def embed(
+    images: PathLike | Sequence[PathLike],
+    model: Model | PathLike = loading.DEFAULT_MODEL,
+    *,
+    pool: str = "cls",
+    size: int | tuple[int, int] | None = None,
+    fit: str = "crop",
+    l2: bool = False,
+    batch_size: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    workers: int = 0,
+    strict: bool = False,
+    range: tuple[float, float] | None = None,
+    full_decode: bool = False,
+) -> Embeddings:
+    """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
+    features = Features(pool, (size, size) if isinstance(size, int) else size, fit, l2)
+    hardware, found = choose_hardware(device, precision), find_images(_names(images))
+    loaded = model if isinstance(model, Model) else load_model(model)
+    embedded = embed_all(
+        Embedder(loaded, features, hardware, Reading(workers, strict, range, full_decode), batch_size), found
+    )
+    return Embeddings(
+        embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
+    )
+
+
+def train(
+    recipe: PathLike,
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    eval_data: PathLike | None = None,
+    out: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    overwrite: bool = False,
+    strict: bool = False,
+) -> dict[str, Any]:
+    """Run or resume what `dino train` would, and return the object that its `--json` prints."""
+    settings = [
+        f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}"
+        for key, value in (overrides or {}).items()
+    ]
+    given = {"data.train": data and _names(data), "data.eval": eval_data and os.fspath(eval_data)}
+    requested = load_recipe(
+        os.fspath(recipe), settings, {key: value for key, value in given.items() if value}
+    )
+    folder = Path(out) if out else default_folder(os.fspath(recipe))
+    return Run(requested, folder, device, Reading(workers, strict), overwrite).train()

@@ -1,0 +1,84 @@
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dinocli.cli import options
+from dinocli.cli.console import progress_bar
+from dinocli.data.reading import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS
+from dinocli.errors import UserError, counted, log
+
+
+def embed(
+    images: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="IMAGES...", help="Folders, images, lists or tables; - reads paths from standard input."
+        ),
+    ],
+    model: options.OneModel = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=".npz, .npy, .parquet, .csv or .jsonl.",
+            show_default="JSON Lines in a pipe, else embeddings.npz",
+        ),
+    ] = None,
+    pool: Annotated[options.Pools, typer.Option(metavar="KIND", help=options.POOL_HELP)] = options.Pools.cls,
+    size: options.Size = None,
+    fit: Annotated[options.Fits, typer.Option(metavar="KIND", help=options.FIT_HELP)] = options.Fits.crop,
+    l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
+    device: options.Device = "auto",
+    precision: options.Precision = options.Precisions.auto,
+    workers: options.Workers = None,
+    batch_size: options.BatchSize = None,
+    strict: options.Strict = False,
+    scale: options.Range = None,
+    full_decode: options.FullDecode = False,
+    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE,
+    quiet: options.Quiet = False,
+    debug: options.Debug = False,
+) -> None:
+    """Turn images into feature vectors."""
+    from dinocli.data.sources import find_images
+    from dinocli.evaluation.embedded import provenance
+    from dinocli.evaluation.embedding import Embedder, Features, parse_size
+    from dinocli.evaluation.files import format_of, holds_embeddings, write_embeddings
+    from dinocli.evaluation.files.content import Content
+    from dinocli.evaluation.files.text import stream_jsonl
+    from dinocli.hardware import choose_hardware
+    from dinocli.weights.loading import load_model
+
+    if output is None and sys.stdout.isatty():
+        output = Path("embeddings.npz")
+    if output == Path("-"):
+        output = None
+    if output is not None:
+        format_of(output)
+        if output.is_file() and not holds_embeddings(str(output)):
+            raise UserError(
+                f"{output} exists and is not an embeddings file, so it is left alone. Choose another name."
+            )
+    features = Features(pool.value, parse_size(size), fit.value, l2)
+    reading = options.reading_from(workers, strict, scale, full_decode, max_pixels, max_bad_share)
+    hardware, found = choose_hardware(device, precision.value), find_images(images)
+    embedder = Embedder(load_model(model), features, hardware, reading, batch_size)
+    # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
+    with (
+        progress_bar("Embedding", len(found), live=output is not None) as advance,
+        closing(embedder.stream(found, advance)) as batches,
+    ):
+        content = Content(found, embedder.shape, provenance(embedder), batches)
+        if output is None:
+            stream_jsonl(sys.stdout, content)
+            return
+        write_embeddings(output, content)
+    log.info(
+        f"Wrote {counted(content.written, 'embedding')} of {' × '.join(map(str, embedder.shape))} numbers to {output}."
+    )

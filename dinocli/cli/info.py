@@ -1,0 +1,41 @@
+from dinocli import units
+from dinocli.cli import options
+from dinocli.cli.console import facts_table, out, print_json
+
+
+def info(
+    model: options.ModelArgument,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show a model's architecture and preprocessing."""
+    from dinocli.recipe.keys import shown
+    from dinocli.weights.loading import load_model
+    from dinocli.weights.model import describe, fingerprint
+
+    loaded = load_model(model)
+    parameters = sum(tensor.numel() for tensor in loaded.parameters())
+    if as_json:
+        print_json(
+            {
+                "model": model,
+                "file": loaded.source,
+                "parameters": parameters,
+                "weights": fingerprint(loaded),
+                **describe(loaded),
+            }
+        )
+        return
+    arch, scale = loaded.arch, loaded.preprocessing.range
+    facts: dict[str, object] = {
+        "File": loaded.source,
+        "Step": loaded.step is not None and f"{loaded.step:,}",
+        "Backbone": arch.describe(),
+        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}, position table {arch.grid} × {arch.grid}",
+        "Parameters": units.millions(parameters),
+        "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
+        "Range": scale and f"{scale[0]:g} is black and {scale[1]:g} is white",
+        "Fingerprint": fingerprint(loaded),
+    }
+    out.print(facts_table(facts))

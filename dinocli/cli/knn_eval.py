@@ -1,0 +1,72 @@
+from typing import Annotated, Any
+
+import typer
+
+from dinocli.cli import options
+from dinocli.cli.console import print_json, progress_bar
+from dinocli.cli.score_tables import show_scores
+from dinocli.data.reading import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS
+
+
+def knn_eval(
+    reference: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[REFERENCE]",
+            help="Labelled images, or a file from dino embed. Without it, dino embed's output is read from a pipe.",
+        ),
+    ] = None,
+    query: options.Query = None,
+    models: options.Models = None,
+    ks: Annotated[
+        list[int] | None,
+        typer.Option(
+            "-k", min=1, metavar="N", help="Neighbours that vote. May be repeated.", show_default="20"
+        ),
+    ] = None,
+    temperature: Annotated[float, typer.Option(metavar="T", help="A vote weighs exp(cosine / T).")] = 0.07,
+    size: options.Size = None,
+    pool: options.ScoredPool = None,
+    fit: options.ScoredFit = None,
+    device: options.Device = "auto",
+    precision: options.Precision = options.Precisions.auto,
+    workers: options.Workers = None,
+    batch_size: options.BatchSize = None,
+    strict: options.Strict = False,
+    scale: options.Range = None,
+    full_decode: options.FullDecode = False,
+    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    debug: options.Debug = False,
+) -> None:
+    """Score features by a nearest-neighbour vote on labelled images."""
+    from dinocli.evaluation.comparing import Embedding, compare
+    from dinocli.evaluation.embedding import parse_size
+    from dinocli.evaluation.knn import check_temperature, knn_rankings, usable_k
+    from dinocli.evaluation.protocol import Protocol
+    from dinocli.evaluation.scores import Scores
+    from dinocli.evaluation.sets import Sets
+    from dinocli.hardware import choose_hardware
+
+    check_temperature(temperature)
+    hardware = choose_hardware(device, precision.value)
+    reading = options.reading_from(workers, strict, scale, full_decode, max_pixels, max_bad_share)
+    embedding = Embedding(
+        hardware, reading, parse_size(size), pool and pool.value, fit and fit.value, batch_size
+    )
+    usable: dict[int, int] = {}
+
+    def vote(protocol: Protocol) -> list[tuple[dict[str, Any], Scores]]:
+        usable.update({k: usable_k(k, protocol) for k in ks or [20] if k not in usable})
+        with progress_bar("Searching", len(protocol.queries)) as advance:
+            rankings = knn_rankings(protocol, list(usable.values()), hardware.device, temperature, advance)
+        return [({"k": k}, Scores.of(protocol, rankings[used])) for k, used in usable.items()]
+
+    sets = Sets([name for name in (reference, query) if name is not None])
+    result = {"temperature": temperature, **compare(sets, models or [], embedding, vote, progress_bar)}
+    if as_json:
+        print_json(result)
+    else:
+        show_scores(result, "k")

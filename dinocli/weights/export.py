@@ -1,0 +1,117 @@
+"""Writing a model in another library's format, and checking the result with that library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dinocli import __version__
+from dinocli.errors import DinoError, UserError, log
+from dinocli.files import whole_file, whole_folder
+from dinocli.weights import huggingface, meta, onnx, timm
+from dinocli.weights.model import Model
+
+# Of the largest feature. Rounding stays far below it, and a misplaced tensor far above.
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Format:
+    library: str
+    is_folder: bool
+    write: Callable[[Model, Path, int], None]
+    run_exported: Callable[[Model, Path, Tensor], Tensor]
+    snippet: Callable[[Model, str, int], str]
+    fixed_eps: float | None = None
+
+
+FORMATS = {
+    "hf": Format(
+        "transformers", True, huggingface.write_folder, huggingface.run_exported, huggingface.snippet
+    ),
+    "timm": Format("timm", True, timm.write_folder, timm.run_exported, timm.snippet, 1e-6),
+    "dinov2": Format("dinov2", False, meta.write_pth, meta.run_exported, meta.snippet, 1e-6),
+    "onnx": Format("onnxruntime", False, onnx.write_file, onnx.run_exported, onnx.snippet),
+}
+
+
+def export_model(
+    model: Model, format_name: str, path: Path, size: int, overwrite: bool = False
+) -> dict[str, Any]:
+    form = FORMATS[format_name]
+    if form.fixed_eps not in (None, model.arch.norm_eps):
+        raise UserError(
+            f"{model.name} has a LayerNorm ε of {model.arch.norm_eps:g}, and {form.library} always uses "
+            f"{form.fixed_eps:g}. Use --format hf or onnx."
+        )
+    if path.resolve() == Path(model.source).resolve():
+        raise UserError(f"{path} is the model itself. Choose another path.")
+    if scale := model.preprocessing.range:
+        log.warning(
+            f"{form.library} will not scale pixels for you. Map {scale[0]:g} to black and {scale[1]:g} to white first."
+        )
+    with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
+        form.write(model, staged, size)
+        if form.is_folder:
+            (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
+        difference = _largest_difference(model, form, staged, size) if find_spec(form.library) else None
+    return {
+        "model": model.name,
+        "format": format_name,
+        "path": str(path),
+        "size": size,
+        "checked_with": None if difference is None else form.library,
+        "max_difference": difference,
+        "snippet": form.snippet(model, str(path), size),
+    }
+
+
+@torch.no_grad()
+def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> float | None:
+    pixels = torch.randn(3, model.arch.channels, size, size, generator=torch.Generator().manual_seed(0))
+    cls, patches = model(pixels)
+    ours = torch.cat([cls[:, None], patches], dim=1)
+    try:
+        theirs = form.run_exported(model, staged, pixels)
+    except ImportError as error:
+        log.warning(f"{form.library} is installed but cannot be imported: {error}")
+        return None
+    difference = float((theirs - ours).abs().max())
+    if not difference <= _TOLERANCE * float(ours.abs().max()):
+        raise DinoError(
+            f"In {form.library} the exported model's features differ by up to {difference:.3g}, so nothing was written."
+        )
+    return difference
+
+
+def _model_card(model: Model, form: Format, name: str, size: int) -> str:
+    origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
+    scale = model.preprocessing.range
+    scaling = (
+        f" Pixel values must first be scaled so that {scale[0]:g} is black and {scale[1]:g} white."
+        if scale
+        else ""
+    )
+    return f"""\
+---
+library_name: {form.library}
+pipeline_tag: image-feature-extraction
+tags: [dinov2, self-supervised]
+---
+
+# A DINOv2 backbone
+
+A vision transformer ({model.arch.describe()}), {origin} with dinocli {__version__}.
+It gives {model.width} numbers for an image, and as many for each patch. It has no classifier.
+
+It takes {size} × {size} pixels, normalised with mean {model.mean} and std {model.std}.{scaling}
+
+```python
+{form.snippet(model, name, size)}```
+
+If you publish it, add the images it was trained on, the weights it started from, and their licences.
+"""

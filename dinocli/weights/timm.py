@@ -1,0 +1,84 @@
+"""A folder that `timm.create_model("local-dir:…")` loads."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dinocli.data.fitting import CROP_SHARE
+from dinocli.weights.container import write_tensors
+from dinocli.weights.huggingface import CONFIG, WEIGHTS, write_json
+from dinocli.weights.model import Model, tensors_of
+
+
+def _tensors(model: Model, size: int) -> dict[str, Tensor]:
+    tensors = {
+        name.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): value
+        for name, value in tensors_of(model.backbone).items()
+    }
+    del tensors["mask_token"]
+    # Resized here, because timm would always antialias.
+    table = model.backbone.position_table(size // model.patch_size, size // model.patch_size).detach()
+    if not model.arch.registers:
+        return tensors | {"pos_embed": table.contiguous()}
+    # timm gives registers no position only if CLS has none either, so CLS takes its row along.
+    tensors["reg_token"] = tensors.pop("register_tokens")
+    return tensors | {
+        "cls_token": tensors["cls_token"] + table[:, :1],
+        "pos_embed": table[:, 1:].contiguous(),
+    }
+
+
+def write_folder(model: Model, folder: Path, size: int) -> None:
+    arch = model.arch
+    # The name only brings the kind of feed-forward layer; the arguments set every size.
+    name = "vit_giant_patch14_dinov2" if arch.ffn == "swiglu" else "vit_small_patch14_dinov2"
+    inner = arch.hidden * (2 if arch.ffn == "swiglu" else 1)
+    arguments: dict[str, Any] = {
+        "img_size": size,
+        "patch_size": arch.patch_size,
+        "in_chans": arch.channels,
+        "embed_dim": arch.width,
+        "depth": arch.depth,
+        "num_heads": arch.heads,
+        # timm truncates width · ratio, so a ratio that rounds down would lose a unit.
+        "mlp_ratio": (inner + 0.5 * bool(inner % arch.width)) / arch.width,
+        "init_values": 1e-5 if arch.layerscale else None,
+        "reg_tokens": arch.registers,
+        "no_embed_class": arch.registers > 0,
+    }
+    preprocessing = {
+        "input_size": [arch.channels, size, size],
+        "fixed_input_size": True,
+        "interpolation": "bicubic",
+        "crop_pct": size / (round(size / CROP_SHARE) + 1e-6),  # timm floors size / crop_pct
+        "crop_mode": "center",
+        "mean": model.mean,
+        "std": model.std,
+        "num_classes": 0,
+        "first_conv": "patch_embed.proj",
+        "classifier": "head",
+    }
+    config = {"architecture": name, "num_classes": 0, "num_features": arch.width, "global_pool": "token"}
+    write_json(folder / CONFIG, config | {"model_args": arguments, "pretrained_cfg": preprocessing})
+    write_tensors(folder / WEIGHTS, _tensors(model, size), {"format": "pt"})
+
+
+def snippet(model: Model, path: str, size: int) -> str:
+    return f"""\
+import timm
+from PIL import Image
+
+model = timm.create_model({"local-dir:" + path!r}, pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+image = Image.new("RGB", ({size}, {size}))  # or your own
+features = model(transform(image)[None])
+"""
+
+
+def run_exported(model: Model, folder: Path, pixels: Tensor) -> Tensor:
+    import timm
+
+    tokens: Tensor = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().forward_features(pixels)
+    return torch.cat([tokens[:, :1], tokens[:, model.arch.prefix :]], dim=1)

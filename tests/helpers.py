@@ -1,0 +1,95 @@
+"""Small images, recipes and models for the tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dinocli.data.batches import training_batches
+from dinocli.data.fitting import Preprocessing
+from dinocli.data.reading import Reading
+from dinocli.data.sources import find_images
+from dinocli.hardware import choose_hardware
+from dinocli.model.architecture import Architecture
+from dinocli.model.backbone import Backbone
+from dinocli.recipe.loading import load_recipe
+from dinocli.training.learner import Learner
+from dinocli.training.plan import draft_plan
+from dinocli.weights.model import Model
+
+ROOT = Path(__file__).parents[1]
+TINY = str(ROOT / "tests" / "tiny.yaml")
+DINO = [sys.executable, "-m", "dinocli"]
+COLOURS = {"red": (200, 70, 70), "green": (70, 200, 70), "blue": (70, 70, 200)}
+
+
+def picture(seed, size=(24, 20), colour=(128, 128, 128)):
+    """Smooth blobs round one colour."""
+    blobs = np.random.default_rng(seed).normal(colour, 50, (5, 5, 3)).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def write_classes(folder, each, seed=0):
+    for number, (name, colour) in enumerate(COLOURS.items()):
+        for index in range(each):
+            save(picture([seed, number, index], colour=colour), folder / name / f"{index:02}.png")
+    return folder
+
+
+def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
+    requested = load_recipe(recipe, overrides)
+    hardware = choose_hardware(device, requested.train.precision)
+    draft = draft_plan(requested, None, hardware, Reading(workers), find_images([str(images)]), None)
+    return draft.with_length(draft.recipe.train.steps)
+
+
+def make_learner(plan):
+    return Learner(plan.recipe, plan.first_network(None), plan.hardware)
+
+
+def batches_of(plan, first_step=0):
+    return training_batches(plan.images, plan.recipe, plan.reading, first_step)
+
+
+def random_model(seed=0, preprocessing=None, **changes):
+    """Every parameter differs from its starting value, so that a misplaced one shows."""
+    torch.manual_seed(seed)
+    backbone = Backbone(
+        Architecture(**{"width": 32, "depth": 2, "heads": 2, "patch_size": 4, "grid": 4} | changes)
+    )
+    with torch.no_grad():
+        for parameter in backbone.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return Model(backbone, preprocessing or Preprocessing(size=16), step=7).eval()
+
+
+def assert_all_close(ours, theirs, atol, rtol=0.0):
+    torch.testing.assert_close(dict(ours), dict(theirs), atol=atol, rtol=rtol, check_device=False)
+
+
+def gradients_of(network):
+    return {
+        name: torch.zeros_like(p) if p.grad is None else p.grad.clone()
+        for name, p in network.named_parameters()
+    }
+
+
+def run_dino(*arguments, **options):
+    """The real command, in a process of its own."""
+    return subprocess.run(
+        [*DINO, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]

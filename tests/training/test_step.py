@@ -1,0 +1,256 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from dinocli.errors import UserError
+from dinocli.hardware import Hardware
+from dinocli.recipe.schedules import values_at
+from dinocli.training import cost
+from dinocli.training.learner import Learner
+from dinocli.training.optimizer import treatment
+from tests.helpers import assert_all_close, batches_of, gradients_of, make_learner, make_plan
+from tests.plain import PlainLearner
+
+
+def first_gradients(plan, learner=None):
+    learner = learner or make_learner(plan)
+    learner.gradients(next(batches_of(plan)), values_at(plan.recipe, 0))
+    return gradients_of(learner.student)
+
+
+def trained(learner, plan, steps=3):
+    batches = batches_of(plan)
+    for _ in range(steps):
+        learner.step(next(batches))
+    return learner
+
+
+def assert_same_state(one, other):
+    assert_all_close(one.teacher.state_dict(), other.teacher.state_dict(), 1e-5)
+    assert_all_close(one.centers, other.centers, 1e-5)
+    assert_all_close(one.student.state_dict(), other.student.state_dict(), 1e-4)
+
+
+def similarity(one, other):
+    flat = (torch.cat([tensor.flatten().cpu() for tensor in side.values()]) for side in (one, other))
+    return F.cosine_similarity(*flat, dim=0)
+
+
+@pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
+@pytest.mark.parametrize(("micro_batch", "group"), [(4, 16), (4, 4), (3, 5), (1, 8)])
+def test_micro_batches_change_nothing(images, balance, micro_batch, group):
+    whole, sliced = (
+        make_plan(
+            images,
+            f"teacher.balance={balance}",
+            f"loss.koleo_group={group}",
+            f"train.micro_batch_size={size}",
+        )
+        for size in (16, micro_batch)
+    )
+    assert_all_close(first_gradients(whole), first_gradients(sliced), 1e-5)
+    assert_same_state(trained(make_learner(whole), whole), trained(make_learner(sliced), sliced))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        [
+            "teacher.balance=sinkhorn",
+            "model={registers: 3, ffn: swiglu}",
+            "head={patch_prototypes: 24, gain: per_prototype}",
+        ],
+        [
+            "teacher.balance=none",
+            "crops.local.count=0",
+            "train.batch_size=19",
+            "train.activation_checkpointing=true",
+        ],
+        [
+            "model={layerscale: null, drop_path_shape: rising}",
+            "loss={ibot: 0, koleo: 0}",
+            "head.gain=fixed",
+            "optimizer={clip_by: tensor, clip: 0.1}",
+        ],
+        ["loss={dino: 0.5, ibot: 2, koleo: 0.3}", "optimizer.freeze_prototypes=2", "masks.probability=1"],
+    ],
+)
+def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
+    for module in ("teacher", "cross_entropy"):
+        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 7)
+    plan = make_plan(images, "train.micro_batch_size=4", *overrides)
+    twin = PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)
+    twin.gradients(next(batches_of(plan)))
+    assert_all_close(first_gradients(plan), gradients_of(twin.student), 1e-5, 1e-4)
+    twin = PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)
+    assert_same_state(trained(make_learner(plan), plan), trained(twin, plan))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_low_precision_gives_nearly_the_same_gradients(images, precision):
+    plan = make_plan(images, f"train.precision={precision}", "loss.koleo=0")
+    learner = make_learner(plan)
+    learner.machinery.loss_scale = min(learner.machinery.loss_scale, 64)
+    assert (
+        0.99
+        < similarity(first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner))
+        < 1
+    )
+
+
+class LargestLogits(TorchDispatchMode):
+    rows = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == 999:
+            self.rows = max(self.rows, result.numel() // 999)
+        return result
+
+
+@pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
+def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
+    for module in ("teacher", "cross_entropy"):
+        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 18)
+    plan = make_plan(images, "head.prototypes=999", f"teacher.balance={balance}")
+    with LargestLogits() as watch:
+        make_learner(plan).step(next(batches_of(plan)), with_health=True)
+    assert watch.rows == 18
+
+
+def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images):
+    plan = make_plan(images, "train.precision=bf16", "crops.global.size=32")
+    counted = []
+    for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)):
+        with FlopCounterMode(display=False) as counter:
+            learner.step(next(batches_of(plan)))
+        counted.append(counter.get_total_flops())
+    assert counted[0] == pytest.approx(cost.step_flops(plan.recipe, plan.arch), rel=0.15)
+    assert counted[0] < 0.9 * counted[1]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        [
+            "model={registers: 2, ffn: swiglu, layerscale: null}",
+            "head={patch_prototypes: 9, gain: per_prototype}",
+        ],
+    ],
+)
+def test_parameters_are_counted_exactly(images, overrides):
+    plan = make_plan(images, *overrides)
+    network = plan.first_network(None)
+    sizes = tuple(sum(p.numel() for p in part.parameters()) for part in (network.backbone, network.heads))
+    assert cost.parameter_counts(plan.recipe, plan.arch) == sizes
+
+
+@pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
+def test_a_step_reads_nothing_back_from_the_device(images, balance):
+    # Meta tensors have no values, so any read, or any tensor left on the CPU, fails.
+    plan = make_plan(images, f"teacher.balance={balance}", "train.micro_batch_size=8")
+    learner = Learner(plan.recipe, plan.first_network(None), Hardware(torch.device("meta"), "fp32"))
+    figures = learner.start_step(next(batches_of(plan)), with_health=True)
+    assert all(value.is_meta for value in figures.values())
+
+
+@given(momentum=st.floats(0, 1))
+def test_a_teacher_update_multiplies_the_distance_by_the_momentum(images, momentum):
+    learner = make_learner(make_plan(images))
+    for parameter in learner.teacher.parameters():
+        parameter += 1
+    learner.update_teacher(torch.tensor(1 - momentum))
+    for teacher, student in zip(learner.teacher.parameters(), learner.student.parameters(), strict=True):
+        torch.testing.assert_close(teacher - student, torch.full_like(teacher, momentum), atol=1e-6, rtol=0)
+
+
+def test_with_no_mask_ibot_is_zero_and_the_patch_centre_stays(images):
+    plan = make_plan(images)
+    learner, batch = make_learner(plan), next(batches_of(plan))
+    learner.centers["patch"].fill_(0.25)
+    assert learner.step(replace(batch, masks=np.zeros_like(batch.masks)))["ibot"] == 0
+    assert (learner.centers["patch"] == 0.25).all() and learner.centers["cls"].any()
+
+
+def test_ibot_ignores_unmasked_patches(images):
+    plan = make_plan(images)
+    batch, values = next(batches_of(plan)), values_at(plan.recipe, 0)
+    unmasked_crops = torch.from_numpy(~batch.masks.any(axis=2))
+    other = batch.global_pixels.clone()
+    other[unmasked_crops] = 0
+    before, after = (
+        make_learner(plan).gradients(replace(batch, global_pixels=pixels), values)
+        for pixels in (batch.global_pixels, other)
+    )
+    assert len(before.teacher_rows["patch"]) == batch.masks.sum()
+    assert before.terms["ibot"] == after.terms["ibot"] and before.terms["dino"] != after.terms["dino"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_step_that_is_not_finite_changes_nothing(images, device):
+    plan = make_plan(images, device=device)
+    learner = trained(make_learner(plan), plan, 2)
+    before, paint = (
+        {name: tensor.clone() for name, tensor in learner.state().items()},
+        learner.machinery.paint,
+    )
+    learner.machinery.paint = lambda *crops: paint(*crops) * torch.nan
+    assert not learner.step(next(batches_of(plan, 2)))["finite"]
+    assert_all_close(learner.state(), before, 0)
+
+
+def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
+    plan = make_plan(images)
+    learner = make_learner(plan)
+    paint, limit = learner.machinery.paint, 4
+
+    def scarce(pixels, looks):
+        if pixels.shape[1] == 3 and len(pixels) > limit:  # after the global crops have added gradients
+            raise torch.OutOfMemoryError
+        return paint(pixels, looks)
+
+    learner.machinery.paint = scarce
+    assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5)
+    assert "micro-batches of 4" in caplog.text
+    limit = 0
+    with pytest.raises(UserError, match="activation_checkpointing"):
+        first_gradients(plan, learner)
+
+
+def test_the_head_warm_up_leaves_the_backbone_alone(images):
+    plan = make_plan(images, "optimizer.head_warmup=3")
+    start, learner = plan.first_network(None), trained(make_learner(plan), plan)
+    assert_all_close(learner.teacher.backbone.state_dict(), start.backbone.state_dict(), 0)
+    assert not torch.equal(learner.student.head("cls").prototypes, start.head("cls").prototypes)
+    learner.step(next(batches_of(plan, 3)))
+    assert not torch.equal(learner.student.backbone.norm.weight, start.backbone.norm.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "decays", "is_prototype"),
+    [
+        ("backbone.patch_embed.proj.weight", 0.9**13 * 0.2, True, False),
+        ("backbone.pos_embed", 0.9**13, True, False),
+        ("backbone.cls_token", 0.9**13, True, False),
+        ("backbone.blocks.0.attn.qkv.weight", 0.9**12, True, False),
+        ("backbone.blocks.11.attn.qkv.bias", 0.9, False, False),
+        ("backbone.blocks.11.norm1.weight", 0.9, False, False),
+        ("backbone.blocks.11.ls1.gamma", 0.9, False, False),
+        ("backbone.norm.weight", 1, False, False),
+        ("heads.cls.mlp.0.weight", 1, True, False),
+        ("heads.cls.prototypes", 1, True, True),
+        ("heads.patch.gain", 1, True, True),
+    ],
+)
+def test_each_parameter_gets_its_rate_and_decay(images, name, scale, decays, is_prototype):
+    how = treatment(name, 12, make_plan(images).recipe.optimizer)
+    assert (how.lr_scale, how.decays, how.is_prototype) == (pytest.approx(scale), decays, is_prototype)
