@@ -22,6 +22,11 @@ class Tokens(NamedTuple):
     patches: Tensor  # [images, rows · columns, width], row by row
 
 
+def _follows_transformers(tensor: Tensor) -> bool:
+    """In float32 on a CPU we round as `transformers` does: the blocks magnify a last digit a thousandfold."""
+    return tensor.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
 class PatchEmbed(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -29,6 +34,9 @@ class PatchEmbed(nn.Module):
         self.proj = nn.Conv2d(arch.channels, arch.width, self.size, stride=self.size)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if _follows_transformers(pixels):
+            convolved: Tensor = self.proj(pixels)
+            return convolved.flatten(2).transpose(1, 2)
         # The same sum as the convolution, but its backward pass is a plain matrix product too.
         cut = pixels.unflatten(3, (-1, self.size)).unflatten(2, (-1, self.size))
         patches = cut.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
@@ -80,13 +88,16 @@ class Backbone(nn.Module):
         grid = self.arch.grid
         if (rows, columns) == (grid, grid):
             return self.pos_embed
-        table = self.pos_embed[0, 1:]
-        down, across = (
-            _resize_matrix(grid, size, self.arch.registers > 0, table.device).to(table.dtype)
-            for size in (rows, columns)
-        )
-        with torch.autocast("cpu" if table.is_meta else table.device.type, enabled=False):
-            resized = across @ (down @ table.reshape(grid, -1)).view(rows, grid, -1)
+        table, antialias = self.pos_embed[0, 1:].view(grid, grid, -1), self.arch.registers > 0
+        if _follows_transformers(table):
+            planes = table[None].permute(0, 3, 1, 2)
+            resized = F.interpolate(planes, (rows, columns), mode="bicubic", antialias=antialias).permute(
+                0, 2, 3, 1
+            )
+        else:
+            down, across = (_resize_matrix(grid, size, antialias, table.device) for size in (rows, columns))
+            with torch.autocast("cpu" if table.is_meta else table.device.type, enabled=False):
+                resized = across @ (down @ table.flatten(1)).view(rows, grid, -1)
         return torch.cat([self.pos_embed[:, :1], resized.reshape(1, rows * columns, -1)], dim=1)
 
     def to_tokens(self, pixels: Tensor, masks: Tensor | None = None) -> Tensor:

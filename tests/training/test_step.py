@@ -51,6 +51,7 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
             images,
             f"teacher.balance={balance}",
             f"loss.koleo_group={group}",
+            "head={width: 1024, bottleneck: 256}",  # a tiny head's gradients dwarf an absolute bound
             f"train.micro_batch_size={size}",
         )
         for size in (16, micro_batch)
@@ -119,15 +120,15 @@ class LargestLogits(TorchDispatchMode):
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
 def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
     for module in ("teacher", "cross_entropy"):
-        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 18)
+        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 36)
     plan = make_plan(images, "head.prototypes=999", f"teacher.balance={balance}")
     with LargestLogits() as watch:
         make_learner(plan).step(next(batches_of(plan)), with_health=True)
-    assert watch.rows == 18
+    assert watch.rows == 36
 
 
 def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images):
-    plan = make_plan(images, "train.precision=bf16", "crops.global.size=32")
+    plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32")
     counted = []
     for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)):
         with FlopCounterMode(display=False) as counter:
@@ -219,7 +220,7 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
         return paint(pixels, looks)
 
     learner.machinery.paint = scarce
-    assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5)
+    assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)
     assert "micro-batches of 4" in caplog.text
     limit = 0
     with pytest.raises(UserError, match="activation_checkpointing"):

@@ -1,0 +1,92 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import RandomResizedCrop
+
+from dinocli.data.crops import DRAWS, crop_box, resize
+from dinocli.data.masks import draw_mask, draw_mask_sizes
+from dinocli.data.randomness import ImageOrder
+from dinocli.recipe.schema import Masks
+from tests.helpers import batches_of, make_plan, picture
+
+seeds = st.integers(0, 2**31)
+ASPECT = (3 / 4, 4 / 3)
+
+
+@given(seeds, st.integers(1, 3000), st.integers(1, 3000))
+def test_a_crop_lies_inside_any_image(seed, height, width):
+    top, left, rows, columns = crop_box(
+        np.random.default_rng(seed).random(DRAWS), height, width, (0.05, 1), ASPECT
+    )
+    assert 0 <= top < top + rows <= height and 0 <= left < left + columns <= width
+
+
+def test_crop_boxes_are_distributed_as_torchvisions():
+    torch.manual_seed(0)
+    image = torch.zeros(3, 375, 500)
+    theirs = [RandomResizedCrop.get_params(image, (0.32, 1), ASPECT) for _ in range(4000)]
+    ours = [
+        crop_box(draws, 375, 500, (0.32, 1), ASPECT)
+        for draws in np.random.default_rng(0).random((4000, DRAWS))
+    ]
+    np.testing.assert_allclose(
+        *(np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) for boxes in (ours, theirs)), atol=6
+    )
+
+
+@pytest.mark.parametrize("size", [(16, 12), (150, 200)])
+def test_resizing_matches_pillows_bicubic(size):
+    image = picture(0, (90, 70))
+    ours = resize(torch.from_numpy(np.array(image)), *size).numpy().astype(int)
+    assert np.abs(ours - np.array(image.resize(size[::-1], Image.Resampling.BICUBIC))).max() <= 2
+
+
+@given(seeds, st.integers(1, 50), st.data())
+def test_every_pass_holds_each_image_once(seed, images, data):
+    size = data.draw(st.integers(1, images))
+    order = ImageOrder(seed, images, size)
+    stream = np.concatenate([order.batch(step) for step in range(images)])
+    assert (np.sort(stream.reshape(size, images)) == np.arange(images)).all()
+    assert (ImageOrder(seed, images, size).batch(images - 1) == stream[-size:]).all()
+
+
+def test_half_of_the_crops_are_masked_with_shares_spread_evenly():
+    sizes = draw_mask_sizes(np.random.default_rng(0), Masks(), 40, 1000)
+    np.testing.assert_allclose(np.sort(sizes[sizes > 0]), np.arange(105, 500, 10), atol=5.5)
+    assert {tuple(pair) for pair in (sizes > 0).tolist()} == {(a, b) for a in (0, 1) for b in (0, 1)}
+
+
+@given(seeds, st.integers(1, 20), st.floats(0, 0.5))
+def test_a_mask_covers_nearly_its_size(seed, grid, share):
+    size = max(1, round(share * grid**2))
+    assert max(1, size - 3) <= draw_mask(np.random.default_rng(seed), grid, size).sum() <= size
+
+
+@given(seeds)
+def test_a_mask_is_made_of_blocks(seed):
+    mask = np.pad(draw_mask(np.random.default_rng(seed), 16, 40).reshape(16, 16), 1)
+    has_neighbour = sum(np.roll(mask, shift, axis) for shift in (1, -1) for axis in (0, 1))
+    assert has_neighbour[mask].all()
+
+
+def contents(batch):
+    arrays = (batch.global_pixels, batch.local_pixels, batch.global_looks, batch.local_looks, batch.masks)
+    return [np.asarray(array).tobytes() for array in arrays]
+
+
+def test_batches_depend_on_the_seed_and_step_alone(images):
+    inline = batches_of(make_plan(images))
+    expected = [contents(next(inline)) for _ in range(9)]
+    with closing(batches_of(make_plan(images, workers=3), first_step=2)) as batches:
+        assert [contents(next(batches)) for _ in range(7)] == expected[2:]
+    for other in (expected[1], contents(next(batches_of(make_plan(images, "train.seed=1"))))):
+        assert all(one != two for one, two in zip(expected[0], other, strict=True))
+
+
+def test_without_ibot_nothing_is_masked(images):
+    assert not next(batches_of(make_plan(images, "loss.ibot=0"))).masks.any()

@@ -1,0 +1,25 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.helpers import ROOT, TINY
+
+
+def test_the_shell_pipeline(split_images, weights):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(
+        ["sh", ROOT / "examples/pipeline.sh", split_images, weights],
+        capture_output=True,
+        text=True,
+        env=environment,
+    )
+    assert result.returncode == 0 and "Error" not in result.stderr, result.stderr
+    for part in ("15 queries, 30 references", '"k": 10', '{"path":', "AutoModel.from_pretrained('exported')"):
+        assert part in result.stdout
+
+
+def test_the_python_example(images, capsys):
+    runpy.run_path(str(ROOT / "examples/similar_images.py"))["main"](str(images), TINY)
+    assert [line.count("/blue/") for line in capsys.readouterr().out.splitlines()] == [2] * 5

@@ -1,0 +1,185 @@
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dinocli.data.reading import Reading
+from dinocli.recipe.loading import load_recipe
+from dinocli.training.listeners import Listener, read_metrics
+from dinocli.training.run import Run
+from tests.helpers import DINO, TINY
+
+LONG = ["train.steps=40", "train.checkpoint_every=3", "train.eval_every=10", "train.precision=bf16"]
+TIMINGS = ("images_per_second", "data_wait", "seconds")
+
+
+def arguments_for(images, overrides=LONG):
+    return [
+        "train",
+        TINY,
+        "--data",
+        images,
+        "--eval-data",
+        images,
+        *(word for text in overrides for word in ("--set", text)),
+    ]
+
+
+def outcome(run):
+    rows = [
+        {key: value for key, value in row.items() if key not in TIMINGS}
+        for row in read_metrics(Path(run) / "metrics.jsonl")
+    ]
+    return Path(run, "last.safetensors").read_bytes(), Path(run, "best.safetensors").read_bytes(), rows
+
+
+class Crash(Listener, Exception):
+    def __init__(self, step):
+        self.step = step
+
+    def stepped(self, row, seconds_left):
+        if row["step"] == self.step:
+            raise self
+
+
+def start(images, overrides=LONG, folder="runs/tiny"):
+    return Run(
+        load_recipe(TINY, overrides, {"data.train": str(images), "data.eval": str(images)}),
+        Path(folder),
+        reading=Reading(0),
+    )
+
+
+def crash_at(step, images, overrides=LONG):
+    with pytest.raises(Crash):
+        start(images, overrides).train([Crash(step)])
+
+
+@pytest.fixture(scope="session")
+def unbroken(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    start(images, folder=folder).train()
+    return outcome(folder)
+
+
+def launch(images, until_step, *more):
+    command = [*DINO, *map(str, arguments_for(images)), *more]
+    process = subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
+    )
+    while not any(row["step"] >= until_step for row in read_metrics(Path("runs/tiny/metrics.jsonl"))):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+    return process
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_killed_run_resumes_to_the_same_bits_and_leaves_no_worker(dino, images, unbroken):
+    process = launch(images, 8, "--workers", "2")
+    workers = psutil.Process(process.pid).children()
+    process.kill()
+    process.communicate(timeout=60)  # the pipe closes only when the workers have gone too
+    summary = json.loads(dino(*arguments_for(images), "--workers", 1, "--json").stdout)
+    assert 0 < summary["resumed_from"] < 40 and outcome("runs/tiny") == unbroken
+    assert len(workers) >= 2 and not any(map(is_running, workers))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_group_saves_first(dino, images, unbroken, number):
+    process = launch(images, 4, "--workers", "2")
+    os.killpg(process.pid, number)
+    errors = process.communicate(timeout=60)[1]
+    reached = read_metrics(Path("runs/tiny/metrics.jsonl"))[-1]["step"]
+    assert (
+        process.returncode == 128 + number
+        and f"saved at step {reached}" in errors
+        and "Traceback" not in errors
+    )
+    assert json.loads(dino(*arguments_for(images), "--json").stdout)["resumed_from"] == reached
+    assert outcome("runs/tiny") == unbroken
+
+
+def test_a_signal_during_an_evaluation_repeats_it(images, unbroken):
+    class Interrupt(Listener):
+        step = 0
+
+        def stepped(self, row, seconds_left):
+            self.step = row["step"]
+
+        def evaluating(self, done, total):
+            if self.step == 10:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt, match="saved at step 10"):
+        start(images).train([Interrupt()])
+    start(images).train()
+    assert outcome("runs/tiny") == unbroken
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(dino, images, unbroken):
+    crash_at(17, images)
+    newest = Path("runs/tiny/checkpoints/step-00000015.safetensors")
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2] ^= 1
+    newest.write_bytes(content)
+    with Path("runs/tiny/metrics.jsonl").open("a") as file:
+        file.write('{"step": 17, "lo')
+    result = dino(*arguments_for(images), "--json")
+    assert "is damaged" in result.stderr and json.loads(result.stdout)["resumed_from"] == 12
+    assert outcome("runs/tiny") == unbroken
+
+
+def test_another_recipe_is_named_and_stops_the_resume(dino, images):
+    crash_at(5, images)
+    errors = dino(
+        *arguments_for(images), "--set", "loss.koleo=0.5", "--set", "train.steps=50", status=2
+    ).stderr
+    assert "loss.koleo: was 0.1, is now 0.5" in errors and "train.steps: was 40, is now 50" in errors
+
+
+def test_how_often_to_save_may_change_freely_and_the_micro_batch_with_a_notice(dino, images):
+    crash_at(5, images)
+    assert (
+        "bit for bit"
+        not in dino(*arguments_for(images), "--set", "train.checkpoint_every=7", "--dry-run").stderr
+    )
+    errors = dino(*arguments_for(images), "--set", "train.micro_batch_size=4").stderr
+    assert "train.micro_batch_size (16 to 4)" in errors and "bit for bit" in errors
+
+
+def test_a_resume_reuses_what_auto_chose(dino, images, monkeypatch):
+    crash_at(5, images, ["train.precision=auto", "train.threads=auto", "train.checkpoint_every=2"])
+    first = Path("runs/tiny/recipe.yaml").read_text()
+    monkeypatch.setattr("dinocli.hardware._fastest_precision", lambda _: "fp16")
+    monkeypatch.setattr("dinocli.training.auto._micro_batch", lambda *_: 2)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 7)
+    dino(*arguments_for(images, ["train.precision=auto", "train.threads=auto"]))
+    assert Path("runs/tiny/recipe.yaml").read_text() == first
+
+
+def test_a_finished_run_says_so_until_it_is_overwritten(dino, images):
+    arguments = arguments_for(images, [])
+    first = json.loads(dino(*arguments, "--json").stdout)
+    Path("runs/tiny/notes.txt").write_text("mine")
+    again = dino(*arguments, "--json")
+    assert json.loads(again.stdout) == first | {"resumed_from": 6}
+    assert "already finished" in again.stderr and "model.init=runs/tiny" in again.stderr
+    assert (
+        json.loads(dino(*arguments, "--set", "train.steps=2", "--overwrite", "--json").stdout)["resumed_from"]
+        == 0
+    )
+    assert (
+        read_metrics(Path("runs/tiny/metrics.jsonl"))[-1]["step"] == 2
+        and Path("runs/tiny/notes.txt").exists()
+    )
