@@ -86,8 +86,10 @@ def main():
         tuned, peak, warming = measure(Learner, plan, arguments.profile)
         print(
             f"{recipe}, batch {arguments.batch_size}: {arguments.batch_size / tuned:.0f} images/s, "
-            f"{cost.step_flops(plan.recipe, plan.arch) / tuned / rate:.1%} of the card's rate, {peak / 1e9:.1f} GB, "
-            f"{plain / tuned:.2f}× the plain twin ({arguments.batch_size / plain:.0f} images/s, {plain_peak / 1e9:.1f} GB); "
+            f"{cost.step_flops(plan.recipe, plan.arch) / tuned / rate:.1%} of the card's rate, "
+            f"{peak / 1e9:.1f} GB, "
+            f"{plain / tuned:.2f}× the plain twin ({arguments.batch_size / plain:.0f} images/s, "
+            f"{plain_peak / 1e9:.1f} GB); "
             f"{warming:.0f} s to compile and warm up",
             flush=True,
         )

@@ -80,5 +80,6 @@ def embed(
             return
         write_embeddings(output, content)
     log.info(
-        f"Wrote {counted(content.written, 'embedding')} of {' × '.join(map(str, embedder.shape))} numbers to {output}."
+        f"Wrote {counted(content.written, 'embedding')} of {' × '.join(map(str, embedder.shape))} "
+        f"numbers to {output}."
     )

@@ -44,7 +44,7 @@ def export(
     library, difference = FORMATS[form.value].library, result["max_difference"]
     log.info(f"Wrote {output}.")
     if difference is None:
-        log.warning(f"Not checked, because {library} is not installed.")
+        log.warning(f"Not checked, because {library} is not installed in a usable version.")
     else:
         log.info(f"Checked with {library}: the largest difference from our model is {difference:.1e}.")
     if as_json:

@@ -32,7 +32,8 @@ def info(
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",
         "Backbone": arch.describe(),
-        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}, position table {arch.grid} × {arch.grid}",
+        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}, position "
+        f"table {arch.grid} × {arch.grid}",
         "Parameters": units.millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Range": scale and f"{scale[0]:g} is black and {scale[1]:g} is white",

@@ -13,7 +13,8 @@ def knn_eval(
         str | None,
         typer.Argument(
             metavar="[REFERENCE]",
-            help="Labelled images, or a file from dino embed. Without it, dino embed's output is read from a pipe.",
+            help="Labelled images, or a file from dino embed. Without it, dino embed's output is read "
+            "from a pipe.",
         ),
     ] = None,
     query: options.Query = None,

@@ -69,7 +69,8 @@ def show_scores(result: dict[str, Any], setting: str) -> None:
             line = Text.assemble(
                 printable(f"{entry['model']} against {models[0]['model']}: "),
                 (change["result"], VERDICT_COLOURS[change["result"]]),
-                f", {change['points']:+.1f} points (95% interval {change['low']:+.1f} to {change['high']:+.1f})",
+                f", {change['points']:+.1f} points (95% interval {change['low']:+.1f} to "
+                f"{change['high']:+.1f})",
             )
             out.print(*[""] * (entry is models[1]), line, sep="\n", soft_wrap=True)
     for table in (_weakest(models), _confusions(models)):

@@ -75,7 +75,8 @@ class Display(Listener):
             terms = "  ".join(f"{name} {value}" for name, value in self._loss_terms())
             speed, wait = self._speed()
             log.info(
-                f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}  {terms}  lr {row['lr']:.2e}  "
+                f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}  {terms}  lr "
+                f"{row['lr']:.2e}  "
                 f"{speed} images/s  data wait {wait}  {units.duration(seconds_left)} left"
             )
 
@@ -117,7 +118,7 @@ class Display(Listener):
         if self._seconds_left is None:
             return "compiling" if plan.recipe.train.compile else "starting"
         warming = step < in_steps(plan.recipe.optimizer.head_warmup, plan.steps)
-        return f"{units.duration(self._seconds_left)} left" + ", head warm-up" * warming
+        return f"{units.duration(self._seconds_left)} left" + (", head warm-up" if warming else "")
 
     def panel(self) -> RenderableType:
         row, plan = self._latest, self._plan

@@ -22,9 +22,11 @@ def plan_table(plan: Plan, folder: Path) -> Table:
     rows: dict[str, object] = {
         "Run": folder,
         "Images": f"{facts['images']:,}{scored}",
-        "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, {facts['passes']:,.1f} passes",
+        "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
+        f"{facts['passes']:,.1f} passes",
         "Model": f"{plan.arch.describe()}; from {recipe.model.init or 'scratch'}",
-        "Parameters": f"{units.millions(counts['backbone'])} in the backbone, {units.millions(counts['heads'])} in the head",
+        "Parameters": f"{units.millions(counts['backbone'])} in the backbone, "
+        f"{units.millions(counts['heads'])} in the head",
         "Crops": f"2 × {crops.global_.size} px{local}",
         "Hardware": f"{plan.hardware.name}, {plan.hardware.precision}, {counted(facts['workers'], 'worker')}",
         "Derived": "  ".join(
@@ -93,7 +95,8 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
         )
     if summary["skipped_steps"]:
         console.print(
-            f"{counted(summary['skipped_steps'], 'step')} changed nothing, as the loss or gradient was not finite."
+            f"{counted(summary['skipped_steps'], 'step')} changed nothing, as the loss or gradient was "
+            "not finite."
         )
     if "knn" in summary:
         console.print("", _score_table(summary), "")

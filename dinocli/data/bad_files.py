@@ -36,7 +36,8 @@ class BadFiles:
             raise UserError(f"None of the images can be read. The last was {path}: {reason}.")
         if count > max(self._max_share * self._total, ALWAYS_TOLERATED):
             raise UserError(
-                f"{count:,} of {self._total:,} images cannot be read, which is more than {self._max_share:.0%}. "
+                f"{count:,} of {self._total:,} images cannot be read, which is more than "
+                f"{self._max_share:.0%}. "
                 f"The last was {path}: {reason}. Mend or remove them, or raise --max-bad-share."
             )
         if count <= NAMED_AT_MOST:

@@ -102,7 +102,7 @@ def paint_changed(pixels: Tensor, looks: Looks) -> Tensor:
 
 
 class Painter:
-    """uint8 crops [images, crops, size, size, channels] → normalised [images · crops, channels, size, size]."""
+    """uint8 [images, crops, size, size, channels] → normalised [images · crops, channels, size, size]."""
 
     def __init__(
         self, mean: tuple[float, ...], std: tuple[float, ...], device: torch.device, compiled: bool = False

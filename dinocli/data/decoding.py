@@ -34,7 +34,7 @@ class Unreadable(Exception):
 
 
 def decode(images: ImageSet, row: int, reading: Reading, side: float, findings: Findings) -> Tensor | None:
-    """uint8 [height, width, 3], or None for a bad file. A large JPEG may come reduced, to no less than `side`."""
+    """uint8 [height, width, 3], or None for a bad file. A JPEG may come reduced, but not below `side`."""
     path = images.path(row)
     remarks: dict[str, str] = {}
     try:

@@ -66,7 +66,8 @@ def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
         header = _header(first, delimiter)
         if "path" not in header:
             raise UserError(
-                f"{path}, line {start}: the header has no `path` column, only: {some(header, 6) or 'nothing'}. "
+                f"{path}, line {start}: the header has no `path` column, only: "
+                f"{some(header, 6) or 'nothing'}. "
                 "The first row must name the columns: path, and any of label, split and group."
             )
         for name in ("path", *COLUMNS):

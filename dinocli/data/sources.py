@@ -61,6 +61,7 @@ def find_training_images(sources: Sequence[str]) -> ImageSet:
             f"{some(sources)} has splits ({some(others)}), but none is named {TRAIN}. Rename one."
         )
     log.info(
-        f"Training on the {TRAIN} split alone, without the {counted(len(images) - len(rows), 'image')} of {some(others)}."
+        f"Training on the {TRAIN} split alone, without the {counted(len(images) - len(rows), 'image')} "
+        f"of {some(others)}."
     )
     return images.take(rows)

@@ -48,7 +48,8 @@ def compare(
 ) -> dict[str, Any]:
     if not sets.has_images and (models or embedding.size or embedding.pool or embedding.fit):
         raise UserError(
-            "--model, --size, --pool and --fit apply to images, and these sets are embedded already. Leave them out."
+            "--model, --size, --pool and --fit apply to images, and these sets are embedded already. "
+            "Leave them out."
         )
     if sets.files and len(models) > 1:
         raise UserError(

@@ -135,7 +135,8 @@ class Embedder:
                 vectors = self(pixels)
                 if not np.isfinite(vectors).all():
                     raise DinoError(
-                        f"{self.model.name} gave features that are not finite, from {images.path(rows[0])} on. "
+                        f"{self.model.name} gave features that are not finite, from "
+                        f"{images.path(rows[0])} on. "
                         "Try --precision fp32; if that fails too, the weights are broken."
                     )
                 yield rows, vectors

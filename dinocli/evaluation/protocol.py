@@ -20,7 +20,8 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
     rows = np.flatnonzero(items.labels.codes >= 0)
     if not len(rows):
         raise UserError(
-            f"{name} has no labels. Put each class in a folder of its own, or give a table with a `label` column."
+            f"{name} has no labels. Put each class in a folder of its own, or give a table with a "
+            "`label` column."
         )
     return rows
 
@@ -87,7 +88,7 @@ def same_files(references: Selection, queries: Selection) -> Barrier:
         ]
     )
     # Two embedding files made in different folders may use one relative path for different pictures.
-    for at in np.flatnonzero(of_references >= 0):
+    for at in np.flatnonzero(of_references >= 0).tolist():
         one, other = references.vectors(at).ravel(), queries.vectors(of_references[at]).ravel()
         if one @ other < _SAME_PICTURE_COSINE * np.linalg.norm(one) * np.linalg.norm(other):
             of_references[at] = -1
@@ -137,5 +138,6 @@ def report(
         )
     if protocol.shared_files:
         warn(
-            f"The same file is in both sets for {counted(protocol.shared_files, 'query', 'queries')}. {shared_remedy}"
+            f"The same file is in both sets for {counted(protocol.shared_files, 'query', 'queries')}. "
+            f"{shared_remedy}"
         )

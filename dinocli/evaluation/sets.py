@@ -87,5 +87,6 @@ class Sets:
 def check_alike(first: dict[str, object], second: dict[str, object], *names: str) -> None:
     if found := differences(first, second):
         raise UserError(
-            f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one set of options for both."
+            f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one "
+            "set of options for both."
         )

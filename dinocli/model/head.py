@@ -37,4 +37,5 @@ class Head(nn.Module):
         return F.normalize(self.mlp(tokens).to(self.prototypes.dtype), dim=-1)
 
     def scaled_prototypes(self) -> Tensor:
-        return self.prototypes * (self.gain / self.prototypes.norm(dim=-1, keepdim=True).clamp_min(1e-12))
+        lengths: Tensor = self.prototypes.norm(dim=-1, keepdim=True)
+        return self.prototypes * (self.gain / lengths.clamp_min(1e-12))

@@ -15,7 +15,8 @@ def _sum_over_groups(points: Tensor) -> Tensor:
         nearest = distances.argmin(-1, keepdim=True)
     neighbours = points.gather(-2, nearest.expand_as(points))
     # The norm's gradient is 0 at 0, so equal tokens stay finite.
-    return -(torch.linalg.vector_norm(points - neighbours, dim=-1) + 1e-8).log().sum()
+    gaps: Tensor = torch.linalg.vector_norm(points - neighbours, dim=-1)
+    return -(gaps + 1e-8).log().sum()
 
 
 def koleo_sum(cls: Tensor, group: int) -> Tensor:

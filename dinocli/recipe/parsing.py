@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads `1e-4` as text, which nobody who writes it means."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 

@@ -76,5 +76,8 @@ class CollapseWatch:
                 return "This is a collapse. Set teacher.balance=sinkhorn, or raise teacher.temperature."
             return "This is a collapse. Raise teacher.temperature, or lower optimizer.lr."
         if recipe.model.init is None and (recipe.model.layerscale or 1) < 0.01:
-            return "If that lasts, nothing is learned. In a short run raise model.layerscale to 1; or lower teacher.temperature."
+            return (
+                "If that lasts, nothing is learned. In a short run raise model.layerscale to 1; or "
+                "lower teacher.temperature."
+            )
         return "If that lasts, nothing is learned. Lower teacher.temperature, or lower optimizer.lr."

@@ -77,11 +77,13 @@ def load_index(path: Path, list_again: Callable[[], ImageSet]) -> ImageSet:
     ]
     if changes and images.containers.used:
         raise UserError(
-            f"The archives changed since the run began: {'; '.join(changes)}. Put the old ones back, or start a new run with this one as model.init."
+            f"The archives changed since the run began: {'; '.join(changes)}. Put the old ones back, "
+            "or start a new run with this one as model.init."
         )
     if changes:
         log.warning(
             f"Since the run began: {'; '.join(changes)}. It goes on with its first list, so new images are "
-            "left out and missing ones are skipped. To use the new list, start a new run with this one as model.init."
+            "left out and missing ones are skipped. To use the new list, start a new run with this one "
+            "as model.init."
         )
     return images

@@ -101,7 +101,7 @@ class Learner:
         )
 
     def start_step(self, batch: Batch, with_health: bool = False) -> dict[str, Tensor]:
-        """Queue one optimiser step without waiting for the device. A step that is not finite changes nothing."""
+        """Queue a step without waiting for the device. One that is not finite changes nothing."""
         values = values_at(self.recipe, batch.step)
         step = self.gradients(batch, values)
         figures = {

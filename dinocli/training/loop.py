@@ -159,7 +159,8 @@ class Loop:
         progress.unreadable |= self._bad_files.reasons
         if not all(tensor.isfinite().all() for tensor in self._learner.student.parameters()):
             raise DinoError(
-                "The weights are no longer finite, so nothing was saved. Start again with a lower optimizer.lr."
+                "The weights are no longer finite, so nothing was saved. Start again with a lower "
+                "optimizer.lr."
             )
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
         save_weights(self._teacher(), self._folder.last)

@@ -65,7 +65,8 @@ class _FixedImages:
         embedded = np.concatenate(vectors)
         if not np.isfinite(embedded).all():
             raise DinoError(
-                "The teacher's features are not finite, so the run stops. Start again with a lower optimizer.lr."
+                "The teacher's features are not finite, so the run stops. Start again with a lower "
+                "optimizer.lr."
             )
         return np.concatenate(all_rows), embedded
 

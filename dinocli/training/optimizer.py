@@ -58,7 +58,7 @@ class Optimizer:
                 torch._foreach_mul_(gradients, ((limit / (each + 1e-6)).clamp(max=1) / loss_scale).unbind())
             else:
                 torch._foreach_mul_(gradients, (limit / (norms[-1] + 1e-6)).clamp(max=1) / loss_scale)
-        return torch.stack(norms).norm()
+        return torch.stack(norms).square().sum().sqrt()
 
     @torch.no_grad()
     def step(self, values: StepValues, skip: Tensor | None = None) -> None:

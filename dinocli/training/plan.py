@@ -122,11 +122,13 @@ def check_length(plan: Plan) -> None:
     frozen = in_steps(optimizer.head_warmup, steps)
     if frozen >= steps:
         raise UserError(
-            f"optimizer.head_warmup covers all {steps:,} steps, so the backbone would never train. 15% would do."
+            f"optimizer.head_warmup covers all {steps:,} steps, so the backbone would never train. 15% "
+            "would do."
         )
     if in_steps(optimizer.lr.warmup, steps - frozen) > steps - frozen:
         raise UserError(
-            f"optimizer.lr.warmup is longer than the run's {steps - frozen:,} steps of training. 10% would do."
+            f"optimizer.lr.warmup is longer than the run's {steps - frozen:,} steps of training. 10% "
+            "would do."
         )
 
 

@@ -40,7 +40,7 @@ def check_same_run(requested: Recipe, record: dict[str, Any], folder: str) -> No
     lines = [f"  {key}: was {shown(first[key])}, is now {shown(value)}" for key, value in forbidden.items()]
     advice = "Undo that to resume, give --out another folder, or start again with --overwrite."
     if forbidden.keys() & set(LENGTH_KEYS):
-        advice += " The schedules depend on the length, so to train further start a new run with this one as model.init."
+        advice += " To train further, start a new run with this one as model.init."
     raise UserError("\n".join([f"{folder} holds a run with another recipe:", *lines, advice]))
 
 

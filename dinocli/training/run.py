@@ -165,7 +165,8 @@ class Run:
         free = shutil.disk_usage(self.path).free + reclaimed
         if needed > free:
             raise UserError(
-                f"The run needs {units.size(needed)} in {self.path}, and {units.size(free)} is free. Give --out another place."
+                f"The run needs {units.size(needed)} in {self.path}, and {units.size(free)} is free. "
+                "Give --out another place."
             )
 
 

@@ -198,7 +198,7 @@ class Step:
         self._cross_entropy("dino", CLS, rows, self._teacher_cls(part), share).backward()
 
     def _teacher_cls(self, part: slice) -> Tensor:
-        return self.teacher_rows[CLS].unflatten(0, (-1, 2))[part]
+        return self.teacher_rows[CLS].view(len(self._batch), 2, -1)[part]
 
     def _cross_entropy(
         self, term: str, kind: str, student: Tensor, teacher: Tensor, shares: Tensor

@@ -56,7 +56,8 @@ def verdict_sentences(summary: Summary) -> list[str]:
     knn, last = summary["knn"], summary["verdict"]["last"]
     sentences = [
         f"{last['result'].capitalize()}: k-NN top-1 went from {knn['start']:.1f} to {knn['last']:.1f}, "
-        f"{last['points']:+.1f} points (95% interval {last['low']:+.1f} to {last['high']:+.1f}, {last['queries']:,} queries)."
+        f"{last['points']:+.1f} points (95% interval {last['low']:+.1f} to {last['high']:+.1f}, "
+        f"{last['queries']:,} queries)."
     ]
     if summary["best_step"] == 0:
         sentences.append("Nothing beat step 0, so best.safetensors holds the starting weights.")

@@ -52,7 +52,8 @@ def export_model(
         raise UserError(f"{path} is the model itself. Choose another path.")
     if scale := model.preprocessing.range:
         log.warning(
-            f"{form.library} will not scale pixels for you. Map {scale[0]:g} to black and {scale[1]:g} to white first."
+            f"{form.library} will not scale pixels for you. Map {scale[0]:g} to black and {scale[1]:g} "
+            "to white first."
         )
     with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
         form.write(model, staged, size)
@@ -77,13 +78,14 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
     ours = torch.cat([cls[:, None], patches], dim=1)
     try:
         theirs = form.run_exported(model, staged, pixels)
-    except ImportError as error:
-        log.warning(f"{form.library} is installed but cannot be imported: {error}")
+    except (ImportError, TypeError) as error:
+        log.warning(f"The installed {form.library} is broken or too old to check with: {error}")
         return None
     difference = float((theirs - ours).abs().max())
     if not difference <= _TOLERANCE * float(ours.abs().max()):
         raise DinoError(
-            f"In {form.library} the exported model's features differ by up to {difference:.3g}, so nothing was written."
+            f"In {form.library} the exported model's features differ by up to {difference:.3g}, so "
+            "nothing was written."
         )
     return difference
 

@@ -26,7 +26,8 @@ def _unpickle(path: Path) -> Mapping[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
-            f"{path} holds more than plain tensors, or is damaged. Loading it could run code, so it is refused."
+            f"{path} holds more than plain tensors, or is damaged. Loading it could run code, so it is "
+            "refused."
         ) from error
     except Exception as error:  # a damaged file fails in the zip reader or anywhere in the unpickler
         raise UserError(f"{path} is damaged or not a PyTorch file ({type(error).__name__}).") from error
@@ -98,8 +99,8 @@ def write_pth(model: Model, path: Path, size: int) -> None:
     torch.save(state, path)
 
 
-def _constructor_arguments(arch: Architecture) -> dict[str, Any]:
-    return {
+def _constructor_arguments(arch: Architecture, size: int) -> dict[str, Any]:
+    arguments = {
         "img_size": arch.grid * arch.patch_size,
         "patch_size": arch.patch_size,
         "in_chans": arch.channels,
@@ -108,16 +109,17 @@ def _constructor_arguments(arch: Architecture) -> dict[str, Any]:
         "num_heads": arch.heads,
         "ffn_layer": "swiglufused" if arch.ffn == "swiglu" else "mlp",
         "init_values": 1.0 if arch.layerscale else None,
-        "num_register_tokens": arch.registers,
-        "interpolate_antialias": arch.registers > 0,
-        "interpolate_offset": 0.0,
         "block_chunks": 0,
     }
+    # Given only where they matter, because Meta's first release lacks them.
+    if arch.registers:
+        arguments |= {"num_register_tokens": arch.registers, "interpolate_antialias": True}
+    return arguments | ({"interpolate_offset": 0.0} if size != arguments["img_size"] else {})
 
 
 def snippet(model: Model, path: str, size: int) -> str:
     arguments = "".join(
-        f"    {name}={value!r},\n" for name, value in _constructor_arguments(model.arch).items()
+        f"    {name}={value!r},\n" for name, value in _constructor_arguments(model.arch, size).items()
     )
     return f"""\
 import torch
@@ -126,7 +128,8 @@ from dinov2.models.vision_transformer import DinoVisionTransformer
 model = DinoVisionTransformer(
 {arguments}).eval()
 model.load_state_dict(torch.load({path!r}, weights_only=True))
-pixels = torch.zeros(1, {model.arch.channels}, {size}, {size})  # normalised with mean {model.mean}, std {model.std}
+# Your images go here, normalised with mean {model.mean} and std {model.std}.
+pixels = torch.zeros(1, {model.arch.channels}, {size}, {size})
 features = model(pixels)
 """
 
@@ -134,7 +137,7 @@ features = model(pixels)
 def run_exported(model: Model, path: Path, pixels: Tensor) -> Tensor:
     from dinov2.models.vision_transformer import DinoVisionTransformer
 
-    theirs = DinoVisionTransformer(**_constructor_arguments(model.arch)).eval()
+    theirs = DinoVisionTransformer(**_constructor_arguments(model.arch, pixels.shape[-1])).eval()
     theirs.load_state_dict(torch.load(path, weights_only=True))
     tokens = theirs.forward_features(pixels)
     return torch.cat([tokens["x_norm_clstoken"][:, None], tokens["x_norm_patchtokens"]], dim=1)

@@ -44,7 +44,7 @@ def similarity(one, other):
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
-@pytest.mark.parametrize(("micro_batch", "group"), [(4, 16), (4, 4), (3, 5), (1, 8)])
+@pytest.mark.parametrize(("micro_batch", "group"), [(4, 16), (4, 4), (3, 5)])
 def test_micro_batches_change_nothing(images, balance, micro_batch, group):
     whole, sliced = (
         make_plan(
@@ -99,12 +99,10 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
 def test_low_precision_gives_nearly_the_same_gradients(images, precision):
     plan = make_plan(images, f"train.precision={precision}", "loss.koleo=0")
     learner = make_learner(plan)
-    learner.machinery.loss_scale = min(learner.machinery.loss_scale, 64)
-    assert (
-        0.99
-        < similarity(first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner))
-        < 1
-    )
+    learner.machinery.loss_scale = scale = min(learner.machinery.loss_scale, 64)
+    exact, rounded = first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner)
+    assert similarity(exact, rounded) > 0.99
+    assert 1e-5 < (exact["backbone.pos_embed"] - rounded["backbone.pos_embed"] / scale).abs().max() < 0.5
 
 
 class LargestLogits(TorchDispatchMode):

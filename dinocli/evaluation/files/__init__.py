@@ -73,6 +73,7 @@ def checked(embedded: Embedded, name: str) -> Embedded:
     broken = np.flatnonzero(~np.isfinite(embedded.vectors.reshape(len(embedded), -1).sum(axis=1)))
     if len(broken):
         raise UserError(
-            f"{name}: the embedding of {embedded.paths[broken[0]]} is not finite. Embed it again with --precision fp32."
+            f"{name}: the embedding of {embedded.paths[broken[0]]} is not finite. Embed it again with "
+            "--precision fp32."
         )
     return embedded

@@ -108,7 +108,8 @@ def read_csv(path: Path) -> Embedded:
         header = next(reader)
         if _FIRST_VALUE not in header:
             raise UserError(
-                f"{path} has no column {_FIRST_VALUE}. Embeddings must be separated by commas, as dino embed writes them."
+                f"{path} has no column {_FIRST_VALUE}. Embeddings must be separated by commas, as dino "
+                "embed writes them."
             )
         first = header.index(_FIRST_VALUE)
         records = (
