@@ -91,10 +91,15 @@ def _fastest_precision(device: torch.device) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     if device.type == "mps":
         return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp32"
-    # Other CPUs emulate bf16, which is slower than fp32.
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+@cache
+def cpu_has_bf16() -> bool:
+    """In its instructions. Other CPUs emulate it, which is slower than fp32."""
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return "bf16" if native and torch.backends.mkldnn.is_available() else "fp32"
+    return native and torch.backends.mkldnn.is_available()
 
 
 @cache

@@ -6,11 +6,11 @@ data:
   std: [0.353, 0.353, 0.353]
 model: {width: 96, depth: 4, heads: 3, patch_size: 7, layerscale: 1, drop_path: 0}
 crops:
-  global: {size: 28, scale: [0.5, 1.0], blur: 0, solarize: 0}
+  global: {size: 28, scale: [0.6, 1.0], blur: 0, solarize: 0}
   local: {count: 2, size: 14, scale: [0.2, 0.5], blur: 0}
   jitter: {saturation: 0, hue: 0}   # the images are grey
   greyscale: 0
 head: {prototypes: 1024, width: 512, bottleneck: 64}
-teacher: {temperature: 0.04, momentum: {start: 0.95}, balance: sinkhorn}
+teacher: {temperature: 0.02, momentum: {start: 0.95}, balance: sinkhorn}
 optimizer: {lr: 1e-3, weight_decay: 0.04, layer_decay: 1, patch_embed_lr_scale: 1}
-train: {steps: 800, batch_size: 64}
+train: {steps: 600, batch_size: 64}

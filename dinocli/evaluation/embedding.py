@@ -19,6 +19,7 @@ from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.reading import Reading
 from dinocli.errors import DinoError, UserError
 from dinocli.hardware import Hardware, keep_freed_memory, upload
+from dinocli.model import cpu_blocks
 from dinocli.recipe.checks import nearest_multiples
 from dinocli.weights.model import Model
 
@@ -97,6 +98,12 @@ class Embedder:
             256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
         )
         self._ready = ready_for_inference(model, hardware)
+        self._body = None
+        tokens = model.arch.prefix + self.grid[0] * self.grid[1]
+        if hardware.precision == "bf16" and cpu_blocks.suits(
+            model.arch, tokens, hardware.device, hardware.dtype
+        ):
+            self._body = cpu_blocks.CpuBlocks(self._ready.backbone.body_blocks, hardware.dtype)
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
@@ -119,8 +126,8 @@ class Embedder:
     def _pooled(self, pixels: Tensor) -> Tensor:
         pool, backbone = self.features.pool, self._ready.backbone
         if pool == "cls":
-            return backbone.cls_tokens(pixels)
-        cls, patches = backbone.tokens(pixels)
+            return backbone.cls_tokens(pixels, self._body)
+        cls, patches = backbone.tokens(pixels, self._body)
         if pool == "patches":
             return patches.reshape(len(pixels), *self.grid, -1)
         return patches.mean(1) if pool == "mean" else torch.cat([cls, patches.mean(1)], dim=-1)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dinocli.errors import UserError
 from dinocli.hardware import upload
 from dinocli.model.architecture import Architecture
-from dinocli.model.layers import Block, BlockRunner, LayerScale, Readout, run_block
+from dinocli.model.layers import Block, Body, LayerScale, OneByOne, Readout
 from dinocli.model.stochastic_depth import Survivors
 
 
@@ -132,24 +132,24 @@ class Backbone(nn.Module):
         readout: Readout | None = None,
         masks: Tensor | None = None,
         survivors: Sequence[Survivors | None] | None = None,
-        run: BlockRunner = run_block,
+        body: Body | None = None,
     ) -> Tensor:
         """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
         branches = survivors or [None] * (2 * self.arch.depth)
-        x = self.to_tokens(pixels, masks)
-        *body, last = self.blocks
-        for index, block in enumerate(body):
-            assert isinstance(block, Block)
-            x = run(block, x, branches[2 * index], branches[2 * index + 1])
-        out: Tensor = self.norm(last(x, branches[-2], branches[-1], readout))
+        x = (body or OneByOne(self.body_blocks))(self.to_tokens(pixels, masks), branches[:-2])
+        out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout))
         return out
 
-    def tokens(self, pixels: Tensor) -> Tokens:
-        x = self(pixels)
+    @property
+    def body_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)][:-1]
+
+    def tokens(self, pixels: Tensor, body: Body | None = None) -> Tokens:
+        x = self(pixels, body=body)
         return Tokens(x[:, 0], x[:, self.arch.prefix :])
 
-    def cls_tokens(self, pixels: Tensor) -> Tensor:
-        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device))
+    def cls_tokens(self, pixels: Tensor, body: Body | None = None) -> Tensor:
+        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device), body=body)
         return out
 
 

@@ -37,5 +37,5 @@ class Head(nn.Module):
         return F.normalize(self.mlp(tokens).to(self.prototypes.dtype), dim=-1)
 
     def scaled_prototypes(self) -> Tensor:
-        lengths: Tensor = self.prototypes.norm(dim=-1, keepdim=True)
-        return self.prototypes * (self.gain / lengths.clamp_min(1e-12))
+        # Weight normalisation's fused kernel: K can be large, and this is one pass where there were five.
+        return torch._weight_norm(self.prototypes, self.gain.expand(len(self.prototypes), 1).contiguous())

@@ -1,7 +1,7 @@
 """A transformer block and its parts. Parameter names follow Meta's DINOv2."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from dinocli.model.architecture import Architecture
 from dinocli.model.stochastic_depth import Survivors, add_branch
 
 # Above this, the attention matrix is too large for plain products to be worth it.
-_PLAIN_ATTENTION_TOKENS = 1500
+PLAIN_ATTENTION_TOKENS = 1500
 
 
 class Readout(NamedTuple):
@@ -29,7 +29,7 @@ def attention_weights(q: Tensor, k: Tensor) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """[crops, heads, tokens, head width] each → [crops, query tokens, width]."""
     # Torch's fused CPU kernel is two to six times slower than plain products in bf16.
-    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= _PLAIN_ATTENTION_TOKENS:
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= PLAIN_ATTENTION_TOKENS:
         mixed = attention_weights(q, k) @ v
     else:
         mixed = F.scaled_dot_product_attention(q, k, v)
@@ -140,3 +140,25 @@ def run_block(block: Block, x: Tensor, attending: Survivors | None, feeding: Sur
     """The unit that training compiles or recomputes."""
     out: Tensor = block(x, attending, feeding)
     return out
+
+
+class Body(Protocol):
+    """A way of running every block but the last, given two entries of `survivors` for each."""
+
+    def __call__(self, x: Tensor, survivors: Sequence[Survivors | None]) -> Tensor: ...
+
+    def finish(self) -> None:
+        """Call once, after the last backward pass."""
+
+
+class OneByOne:
+    def __init__(self, blocks: Sequence[Block], run: BlockRunner = run_block) -> None:
+        self._blocks, self._run = blocks, run
+
+    def __call__(self, x: Tensor, survivors: Sequence[Survivors | None]) -> Tensor:
+        for index, block in enumerate(self._blocks):
+            x = self._run(block, x, survivors[2 * index], survivors[2 * index + 1])
+        return x
+
+    def finish(self) -> None:
+        pass

@@ -17,7 +17,7 @@ SINKHORN_ROUNDS = 3
 
 def tile_rows(prototypes: Tensor) -> int:
     """Rows of logits that exist at one time: enough to keep the device's matrix units busy."""
-    elements = 2**24 if prototypes.is_cpu else 2**27
+    elements = 2**25 if prototypes.is_cpu else 2**27
     return max(16, elements // len(prototypes))
 
 

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from dinocli.data.batches import Batch
 from dinocli.data.colour import Painter
 from dinocli.errors import UserError, log
 from dinocli.hardware import Hardware, keep_freed_memory
-from dinocli.model.layers import Block, BlockRunner, run_block
-from dinocli.model.stochastic_depth import Survivors
 from dinocli.recipe.schedules import StepValues, resolved, values_at
 from dinocli.recipe.schema import Recipe
+from dinocli.training.bodies import choose_body
 from dinocli.training.health import teacher_health
 from dinocli.training.network import CLS, PATCH, Network
 from dinocli.training.optimizer import Optimizer
@@ -22,23 +20,6 @@ from dinocli.training.step import Machinery, Step
 
 FIRST_FP16_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
-
-
-def _block_runner(compiled: bool, recomputed: bool) -> BlockRunner:
-    def recompute(block: Block, x: Tensor, attending: Survivors | None, feeding: Survivors | None) -> Tensor:
-        if not torch.is_grad_enabled():
-            return run_block(block, x, attending, feeding)
-        out: Tensor = checkpoint(
-            run_block, block, x, attending, feeding, use_reentrant=False, preserve_rng_state=False
-        )
-        return out
-
-    runner = recompute if recomputed else run_block
-    if not compiled:
-        return runner
-    # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(runner, dynamic=False)
 
 
 class Learner:
@@ -57,7 +38,7 @@ class Learner:
             hardware,
             resolved(recipe.train.micro_batch_size),
             Painter(recipe.data.mean, recipe.data.std, hardware.device, compiled),
-            _block_runner(compiled, recipe.train.activation_checkpointing),
+            choose_body(recipe, network.backbone.arch, hardware),
             compiled,
             FIRST_FP16_SCALE if hardware.precision == "fp16" else 1.0,
         )

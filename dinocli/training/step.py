@@ -11,8 +11,8 @@ from dinocli.data.batches import Batch
 from dinocli.data.looks import Looks
 from dinocli.data.randomness import Stream, generator
 from dinocli.hardware import Hardware, upload
-from dinocli.model.backbone import cls_readout, masked_readout
-from dinocli.model.layers import BlockRunner
+from dinocli.model.backbone import Backbone, cls_readout, masked_readout
+from dinocli.model.layers import Body
 from dinocli.model.stochastic_depth import Scales, draw_scales, find_survivors
 from dinocli.objective.cross_entropy import PrototypeLoss
 from dinocli.objective.koleo import koleo_sum
@@ -29,7 +29,7 @@ class Machinery:
     hardware: Hardware
     micro_batch: int
     paint: Callable[[Tensor, Looks], Tensor]
-    run_block: BlockRunner
+    body_of: Callable[[Backbone], Body]
     compiled: bool
     loss_scale: float = 1.0
 
@@ -72,8 +72,10 @@ class Step:
         # KoLeo needs the graphs of a whole group of global crops at once.
         group = recipe.loss.koleo_group if self._uses_koleo else 1
         spans = list(slices(self._whole, max(group, machinery.micro_batch // group * group)))
+        self._body = machinery.body_of(self._teacher.backbone)
         with torch.no_grad():
             self._ask_teacher(spans)
+        self._body = machinery.body_of(self._student.backbone)
         self._losses = {
             name: PrototypeLoss(
                 self._student.head(name).scaled_prototypes(),
@@ -91,11 +93,12 @@ class Step:
             self._learn_from_global_crops(span, scales)
         if (local_crops := self._batch.local_pixels.shape[1]) and recipe.loss.dino:
             scales = draw_scales(rng, rates, len(self._batch), local_crops)
-            for part in slices(self._whole, machinery.micro_batch):
-                self._learn_from_local_crops(part, scales)
+            for span in spans:
+                self._learn_from_local_crops(span, scales)
+        self._body.finish()
         for loss in self._losses.values():
             loss.backward_to_prototypes()
-        del self._losses
+        del self._losses, self._body
 
     @property
     def total(self) -> Tensor:
@@ -147,7 +150,7 @@ class Step:
                 masked_readout(masks, network.backbone.arch.prefix, self._device),
                 upload(masks, self._device) if scales is not None and self._recipe.loss.ibot else None,
                 find_survivors(scales[part], self._device) if scales is not None else None,
-                machinery.run_block,
+                self._body,
             )
             cls.append(tokens[: len(pixels)])
             patches.append(tokens[len(pixels) :])
@@ -182,20 +185,19 @@ class Step:
             objective = objective + koleo * weights.koleo * self._loss_scale
         objective.backward()
 
-    def _learn_from_local_crops(self, part: slice, scales: Scales) -> None:
-        batch, machinery = self._batch, self._machinery
-        pixels = machinery.paint(batch.local_pixels[part], batch.local_looks[part])
-        readout, survivors = (
-            cls_readout(len(pixels), self._device),
-            find_survivors(scales[part], self._device),
-        )
+    def _learn_from_local_crops(self, span: slice, scales: Scales) -> None:
+        batch, machinery, cls = self._batch, self._machinery, []
         with machinery.hardware.autocast():
-            with torch.set_grad_enabled(not self._values.backbone_frozen):
-                cls = self._student.backbone(pixels, readout, None, survivors, machinery.run_block)
-            rows = self._student.head(CLS)(cls).unflatten(0, (part.stop - part.start, -1))
+            for part in slices(span, machinery.micro_batch):
+                pixels = machinery.paint(batch.local_pixels[part], batch.local_looks[part])
+                readout = cls_readout(len(pixels), self._device)
+                survivors = find_survivors(scales[part], self._device)
+                with torch.set_grad_enabled(not self._values.backbone_frozen):
+                    cls.append(self._student.backbone(pixels, readout, None, survivors, self._body))
+            rows = self._student.head(CLS)(torch.cat(cls)).unflatten(0, (span.stop - span.start, -1))
         # A local crop is in two pairs, one with each of the teacher's crops.
         share = rows.new_full((len(rows),), 2 / (len(batch) * self._pairs))
-        self._cross_entropy("dino", CLS, rows, self._teacher_cls(part), share).backward()
+        self._cross_entropy("dino", CLS, rows, self._teacher_cls(span), share).backward()
 
     def _teacher_cls(self, part: slice) -> Tensor:
         return self.teacher_rows[CLS].view(len(self._batch), 2, -1)[part]

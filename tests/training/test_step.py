@@ -125,8 +125,9 @@ def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
     assert watch.rows == 36
 
 
-def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images):
+def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images, monkeypatch):
     plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32")
+    monkeypatch.setattr("dinocli.model.cpu_blocks.cpu_has_bf16", lambda: False)  # the counter misses oneDNN
     counted = []
     for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)):
         with FlopCounterMode(display=False) as counter:

@@ -1,0 +1,37 @@
+"""Choosing how a run's blocks are computed: by hand on a CPU, or by autograd, compiled or recomputed."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from dinocli.hardware import Hardware
+from dinocli.model import cpu_blocks
+from dinocli.model.architecture import Architecture
+from dinocli.model.backbone import Backbone
+from dinocli.model.layers import Block, BlockRunner, Body, OneByOne, run_block
+from dinocli.model.stochastic_depth import Survivors
+from dinocli.recipe.schema import Recipe
+
+
+def _recomputed(block: Block, x: Tensor, attending: Survivors | None, feeding: Survivors | None) -> Tensor:
+    if not torch.is_grad_enabled():
+        return run_block(block, x, attending, feeding)
+    out: Tensor = checkpoint(
+        run_block, block, x, attending, feeding, use_reentrant=False, preserve_rng_state=False
+    )
+    return out
+
+
+def choose_body(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Callable[[Backbone], Body]:
+    compiled, recomputed = recipe.train.compile is True, recipe.train.activation_checkpointing
+    tokens = arch.tokens(recipe.crops.global_.size)
+    if not (compiled or recomputed) and cpu_blocks.suits(arch, tokens, hardware.device, hardware.dtype):
+        return lambda backbone: cpu_blocks.CpuBlocks(backbone.body_blocks, hardware.dtype)
+    run: BlockRunner = _recomputed if recomputed else run_block
+    if compiled:
+        # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        run = torch.compile(run, dynamic=False)
+    return lambda backbone: OneByOne(backbone.body_blocks, run)
