@@ -49,7 +49,7 @@ def measure(kind, plan, profile=False):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    learner, times = kind(plan.recipe, plan.first_network(None), plan.hardware), []
+    learner, times = kind(plan.recipe, plan.first_network(), plan.hardware), []
     with closing(
         sent_ahead(training_batches(plan.images, plan.recipe, plan.reading), plan.hardware.device)
     ) as batches:

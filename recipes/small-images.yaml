@@ -9,5 +9,5 @@ teacher:
   temperature: {start: 0.04, end: 0.07}
   momentum: {start: auto, end: 1.0}
   balance: sinkhorn
-optimizer: {lr: auto, layer_decay: 1, patch_embed_lr_scale: 1}
+optimizer: {lr: 1e-3, layer_decay: 1, patch_embed_lr_scale: 1}
 train: {epochs: 100, batch_size: 256}

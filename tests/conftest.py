@@ -32,6 +32,8 @@ def pytest_runtest_setup(item):
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and notices reach `caplog` whatever ran before."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, one on each core
+    torch.set_num_threads(1)
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)
 

@@ -17,7 +17,6 @@ from dinocli.hardware import choose_hardware
 from dinocli.model.architecture import Architecture
 from dinocli.model.backbone import Backbone
 from dinocli.recipe.loading import load_recipe
-from dinocli.training.learner import Learner
 from dinocli.training.plan import draft_plan
 from dinocli.weights.model import Model
 
@@ -54,7 +53,7 @@ def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
 
 
 def make_learner(plan):
-    return Learner(plan.recipe, plan.first_network(None), plan.hardware)
+    return plan.first_learner()
 
 
 def batches_of(plan, first_step=0):

@@ -83,7 +83,7 @@ class PlainLearner:
             kind: torch.zeros(len(network.head(kind).prototypes), device=hardware.device)
             for kind in ("cls", "patch")
         }
-        self.paint = Painter(recipe.data.mean, recipe.data.std, hardware.device)
+        self.paint = Painter(recipe.data, hardware.device)
         groups = {}
         for name, parameter in self.student.named_parameters():
             groups.setdefault(treatment(name, network.backbone.arch.depth, recipe.optimizer), []).append(

@@ -27,7 +27,7 @@ def info(
             }
         )
         return
-    arch, scale = loaded.arch, loaded.preprocessing.range
+    arch = loaded.arch
     facts: dict[str, object] = {
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",
@@ -36,7 +36,7 @@ def info(
         f"table {arch.grid} × {arch.grid}",
         "Parameters": units.millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
-        "Range": scale and f"{scale[0]:g} is black and {scale[1]:g} is white",
+        "Before that": loaded.preprocessing.steps_before_normalising(),
         "Fingerprint": fingerprint(loaded),
     }
     out.print(facts_table(facts))

@@ -12,6 +12,7 @@ from dinocli.recipe.keys import shown
 from dinocli.training.plan import Plan
 from dinocli.training.run import Run
 from dinocli.training.summary import Summary, verdict_sentences
+from dinocli.weights.native import LAST
 
 
 def plan_table(plan: Plan, folder: Path) -> Table:
@@ -56,22 +57,14 @@ def _next_commands(run: Run, further: bool) -> list[str]:
     if further:
         sources = [word for source in data.train for word in ("--data", source)]
         sources += ["--eval-data", data.eval] if data.eval else []
-        size = f"crops.global.size={run.requested.crops.global_.size}"
-        return [
-            command(
-                "dino",
-                "train",
-                "adapt",
-                *sources,
-                "--set",
-                f"model.init={safe}",
-                "--set",
-                size,
-                "--out",
-                f"{safe}-further",
-            )
-        ]
-    start = ["--model", run.requested.model.init] if run.requested.model.init else []
+        settings = (
+            f"model.init={Path(safe) / LAST}",
+            "head.reuse=true",
+            f"crops.global.size={run.requested.crops.global_.size}",
+        )
+        overrides = [word for setting in settings for word in ("--set", setting)]
+        return [command("dino", "train", "adapt", *sources, *overrides, "--out", f"{safe}-further")]
+    start = ["--model", run.requested.model.init] if run.requested.model.init and data.channels == 3 else []
     return [
         *([command("dino", "knn-eval", data.eval, *start, "--model", safe)] if data.eval else []),
         command("dino", "embed", *data.train, "--model", safe, "-o", f"{safe}/embeddings.npz"),

@@ -14,12 +14,13 @@ from torch import Tensor
 from dinocli.data.crops import DRAWS, cut_crops, smallest_useful_side
 from dinocli.data.decoding import Findings, decode
 from dinocli.data.image_set import ImageSet, Indices
-from dinocli.data.looks import Looks, draw_looks
+from dinocli.data.looks import Looks, bands_without_colour, draw_looks
 from dinocli.data.masks import draw_mask, draw_mask_sizes
 from dinocli.data.randomness import ImageOrder, Stream, generator
 from dinocli.data.reading import Reading
 from dinocli.data.workers import SharedPixels, map_in_order
 from dinocli.hardware import upload
+from dinocli.recipe.checks import used_bands
 from dinocli.recipe.schedules import resolved
 from dinocli.recipe.schema import Recipe
 
@@ -61,7 +62,9 @@ class _Cropper:
         self.side = smallest_useful_side(crops, local_size)
         self.grid = crops.global_.size // recipe.model.patch_size
         self.global_pixels, self.local_pixels = (
-            SharedPixels(slots, (recipe.train.batch_size, number, size, size, 3), shared)
+            SharedPixels(
+                slots, (recipe.train.batch_size, number, size, size, len(used_bands(recipe.data))), shared
+            )
             for number, size in ((2, crops.global_.size), (crops.local.count, local_size))
         )
 
@@ -88,7 +91,7 @@ class _Cropper:
                 if image is not None:
                     return image
             row = int(rng.integers(len(self.images)))
-        return torch.zeros(1, 1, 3, dtype=torch.uint8)  # so many findings stop the run before it is used
+        return torch.zeros(1, 1, 1, dtype=torch.uint8)  # so many findings stop the run before it is used
 
 
 def training_batches(
@@ -104,7 +107,9 @@ def training_batches(
     cropper = _Cropper(images, recipe, reading, shared=workers > 0)
     share = -(-size // max(workers, 1))
     firsts = range(0, size, share)
-    order = ImageOrder(seed, len(images), size)
+    order = ImageOrder(seed, len(images), size, images.blocks())
+
+    bands = bands_without_colour(recipe.data)
 
     def tasks() -> Iterator[_Task]:
         for step in count(first_step):
@@ -124,9 +129,15 @@ def training_batches(
                 step,
                 cropper.global_pixels.slot(step),
                 cropper.local_pixels.slot(step),
-                draw_looks(rng, crops, large.size, size, large.blur, large.solarize),
+                draw_looks(rng, crops, large.size, size, large.blur, large.solarize, bands),
                 draw_looks(
-                    rng, crops, resolved(local.size), size, [local.blur] * local.count, [0] * local.count
+                    rng,
+                    crops,
+                    resolved(local.size),
+                    size,
+                    [local.blur] * local.count,
+                    [0] * local.count,
+                    bands,
                 ),
                 np.unpackbits(np.concatenate(masks), axis=-1, count=cropper.grid**2).astype(bool),
                 list(findings),

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data import looks as columns
-from dinocli.data.looks import Looks, plain_looks
+from dinocli.data.looks import Looks, bands_without_colour, plain_looks
 from dinocli.hardware import upload
+from dinocli.recipe.schema import Data
 
 # Every operation takes pixels [crops, channels, size, size] and its columns as [crops, n, 1, 1].
 Operation = Callable[[Tensor, Tensor], Tensor]
@@ -40,6 +41,12 @@ def shift_hue(x: Tensor, turns: Tensor) -> Tensor:
     # Each channel fades with the hue's distance round the wheel from its own.
     away = (hue - torch.arange(0, 6, 2, device=x.device)[:, None, None]) / 6
     return value - chroma * ((away - away.round()).abs_() * 6 - 1).clamp_(0, 1)
+
+
+def jitter_bands(x: Tensor, factors: Tensor) -> Tensor:
+    brightness, contrast = factors.chunk(2, dim=1)
+    x = (x * brightness).clamp_(0, 1)
+    return torch.lerp(x.mean((2, 3), keepdim=True), x, contrast).clamp_(0, 1)
 
 
 def blur(x: Tensor, kernel: Tensor) -> Tensor:
@@ -80,42 +87,57 @@ def to_unit_range(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
 
-def paint_all(pixels: Tensor, looks: Tensor) -> Tensor:
-    """Every operation on every crop. The shapes are static, so an accelerator can fuse it."""
+def _first_steps(pixels: Tensor, looks: Tensor, is_rgb: bool) -> tuple[Tensor, Tensor]:
+    """Floats, with any changes that are made band by band; and the looks' other columns."""
     x = to_unit_range(pixels)
+    if is_rgb:
+        return x, looks
+    looks, factors = looks.tensor_split([-2 * x.shape[1]], dim=1)
+    return jitter_bands(x, factors[..., None, None]), looks
+
+
+def paint_all(pixels: Tensor, looks: Tensor, is_rgb: bool = True) -> Tensor:
+    """Every operation on every crop. The shapes are static, so an accelerator can fuse it."""
+    x, looks = _first_steps(pixels, looks, is_rgb)
     for operation, own in _OPERATIONS:
-        if own != columns.KERNEL or looks[:, own].shape[1] > 1:
+        needs_rgb = columns.BLENDS.start <= own.start < columns.BLENDS.stop or own.start in (
+            columns.HUE_SHIFT,
+            columns.GREY,
+        )
+        if (is_rgb or not needs_rgb) and (own != columns.KERNEL or looks[:, own].shape[1] > 1):
             x = operation(x, looks[:, own, None, None])
     return x
 
 
-def paint_changed(pixels: Tensor, looks: Looks) -> Tensor:
+def paint_changed(pixels: Tensor, looks: Tensor, is_rgb: bool = True) -> Tensor:
     """Each operation only on the crops that it changes, which saves a CPU half of the work."""
-    x = to_unit_range(pixels)
-    changes = looks != plain_looks(1, looks[:, columns.KERNEL].shape[1])
+    x, looks = _first_steps(pixels, looks, is_rgb)
+    changes = looks.numpy() != plain_looks(1, looks[:, columns.KERNEL].shape[1])
     for operation, own in _OPERATIONS:
-        crops = np.flatnonzero(changes[:, own].any(axis=1))
+        crops = torch.from_numpy(np.flatnonzero(changes[:, own].any(axis=1)))
         if len(crops):
-            chosen, values = torch.from_numpy(crops), torch.from_numpy(looks[crops, own, None, None])
-            x.index_copy_(0, chosen, operation(x.index_select(0, chosen), values))
+            x.index_copy_(0, crops, operation(x.index_select(0, crops), looks[crops, own, None, None]))
     return x
 
 
 class Painter:
     """uint8 [images, crops, size, size, channels] → normalised [images · crops, channels, size, size]."""
 
-    def __init__(
-        self, mean: tuple[float, ...], std: tuple[float, ...], device: torch.device, compiled: bool = False
-    ) -> None:
-        self._mean, self._std = (torch.tensor(values, device=device)[:, None, None] for values in (mean, std))
-        self._device = device
-        self._dense = torch.compile(self._paint_all, dynamic=False) if compiled else self._paint_all
+    def __init__(self, data: Data, device: torch.device, compiled: bool = False) -> None:
+        self._mean, self._std = (
+            torch.tensor(values, device=device)[:, None, None] for values in (data.mean, data.std)
+        )
+        self._device, self._is_rgb = device, not bands_without_colour(data)
+        self._paint = (
+            torch.compile(self._normalised, dynamic=False)
+            if compiled and device.type != "cpu"
+            else self._normalised
+        )
 
-    def _paint_all(self, pixels: Tensor, looks: Tensor) -> Tensor:
-        return (paint_all(pixels, looks) - self._mean) / self._std
+    def _normalised(self, pixels: Tensor, looks: Tensor) -> Tensor:
+        paint = paint_changed if pixels.is_cpu else paint_all
+        return paint(pixels, looks, self._is_rgb).sub_(self._mean).div_(self._std)
 
     def __call__(self, pixels: Tensor, looks: Looks) -> Tensor:
-        pixels, looks = pixels.flatten(0, 1), looks.reshape(-1, looks.shape[-1])
-        if self._device.type == "cpu":
-            return paint_changed(pixels, looks).sub_(self._mean).div_(self._std)
-        return self._dense(upload(pixels, self._device), upload(looks, self._device))
+        flat = looks.reshape(-1, looks.shape[-1])
+        return self._paint(upload(pixels.flatten(0, 1), self._device), upload(flat, self._device))

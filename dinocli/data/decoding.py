@@ -1,24 +1,22 @@
-"""From a file to the 8-bit picture that a viewer would show. Every command reads images through here."""
+"""From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
 
-import math
-import os
+import logging
 import warnings
 from dataclasses import dataclass, field
-from functools import cache
-from importlib.util import find_spec
-from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 from torch import Tensor
 
 from dinocli.data.image_set import ImageSet
-from dinocli.data.reading import Reading
+from dinocli.data.raster import Raster, Unreadable, Values, read_raster
+from dinocli.data.reading import Range, Reading
 
-BACKGROUND = (255, 255, 255)
-_DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+WHITE = 255
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a bad file gets one message, ours
 
 
 @dataclass
@@ -29,78 +27,70 @@ class Findings:
     remarks: dict[str, tuple[str, str]] = field(default_factory=dict)  # kind → path, text
 
 
-class Unreadable(Exception):
-    pass
-
-
-def decode(images: ImageSet, row: int, reading: Reading, side: float, findings: Findings) -> Tensor | None:
-    """uint8 [height, width, 3], or None for a bad file. A JPEG may come reduced, but not below `side`."""
-    path = images.path(row)
-    remarks: dict[str, str] = {}
+def read_bands(
+    images: ImageSet, row: int, reading: Reading, side: float, findings: Findings
+) -> Raster | None:
+    """The file's own values in the wanted bands, or None for a bad file."""
     try:
         with images.open(row) as file, warnings.catch_warnings(action="ignore"):
-            pixels = _read(file, reading, side, remarks)
+            return _in_wanted_bands(read_raster(file, reading, side), reading)
     except UnidentifiedImageError:
-        findings.unreadable[path] = "it is not an image in a known format"
-    except Exception as error:  # Pillow's parsers raise many kinds on damaged files
-        findings.unreadable[path] = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    else:
-        for kind, text in remarks.items():
-            findings.remarks.setdefault(kind, (path, text))
-        return torch.from_numpy(pixels)
+        reason = "it is not an image in a known format"
+    except Exception as error:  # the parsers raise many kinds on damaged files
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    findings.unreadable[images.path(row)] = reason
     return None
 
 
-def _read(file: BinaryIO, reading: Reading, side: float, remarks: dict[str, str]) -> npt.NDArray[np.uint8]:
-    start = file.read(12)
-    if not start:
-        raise Unreadable("the file is empty")
-    if start[4:] in (b"ftypheic", b"ftypheix"):
-        _allow_heic()
-    file.seek(0, os.SEEK_SET)
-    Image.MAX_IMAGE_PIXELS = None  # our own limit applies
-    with Image.open(file) as image:
-        if image.width * image.height > reading.max_pixels:
-            raise Unreadable(
-                f"{image.width:,}×{image.height:,} pixels is over the limit; --max-pixels raises it"
-            )
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            remarks["pages"] = "has several frames or pages. The first is used, in all such files."
-        if not reading.full_decode:
-            image.draft(None, (math.ceil(side), math.ceil(side)))
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode in _DEEP_MODES:
-            return np.repeat(_to_8_bits(np.asarray(image), reading.range, remarks)[..., None], 3, axis=2)
-        pixels = np.array(_as_rgb(image))
-    return pixels if reading.range is None else _to_8_bits(pixels, reading.range, remarks)
+def decode(images: ImageSet, row: int, reading: Reading, side: float, findings: Findings) -> Tensor | None:
+    """uint8 [height, width, channels], or None for a bad file. A JPEG may be reduced, down to `side`."""
+    raster = read_bands(images, row, reading, side, findings)
+    if raster is None:
+        return None
+    pixels = raster.values
+    if pixels.dtype != np.uint8 or reading.range is not None:
+        pixels = to_8_bits(pixels, reading.range, raster.remarks)
+    if raster.alpha is not None:
+        opacity = np.clip(raster.alpha / np.float32(_full_scale(raster.alpha)), 0, 1)
+        pixels = (pixels * opacity + WHITE * (1 - opacity)).round().astype(np.uint8)
+    for kind, text in raster.remarks.items():
+        findings.remarks.setdefault(kind, (images.path(row), text))
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
 
 
-@cache
-def _allow_heic() -> None:
-    if find_spec("pillow_heif") is None:
-        raise Unreadable("HEIC needs an extra: pip install pillow-heif")
-    import pillow_heif
+def _in_wanted_bands(raster: Raster, reading: Reading) -> Raster:
+    values, found = raster.values, raster.values.shape[2]
+    if values.dtype.kind not in "uif" or not values.size:
+        raise Unreadable(f"it holds no picture, but {values.size} values of type {values.dtype}")
+    if (found, reading.channels) == (1, 3):
+        values = values.repeat(3, axis=2)
+    elif (found, reading.channels) == (3, 1):
+        if (values[..., 0] != values[..., 1]).any() or (values[..., 0] != values[..., 2]).any():
+            raster.remarks["colour"] = "is in colour. It is turned grey, as are all such files."
+        grey = (values @ _LUMA)[..., None]
+        values = (grey if values.dtype.kind == "f" else grey.round()).astype(values.dtype)
+    elif found != reading.channels:
+        raise Unreadable(
+            f"it has {found} bands where {reading.channels} are expected; a recipe's data.channels sets that"
+        )
+    raster.values = values[..., np.array(reading.bands) - 1] if reading.bands else values
+    return raster
 
-    pillow_heif.register_heif_opener()
+
+def _full_scale(values: Values) -> int:
+    return 1 if values.dtype.kind == "f" else int(np.iinfo(values.dtype).max)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(
-    values: npt.NDArray[Any], given: tuple[float, float] | None, remarks: dict[str, str]
-) -> npt.NDArray[np.uint8]:
-    black, white = given or (0, 1 if values.dtype.kind == "f" else 65535)
-    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
-    np.nan_to_num(scaled, copy=False)
+def to_8_bits(values: Values, given: Range | None, remarks: dict[str, str]) -> npt.NDArray[np.uint8]:
+    """Each band is scaled before it is rounded, so a dim one keeps its detail."""
+    black, white = np.array(given or (0, _full_scale(values)), np.float32).reshape(-1, 2).T
+    with np.errstate(all="ignore"):
+        scaled = np.nan_to_num((values.astype(np.float32) - black) * (WHITE / (white - black)), copy=False)
     advice = "Set the values that mean black and white with --range LO HI, or data.range in a recipe."
     if 0 < scaled.max() <= 16:
         remarks["dark"] = (
-            f"comes out nearly black: its values reach {np.nanmax(values):g} of {white:g}. {advice}"
+            f"comes out nearly black: it reaches {np.nanmax(values):g} of {white.max():g}. {advice}"
         )
-    elif np.mean((scaled < -1) | (scaled > 256)) > 0.25:
-        remarks["clipped"] = f"is clipped: much of it lies outside {black:g} to {white:g}. {advice}"
-    return np.asarray(scaled.clip(0, 255).round(), np.uint8)
+    elif np.mean((scaled < -1) | (scaled > WHITE + 1)) > 0.25:
+        remarks["clipped"] = f"is clipped: much of it is outside {black.min():g} to {white.max():g}. {advice}"
+    return np.asarray(scaled.clip(0, WHITE, out=scaled).round(), np.uint8)

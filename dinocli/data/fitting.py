@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from dinocli.data.bad_files import BadFiles
 from dinocli.data.crops import resize
 from dinocli.data.decoding import Findings, decode
 from dinocli.data.image_set import ImageSet, Indices
-from dinocli.data.reading import Reading
+from dinocli.data.reading import Range, Reading
 from dinocli.data.workers import SharedPixels, map_in_order
+from dinocli.recipe.keys import shown
 
 FITS = ("crop", "squash", "pad")
 CROP_SHARE = 224 / 256
@@ -29,7 +30,20 @@ class Preprocessing:
     size: int = 224
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    range: tuple[float, float] | None = None
+    range: Range | None = None
+    channels: int = 3  # in each file
+    bands: tuple[int, ...] | None = None  # those that the model takes, counted from 1
+
+    def applied_to(self, reading: Reading) -> Reading:
+        return replace(reading, range=reading.range or self.range, channels=self.channels, bands=self.bands)
+
+    def steps_before_normalising(self) -> str:
+        """What another program must do to a file's values, in words; empty for ordinary pictures."""
+        steps = (
+            [f"take the bands {shown(self.bands)} of {self.channels}, counted from 1"] if self.bands else []
+        )
+        steps += [f"scale the values so that {shown(self.range)} is black to white"] if self.range else []
+        return ", then ".join(steps)
 
 
 @dataclass(frozen=True)

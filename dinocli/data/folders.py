@@ -1,7 +1,6 @@
-"""Listing the images in a folder or a zip file, with the labels and splits that their places imply."""
+"""Listing the images in a folder, with the labels and splits that their places imply."""
 
 import os
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -38,7 +37,7 @@ def extension(name: str) -> str:
     return suffix.lower() if stem else ""
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
@@ -56,7 +55,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
     if prefix and RUN_MARKER in names:
         return
     for name in names:
-        if _is_clutter(name.rstrip("/")):
+        if is_clutter(name.rstrip("/")):
             continue
         if name.endswith("/"):
             yield from _walk(folder + name, prefix + name, ancestors | {real})
@@ -71,7 +70,7 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
         return False
 
 
-def _only_images(source: str, names: Iterable[str]) -> Iterator[str]:
+def only_images(source: str | None, names: Iterable[str]) -> Iterator[str]:
     passed_over: Counter[str] = Counter()
     for name in names:
         kind = extension(name.rpartition("/")[2])
@@ -79,14 +78,14 @@ def _only_images(source: str, names: Iterable[str]) -> Iterator[str]:
             yield name
         else:
             passed_over["." + kind if kind else "no extension"] += 1
-    if passed_over:
+    if passed_over and source:
         kinds = some(kind for kind, _ in passed_over.most_common())
         log.info(
             f"Passed over {counted(passed_over.total(), 'file')} in {source} for the extension ({kinds})."
         )
 
 
-def _annotator(top_folders: Iterable[str]) -> Callable[[str], tuple[str | None, str | None]]:
+def annotator(top_folders: Iterable[str]) -> Callable[[str], tuple[str | None, str | None]]:
     has_splits = are_splits(top_folders)
 
     def label_and_split(name: str) -> tuple[str | None, str | None]:
@@ -105,31 +104,22 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
     # A folder without images, such as one for notes, does not hide the splits.
-    annotate = _annotator(name for name in subfolders if not _is_clutter(name) and _has_images(root, name))
-    for name in _only_images(folder, _walk(root, "", frozenset())):
+    annotate = annotator(name for name in subfolders if not is_clutter(name) and _has_images(root, name))
+    for name in only_images(folder, _walk(root, "", frozenset())):
         images.add(root + name, *annotate(name))
+
+
+def shards_in(folder: str) -> list[str]:
+    """The tar and Parquet files below a folder that holds no loose images."""
+    root, shards = folder.rstrip("/") + "/", []
+    for name in _walk(root, "", frozenset()):
+        if extension(name) in IMAGE_EXTENSIONS:
+            return []
+        if extension(name) in ("tar", "parquet"):
+            shards.append(root + name)
+    return shards
 
 
 def _has_images(root: str, name: str) -> bool:
     below = _walk(f"{root}{name}/", name + "/", frozenset({os.path.realpath(root)}))
     return any(extension(path) in IMAGE_EXTENSIONS for path in below)
-
-
-def add_zip(images: ImageSetBuilder, path: str) -> None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {
-                name: number
-                for number, name in enumerate(archive.namelist())
-                if not name.endswith("/") and not any(map(_is_clutter, name.split("/")))
-            }
-    except (zipfile.BadZipFile, OSError) as error:
-        raise UserError(f"Cannot read {path} as a zip file: {error}.") from error
-    names = list(_only_images(path, sorted(members)))
-    # Zipping a folder puts everything below that folder's name, which is not a label.
-    tops = {name.partition("/")[0] for name in names}
-    skip = len(tops.pop()) + 1 if len(tops) == 1 and "/" in names[0] else 0
-    annotate = _annotator({name[skip:].partition("/")[0] for name in names if "/" in name[skip:]})
-    for name in names:
-        label, split = annotate(name[skip:])
-        images.add(f"{path}/{name}", label, split, container=path, member=members[name])

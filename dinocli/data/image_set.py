@@ -1,11 +1,9 @@
 """A list of images, held in a few flat arrays so that workers share it without copying."""
 
 import os
-import zipfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
@@ -13,10 +11,14 @@ from typing import BinaryIO
 import numpy as np
 import numpy.typing as npt
 
+from dinocli.data.shards import ROW_BITS, read_member
+from dinocli.errors import log
+
 Indices = npt.NDArray[np.int64]
 Annotation = str | None
 COLUMNS = ("label", "split", "group")
 LOOSE = -1
+_REPORT_EVERY = 200_000
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,12 @@ class ColumnBuilder:
         self._codes.append(self._names.setdefault(value, len(self._names)) if value else -1)
 
     def build(self) -> Column:
-        return Column(np.array(self._codes, np.int32), tuple(self._names))
-
-
-@lru_cache(maxsize=16)
-def _open_zip(path: str, process: int, changed: int) -> zipfile.ZipFile:
-    # Keyed by process, because a forked worker must not share its parent's file position.
-    return zipfile.ZipFile(path)
+        return Column(np.frombuffer(self._codes, np.int32), tuple(self._names))
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    text: bytes  # every path, end to end
+    text: bytes | bytearray  # every path, end to end
     spans: Indices  # [images, 2]: where each path starts and ends in `text`
     containers: Column  # the archive that holds the image, if any
     members: Indices  # the image's number within that archive
@@ -82,7 +78,7 @@ class ImageSet:
 
     def path(self, row: int) -> str:
         start, end = self.spans[row]
-        return os.fsdecode(self.text[start:end])
+        return os.fsdecode(bytes(self.text[start:end]))
 
     def paths(self) -> Iterator[str]:
         return map(self.path, range(len(self)))
@@ -102,8 +98,21 @@ class ImageSet:
         container = self.containers[row]
         if container is None:
             return Path(self.path(row)).open("rb")
-        archive = _open_zip(container, os.getpid(), Path(container).stat().st_mtime_ns)
-        return BytesIO(archive.read(archive.infolist()[self.members[row]]))
+        return BytesIO(read_member(container, int(self.members[row])))
+
+    def blocks(self) -> Indices | None:
+        """For each image, the Parquet row group that it is read with, if any image is in one."""
+        in_groups = self.containers.recoded(
+            [name for name in self.containers.names if name.lower().endswith(".parquet")]
+        )
+        if not (in_groups >= 0).any():
+            return None
+        keys = np.where(
+            in_groups >= 0,
+            (in_groups << ROW_BITS) + (self.members >> ROW_BITS),
+            -1 - np.arange(len(self)) // 256,
+        )
+        return np.unique(keys, return_inverse=True)[1]
 
 
 @dataclass
@@ -128,13 +137,15 @@ class ImageSetBuilder:
         self._text += os.fsencode(path)
         self._ends.append(len(self._text))
         self._members.append(member)
+        if len(self) % _REPORT_EVERY == 0:
+            log.info(f"Listing: {len(self):,} images so far.")
         for column, value in zip(self._columns, (container, label, split, group), strict=True):
             column.add(value)
 
     def build(self) -> ImageSet:
-        ends = np.array(self._ends, np.int64)
+        ends = np.frombuffer(self._ends, np.int64)
         containers, labels, splits, groups = (column.build() for column in self._columns)
-        spans = np.stack([ends[:-1], ends[1:]], axis=1)
+        spans = np.lib.stride_tricks.sliding_window_view(ends, 2)
         return ImageSet(
-            bytes(self._text), spans, containers, np.array(self._members, np.int64), labels, splits, groups
+            self._text, spans, containers, np.frombuffer(self._members, np.int64), labels, splits, groups
         )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
+from dinocli.recipe.checks import used_bands
 from dinocli.recipe.schedules import resolved
-from dinocli.recipe.schema import Crops
+from dinocli.recipe.schema import Crops, Data
 
 Looks = npt.NDArray[np.float32]
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -16,6 +17,12 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 MIRROR, FLIP, TRANSPOSE, HUE_SHIFT, GREY, SOLARIZE = range(6)
 BLENDS = slice(6, 24)  # six blends of (pixel, its grey, the mean grey): three before the hue, three after
 KERNEL = slice(24, None)
+# Bands that are not RGB add a brightness and a contrast for each, after the kernel.
+
+
+def bands_without_colour(data: Data) -> int:
+    """How many bands there are, or 0 for RGB."""
+    return 0 if (data.channels, data.bands) == (3, None) else len(used_bands(data))
 
 
 def plain_looks(crops: int, taps: int) -> Looks:
@@ -56,6 +63,7 @@ def draw_looks(
     images: int,
     blur: Sequence[float],
     solarize: Sequence[float],
+    bands: int = 0,
 ) -> Looks:
     """[images, crops, columns]. `blur` and `solarize` hold a probability for each of an image's crops."""
     count = images * len(blur)
@@ -75,10 +83,14 @@ def draw_looks(
 
     jitter = crops.jitter
     strengths = np.array([jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue])
-    changes = rng.uniform(-1, 1, (count, 4)) * strengths * happens(jitter.probability)[:, None]
-    set_jitter(looks, rng.random((count, 4)).argsort(axis=1), changes + np.array([1, 1, 1, 0]))
-    looks[:, GREY] = happens(crops.greyscale)
+    jittered = happens(jitter.probability)[:, None]
+    if not bands:
+        changes = rng.uniform(-1, 1, (count, 4)) * strengths * jittered
+        set_jitter(looks, rng.random((count, 4)).argsort(axis=1), changes + np.array([1, 1, 1, 0]))
+        looks[:, GREY] = happens(crops.greyscale)
     looks[:, SOLARIZE] = happens(solarize)
     blurred = happens(blur)
     looks[blurred, KERNEL] = gaussian(rng.uniform(*sigmas, count), taps)[blurred]
+    factors = 1 + rng.uniform(-1, 1, (count, 2 * bands)) * strengths[:2].repeat(bands) * jittered
+    looks = np.concatenate([looks, factors], axis=1, dtype=np.float32)
     return looks.reshape(images, len(blur), looks.shape[1])

@@ -9,6 +9,8 @@ from enum import IntEnum
 import numpy as np
 import numpy.typing as npt
 
+from dinocli.data.shards import GROUP_WINDOW
+
 
 class Stream(IntEnum):
     ORDER = 1
@@ -33,7 +35,10 @@ def fixed_sample(count: int, most: int) -> npt.NDArray[np.int64]:
 class ImageOrder:
     """One shuffled pass after another. A batch may span two passes, so no image is ever dropped."""
 
-    def __init__(self, seed: int, images: int, batch_size: int) -> None:
+    def __init__(
+        self, seed: int, images: int, batch_size: int, blocks: npt.NDArray[np.int64] | None = None
+    ) -> None:
+        self._blocks = blocks
         self._seed, self._images, self._batch_size = seed, images, batch_size
         self._shuffled: tuple[int, npt.NDArray[np.int64]] | None = None
 
@@ -43,5 +48,10 @@ class ImageOrder:
 
     def _pass(self, number: int) -> npt.NDArray[np.int64]:
         if self._shuffled is None or self._shuffled[0] != number:
-            self._shuffled = number, generator(self._seed, Stream.ORDER, number).permutation(self._images)
+            rng = generator(self._seed, Stream.ORDER, number)
+            order = rng.permutation(self._images)
+            if self._blocks is not None:  # shuffle the blocks, then the images within a window of them
+                window = rng.permutation(self._blocks.max() + 1) // GROUP_WINDOW
+                order = order[np.argsort(window[self._blocks[order]], kind="stable")]
+            self._shuffled = number, order
         return self._shuffled[1]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from dinocli.data.reading import Reading
+from dinocli.data.reading import Reading, as_tuples
 from dinocli.errors import UserError, log
 from dinocli.evaluation.embedded import Embedded, provenance
 from dinocli.evaluation.embedding import Embedder, Features
@@ -33,9 +33,7 @@ class Embedding:
         known = like.made_with if like else {}
         size = self.size or (tuple(known["size"]) if known else None)
         features = Features(self.pool or known.get("pool", "cls"), size, self.fit or known.get("fit", "crop"))
-        reading = replace(
-            self.reading, range=self.reading.range or (tuple(known["range"]) if known.get("range") else None)
-        )
+        reading = replace(self.reading, range=self.reading.range or as_tuples(known.get("range")))
         embedder = Embedder(
             load_model(model or known.get("model")), features, self.hardware, reading, self.batch_size
         )

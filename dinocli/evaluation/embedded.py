@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.image_set import Column, ImageSet, Indices
+from dinocli.data.reading import as_tuples
 from dinocli.evaluation.embedding import Advance, Embedder, Vectors
 from dinocli.weights.model import fingerprint
 
@@ -52,14 +53,13 @@ class Selection:
     def paths(self) -> Iterator[str]:
         return (str(self.source.paths[row]) for row in self.rows)
 
-    def vectors(self, part: slice | Indices = slice(None)) -> Vectors:
+    def vectors(self, part: int | slice | Indices = slice(None)) -> Vectors:
         return self.source.vectors[self.rows[part]]
 
 
 def provenance(embedder: Embedder) -> dict[str, Any]:
     """Everything that two sets of embeddings must share to be comparable, and the model's name."""
     model, features = embedder.model, asdict(embedder.features)
-    scale = embedder.reading.range
     return features | {
         "model": model.name,
         "step": model.step,
@@ -67,7 +67,8 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
         "size": [embedder.frame.height, embedder.frame.width],
         "mean": list(model.mean),
         "std": list(model.std),
-        "range": list(scale) if scale else None,
+        "range": embedder.reading.range,
+        "bands": embedder.reading.bands,
     }
 
 
@@ -76,8 +77,8 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         return []
     found = [
         f"{key} {first.get(key)} and {second.get(key)}"
-        for key in ("pool", "size", "fit", "mean", "std", "range")
-        if first.get(key) != second.get(key)
+        for key in ("pool", "size", "fit", "mean", "std", "range", "bands")
+        if as_tuples(first.get(key)) != as_tuples(second.get(key))
     ]
     if first.get("weights") != second.get("weights"):
         found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")

@@ -91,7 +91,7 @@ class Embedder:
         self.frame = Frame(height, width, features.fit, model.mean)
         self.grid = (height // model.patch_size, width // model.patch_size)
         workers = hardware.automatic_workers() if reading.workers is None else reading.workers
-        self.reading = replace(reading, workers=workers, range=reading.range or model.preprocessing.range)
+        self.reading = model.preprocessing.applied_to(replace(reading, workers=workers))
         # A CPU is fastest while a batch's activations stay in its cache.
         numbers = 2**20 if hardware.device.type == "cpu" else 2**23
         self.batch_size = batch_size or min(

@@ -52,8 +52,10 @@ class _Linear:
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         if self._fused:  # F.linear first fills the output with the bias
-            activation = ("gelu", [], "none") if gelu else ("none", [], "")
-            out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *activation)
+            activation, variant = ("gelu", "none") if gelu else ("none", "")
+            out: Tensor = torch.ops.mkldnn._linear_pointwise(
+                x, self._weight, self._bias, activation, [], variant
+            )
             return out
         out = F.linear(x, self._weight, self._bias)
         return F.gelu(out) if gelu else out
@@ -124,7 +126,7 @@ def _attention(qkv: Tensor, heads: int) -> tuple[Tensor, Backward]:
         grad = grad.unflatten(-1, (heads, -1)).transpose(1, 2).contiguous()
         scores = aten._softmax_backward_data(grad @ v.mT, weights, -1, weights.dtype)
         parts = (scores @ k).mul_(scale), scores.mT @ q, weights.mT @ grad
-        joined = grad.new_empty(shape)
+        joined: Tensor = grad.new_empty(shape)
         for index, part in enumerate(parts):
             joined[:, :, index] = part.transpose(1, 2)
         return joined.flatten(2)

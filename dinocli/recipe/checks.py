@@ -1,8 +1,8 @@
 """Rules that span several keys. They run on a loaded recipe, and again once `auto` is resolved."""
 
-from dinocli.errors import UserError
+from dinocli.errors import UserError, some
 from dinocli.recipe.keys import LENGTH_KEYS
-from dinocli.recipe.schema import Model, Recipe
+from dinocli.recipe.schema import Data, Model, Recipe
 
 # width, depth, heads
 SIZES = {
@@ -57,9 +57,35 @@ def check_geometry(recipe: Recipe) -> None:
             )
 
 
+def used_bands(data: Data) -> list[int]:
+    return list(data.bands or range(1, data.channels + 1))
+
+
+def check_bands(data: Data) -> None:
+    used, default = used_bands(data), Data()
+    if max(used) > data.channels or len(set(used)) < len(used):
+        raise Conflict(
+            f"data.bands must be different numbers from 1 to data.channels, which is {data.channels}.",
+            "data.bands",
+        )
+    if not set(data.rgb_bands or ()) <= set(used):
+        raise Conflict(f"data.rgb_bands must be among the bands in use: {some(used, 16)}.", "data.rgb_bands")
+    for name in ("mean", "std", "range"):
+        value = getattr(data, name)
+        if value in ("auto", getattr(default, name)) or (name == "range" and not isinstance(value[0], tuple)):
+            continue
+        if len(value) != len(used):
+            raise Conflict(
+                f"data.{name} has {len(value)} entries for {len(used)} bands. auto would do.", f"data.{name}"
+            )
+
+
 def check_recipe(recipe: Recipe) -> None:
     if recipe.model.init is None:  # otherwise the weights decide, and they are not loaded yet
         check_geometry(recipe)
+        check_bands(recipe.data)
+        if recipe.head.reuse:
+            raise Conflict("head.reuse needs an earlier run as model.init.", "head.reuse")
     if not (recipe.train.epochs or recipe.train.steps or recipe.train.minutes):
         raise Conflict("the run has no length. Set train.epochs, train.steps or train.minutes.", *LENGTH_KEYS)
     if not recipe.loss.dino and not (recipe.loss.ibot and recipe.masks.probability):

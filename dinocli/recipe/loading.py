@@ -95,7 +95,10 @@ def _anchored(setting: Setting, folder: Path) -> Setting:
     def absolute(path: Any) -> Any:
         if not isinstance(path, str) or path in ("", "-") or "\0" in path:
             return path
-        return os.path.abspath(folder / os.path.expanduser(path))
+        whole = folder / os.path.expanduser(path)
+        if "\\" in path and not os.path.exists(whole):  # written on Windows
+            whole = folder / os.path.expanduser(path.replace("\\", "/"))
+        return os.path.abspath(whole)
 
     value = setting.value
     if setting.key == "data.train":

@@ -100,19 +100,20 @@ def _entry(key: str, node: yaml.Node, origin: str, where: Callable[[yaml.Node], 
         raise UserError(f"{origin}: {key} is a section and takes keys of its own, such as {example}.")
 
 
-def _value(key: str, node: yaml.Node, origin: str) -> Any:
-    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+def _value(key: str, node: yaml.Node, origin: str, depth: int = 0) -> Any:
+    # Only `data.range` has lists in a list, and they are pairs; so aliases cannot blow a value up.
+    if isinstance(node, yaml.SequenceNode) and (
+        depth == 0 or (key, depth, len(node.value)) == ("data.range", 1, 2)
+    ):
+        return [_value(key, item, origin, depth + 1) for item in node.value]
+    if not isinstance(node, yaml.ScalarNode):
         raise UserError(f"{origin}: {key} takes a plain value or a flat list, with nothing nested in it.")
+    if key in _TEXT_KEYS and node.tag != _NULL:  # a folder named 2024 or 007 is still a folder
+        return node.value
     try:
-        # A folder named 2024 or 007 is still a folder.
-        values = [
-            item.value if key in _TEXT_KEYS and item.tag != _NULL else _Loader("").construct_document(item)
-            for item in items
-        ]
+        return _Loader("").construct_document(node)
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{origin}: cannot read the value of {key}.") from error
-    return values if isinstance(node, yaml.SequenceNode) else values[0]
 
 
 def _nearest(key: str) -> str:

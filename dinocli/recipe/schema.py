@@ -18,19 +18,27 @@ class Data(Section):
     """The images to train on. `--data` replaces it."""
     eval: v.MaybeSource = None
     """Labelled images, scored by k-NN through the run. `--eval-data` replaces it."""
+    channels: v.Small = 3
+    """Bands in each file. 3 is an ordinary picture, 1 is grey, and more needs TIFFs."""
+    bands: v.Bands = None
+    """The bands to use. Null is all."""
+    rgb_bands: v.RgbBands = None
+    """The bands that take the red, green and blue filters of `model.init`. The others start at zero."""
     range: v.PixelRange = None
-    """The pixel values that mean black and white. Null is the whole range of the file's type."""
+    """The values that mean black and white. Null is the file type's whole range; auto measures each band."""
     mean: v.Means = (0.485, 0.456, 0.406)
-    """Subtracted from each channel, on a scale of 0 to 1."""
+    """Subtracted from each band, on a scale of 0 to 1. For bands other than RGB the default is auto."""
     std: v.Deviations = (0.229, 0.224, 0.225)
-    """Divides each channel after that."""
+    """Divides each band after that. For bands other than RGB the default is auto."""
     full_decode: v.Flag = False
     """Decode large JPEGs whole, even where a reduced scale holds all that the crops need."""
 
 
 class Model(Section):
     init: v.MaybeModel = None
-    """Trained weights to start from. They decide the architecture, mean and std."""
+    """Trained weights to start from. They decide the architecture, and the defaults of `data`."""
+    shrink_position_table: v.Flag = False
+    """For crops below those weights' own size, start from a smoothly shrunk position table."""
     arch: Literal["tiny", "small", "base", "large", "giant"] = "small"
     """Gives the width, depth, heads and feed-forward kind that are left on auto."""
     width: v.AutoSmall = "auto"
@@ -126,6 +134,8 @@ class Head(Section):
     """What multiplies the cosines: one learned number, one for each prototype, or 1."""
     patch_prototypes: v.MaybeCount = None
     """K of a separate head for patches. Null shares the CLS head."""
+    reuse: v.Flag = False
+    """Take the heads, and the keys above, from the run that `model.init` belongs to."""
 
 
 class Temperature(Section):
@@ -141,7 +151,7 @@ class Temperature(Section):
 
 class Momentum(Section):
     start: v.AutoShare = 0.992
-    """The first value. Auto follows the run's length."""
+    """The first value. Auto is 1 − 15/steps, from 0.85 to 0.996."""
     end: v.AutoShare = 1.0
     """The last value. Auto is the first."""
     over: v.Duration = "100%"
@@ -164,8 +174,8 @@ class WeightDecay(Section):
 class Rate(Section):
     peak: v.AutoRate = "auto"
     """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
-    rule: Literal["dinov2", "dino"] = "dinov2"
-    """What auto means: 0.004·√(batch/1024) for dinov2, 0.0005·batch/256 for dino."""
+    rule: Literal["dinov2", "dino", "adapt"] = "dinov2"
+    """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or 0.00015·√(batch/32), less in long runs."""
     start: v.NonNegative = 0.0
     """Where the warm-up starts."""
     end: v.NonNegative = 1e-6
@@ -208,10 +218,10 @@ class Optimizer(Section):
     """Each block's rate is this share of the rate of the block above it."""
     patch_embed_lr_scale: v.NonNegative = 0.2
     """A further factor on the patch projection's rate."""
-    head_warmup: v.Duration = 0
-    """How long the backbone stays frozen while a fresh head learns. The rate's schedule starts after it."""
+    head_warmup: v.AutoDuration = 0
+    """How long the backbone is frozen while a fresh head learns. Auto is 15%, and at most 500 steps."""
     head_lr: v.NonNegative = 1e-3
-    """The head's rate during that time."""
+    """The head's rate during that time. The schedule of `optimizer.lr` starts afterwards."""
     freeze_prototypes: v.Duration = "1%"
     """How long the prototypes and gain stay still."""
     betas: v.Betas = (0.9, 0.999)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from dinocli.data.reading import as_tuples
+
 
 @dataclass(frozen=True)
 class Takes:
@@ -15,10 +17,6 @@ class Takes:
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _as_tuple(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
 
 
 def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
@@ -39,7 +37,7 @@ def _percentage(text: str) -> str:
     return text
 
 
-_listed = BeforeValidator(_as_tuple)
+_listed = BeforeValidator(as_tuples)
 _integer = BeforeValidator(_whole)
 Auto = Literal["auto"]
 
@@ -83,12 +81,22 @@ Span = Annotated[tuple[_Modest, _Modest], _listed, _low_to_high, Takes("[low, hi
 AutoSpan = Annotated[Span | Auto, Takes("[low, high], from 0.001 to 100, or auto")]
 ShareEach = Annotated[
     tuple[Share, Share],
-    BeforeValidator(lambda value: _as_tuple(value) if isinstance(value, list | tuple) else (value, value)),
+    BeforeValidator(lambda value: as_tuples(value) if isinstance(value, list | tuple) else (value, value)),
     Takes("a number from 0 to 1, or [first crop, second crop]"),
 ]
 Betas = Annotated[tuple[BelowOne, BelowOne], _listed, Takes("two numbers from 0 to below 1")]
+_BlackAndWhite = Annotated[tuple[Number, Number], AfterValidator(_apart)]
+_some = Field(min_length=1)
 PixelRange = Annotated[
-    Annotated[tuple[Number, Number], _listed, AfterValidator(_apart)] | None, Takes("[black, white], or null")
+    _BlackAndWhite | Annotated[tuple[_BlackAndWhite, ...], _some] | Auto | None,
+    _listed,
+    Takes("[black, white], a list of such pairs, auto or null"),
 ]
-Means = Annotated[tuple[Share, Share, Share], _listed, Takes("three numbers from 0 to 1")]
-Deviations = Annotated[tuple[_Modest, _Modest, _Modest], _listed, Takes("three numbers from 0.001 to 100")]
+Means = Annotated[tuple[Share, ...] | Auto, _listed, Takes("a number from 0 to 1 for each band, or auto")]
+Deviations = Annotated[
+    tuple[_Modest, ...] | Auto, _listed, Takes("a number from 0.001 to 100 for each band, or auto")
+]
+Bands = Annotated[
+    Annotated[tuple[Small, ...], _some] | None, _listed, Takes("a list of band numbers from 1, or null")
+]
+RgbBands = Annotated[tuple[Small, Small, Small] | None, _listed, Takes("three band numbers from 1, or null")]

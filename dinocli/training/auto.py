@@ -11,9 +11,9 @@ from dinocli.errors import log
 from dinocli.hardware import Hardware
 from dinocli.model.architecture import Architecture
 from dinocli.model.stochastic_depth import GROUP
-from dinocli.recipe.checks import dimensions
+from dinocli.recipe.checks import dimensions, used_bands
 from dinocli.recipe.keys import changed, flatten, shown
-from dinocli.recipe.schedules import resolved
+from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import cost
 from dinocli.weights.model import Model
@@ -42,14 +42,13 @@ def with_architecture(recipe: Recipe, init: Model | None) -> Recipe:
     names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
     facts = {f"model.{name}": getattr(init.arch, name) for name in names}
     facts["model.layerscale"] = (recipe.model.layerscale or 1.0) if init.arch.layerscale else None
-    facts |= {"data.mean": list(init.mean), "data.std": list(init.std)}
     given, defaults = flatten(recipe), flatten(Recipe())
     for key, value in facts.items():
         if given[key] not in (value, defaults[key]):
             log.warning(
                 f"{key} is {shown(value)}, as in {init.name}, and not the recipe's {shown(given[key])}."
             )
-    return changed(recipe, facts | {"data.range": recipe.data.range or init.preprocessing.range})
+    return changed(recipe, facts)
 
 
 def architecture_of(recipe: Recipe) -> Architecture:
@@ -64,6 +63,7 @@ def architecture_of(recipe: Recipe) -> Architecture:
         ffn="swiglu" if model.ffn == "swiglu" else "mlp",
         layerscale=model.layerscale is not None,
         norm_eps=model.norm_eps,
+        channels=len(used_bands(recipe.data)),
     )
 
 
@@ -129,16 +129,24 @@ def evaluations(recipe: Recipe, arch: Architecture, steps: int, images_scored: i
     return min(max(round(0.1 * steps * cost.step_flops(recipe, arch) / each), 1), _MOST_EVALUATIONS)
 
 
-def _peak_rate(recipe: Recipe) -> float:
+def _peak_rate(recipe: Recipe, steps: int) -> float:
     batch = recipe.train.batch_size
     if recipe.optimizer.lr.rule == "dino":
         return 0.0005 * batch / 256
+    if recipe.optimizer.lr.rule == "adapt":  # the longer the run, the further a given rate moves the weights
+        return 1.5e-4 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
     return 0.004 * math.sqrt(batch / 1024)
 
 
 def _momentum(steps: int) -> float:
-    """The teacher averages over about a twentieth of the run, within the range known to work."""
-    return 1 - _significant(min(max(20 / steps, 0.004), 0.05))
+    """The teacher averages over about a fifteenth of the run."""
+    return _significant(1 - min(max(15 / steps, 0.004), 0.15))
+
+
+def head_warmup(recipe: Recipe, steps: int) -> int:
+    if recipe.optimizer.head_warmup == "auto":
+        return 0 if recipe.head.reuse else min(round(0.15 * steps), 500)
+    return in_steps(recipe.optimizer.head_warmup, steps)
 
 
 def for_length(recipe: Recipe, arch: Architecture, hardware: Hardware, evaluation_count: int) -> Recipe:
@@ -148,7 +156,8 @@ def for_length(recipe: Recipe, arch: Architecture, hardware: Hardware, evaluatio
     )
     between_saves = min(_SECONDS_BETWEEN_CHECKPOINTS / step_seconds, steps / 4, 2000)
     choices = {
-        "optimizer.lr.peak": _significant(_peak_rate(recipe)),
+        "optimizer.lr.peak": _significant(_peak_rate(recipe, steps)),
+        "optimizer.head_warmup": head_warmup(recipe, steps),
         "teacher.momentum.start": _momentum(steps),
         "train.log_every": min(max(steps // 200, 1), 50),
         "train.eval_every": math.ceil(steps / evaluation_count),

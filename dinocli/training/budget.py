@@ -13,7 +13,6 @@ from dinocli.data.randomness import fixed_sample
 from dinocli.errors import log
 from dinocli.evaluation.embedding import Embedder, Features
 from dinocli.recipe.keys import changed
-from dinocli.recipe.schedules import in_steps
 from dinocli.training import auto, cost
 from dinocli.training.learner import Learner
 from dinocli.training.plan import MOST_STEPS, Plan
@@ -24,19 +23,19 @@ _SHARE_FOR_TIMING = 0.015
 _CHECKPOINT_BYTES_A_SECOND = 4e8
 
 
-def fit_to_budget(draft: Plan, init: Model | None, minutes: float, began: float) -> Plan:
+def fit_to_budget(draft: Plan, minutes: float, began: float) -> Plan:
     budget = 60 * minutes
     log.info(f"Timing a few steps, to fit the run into {units.duration(budget)}.")
     trial = draft.with_length(1000)
     trial = replace(trial, recipe=changed(trial.recipe, {"optimizer.head_warmup": 0}))
-    learner = Learner(trial.recipe, trial.first_network(init), trial.hardware)
+    learner = trial.first_learner()
     step = _seconds_a_step(trial, learner, _SHARE_FOR_TIMING * budget)
     evaluation = _seconds_an_image(trial, learner) * draft.images_scored
     saving = sum(tensor.nbytes for tensor in learner.state().values()) / _CHECKPOINT_BYTES_A_SECOND
 
     recipe, arch = draft.recipe, draft.arch
     steps = max(1, int(budget / step))
-    frozen_share = min(in_steps(recipe.optimizer.head_warmup, steps) / steps, 1)
+    frozen_share = min(auto.head_warmup(recipe, steps) / steps, 1)
     step *= 1 - frozen_share * (1 - cost.step_flops(recipe, arch, True) / cost.step_flops(recipe, arch))
     left = budget - (time.monotonic() - began)
     evaluations = 1

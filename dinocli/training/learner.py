@@ -37,7 +37,7 @@ class Learner:
         self.machinery = Machinery(
             hardware,
             resolved(recipe.train.micro_batch_size),
-            Painter(recipe.data.mean, recipe.data.std, hardware.device, compiled),
+            Painter(recipe.data, hardware.device, compiled),
             choose_body(recipe, network.backbone.arch, hardware),
             compiled,
             FIRST_FP16_SCALE if hardware.precision == "fp16" else 1.0,

@@ -69,7 +69,8 @@ class Loop:
                     self._check_for_stop()
                     self._step(batches)
             except (_Interrupted, WorkerDied, UserError) as error:
-                self._save()
+                if progress.evaluations:  # before that there is nothing to lose
+                    self._save()
                 if self._stop.signal is None:
                     raise
                 message = f"Stopped and saved at step {progress.step:,}. The same command resumes."
@@ -147,9 +148,12 @@ class Loop:
             for listener in self._listeners:
                 listener.evaluating(done, total)
 
-        evaluation = self._monitor.evaluate(self._teacher(), advance)
+        model = self._teacher()
+        if self._progress.step == 0 and self._plan.start:
+            model = Model(self._plan.start.baseline.backbone, model.preprocessing, step=0)
+        evaluation = self._monitor.evaluate(model, advance)
         if self._progress.record(evaluation):
-            save_weights(self._teacher(), self._folder.best)
+            save_weights(model, self._folder.best)
         self.pace.evaluation_seconds = time.monotonic() - start
         self._log({"step": self._progress.step, **evaluation.figures})
 

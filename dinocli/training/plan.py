@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
+import torch
 
 from dinocli import units
 from dinocli.data.fitting import Preprocessing
@@ -18,7 +19,10 @@ from dinocli.recipe.keys import changed, flatten
 from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import auto, cost
+from dinocli.training.inputs import preprocessing_of, with_inputs
+from dinocli.training.learner import Learner
 from dinocli.training.network import Network, seeded_network
+from dinocli.training.start import Start, earlier_heads, prepare_start
 from dinocli.weights.model import Model
 
 RANK_SAMPLE = 512
@@ -34,6 +38,7 @@ class Plan:
     options: Reading
     images: ImageSet
     labelled: ImageSet | None
+    start: Start | None = None  # None from scratch, and on a resume
 
     @property
     def steps(self) -> int:
@@ -41,25 +46,37 @@ class Plan:
 
     @property
     def reading(self) -> Reading:
-        data, workers = self.recipe.data, self.options.workers
-        workers = self.hardware.automatic_workers() if workers is None else workers
-        return replace(self.options, workers=workers, range=data.range, full_decode=data.full_decode)
+        workers = self.hardware.automatic_workers() if self.options.workers is None else self.options.workers
+        reading = replace(self.options, workers=workers, range=None, full_decode=self.recipe.data.full_decode)
+        return self.preprocessing.applied_to(reading)
 
     @property
     def preprocessing(self) -> Preprocessing:
-        data = self.recipe.data
-        return Preprocessing(self.recipe.crops.global_.size, data.mean, data.std, data.range)
+        return preprocessing_of(self.recipe)
 
     @property
     def images_scored(self) -> int:
         """In one evaluation."""
         return min(len(self.images), RANK_SAMPLE) + (len(self.labelled) if self.labelled else 0)
 
-    def first_network(self, init: Model | None) -> Network:
+    def first_network(self) -> Network:
         network = seeded_network(self.recipe, self.arch)
-        if init is not None:
-            network.backbone.load_state_dict(init.backbone.state_dict())
+        if self.start:
+            network.backbone.load_state_dict(self.start.first.backbone.state_dict())
+        if self.start and self.start.heads:
+            network.heads.load_state_dict(
+                {name: self.start.heads[f"teacher.heads.{name}"] for name in network.heads.state_dict()}
+            )
         return network
+
+    def first_learner(self) -> Learner:
+        torch.set_num_threads(resolved(self.recipe.train.threads))
+        learner = Learner(self.recipe, self.first_network(), self.hardware)
+        if self.start and self.start.heads:
+            for kind, center in learner.centers.items():
+                if center.shape == self.start.heads[f"center.{kind}"].shape:
+                    center.copy_(self.start.heads[f"center.{kind}"])
+        return learner
 
     def with_length(self, steps: int, evaluations: int | None = None) -> "Plan":
         recipe = changed(self.recipe, {"train.steps": steps, "train.epochs": None, "train.minutes": None})
@@ -97,7 +114,12 @@ def draft_plan(
     """All but the values that follow from the length, which a time budget leaves to be measured."""
     recipe = auto.with_architecture(requested, init)
     check_geometry(recipe)
-    arch = init.arch if init else auto.architecture_of(recipe)
+    recipe, start = with_inputs(recipe, init, images, options), None
+    if init:
+        head_keys, heads = earlier_heads(init) if recipe.head.reuse else ({}, None)
+        recipe = changed(recipe, head_keys)
+        start = prepare_start(recipe, init, heads)
+    arch = start.first.arch if start else auto.architecture_of(recipe)
     recipe = auto.for_data(recipe, len(images))
     if recipe.train.epochs:
         steps = math.ceil(recipe.train.epochs * len(images) / recipe.train.batch_size)
@@ -107,9 +129,9 @@ def draft_plan(
             )
         recipe = changed(recipe, {"train.steps": steps})
     plan = Plan(
-        requested, auto.for_hardware(recipe, arch, hardware), arch, hardware, options, images, labelled
+        requested, auto.for_hardware(recipe, arch, hardware), arch, hardware, options, images, labelled, start
     )
-    if init is not None and recipe.optimizer.head_warmup in (0, "0%"):
+    if init and not recipe.head.reuse and recipe.optimizer.head_warmup in (0, "0%"):
         log.warning(
             "This run starts from trained weights with a fresh head and no head warm-up, which usually "
             "wrecks them. Use `extends: adapt`, or set optimizer.head_warmup."

@@ -4,11 +4,8 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from dinocli import units
 from dinocli.data.image_set import ImageSet
@@ -20,7 +17,8 @@ from dinocli.recipe.schedules import resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import cost
 from dinocli.training.budget import fit_to_budget
-from dinocli.training.checkpoint import KEPT, checkpoints_in, restore_newest
+from dinocli.training.checkpoint import restore_newest
+from dinocli.training.checkpoint_files import KEPT, checkpoints_in
 from dinocli.training.image_index import load_index, save_index
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, MetricsFile
@@ -32,7 +30,6 @@ from dinocli.training.resuming import check_same_run, resumed_recipe
 from dinocli.training.run_folder import RunFolder
 from dinocli.training.summary import Summary, summarise
 from dinocli.weights.loading import load_model
-from dinocli.weights.model import Model
 
 _TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
 
@@ -83,7 +80,7 @@ class Run:
             loop = Loop(plan, learner, progress, self.folder, [metrics, *listeners], self.began)
             loop.run()
             summary = summarise(plan, progress, loop.pace.images_per_second())
-            self.folder.write_record(plan, summary)
+            self._write_record(plan, summary)
         return {"run": str(self.path), "resumed_from": first_step, **summary}
 
     def _earlier_run(self) -> dict[str, Any] | None:
@@ -93,10 +90,6 @@ class Run:
             return None
         check_same_run(self.requested, record, str(self.path))
         return record
-
-    @cached_property
-    def _init(self) -> Model | None:
-        return load_model(self.requested.model.init) if self.requested.model.init else None
 
     def _training_images(self) -> ImageSet:
         return find_training_images(self.requested.data.train)
@@ -112,14 +105,14 @@ class Run:
             self._training_images(),
             self._labelled_images() if self.requested.data.eval else None,
         )
-        draft = draft_plan(self.requested, self._init, hardware, self.reading, images, labelled)
+        init = load_model(self.requested.model.init) if self.requested.model.init else None
+        draft = draft_plan(self.requested, init, hardware, self.reading, images, labelled)
         if shortfall := memory_shortfall(draft):
             if must_fit or train.minutes:
                 raise UserError(shortfall)
             log.warning(shortfall)
         if train.minutes:
-            torch.set_num_threads(resolved(draft.recipe.train.threads))
-            plan = fit_to_budget(draft, self._init, train.minutes, self.began)
+            plan = fit_to_budget(draft, train.minutes, self.began)
         else:
             plan = draft.with_length(resolved(draft.recipe.train.steps))
         check_length(plan)
@@ -136,15 +129,14 @@ class Run:
         return Plan(self.requested, recipe, arch, hardware, self.reading, images, labelled)
 
     def _begin(self, plan: Plan) -> tuple[Plan, Learner, Progress]:
-        if self._init and Path(self._init.source).resolve().parent == self.path.resolve():
+        if plan.start and Path(plan.start.first.source).resolve().parent == self.path.resolve():
             raise UserError(
                 f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
             )
         self._check_disk(plan)
-        learner = _learner(plan, self._init)
-        del self._init
+        learner = plan.first_learner()
         self.folder.clear()
-        self.folder.write_record(plan)
+        self._write_record(plan)
         save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
         if plan.labelled:
             save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
@@ -152,11 +144,14 @@ class Run:
 
     def _resume(self, record: dict[str, Any]) -> tuple[Plan, Learner, Progress]:
         plan = self._resumed_plan(record)
-        learner = _learner(plan, None)
+        learner = plan.first_learner()
         progress = restore_newest(self.folder.checkpoints, learner)
         log.info(f"Resuming {self.path} from step {progress.step:,} of {plan.steps:,}.")
-        self.folder.write_record(plan)
+        self._write_record(plan)
         return plan, learner, progress
+
+    def _write_record(self, plan: Plan, summary: Summary | None = None) -> None:
+        self.folder.write_record(plan.requested, plan.recipe, plan.arch, plan.hardware.device.type, summary)
 
     def _check_disk(self, plan: Plan) -> None:
         backbone, heads = cost.parameter_counts(plan.recipe, plan.arch)
@@ -168,8 +163,3 @@ class Run:
                 f"The run needs {units.size(needed)} in {self.path}, and {units.size(free)} is free. "
                 "Give --out another place."
             )
-
-
-def _learner(plan: Plan, init: Model | None) -> Learner:
-    torch.set_num_threads(resolved(plan.recipe.train.threads))
-    return Learner(plan.recipe, plan.first_network(init), plan.hardware)

@@ -13,8 +13,9 @@ import filelock
 from dinocli.data.folders import RUN_MARKER
 from dinocli.errors import UserError
 from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
+from dinocli.model.architecture import Architecture
 from dinocli.recipe.keys import flatten, to_yaml
-from dinocli.training.plan import Plan
+from dinocli.recipe.schema import Recipe
 from dinocli.weights.native import BEST, LAST
 
 VERSION = 1
@@ -54,17 +55,24 @@ class RunFolder:
         check_version(self._record, record.get("format_version"), VERSION)
         return record
 
-    def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
+    def write_record(
+        self,
+        requested: Recipe,
+        recipe: Recipe,
+        arch: Architecture,
+        device: str,
+        summary: dict[str, Any] | None = None,
+    ) -> None:
         record = {
             "format_version": VERSION,
-            "requested": flatten(plan.requested),
-            "resolved": flatten(plan.recipe),
-            "architecture": asdict(plan.arch),
-            "device": plan.hardware.device.type,
+            "requested": flatten(requested),
+            "resolved": flatten(recipe),
+            "architecture": asdict(arch),
+            "device": device,
             "summary": summary,
         }
         write_text(self._record, json.dumps(record, indent=1) + "\n")
-        write_text(self.recipe, to_yaml(plan.recipe))
+        write_text(self.recipe, to_yaml(recipe))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -50,11 +50,8 @@ def export_model(
         )
     if path.resolve() == Path(model.source).resolve():
         raise UserError(f"{path} is the model itself. Choose another path.")
-    if scale := model.preprocessing.range:
-        log.warning(
-            f"{form.library} will not scale pixels for you. Map {scale[0]:g} to black and {scale[1]:g} "
-            "to white first."
-        )
+    if steps := model.preprocessing.steps_before_normalising():
+        log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
     with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
         form.write(model, staged, size)
         if form.is_folder:
@@ -92,12 +89,8 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
 
 def _model_card(model: Model, form: Format, name: str, size: int) -> str:
     origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
-    scale = model.preprocessing.range
-    scaling = (
-        f" Pixel values must first be scaled so that {scale[0]:g} is black and {scale[1]:g} white."
-        if scale
-        else ""
-    )
+    steps = model.preprocessing.steps_before_normalising()
+    scaling = steps and f" Before that, {steps}."
     return f"""\
 ---
 library_name: {form.library}

@@ -13,7 +13,14 @@ from dinocli.errors import UserError
 from dinocli.files import read_text
 from dinocli.model.architecture import Architecture
 from dinocli.weights.container import read_tensors, write_tensors
-from dinocli.weights.model import Model, backbone_from, check_tensors, shapes_of, tensors_of
+from dinocli.weights.model import (
+    Model,
+    backbone_from,
+    check_tensors,
+    preprocessing_from,
+    shapes_of,
+    tensors_of,
+)
 
 CONFIG, WEIGHTS, PROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _CLASSES = {"dinov2": "Dinov2Model", "dinov2_with_registers": "Dinov2WithRegistersModel"}
@@ -74,16 +81,20 @@ def read_architecture(folder: Path, source: str) -> Architecture:
         raise UserError(f"The {CONFIG} of {source} has a missing or wrong value ({error}).") from error
 
 
-def _read_preprocessing(folder: Path) -> Preprocessing:
+def _read_preprocessing(folder: Path, channels: int) -> Preprocessing:
     processor = _read_json(folder / PROCESSOR) if (folder / PROCESSOR).exists() else {}
     crop, default = processor.get("crop_size") or Preprocessing.size, Preprocessing()
-    black_and_white = processor.get("dinocli_range")
-    return Preprocessing(
-        size=crop["height"] if isinstance(crop, dict) else crop,
-        mean=tuple(processor.get("image_mean", default.mean)),
-        std=tuple(processor.get("image_std", default.std)),
-        range=tuple(black_and_white) if black_and_white else None,
-    )
+    settings = {
+        "size": crop["height"] if isinstance(crop, dict) else crop,
+        "mean": processor.get("image_mean", default.mean),
+        "std": processor.get("image_std", default.std),
+        "channels": channels,
+    }
+    if len(settings["mean"]) != channels:
+        raise UserError(
+            f"The model in {folder} takes {channels} channels, and its {PROCESSOR} has no mean for each."
+        )
+    return preprocessing_from(settings | processor.get("dinocli", {}))
 
 
 def load_folder(folder: Path, source: str) -> Model:
@@ -100,7 +111,11 @@ def load_folder(folder: Path, source: str) -> Model:
     }
     check_tensors(theirs, expected, source)
     tensors = {name: torch.cat([theirs[part] for part in parts]) for name, parts in names.items()}
-    return Model(backbone_from(arch, tensors, source), _read_preprocessing(folder), str(folder / WEIGHTS))
+    return Model(
+        backbone_from(arch, tensors, source),
+        _read_preprocessing(folder, arch.channels),
+        str(folder / WEIGHTS),
+    )
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -147,11 +162,12 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
         "image_mean": model.mean,
         "image_std": model.std,
     }
-    scale = model.preprocessing.range
-    write_json(folder / PROCESSOR, processor | ({"dinocli_range": scale} if scale else {}))
+    ours_alone = {name: getattr(model.preprocessing, name) for name in ("range", "channels", "bands")}
+    write_json(folder / PROCESSOR, processor | {"dinocli": ours_alone})
 
 
 def snippet(model: Model, path: str, size: int) -> str:
+    layout = "" if model.arch.channels == 3 else ', input_data_format="channels_first"'
     return f"""\
 import torch
 from transformers import AutoImageProcessor, AutoModel
@@ -159,7 +175,7 @@ from transformers import AutoImageProcessor, AutoModel
 processor = AutoImageProcessor.from_pretrained({path!r})
 model = AutoModel.from_pretrained({path!r}).eval()
 images = [torch.zeros({model.arch.channels}, {size}, {size}, dtype=torch.uint8)]  # or your PIL images
-features = model(**processor(images=images, return_tensors="pt")).pooler_output
+features = model(**processor(images=images, return_tensors="pt"{layout})).pooler_output
 """
 
 

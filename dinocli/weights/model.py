@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dinocli.data.fitting import Preprocessing
+from dinocli.data.reading import as_tuples
 from dinocli.errors import UserError, some
 from dinocli.model.architecture import Architecture
 from dinocli.model.backbone import Backbone, Tokens
@@ -76,10 +77,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def preprocessing_from(values: Mapping[str, Any]) -> Preprocessing:
-    given: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
-    }
-    return Preprocessing(**given)
+    return Preprocessing(**{key: as_tuples(value) for key, value in values.items()})
 
 
 def shapes_of(arch: Architecture) -> dict[str, tuple[int, ...]]:

@@ -68,11 +68,11 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
 def snippet(model: Model, path: str, size: int) -> str:
     return f"""\
 import timm
-from PIL import Image
+import torch
 
 model = timm.create_model({"local-dir:" + path!r}, pretrained=True).eval()
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-image = Image.new("RGB", ({size}, {size}))  # or your own
+image = torch.zeros({model.arch.channels}, {size}, {size})  # or your own, from 0 to 1, or a PIL image
 features = model(transform(image)[None])
 """
 

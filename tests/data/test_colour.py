@@ -11,11 +11,15 @@ from dinocli.data import looks as columns
 from dinocli.data.colour import Painter, paint_all, paint_changed
 from dinocli.data.looks import draw_looks, gaussian, plain_looks, set_jitter
 from dinocli.recipe.loading import load_recipe
+from dinocli.recipe.schema import Data
+
+
+def on_arrays(paint):
+    return lambda pixels, looks, **options: paint(pixels, torch.from_numpy(looks), **options)
+
 
 ADJUST = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
-painters = pytest.mark.parametrize(
-    "paint", [paint_changed, lambda pixels, looks: paint_all(pixels, torch.from_numpy(looks))]
-)
+painters = pytest.mark.parametrize("paint", [on_arrays(paint_changed), on_arrays(paint_all)])
 
 
 def noise(count, seed=0):
@@ -66,7 +70,7 @@ def test_blur_probabilities_mean_what_they_say():
         noise(1000),
     )
     blurred = [
-        (paint_changed(pixels, looks[:, crop]) != floats).flatten(1).any(1).float().mean()
+        (on_arrays(paint_changed)(pixels, looks[:, crop]) != floats).flatten(1).any(1).float().mean()
         for crop in range(3)
     ]
     assert blurred == [0, 1, pytest.approx(0.1, abs=0.03)]
@@ -95,5 +99,17 @@ def test_quarter_turns_are_the_four_rotations_and_no_mirror(paint):
 
 def test_crops_are_normalised():
     (pixels, floats), mean, std = noise(2), (0.1, 0.2, 0.3), (0.5, 0.25, 2.0)
-    painted = Painter(mean, std, torch.device("cpu"))(pixels[None], plain_looks(2, 1)[None])
+    painted = Painter(Data(mean=mean, std=std), torch.device("cpu"))(pixels[None], plain_looks(2, 1)[None])
     torch.testing.assert_close(painted, TF.normalize(floats, mean, std))
+
+
+@painters
+def test_other_bands_get_their_own_brightness_and_contrast(paint):
+    crops = load_recipe("adapt", ["crops={horizontal_flip: 0, blur_sigma: [1, 1]}"]).crops
+    looks = draw_looks(np.random.default_rng(0), crops, 12, 20, [0], [0], bands=5)[:, 0]
+    pixels = torch.cat([noise(20)[0], noise(20, 1)[0][..., :2]], dim=-1)
+    assert len(np.unique(looks[:, -10:])) > 100
+    for ours, crop, factors in zip(paint(pixels, looks, is_rgb=False), pixels, looks[:, -10:], strict=True):
+        for band, plane in enumerate(crop.permute(2, 0, 1) / 255):
+            expected = TF.adjust_contrast(TF.adjust_brightness(plane[None], factors[band]), factors[5 + band])
+            torch.testing.assert_close(ours[band], expected[0], atol=1e-5, rtol=0)

@@ -102,7 +102,7 @@ def test_the_training_step_matches_metas_on_cuda(images, variant):
 def test_the_plain_twin_matches_metas(images, variant):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant])
-    twin = PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)
+    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     twin.paint = lambda crops, _: crops.flatten(0, 1)
     total = twin.gradients(set_up(twin, golden, "scalar"))
     torch.testing.assert_close(torch.tensor(total), golden["expected.total"], **TOLERANCE)

@@ -174,7 +174,7 @@ def test_a_finished_run_says_so_until_it_is_overwritten(dino, images):
     Path("runs/tiny/notes.txt").write_text("mine")
     again = dino(*arguments, "--json")
     assert json.loads(again.stdout) == first | {"resumed_from": 6}
-    assert "already finished" in again.stderr and "model.init=runs/tiny" in again.stderr
+    assert "already finished" in again.stderr and "model.init=runs/tiny/last" in again.stderr
     assert (
         json.loads(dino(*arguments, "--set", "train.steps=2", "--overwrite", "--json").stdout)["resumed_from"]
         == 0

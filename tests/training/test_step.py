@@ -88,10 +88,10 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
     for module in ("teacher", "cross_entropy"):
         monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 7)
     plan = make_plan(images, "train.micro_batch_size=4", *overrides)
-    twin = PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)
+    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     twin.gradients(next(batches_of(plan)))
     assert_all_close(first_gradients(plan), gradients_of(twin.student), 1e-5, 1e-4)
-    twin = PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)
+    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     assert_same_state(trained(make_learner(plan), plan), trained(twin, plan))
 
 
@@ -129,7 +129,7 @@ def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images,
     plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32")
     monkeypatch.setattr("dinocli.model.cpu_blocks.cpu_has_bf16", lambda: False)  # the counter misses oneDNN
     counted = []
-    for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(None), plan.hardware)):
+    for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(), plan.hardware)):
         with FlopCounterMode(display=False) as counter:
             learner.step(next(batches_of(plan)))
         counted.append(counter.get_total_flops())
@@ -149,7 +149,7 @@ def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images,
 )
 def test_parameters_are_counted_exactly(images, overrides):
     plan = make_plan(images, *overrides)
-    network = plan.first_network(None)
+    network = plan.first_network()
     sizes = tuple(sum(p.numel() for p in part.parameters()) for part in (network.backbone, network.heads))
     assert cost.parameter_counts(plan.recipe, plan.arch) == sizes
 
@@ -158,7 +158,7 @@ def test_parameters_are_counted_exactly(images, overrides):
 def test_a_step_reads_nothing_back_from_the_device(images, balance):
     # Meta tensors have no values, so any read, or any tensor left on the CPU, fails.
     plan = make_plan(images, f"teacher.balance={balance}", "train.micro_batch_size=8")
-    learner = Learner(plan.recipe, plan.first_network(None), Hardware(torch.device("meta"), "fp32"))
+    learner = Learner(plan.recipe, plan.first_network(), Hardware(torch.device("meta"), "fp32"))
     figures = learner.start_step(next(batches_of(plan)), with_health=True)
     assert all(value.is_meta for value in figures.values())
 
@@ -228,7 +228,7 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
 
 def test_the_head_warm_up_leaves_the_backbone_alone(images):
     plan = make_plan(images, "optimizer.head_warmup=3")
-    start, learner = plan.first_network(None), trained(make_learner(plan), plan)
+    start, learner = plan.first_network(), trained(make_learner(plan), plan)
     assert_all_close(learner.teacher.backbone.state_dict(), start.backbone.state_dict(), 0)
     assert not torch.equal(learner.student.head("cls").prototypes, start.head("cls").prototypes)
     learner.step(next(batches_of(plan, 3)))

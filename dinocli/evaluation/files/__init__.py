@@ -36,11 +36,12 @@ def format_of(path: Path) -> Format:
 
 
 def holds_embeddings(name: str) -> bool:
-    """A `.csv` may also be a table of images."""
+    """A `.csv` or a `.parquet` may also hold images."""
     path = Path(name)
     if path.suffix.lower() not in FORMATS or not path.is_file():
         return False
-    return path.suffix.lower() != ".csv" or text.is_embedding_table(path)
+    tests = {".csv": text.is_embedding_table, ".parquet": parquet.is_embedding_table}
+    return path.suffix.lower() not in tests or tests[path.suffix.lower()](path)
 
 
 def write_embeddings(path: Path, content: Content) -> None:

@@ -39,6 +39,13 @@ def write(path: Path, content: Content) -> None:
             writer.write_table(arrow.table([*texts, values], schema=schema))
 
 
+def is_embedding_table(path: Path) -> bool:
+    try:
+        return "embedding" in optional_module("pyarrow.parquet", "Parquet").read_schema(path).names
+    except ValueError:
+        return False
+
+
 def read(path: Path) -> Embedded:
     file = optional_module("pyarrow.parquet", "Parquet").ParquetFile(path)
     schema, rows = file.schema_arrow, file.metadata.num_rows

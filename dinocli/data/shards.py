@@ -1,0 +1,107 @@
+"""Images inside zip, tar and Parquet files, read in place by their position."""
+
+import json
+import os
+import re
+import tarfile
+import zipfile
+from functools import lru_cache
+from typing import Any
+
+from dinocli.errors import UserError, optional_module
+
+# A Parquet image's position is its row group and its row within that.
+ROW_BITS = 32
+# Parquet is read a row group at a time, so shuffling keeps to a window of this many groups.
+GROUP_WINDOW = 16
+
+
+def read_member(container: str, member: int) -> bytes:
+    # Keyed by process, because a forked worker must not share its parent's file position.
+    version = os.getpid(), os.stat(container).st_mtime_ns
+    if container.lower().endswith(".zip"):
+        archive = _open_zip(container, version)
+        return archive.read(archive.infolist()[member])
+    if container.lower().endswith(".tar"):
+        with open(container, "rb") as file:
+            file.seek(member - tarfile.BLOCKSIZE)
+            return file.read(
+                tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape").size
+            )
+    group, row = divmod(member, 1 << ROW_BITS)
+    return _row_group(container, group, version)[row].as_py() or b""
+
+
+@lru_cache(maxsize=16)
+def _open_zip(path: str, version: tuple[int, int]) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+@lru_cache(maxsize=GROUP_WINDOW + 4)
+def _row_group(path: str, group: int, version: tuple[int, int]) -> Any:
+    with optional_module("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
+        return file.read_row_group(group, ["image.bytes"], use_threads=False).flatten().column(0)
+
+
+def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
+    """Where each file's bytes start, by name; and each `.cls` label, by WebDataset key."""
+    offsets, labels = {}, {}
+    try:
+        with tarfile.open(path, "r:") as archive:
+            for member in archive:
+                if member.isfile() and member.name.endswith(".cls") and (file := archive.extractfile(member)):
+                    labels[sample_key(member.name)] = file.read(1024).decode("utf-8-sig", "replace").strip()
+                elif member.isfile():
+                    offsets[member.name.removeprefix("./")] = member.offset_data
+    except (tarfile.TarError, OSError) as error:
+        raise UserError(f"Cannot read {path} as an uncompressed tar file: {error}.") from error
+    return offsets, labels
+
+
+def sample_key(name: str) -> str:
+    folder, slash, file = name.removeprefix("./").rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+def parquet_samples(path: str) -> list[tuple[int, str | None]]:
+    """Each row's position and label."""
+    parquet = optional_module("pyarrow.parquet", "Parquet")
+    try:
+        file = parquet.ParquetFile(path)
+        schema = file.schema_arrow
+        labels = (
+            file.read(["label"])["label"].to_pylist()
+            if "label" in schema.names
+            else [None] * file.metadata.num_rows
+        )
+    except (ValueError, OSError) as error:
+        raise UserError(f"Cannot read {path} as a Parquet file: {error}") from error
+    if "image.bytes" not in (column.path for column in file.schema):
+        raise UserError(f"{path} has no `image` column with `bytes`, as Hugging Face image data sets have.")
+    info = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+    # A class label is a number, which the file's metadata names; -1 is no label.
+    names: dict[int | None, str] = dict(enumerate(info.get("features", {}).get("label", {}).get("names", [])))
+    positions = (
+        (group << ROW_BITS) + row
+        for group in range(file.num_row_groups)
+        for row in range(file.metadata.row_group(group).num_rows)
+    )
+    return [
+        (position, names.get(label) if names or label is None else str(label))
+        for position, label in zip(positions, labels, strict=True)
+    ]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`{000..127}`, as shells and WebDataset read it."""
+    match = re.search(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}", pattern)
+    if match is None:
+        return [pattern]
+    numbers, digits = (
+        range(int(match[1]), int(match[2]) + 1),
+        len(match[1]) if match[1].startswith("0") else 0,
+    )
+    ends = expand_braces(pattern[match.end() :])
+    if not 0 < len(numbers) * len(ends) <= 10**6:
+        raise UserError(f"{pattern} must name from 1 to 1,000,000 files.")
+    return [f"{pattern[: match.start()]}{number:0{digits}}{end}" for number in numbers for end in ends]

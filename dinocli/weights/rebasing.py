@@ -1,0 +1,46 @@
+"""Carrying trained weights over to other bands, another normalisation or a smaller image."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from dinocli.data.fitting import Preprocessing
+from dinocli.weights.model import Model, backbone_from, tensors_of
+
+
+def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]) -> Model:
+    """The same function of the pixels. `places` has each old channel's new place; others count for 0."""
+    if (model.mean, model.std) == (preprocessing.mean, preprocessing.std) and list(places) == list(
+        range(len(places))
+    ):
+        return Model(model.backbone, preprocessing, model.source, model.step)
+    tensors = tensors_of(model.backbone)
+    old, bias = tensors["patch_embed.proj.weight"], tensors["patch_embed.proj.bias"].clone()
+    new = old.new_zeros(len(old), len(preprocessing.mean), *old.shape[2:])
+    for channel, place in enumerate(places):
+        new[:, place] += old[:, channel] * (preprocessing.std[place] / model.std[channel])
+        bias += old[:, channel].sum((1, 2)) * (
+            (preprocessing.mean[place] - model.mean[channel]) / model.std[channel]
+        )
+    tensors |= {"patch_embed.proj.weight": new, "patch_embed.proj.bias": bias}
+    backbone = backbone_from(replace(model.arch, channels=new.shape[1]), tensors, model.source)
+    return Model(backbone, preprocessing, model.source, model.step)
+
+
+@torch.no_grad()
+def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
+    """Shrink the position table that the model uses at its own size, with antialiasing.
+
+    Sampled straight at a coarse grid, a released table gives positions that the model never saw.
+    """
+    own, grid = own_size // model.patch_size, size // model.patch_size
+    table = model.backbone.position_table(own, own)
+    planes = table[:, 1:].unflatten(1, (own, own)).permute(0, 3, 1, 2)
+    planes = F.interpolate(planes, (grid, grid), mode="bicubic", antialias=True)
+    tensors = tensors_of(model.backbone) | {
+        "pos_embed": torch.cat([table[:, :1], planes.flatten(2).mT], dim=1)
+    }
+    backbone = backbone_from(replace(model.arch, grid=grid), tensors, model.source)
+    return Model(backbone, model.preprocessing, model.source, model.step)

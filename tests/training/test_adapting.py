@@ -1,0 +1,136 @@
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dinocli
+from dinocli.recipe.loading import load_recipe
+from dinocli.training import budget
+from dinocli.training.checkpoint_files import read_checkpoint
+from dinocli.training.health import effective_rank
+from dinocli.training.listeners import read_metrics
+from dinocli.training.run import Run
+from tests.helpers import TINY, assert_all_close, make_plan
+
+
+def adapt(images, weights, **overrides):
+    settings = {
+        "model.init": weights,
+        "crops.global.size": 16,
+        "head": {"width": 32, "prototypes": 32},
+        "train.steps": 8,
+        "train.threads": 1,
+    }
+    return dinocli.train("adapt", images, eval_data=images, overrides=settings | overrides)
+
+
+def test_step_0_scores_the_given_weights_and_training_starts_from_a_shrunk_table(dino, images, weights):
+    summary = adapt(images, weights, **{"crops.global.size": 8, "train.precision": "fp32"})
+    given = json.loads(
+        dino("knn-eval", images, "-m", weights, "--size", 8, "--precision", "fp32", "--json").stdout
+    )
+    assert summary["knn"]["start"] == given["models"][0]["results"][0]["top1"]
+    assert dinocli.load_model("runs/adapt/last.safetensors").arch.grid == 2
+
+
+def test_a_ruinous_rate_is_called_worse_and_best_is_the_start(dino, images, weights):
+    summary = adapt(images, weights, **{"optimizer.lr": 3, "optimizer.layer_decay": 1, "train.steps": 20})
+    assert summary["verdict"]["last"]["result"] == "worse" and summary["best_step"] == 0
+    assert_all_close(
+        dinocli.load_model("runs/adapt").state_dict(), dinocli.load_model(weights).state_dict(), 0
+    )
+    text = dino("train", "runs/adapt/recipe.yaml", "--out", "runs/adapt").stdout
+    assert "Worse:" in text and "holds the starting weights" in text
+
+
+def test_without_labels_the_verdict_says_what_is_not_known(dino, images):
+    assert "not known whether the features got better" in dino("train", TINY, "--data", images).stdout
+
+
+def test_trained_weights_without_a_head_warm_up_draw_a_warning(dino, images, weights):
+    assert (
+        "wrecks"
+        in dino("train", TINY, "--data", images, "--set", f"model.init={weights}", "--dry-run").stderr
+    )
+
+
+def test_the_command_for_training_further_reuses_the_heads(dino, images):
+    dino("train", TINY, "--data", images)
+    (line,) = [
+        line
+        for line in dino("train", TINY, "--data", images).stderr.splitlines()
+        if line.startswith("  dino")
+    ]
+    result = dino(*shlex.split(line)[1:], "--set", "train.steps=1", "--set", "optimizer.lr=0")
+    before, after = (
+        {
+            name: tensor
+            for name, tensor in read_checkpoint(Path(path))[1].items()
+            if name.startswith("teacher.")
+        }
+        for path in (
+            "runs/tiny/checkpoints/step-00000006.safetensors",
+            "runs/tiny-further/checkpoints/step-00000001.safetensors",
+        )
+    )
+    assert_all_close(after, before, 0)
+    assert "Warning" not in result.stderr and "optimizer.head_warmup=0" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("steps", "rate", "momentum", "warmup"), [(200, 1.5e-4, 0.925, 30), (256_000, 3.75e-5, 0.996, 500)]
+)
+def test_auto_values_follow_the_length(images, steps, rate, momentum, warmup):
+    recipe = make_plan(images, "model.init=null", f"train.steps={steps}", recipe="adapt").recipe
+    assert (recipe.optimizer.lr.peak, recipe.teacher.momentum.start, recipe.optimizer.head_warmup) == (
+        rate,
+        momentum,
+        warmup,
+    )
+
+
+def test_a_time_budget_becomes_steps_that_a_resume_keeps(images, monkeypatch):
+    monkeypatch.setattr(budget, "_seconds_a_step", lambda *_: 6.0)
+    monkeypatch.setattr(budget, "_seconds_an_image", lambda *_: 15 / 36)
+    run = Run(
+        load_recipe(TINY, ["train.minutes=2", "train.eval_every=1000", f"data.train={images}"]), Path("run")
+    )
+    assert run.train()["steps"] in (14, 15)  # 120 s, less two evaluations of 15 s
+    monkeypatch.setattr(budget, "_seconds_a_step", None)
+    assert run.preview().steps in (14, 15)
+
+
+def test_a_time_budget_is_measured(dino, images):
+    assert (
+        json.loads(
+            dino("train", TINY, "--data", images, "--set", "train.minutes=1", "--dry-run", "--json").stdout
+        )["steps"]
+        >= 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kind", "advice"),
+    [
+        ({"teacher": {"balance": "none", "temperature": 0.005}}, "one prototype", "teacher.balance=sinkhorn"),
+        ({"teacher.temperature": 5, "student.temperature": 5}, "uniform", "Lower teacher.temperature"),
+    ],
+)
+def test_a_collapse_draws_a_warning_that_names_the_key(images, caplog, overrides, kind, advice):
+    summary = dinocli.train(
+        TINY,
+        images,
+        overrides={"train.steps": 40, "teacher.momentum": 0.5, "optimizer.lr": 0.01, "loss.koleo": 0}
+        | overrides,
+    )
+    assert summary["collapse"] == kind and caplog.text.count(advice) == 1
+    last = read_metrics(Path("runs/tiny/metrics.jsonl"))[-2]
+    assert last["mean_entropy"] == pytest.approx(np.log(64) if kind == "uniform" else 0, abs=0.1)
+
+
+@pytest.mark.parametrize("rank", [1, 7])
+def test_the_effective_rank_counts_equal_directions(rank):
+    assert effective_rank(torch.eye(20)[torch.arange(70) % rank].numpy()) == pytest.approx(rank)
