@@ -11,6 +11,7 @@ from dinocli.data.sources import find_images
 from dinocli.evaluation.embedded import embed_all
 from dinocli.evaluation.embedding import Embedder, Features, Vectors
 from dinocli.hardware import choose_hardware
+from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
 from dinocli.training.run import Run, default_folder
 from dinocli.weights import loading
@@ -84,4 +85,5 @@ def train(
         os.fspath(recipe), settings, {key: value for key, value in given.items() if value}
     )
     folder = Path(out) if out else default_folder(os.fspath(recipe))
-    return Run(requested, folder, device, Reading(workers, strict), overwrite).train()
+    run = Run(requested, folder, device, Reading(workers, strict), overwrite)
+    return run.train([ReportWriter(run.folder)])

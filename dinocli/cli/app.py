@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from dinocli import __version__
-from dinocli.cli import embed, export, info, knn_eval, options, recipes, train
+from dinocli.cli import embed, export, info, knn_eval, linear_eval, neighbors, options, recipes, report, train, visualize
 from dinocli.cli.console import mode, say, show_notices
+from dinocli.cli.shared import with_shared_options
 from dinocli.errors import DinoError, Stopped
 
 app = typer.Typer(
@@ -73,13 +74,24 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-app.command("train")(_explained(train.train))
-app.command("embed")(_explained(embed.embed))
-app.command("knn-eval")(_explained(knn_eval.knn_eval))
-app.command("evaluate-knn", help="The same as knn-eval.")(_explained(knn_eval.knn_eval))
-app.command("export")(_explained(export.export))
-app.command("info")(_explained(info.info))
-app.command("recipes")(_explained(recipes.recipes))
+def _add(group: typer.Typer, name: str, command: Callable[..., None], summary: str | None = None) -> None:
+    group.command(name, help=summary)(_explained(with_shared_options(command)))
+
+
+_add(app, "train", train.train)
+_add(app, "embed", embed.embed)
+_add(app, "knn-eval", knn_eval.knn_eval)
+_add(app, "evaluate-knn", knn_eval.knn_eval, "The same as knn-eval.")
+_add(app, "linear-eval", linear_eval.linear_eval)
+_add(app, "neighbors", neighbors.neighbors)
+_add(app, "export", export.export)
+_add(app, "report", report.report)
+_add(app, "info", info.info)
+_add(app, "recipes", recipes.recipes)
+_pictures = typer.Typer(help="Draw what a model sees, or what a recipe shows it.", no_args_is_help=True)
+for _picture in (visualize.pca, visualize.attention, visualize.crops):
+    _add(_pictures, _picture.__name__, _picture)
+app.add_typer(_pictures, name="visualize")
 
 
 def _stop(number: int, _: FrameType | None) -> None:

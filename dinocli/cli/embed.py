@@ -7,7 +7,7 @@ import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import progress_bar
-from dinocli.data.reading import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS
+from dinocli.cli.shared import Running
 from dinocli.errors import UserError, counted, log
 
 
@@ -33,17 +33,9 @@ def embed(
     size: options.Size = None,
     fit: Annotated[options.Fits, typer.Option(metavar="KIND", help=options.FIT_HELP)] = options.Fits.crop,
     l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
-    device: options.Device = "auto",
-    precision: options.Precision = options.Precisions.auto,
-    workers: options.Workers = None,
     batch_size: options.BatchSize = None,
-    strict: options.Strict = False,
-    scale: options.Range = None,
-    full_decode: options.FullDecode = False,
-    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
-    max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
+    *,
+    running: Running,
 ) -> None:
     """Turn images into feature vectors."""
     from dinocli.data.sources import find_images
@@ -66,9 +58,8 @@ def embed(
                 f"{output} exists and is not an embeddings file, so it is left alone. Choose another name."
             )
     features = Features(pool.value, parse_size(size), fit.value, l2)
-    reading = options.reading_from(workers, strict, scale, full_decode, max_pixels, max_bad_share)
-    hardware, found = choose_hardware(device, precision.value), find_images(images)
-    embedder = Embedder(load_model(model), features, hardware, reading, batch_size)
+    hardware, found = running.hardware(), find_images(images)
+    embedder = Embedder(load_model(model), features, hardware, running.reading(), batch_size)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
         progress_bar("Embedding", len(found), live=output is not None) as advance,

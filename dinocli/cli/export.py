@@ -29,8 +29,6 @@ def export(
         bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")
     ] = False,
     as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
 ) -> None:
     """Write a model for transformers, timm, Meta's code or ONNX."""
     from dinocli.evaluation.embedding import check_side

@@ -6,8 +6,6 @@ from dinocli.cli.console import facts_table, out, print_json
 def info(
     model: options.ModelArgument,
     as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
 ) -> None:
     """Show a model's architecture and preprocessing."""
     from dinocli.recipe.keys import shown

@@ -5,7 +5,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
-from dinocli.data.reading import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS
+from dinocli.cli.shared import Running
 
 
 def knn_eval(
@@ -29,18 +29,10 @@ def knn_eval(
     size: options.Size = None,
     pool: options.ScoredPool = None,
     fit: options.ScoredFit = None,
-    device: options.Device = "auto",
-    precision: options.Precision = options.Precisions.auto,
-    workers: options.Workers = None,
     batch_size: options.BatchSize = None,
-    strict: options.Strict = False,
-    scale: options.Range = None,
-    full_decode: options.FullDecode = False,
-    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
-    max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE,
     as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
+    *,
+    running: Running,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images."""
     from dinocli.evaluation.comparing import Embedding, compare
@@ -52,10 +44,9 @@ def knn_eval(
     from dinocli.hardware import choose_hardware
 
     check_temperature(temperature)
-    hardware = choose_hardware(device, precision.value)
-    reading = options.reading_from(workers, strict, scale, full_decode, max_pixels, max_bad_share)
+    hardware = running.hardware()
     embedding = Embedding(
-        hardware, reading, parse_size(size), pool and pool.value, fit and fit.value, batch_size
+        hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value, batch_size
     )
     usable: dict[int, int] = {}
 

@@ -149,17 +149,4 @@ ScoredPool = Annotated[
 ]
 ScoredFit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="crop")]
 
-
-def reading_from(
-    workers: int | None,
-    strict: bool,
-    scale: tuple[float, float] | None,
-    full_decode: bool,
-    max_pixels: int,
-    max_bad_share: float,
-) -> Reading:
-    if scale is not None and not -math.inf < scale[0] < scale[1] < math.inf:
-        raise UserError(
-            f"--range {scale[0]:g} {scale[1]:g}: give black first, then a higher white, such as 0 4095."
-        )
-    return Reading(workers, strict, scale, full_decode, max_pixels, max_bad_share)
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")]

@@ -14,8 +14,6 @@ def recipes(
     resolved: Annotated[
         bool, typer.Option("--full", help="Print every key, with inherited values and defaults.")
     ] = False,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
 ) -> None:
     """List the built-in recipes, or print one."""
     from rich.table import Table

@@ -99,6 +99,8 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
         console.print(remark, soft_wrap=True)
     if mode.quiet:
         return
+    if run.folder.report.exists():
+        err.print(f"\nCurves and pictures: {printable(run.folder.report)}", soft_wrap=True)
     err.print("\nTo train further, start a new run from this one:" if was_finished else "\nNext:")
     for line in _next_commands(run, further=was_finished):
         err.print("  " + line, style="cyan", soft_wrap=True)

@@ -61,7 +61,7 @@ def compare(
     for embedder in embedders:
         protocol = sets.protocol(embedder, progress)
         if not entries:
-            report(protocol, log.warning)
+            report(protocol)
         outcomes = classify(protocol)
         scores, made_with = outcomes[0][1], protocol.references.source.made_with
         if not entries:

@@ -97,13 +97,13 @@ class Embedder:
         self.batch_size = batch_size or min(
             256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
         )
-        self._ready = ready_for_inference(model, hardware)
+        self.backbone = ready_for_inference(model, hardware).backbone
         self._body = None
         tokens = model.arch.prefix + self.grid[0] * self.grid[1]
         if hardware.precision == "bf16" and cpu_blocks.suits(
             model.arch, tokens, hardware.device, hardware.dtype
         ):
-            self._body = cpu_blocks.CpuBlocks(self._ready.backbone.body_blocks, hardware.dtype)
+            self._body = cpu_blocks.CpuBlocks(self.backbone.body_blocks, hardware.dtype)
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
@@ -124,7 +124,7 @@ class Embedder:
             return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
 
     def _pooled(self, pixels: Tensor) -> Tensor:
-        pool, backbone = self.features.pool, self._ready.backbone
+        pool, backbone = self.features.pool, self.backbone
         if pool == "cls":
             return backbone.cls_tokens(pixels, self._body)
         cls, patches = backbone.tokens(pixels, self._body)

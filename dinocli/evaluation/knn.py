@@ -7,7 +7,7 @@ import torch
 
 from dinocli.data.image_set import Indices
 from dinocli.errors import UserError, counted, log
-from dinocli.evaluation.protocol import Protocol
+from dinocli.evaluation.protocol import LEAVE_ONE_OUT, Protocol
 from dinocli.evaluation.search import nearest
 
 TEMPERATURE = 0.07
@@ -20,7 +20,7 @@ def check_temperature(temperature: float) -> None:
 
 
 def usable_k(k: int, protocol: Protocol) -> int:
-    available = len(protocol.references) - (protocol.description == "leave-one-out")
+    available = len(protocol.references) - (protocol.description == LEAVE_ONE_OUT)
     if k > available:
         log.warning(f"k is {k:,}, but a query has only {counted(available, 'reference')}. All of them vote.")
     return min(k, available)

@@ -8,11 +8,12 @@ import numpy as np
 
 from dinocli.data.image_set import Column, ImageSet, Indices
 from dinocli.data.splits import TRAIN, query_split, rows_of
-from dinocli.errors import UserError, counted, some
+from dinocli.errors import UserError, counted, log, some
 from dinocli.evaluation.embedded import Embedded, Selection
 from dinocli.evaluation.search import Barrier
 
 Labelled = ImageSet | Embedded
+LEAVE_ONE_OUT = "leave-one-out"
 _SAME_PICTURE_COSINE = 0.99
 
 
@@ -48,7 +49,7 @@ def single_set_rows(items: Labelled, name: str) -> tuple[Indices, Indices, str]:
         )
     if len(references) < 2:
         raise UserError(f"{name} has one labelled image, so there is nothing to compare it with.")
-    return references, queries, "leave-one-out"
+    return references, queries, LEAVE_ONE_OUT
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def make_protocol(references: Selection, queries: Selection, description: str) -
             f"The references ({some(sorted(known))}) and the queries ({some(sorted(asked))}) share no class. "
             "Classes are matched by name."
         )
-    shared *= description != "leave-one-out"
+    shared *= description != LEAVE_ONE_OUT
     return Protocol(
         references, queries, description, sorted(known | asked), barriers, shared, sorted(asked - known)
     )
@@ -127,17 +128,15 @@ def single_set_protocol(embedded: Embedded, name: str) -> Protocol:
     return make_protocol(Selection(embedded, references), Selection(embedded, queries), description)
 
 
-def report(
-    protocol: Protocol, warn: Callable[[str], None], shared_remedy: str = "No file votes for itself."
-) -> None:
+def report(protocol: Protocol) -> None:
     if protocol.unknown_classes:
         count = int(np.isin(protocol.query_classes, protocol.reference_classes, invert=True).sum())
-        warn(
+        log.warning(
             f"The references lack the class of {counted(count, 'query', 'queries')} "
             f"({some(protocol.unknown_classes)}). They count as wrong."
         )
     if protocol.shared_files:
-        warn(
+        log.warning(
             f"The same file is in both sets for {counted(protocol.shared_files, 'query', 'queries')}. "
-            f"{shared_remedy}"
+            f"No file is scored against itself."
         )

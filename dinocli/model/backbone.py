@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dinocli.errors import UserError
 from dinocli.hardware import upload
 from dinocli.model.architecture import Architecture
-from dinocli.model.layers import Block, Body, LayerScale, OneByOne, Readout
+from dinocli.model.layers import Block, Body, LayerScale, OneByOne, Readout, attention_weights
 from dinocli.model.stochastic_depth import Survivors
 
 
@@ -151,6 +151,14 @@ class Backbone(nn.Module):
     def cls_tokens(self, pixels: Tensor, body: Body | None = None) -> Tensor:
         out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device), body=body)
         return out
+
+
+    def cls_attention(self, pixels: Tensor) -> Tensor:
+        """[images, heads, patches]: how much the last block's CLS attends to each patch."""
+        x, last = OneByOne(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth), self.blocks[-1]
+        assert isinstance(last, Block)
+        q, k, _ = last.attn.split(last.attn.qkv(last.norm1(x)), 3)
+        return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
 
 
 def cls_readout(crops: int, device: torch.device) -> Readout:

@@ -8,6 +8,8 @@ from typing import Any
 from dinocli.errors import DinoError
 from dinocli.files import write_text
 from dinocli.training.plan import Plan
+from dinocli.training.monitor import Evaluation
+from dinocli.training.progress import Progress
 
 Row = dict[str, Any]
 
@@ -24,6 +26,12 @@ class Listener:
 
     def evaluating(self, done: int, total: int) -> None:
         """Images embedded so far in one evaluation."""
+
+    def evaluated(self, evaluation: Evaluation, progress: Progress) -> None:
+        """After an evaluation has been logged."""
+
+    def finished(self) -> None:
+        """The run's folder is complete."""
 
 
 def read_metrics(path: Path) -> list[Row]:

@@ -156,6 +156,9 @@ class Loop:
             save_weights(model, self._folder.best)
         self.pace.evaluation_seconds = time.monotonic() - start
         self._log({"step": self._progress.step, **evaluation.figures})
+        self._progress.unreadable |= self._bad_files.reasons
+        for listener in self._listeners:
+            listener.evaluated(evaluation, self._progress)
 
     def _save(self) -> None:
         progress = self._progress

@@ -35,6 +35,9 @@ def images_to_score(labelled: ImageSet, name: str, most: int | None) -> ImageSet
 class Evaluation:
     figures: dict[str, float]
     outcomes: npt.NDArray[np.int8] | None  # for each labelled image: 1 right, 0 wrong, or NOT_ASKED
+    embedder: Embedder
+    sample: ImageSet  # of the training images
+    sample_vectors: Vectors
 
 
 class _FixedImages:
@@ -85,16 +88,17 @@ class Monitor:
     def evaluate(self, model: Model, advance: Callable[[int], None]) -> Evaluation:
         plan = self._plan
         embedder = Embedder(model, Features(), plan.hardware, plan.reading)
-        figures = {"effective_rank": effective_rank(self._sample.embed(embedder, advance)[1])}
+        rows, vectors = self._sample.embed(embedder, advance)
+        figures, sample = {"effective_rank": effective_rank(vectors)}, (self._sample.images.take(rows), vectors)
         if not self._labelled:
-            return Evaluation(figures, None)
+            return Evaluation(figures, None, embedder, *sample)
         rows, vectors = self._labelled.embed(embedder, advance)
         embedded = Embedded.of(self._labelled.images.take(rows), vectors, {})
         protocol = single_set_protocol(embedded, str(plan.recipe.data.eval))
         if self._k is None:
-            report(protocol, log.warning)
+            report(protocol)
             self._k = usable_k(plan.recipe.eval.k, protocol)
         scores = Scores.of(protocol, knn_rankings(protocol, [self._k], plan.hardware.device)[self._k])
         outcomes = np.full(len(self._labelled.images), NOT_ASKED, np.int8)
         outcomes[rows[protocol.queries.rows]] = scores.hits
-        return Evaluation(figures | {"knn_top1": scores.summary()["top1"]}, outcomes)
+        return Evaluation(figures | {"knn_top1": scores.summary()["top1"]}, outcomes, embedder, *sample)

@@ -81,6 +81,8 @@ class Run:
             loop.run()
             summary = summarise(plan, progress, loop.pace.images_per_second())
             self._write_record(plan, summary)
+            for listener in listeners:
+                listener.finished()
         return {"run": str(self.path), "resumed_from": first_step, **summary}
 
     def _earlier_run(self) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ class RunFolder:
         self.recipe = path / "recipe.yaml"
         self.metrics = path / "metrics.jsonl"
         self.best, self.last = path / BEST, path / LAST
+        self.report, self.gallery = path / "report.html", path / "report-data.json"
         self.checkpoints = path / "checkpoints"
         self._record = path / RUN_MARKER
 
@@ -99,5 +100,5 @@ class RunFolder:
     def clear(self) -> None:
         """Remove what a run wrote, and nothing that the user put beside it."""
         ours = [*self.checkpoints.glob("step-*.safetensors"), *self.checkpoints.glob("images-*.npz")]
-        for path in (self.last, self.best, *ours, self.metrics):
+        for path in (self.last, self.best, *ours, self.metrics, self.report, self.gallery):
             path.unlink(missing_ok=True)

@@ -1,0 +1,102 @@
+import sys
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+
+from dinocli.cli import options
+from dinocli.cli.console import out, print_json, printable, progress_bar
+from dinocli.cli.shared import Running
+from dinocli.errors import UserError, counted, log
+
+if TYPE_CHECKING:
+    from dinocli.evaluation.embedded import Embedded
+
+_SHOWN_ON_A_TERMINAL = 50
+
+
+def neighbors(
+    embeddings: Annotated[Path, typer.Argument(metavar="EMBEDDINGS", help="A file from dino embed.")],
+    queries: Annotated[list[str] | None, typer.Argument(metavar="[QUERY]...", help="Images, or another such file. Without it, each of the file's own rows.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", metavar="MODEL", help=options.MODEL_HELP, show_default="the file's")] = None,
+    k: Annotated[int, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.")] = 5,
+    duplicates: Annotated[float | None, typer.Option(metavar="COSINE", help="List groups of near-duplicates instead. Try 0.95.")] = None,
+    size: options.Size = None,
+    pool: options.ScoredPool = None,
+    fit: options.ScoredFit = None,
+    *,
+    running: Running,
+) -> None:
+    """Find the most similar images in an embeddings file, or its near-duplicates."""
+    from dinocli.data.sources import find_images
+    from dinocli.evaluation.comparing import Embedding
+    from dinocli.evaluation.embedded import embed_all
+    from dinocli.evaluation.embedding import parse_size
+    from dinocli.evaluation.files import holds_embeddings, read_embeddings
+    from dinocli.evaluation.neighbors import duplicate_groups, neighbours
+    from dinocli.evaluation.sets import check_alike
+
+    if duplicates is not None and (queries or not 0 < duplicates <= 1):
+        raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY.")
+    hardware, collection = running.hardware(), read_embeddings(embeddings)
+    if duplicates is not None:
+        with progress_bar("Comparing", len(collection)) as advance:
+            groups = duplicate_groups(collection, duplicates, hardware.device, advance)
+        _show_groups(groups, len(collection))
+        return
+    asked: Embedded | None = None
+    if queries and len(queries) == 1 and holds_embeddings(queries[0]):
+        asked = read_embeddings(Path(queries[0]))
+        check_alike(collection.made_with, asked.made_with, str(embeddings), queries[0])
+    elif queries:
+        if not collection.made_with and model is None:
+            raise UserError(f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet.")
+        embedding = Embedding(hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value)
+        images, embedder = find_images(queries), embedding.embedder(model, collection)
+        with progress_bar("Embedding", len(images)) as advance:
+            asked = embed_all(embedder, images, advance)
+    if asked and not (collection.made_with and asked.made_with):
+        log.warning("That the queries and the file share a model and its options cannot be checked in this format.")
+    _show_neighbours(neighbours(collection, asked, k, hardware.device), len(asked or collection))
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _print_table(table: Table, total: int) -> None:
+    if total:
+        out.print(table)
+    if total > _SHOWN_ON_A_TERMINAL:
+        log.info(f"These are the first {_SHOWN_ON_A_TERMINAL} of {total:,}. A pipe or a file gets them all, as JSON Lines.")
+
+
+def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
+    if not sys.stdout.isatty():
+        for result in results:
+            print_json(result)
+        return
+    table = _table("Query", "Cosine", "Neighbour")
+    for result in islice(results, _SHOWN_ON_A_TERMINAL):
+        for index, found in enumerate(result["neighbors"]):
+            table.add_row("" if index else printable(result["path"]), f"{found['cosine']:.3f}", printable(found["path"]))
+    _print_table(table, total)
+
+
+def _show_groups(groups: list[list[str]], images: int) -> None:
+    if sys.stdout.isatty():
+        table = _table("Group", "Image")
+        for number, paths in enumerate(groups[:_SHOWN_ON_A_TERMINAL], 1):
+            table.add_row(str(number), "\n".join(map(printable, paths)))
+        _print_table(table, len(groups))
+    else:
+        for paths in groups:
+            print_json({"paths": paths})
+    spare = sum(map(len, groups)) - len(groups)
+    log.info(f"{counted(len(groups), 'group')} of near-duplicates. Keeping one of each would drop {spare:,} of {images:,} images.")

@@ -1,0 +1,102 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dinocli.cli import options
+from dinocli.cli.shared import Running
+from dinocli.errors import UserError, log
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from dinocli.data.image_set import ImageSet
+    from dinocli.evaluation.embedding import Embedder
+
+Images = Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables.")]
+Output = Annotated[Path, typer.Option("--out", "-o", metavar="PATH", help="The picture to write: .png, .jpg or .webp.")]
+Limit = Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw at most this many images, picked evenly.")]
+LongerSide = Annotated[int | None, typer.Option(min=1, max=2048, metavar="N", help="The longer side that the model sees.", show_default="twice the model's own")]
+
+
+def _find(names: list[str], output: Path) -> "ImageSet":
+    from dinocli.data.sources import find_images
+    from dinocli.pictures.sheet import check_picture_path
+
+    check_picture_path(output)
+    images = find_images(names)
+    same_name = (path for path in images.paths() if os.path.basename(path) == output.name)
+    if output.exists() and any(os.path.realpath(path) == str(output.resolve()) for path in same_name):
+        raise UserError(f"{output} is one of the images, and would be overwritten. Choose another path.")
+    return images
+
+
+def _some(images: "ImageSet", limit: int) -> "ImageSet":
+    import numpy as np
+
+    if len(images) > limit:
+        log.info(f"Drawing {limit} of the {len(images):,} images. --limit changes that.")
+    return images.take(np.unique(np.linspace(0, len(images) - 1, limit).round().astype(np.int64)))
+
+
+def _embedders(models: list[str] | None, running: Running) -> list["Embedder"]:
+    from dinocli.evaluation.embedding import Embedder, Features
+    from dinocli.weights.loading import load_model
+
+    loaded = list(map(load_model, models)) if models else [load_model()]
+    return [Embedder(model, Features(), running.hardware(), running.reading()) for model in loaded]
+
+
+def _save(sheet: "Image.Image", output: Path) -> None:
+    from dinocli.pictures.sheet import save_picture
+
+    save_picture(sheet, output)
+    log.info(f"Wrote {output}.")
+
+
+def pca(
+    images: Images,
+    output: Output,
+    models: options.Models = None,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Black out the background, and spend the colours on the objects.")] = False,
+    size: LongerSide = None,
+    limit: Limit = 12,
+    *,
+    running: Running,
+) -> None:
+    """Patch features as colour. Like parts get like colours across the images."""
+    from dinocli.pictures.model_sheets import pca_sheet
+
+    _save(pca_sheet(_some(_find(images, output), limit), _embedders(models, running), size, foreground), output)
+
+
+def attention(images: Images, output: Output, models: options.Models = None, size: LongerSide = None, limit: Limit = 6, *, running: Running) -> None:
+    """Where the last block's CLS token looks, head by head."""
+    from dinocli.pictures.model_sheets import attention_sheet
+
+    _save(attention_sheet(_some(_find(images, output), limit), _embedders(models, running), size), output)
+
+
+def crops(
+    images: Images,
+    output: Output,
+    recipe: Annotated[str, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a name from `dino recipes`.")] = "adapt",
+    overrides: options.Overrides = None,
+    limit: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw this many images.")] = 6,
+    *,
+    running: Running,
+) -> None:
+    """What a recipe's student sees: crops, colours and masks."""
+    from dinocli.data.bad_files import BadFiles
+    from dinocli.pictures.crop_sheet import crop_sheet
+    from dinocli.recipe.loading import load_recipe
+    from dinocli.training.plan import draft_plan
+    from dinocli.weights.loading import load_model
+
+    requested = load_recipe(recipe, overrides or (), running.recipe_keys() | {"train.batch_size": 1})
+    found = _find(images, output)
+    init = load_model(requested.model.init) if requested.model.init else None
+    plan = draft_plan(requested, init, running.hardware(), replace(running.reading(), workers=0), found, None)
+    _save(crop_sheet(plan, limit, BadFiles(len(found), plan.reading)), output)

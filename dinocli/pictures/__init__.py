@@ -1,0 +1,1 @@
+"""PCA and attention maps, crop sheets and the HTML report."""

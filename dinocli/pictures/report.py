@@ -1,0 +1,141 @@
+"""report.html: one file, with no script and no request, built from what a run's folder holds."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from dinocli import __version__, units
+from dinocli.errors import UserError, counted
+from dinocli.files import read_text, write_text
+from dinocli.pictures.charts import chart
+from dinocli.training.listeners import Row, read_metrics
+from dinocli.training.run_folder import RunFolder
+from dinocli.training.summary import verdict_sentences
+
+SKIPPED_SHOWN = 200
+_CHARTS = {
+    "k-NN top-1": {"": "knn_top1"},
+    "Loss": {"": "loss"},
+    "DINO loss": {"": "dino"},
+    "iBOT loss": {"": "ibot"},
+    "KoLeo loss": {"": "koleo"},
+    "Teacher's entropy": {"per image": "teacher_entropy", "of the mean": "mean_entropy", "ln K": "ln_k"},
+    "Prototypes in use in a batch": {"": "prototypes_used"},
+    "Effective rank of the features": {"": "effective_rank"},
+    "Gradient norm": {"": "gradient_norm"},
+    "Learning rate": {"": "lr"},
+    "Weight decay": {"": "weight_decay"},
+    "Teacher momentum": {"": "momentum"},
+    "Teacher temperature": {"": "teacher_temperature"},
+    "Images a second": {"": "images_per_second"},
+    "Share of time waiting for data": {"": "data_wait"},
+}
+
+
+def _text(value: object) -> str:
+    return escape(re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value)))
+
+
+def read_gallery(folder: RunFolder) -> dict[str, Any]:
+    """The pictures and the verdict of the latest evaluation, as `ReportWriter` left them."""
+    try:
+        return dict(json.loads(folder.gallery.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
+    if summary is None or not step:
+        return '<div class="verdict"><p><b>No verdict yet: nothing has been evaluated since step 0.</b></p></div>'
+    verdict, *remarks = verdict_sentences(summary)
+    tone = summary.get("verdict", {}).get("last", {}).get("result", "").replace(" ", "-")
+    when = "" if finished else f"So far, at step {step:,}. "
+    return f'<div class="verdict {_text(tone)}"><p><b>{when}{_text(verdict)}</b></p><p>{_text(" ".join(remarks))}</p></div>'
+
+
+def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
+    steps = recipe["train.steps"]
+    unused = [term for term in ("dino", "ibot", "koleo") if not recipe[f"loss.{term}"]]
+
+    def points(key: str) -> list[tuple[float, float]]:
+        if key == "ln_k":
+            return [(step, math.log(recipe["head.prototypes"])) for step in (0, steps)]
+        return [(row["step"], row[key]) for row in rows if row.get(key) is not None and key not in unused]
+
+    figures = (chart(title, {name: points(key) for name, key in keys.items()}, steps) for title, keys in _CHARTS.items())
+    return f'<h2>Curves</h2><p class="soft">By step.</p><div class="charts">{"".join(figures)}</div>'
+
+
+def _image(picture: dict[str, Any], style: str = "") -> str:
+    name = _text(picture["path"])
+    return f'<img src="{_text(picture["uri"])}" alt="{name}" title="{name}"{style}>'
+
+
+def _strip(cells: Sequence[str]) -> str:
+    return f'<div class="strip" style="--cells:{len(cells)}">{"".join(cells)}</div>'
+
+
+def _features(gallery: dict[str, Any]) -> str:
+    moments = [gallery[name] for name in ("start", "now") if name in gallery]
+    if not moments:
+        return ""
+    originals, names = moments[0]["images"], [f"<span>step {moment['step']:,}</span>" for moment in moments]
+    maps = _strip(["<span>image</span>", *map(_image, originals)])
+    for name, moment in zip(names, moments, strict=True):
+        maps += _strip([name, *(_image(each, f' class="map" style="aspect-ratio:{float(each["aspect"])}"') for each in moment["maps"])])
+    neighbours = "".join(
+        "<div>"
+        + "".join(_strip([name, _image(original), "<span>→</span>", *map(_image, moment["neighbours"][index])]) for name, moment in zip(names, moments, strict=True))
+        + "</div>"
+        for index, original in enumerate(originals)
+    )
+    return (
+        '<h2>Patch features</h2><p class="soft">The first three principal components as colour. '
+        f"Each row has its own PCA, so compare shapes between rows, and colours within one.</p>{maps}"
+        '<h2>Nearest neighbours</h2><p class="soft">Among a fixed sample of the training images, nearest first.</p>'
+        f'<div class="pairs">{neighbours}</div>'
+    )
+
+
+def _skipped(gallery: dict[str, Any]) -> str:
+    count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
+    items = "".join(f"<li><code>{_text(path)}</code>: {_text(reason)}</li>" for path, reason in reasons.items())
+    more = f"<li>and {count - len(reasons):,} more</li>" if count > len(reasons) else ""
+    return f"<h2>Skipped files</h2><p>{counted(count, 'training image')} could not be read.</p><ul>{items}{more}</ul>"
+
+
+def write_report(folder: RunFolder, target: Path | None = None) -> Path:
+    record = folder.record() if folder.path.is_dir() else None
+    if record is None:
+        raise UserError(f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo.")
+    rows, gallery, recipe, summary = read_metrics(folder.metrics), read_gallery(folder), record["resolved"], record["summary"]
+    steps, reached = recipe["train.steps"], max((row["step"] for row in rows), default=0)
+    state = f"Finished {counted(steps, 'step')} in {units.duration(summary['seconds'])}" if summary else f"Not finished: step {reached:,} of {steps:,}"
+    crops = (
+        '<h2>What the student sees</h2><p class="soft">Masked patches are grey.</p>'
+        f'<img class="sheet" alt="Images and their crops" src="{_text(gallery["crops"])}">'
+        if "crops" in gallery
+        else ""
+    )
+    name = _text(folder.path.resolve().name)
+    page = f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,"><title>{name}: dino report</title>
+<style>{read_text(Path(__file__).with_name("report.css"))}</style>
+<h1>{name}</h1>
+<p class="soft">{state}. Started from {_text(recipe["model.init"] or "scratch")}. dino {__version__}.</p>
+{_verdict(summary or gallery.get("summary"), bool(summary), steps if summary else gallery.get("step", 0))}
+{_charts(rows, recipe)}
+{_features(gallery)}
+{crops}
+{_skipped(gallery)}
+<h2>Recipe</h2><details><summary>Every value, resolved</summary><pre>{_text(read_text(folder.recipe))}</pre></details>
+</html>
+"""
+    write_text(target or folder.report, page)
+    return target or folder.report

@@ -1,0 +1,81 @@
+"""Laying pictures out in rows, under column headings."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from dinocli.errors import UserError
+from dinocli.files import whole_file
+
+CELL, _GAP, _HEADING = 256, 6, 24
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def as_picture(pixels: Tensor, shown_bands: Sequence[int]) -> Image.Image:
+    """uint8 [height, width, bands], of which three are shown as red, green and blue."""
+    return Image.fromarray(pixels[..., list(shown_bands)].contiguous().numpy())
+
+
+def from_unit_range(values: Tensor) -> Tensor:
+    return (values.clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def default_bands(channels: int) -> list[int]:
+    return (list(range(channels)) * 3)[:3]
+
+
+def scaled(picture: Image.Image, longest: int, shape_of: Image.Image | None = None) -> Image.Image:
+    """A map, which takes its picture's shape, stays in blocks: each is one patch."""
+    source = shape_of or picture
+    width, height = (max(1, round(side * longest / max(source.size))) for side in source.size)
+    return picture.resize((width, height), Image.Resampling.NEAREST if shape_of else Image.Resampling.BICUBIC)
+
+
+def caption(text: str, width: int) -> Image.Image:
+    """Text that is too long loses its start, since paths differ at their ends."""
+    strip = Image.new("RGB", (width, _HEADING), "white")
+    draw, font = ImageDraw.Draw(strip), ImageFont.load_default(14)
+    text = " ".join(text.encode("ascii", "replace").decode().split())[-200:]
+    while len(text) > 4 and draw.textlength(text, font) > width:
+        text = "..." + text[4:]
+    draw.text((width / 2, _HEADING / 2), text, "black", font, anchor="mm")
+    return strip
+
+
+def lay_out(rows: Sequence[Sequence[Image.Image]], headings: Sequence[str], across: int = 1) -> Image.Image:
+    """`across` rows stand side by side on each line."""
+    across = min(across, len(rows))
+    widths = [max(cell.width for cell in column) for column in zip(*rows, strict=True)] * across
+    lines = [[cell for row in rows[first : first + across] for cell in row] for first in range(0, len(rows), across)]
+    heights = [max(cell.height for cell in line) for line in lines]
+    lefts = [_GAP + sum(widths[:column]) + _GAP * column for column in range(len(widths) + 1)]
+    sheet = Image.new("RGB", (lefts[-1], _HEADING + sum(heights) + _GAP * len(heights)), "white")
+    for left, width, heading in zip(lefts, widths, list(headings) * across, strict=False):
+        sheet.paste(caption(heading, width), (left, 0))
+    top = _HEADING
+    for line, height in zip(lines, heights, strict=True):
+        for left, width, cell in zip(lefts, widths, line, strict=False):
+            sheet.paste(cell, (left + (width - cell.width) // 2, top + (height - cell.height) // 2))
+        top += height + _GAP
+    return sheet
+
+
+def check_picture_path(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise UserError(f"{path} is not a picture's name. End it with one of {', '.join(_FORMATS)}.")
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with whole_file(path) as staged:
+        picture.save(staged, _FORMATS[path.suffix.lower()], quality=92)
+
+
+def data_uri(picture: Image.Image, form: str = "JPEG") -> str:
+    content = io.BytesIO()
+    picture.save(content, form, quality=85)
+    return f"data:image/{form.lower()};base64,{base64.b64encode(content.getvalue()).decode()}"
