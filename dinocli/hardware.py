@@ -1,6 +1,7 @@
 """Choosing the device and precision, and moving data there without stalling it."""
 
 import ctypes
+import os
 import platform
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import psutil
 import torch
 
 from dinocli.errors import UserError
+from dinocli.launching import ranks_on_this_machine, wanted_ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -49,7 +51,7 @@ class Hardware:
         return psutil.Process().memory_info().rss
 
     def automatic_workers(self) -> int:
-        cores = usable_cores()
+        cores = usable_cores() // ranks_on_this_machine()
         # On a CPU the model is the bottleneck, and a worker would stall one of its threads.
         return cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
 
@@ -67,6 +69,8 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         raise UserError(f"There is no precision {precision}. Use auto, fp32, bf16 or fp16.")
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
+    if ranks_on_this_machine() > 1:
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // ranks_on_this_machine())))
     return Hardware(chosen, precision)
 
 
@@ -80,6 +84,12 @@ def _choose_device(name: str) -> torch.device:
     if not name.startswith("cuda"):
         return torch.device(name)
     index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if wanted_ranks() > 1:
+        index += int(os.environ.get("LOCAL_RANK", "0"))
+        if index >= found:
+            raise UserError(
+                f"Each rank needs a CUDA device of its own, and there are {found}. Start fewer ranks."
+            )
     if index >= found:
         raise UserError(f"--device {name}: torch finds {found} CUDA devices here. Use --device auto.")
     return torch.device("cuda", index)

@@ -1,16 +1,12 @@
 #!/bin/sh
-# Embed labelled images once, score them, and export the model.
+# Score a model on labelled images, look at one embedding, and export the model.
 # Usage: sh examples/pipeline.sh LABELLED_FOLDER [MODEL]
 set -eu
 images=$1
 model=${2:-facebook/dinov2-small}
 
 # Scoring a stream: no file is written.
-dino embed "$images" --model "$model" | dino knn-eval
-
-# Embedding is the slow part, so keep the result for several scores.
-dino embed "$images" --model "$model" -o features.npz
-dino knn-eval features.npz -k 1 -k 10 --json
+dino embed "$images" --model "$model" | dino knn-eval -k 1 -k 10
 
 # Any program that prints paths can choose the images.
 find "$images" -type f | sort | dino embed - --model "$model" | head -n 1 | cut -c 1-160

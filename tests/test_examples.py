@@ -16,7 +16,7 @@ def test_the_shell_pipeline(split_images, weights):
         env=environment,
     )
     assert result.returncode == 0 and "Error" not in result.stderr, result.stderr
-    for part in ("15 queries, 30 references", '"k": 10', '{"path":', "AutoModel.from_pretrained('exported')"):
+    for part in ("15 queries, 30 references", '{"path":', "AutoModel.from_pretrained('exported')"):
         assert part in result.stdout
 
 

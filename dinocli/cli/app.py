@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from functools import wraps
 from types import FrameType
@@ -11,10 +12,23 @@ from typing import Annotated, Any
 import typer
 
 from dinocli import __version__
-from dinocli.cli import embed, export, info, knn_eval, linear_eval, neighbors, options, recipes, report, train, visualize
+from dinocli.cli import (
+    embed,
+    export,
+    info,
+    knn_eval,
+    linear_eval,
+    neighbors,
+    options,
+    recipes,
+    report,
+    train,
+    visualize,
+)
 from dinocli.cli.console import mode, say, show_notices
 from dinocli.cli.shared import with_shared_options
 from dinocli.errors import DinoError, Stopped
+from dinocli.launching import own_rank
 
 app = typer.Typer(
     help="Pretrain DINOv2 on your own images, find out whether it helped, and use its features.",
@@ -53,10 +67,16 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             # The reader has all it wants. Without this, Python fails again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except typer.Exit:
+            raise
         except KeyboardInterrupt as stop:
-            say(str(stop) or "Stopped.")
+            if not own_rank():
+                say(str(stop) or "Stopped.")
             raise typer.Exit(getattr(stop, "exit_status", 130)) from None
         except Exception as error:
+            if own_rank():
+                # If the first rank has the same error, it says so and we are stopped meanwhile.
+                time.sleep(3)
             if mode.debug:
                 import traceback
 
@@ -64,7 +84,7 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
             known = isinstance(error, DinoError | OSError)
             say(
                 str(error) if known else f"{type(error).__name__}: {error} (--debug shows where)",
-                "Error: ",
+                f"Error on rank {own_rank()}: " if own_rank() else "Error: ",
                 "bold red",
             )
             raise typer.Exit(getattr(error, "exit_status", 1)) from None

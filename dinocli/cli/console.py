@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dinocli.errors import log
+from dinocli.launching import own_rank
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
 VERDICT_COLOURS = {"better": "green", "worse": "red", "no clear change": "yellow"}
@@ -63,7 +64,9 @@ class _Notices(logging.Handler):
 
 def show_notices() -> None:
     log.handlers = [_Notices()]
-    log.setLevel(logging.INFO)
+    # The first rank speaks for all.
+    log.setLevel(logging.ERROR if own_rank() else logging.INFO)
+    mode.quiet |= own_rank() > 0
     log.propagate = False
 
 

@@ -1,4 +1,5 @@
 import sys
+from collections import deque
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import progress_bar
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import Running, hand_over_to_ranks
 from dinocli.errors import UserError, counted, log
 
 
@@ -34,17 +35,20 @@ def embed(
     fit: Annotated[options.Fits, typer.Option(metavar="KIND", help=options.FIT_HELP)] = options.Fits.crop,
     l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
     batch_size: options.BatchSize = None,
+    ranks: options.Ranks = None,
     *,
     running: Running,
 ) -> None:
     """Turn images into feature vectors."""
+    hand_over_to_ranks(ranks)
+
     from dinocli.data.sources import find_images
     from dinocli.evaluation.embedded import provenance
     from dinocli.evaluation.embedding import Embedder, Features, parse_size
     from dinocli.evaluation.files import format_of, holds_embeddings, write_embeddings
     from dinocli.evaluation.files.content import Content
     from dinocli.evaluation.files.text import stream_jsonl
-    from dinocli.hardware import choose_hardware
+    from dinocli.ranks import is_first, joined
     from dinocli.weights.loading import load_model
 
     if output is None and sys.stdout.isatty():
@@ -62,10 +66,14 @@ def embed(
     embedder = Embedder(load_model(model), features, hardware, running.reading(), batch_size)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
+        joined(hardware.device),
         progress_bar("Embedding", len(found), live=output is not None) as advance,
         closing(embedder.stream(found, advance)) as batches,
     ):
         content = Content(found, embedder.shape, provenance(embedder), batches)
+        if not is_first():
+            deque(batches, maxlen=0)  # the others only help
+            return
         if output is None:
             stream_jsonl(sys.stdout, content)
             return

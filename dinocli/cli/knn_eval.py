@@ -41,7 +41,6 @@ def knn_eval(
     from dinocli.evaluation.protocol import Protocol
     from dinocli.evaluation.scores import Scores
     from dinocli.evaluation.sets import Sets
-    from dinocli.hardware import choose_hardware
 
     check_temperature(temperature)
     hardware = running.hardware()

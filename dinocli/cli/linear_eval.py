@@ -9,8 +9,17 @@ from dinocli.cli.shared import Running
 
 
 def linear_eval(
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="Labelled images, or a file from dino embed.")],
-    query: Annotated[str | None, typer.Argument(metavar="[QUERY]", help="The set to score. Without it, the first set is scored by its splits, or by cross-validation.")] = None,
+    reference: Annotated[
+        str, typer.Argument(metavar="REFERENCE", help="Labelled images, or a file from dino embed.")
+    ],
+    query: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[QUERY]",
+            help="The set to score. Without it, the first set is scored by its splits, or by "
+            "cross-validation.",
+        ),
+    ] = None,
     models: options.Models = None,
     size: options.Size = None,
     pool: options.ScoredPool = None,
@@ -28,13 +37,22 @@ def linear_eval(
     from dinocli.evaluation.scores import Scores
     from dinocli.evaluation.sets import Sets
 
-    embedding = Embedding(running.hardware(), running.reading(), parse_size(size), pool and pool.value, fit and fit.value, batch_size)
+    embedding = Embedding(
+        running.hardware(),
+        running.reading(),
+        parse_size(size),
+        pool and pool.value,
+        fit and fit.value,
+        batch_size,
+    )
 
     def probe(protocol: Protocol) -> list[tuple[dict[str, Any], Scores]]:
         ranking, c = linear_ranking(protocol, embedding.hardware.device)
         return [({"C": c}, Scores.of(protocol, ranking))]
 
-    result = compare(Sets([reference, query] if query else [reference]), models or [], embedding, probe, progress_bar)
+    result = compare(
+        Sets([reference, query] if query else [reference]), models or [], embedding, probe, progress_bar
+    )
     if result["protocol"] == LEAVE_ONE_OUT:
         result["protocol"] = f"{FOLDS}-fold cross-validation"
     if as_json:

@@ -20,10 +20,21 @@ _SHOWN_ON_A_TERMINAL = 50
 
 def neighbors(
     embeddings: Annotated[Path, typer.Argument(metavar="EMBEDDINGS", help="A file from dino embed.")],
-    queries: Annotated[list[str] | None, typer.Argument(metavar="[QUERY]...", help="Images, or another such file. Without it, each of the file's own rows.")] = None,
-    model: Annotated[str | None, typer.Option("--model", "-m", metavar="MODEL", help=options.MODEL_HELP, show_default="the file's")] = None,
+    queries: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[QUERY]...",
+            help="Images, or another such file. Without it, each of the file's own rows.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="MODEL", help=options.MODEL_HELP, show_default="the file's"),
+    ] = None,
     k: Annotated[int, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.")] = 5,
-    duplicates: Annotated[float | None, typer.Option(metavar="COSINE", help="List groups of near-duplicates instead. Try 0.95.")] = None,
+    duplicates: Annotated[
+        float | None, typer.Option(metavar="COSINE", help="List groups of near-duplicates instead. Try 0.95.")
+    ] = None,
     size: options.Size = None,
     pool: options.ScoredPool = None,
     fit: options.ScoredFit = None,
@@ -53,13 +64,19 @@ def neighbors(
         check_alike(collection.made_with, asked.made_with, str(embeddings), queries[0])
     elif queries:
         if not collection.made_with and model is None:
-            raise UserError(f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet.")
-        embedding = Embedding(hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value)
+            raise UserError(
+                f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet."
+            )
+        embedding = Embedding(
+            hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value
+        )
         images, embedder = find_images(queries), embedding.embedder(model, collection)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)
     if asked and not (collection.made_with and asked.made_with):
-        log.warning("That the queries and the file share a model and its options cannot be checked in this format.")
+        log.warning(
+            "That the queries and the file share a model and its options cannot be checked in this format."
+        )
     _show_neighbours(neighbours(collection, asked, k, hardware.device), len(asked or collection))
 
 
@@ -74,7 +91,10 @@ def _print_table(table: Table, total: int) -> None:
     if total:
         out.print(table)
     if total > _SHOWN_ON_A_TERMINAL:
-        log.info(f"These are the first {_SHOWN_ON_A_TERMINAL} of {total:,}. A pipe or a file gets them all, as JSON Lines.")
+        log.info(
+            f"These are the first {_SHOWN_ON_A_TERMINAL} of {total:,}. A pipe or a file gets them all, "
+            "as JSON Lines."
+        )
 
 
 def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
@@ -85,7 +105,9 @@ def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
     table = _table("Query", "Cosine", "Neighbour")
     for result in islice(results, _SHOWN_ON_A_TERMINAL):
         for index, found in enumerate(result["neighbors"]):
-            table.add_row("" if index else printable(result["path"]), f"{found['cosine']:.3f}", printable(found["path"]))
+            table.add_row(
+                "" if index else printable(result["path"]), f"{found['cosine']:.3f}", printable(found["path"])
+            )
     _print_table(table, total)
 
 
@@ -99,4 +121,7 @@ def _show_groups(groups: list[list[str]], images: int) -> None:
         for paths in groups:
             print_json({"paths": paths})
     spare = sum(map(len, groups)) - len(groups)
-    log.info(f"{counted(len(groups), 'group')} of near-duplicates. Keeping one of each would drop {spare:,} of {images:,} images.")
+    log.info(
+        f"{counted(len(groups), 'group')} of near-duplicates. Keeping one of each would drop {spare:,} "
+        f"of {images:,} images."
+    )

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import math
 import os
 from enum import StrEnum
 from typing import Annotated
@@ -8,8 +7,6 @@ from typing import Annotated
 import typer
 
 from dinocli.cli.console import mode
-from dinocli.data.reading import Reading
-from dinocli.errors import UserError
 
 _HARDWARE, _IMAGES, _OUTPUT = "Hardware", "Reading images", "Messages"
 
@@ -149,4 +146,17 @@ ScoredPool = Annotated[
 ]
 ScoredFit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="crop")]
 
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=256,
+        metavar="N",
+        help="Processes to start on this machine, one for each device.",
+        show_default="1",
+        rich_help_panel=_HARDWARE,
+    ),
+]

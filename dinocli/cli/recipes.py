@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from dinocli.cli import options
 from dinocli.cli.console import out
 
 

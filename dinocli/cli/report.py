@@ -9,7 +9,12 @@ from dinocli.errors import UserError
 
 def report(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder: finished, running or killed.")],
-    output: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="Where to write it.", show_default="RUN/report.html")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="Where to write it.", show_default="RUN/report.html"
+        ),
+    ] = None,
 ) -> None:
     """Write a run's verdict, curves and pictures as one HTML file."""
     from dinocli.pictures.report import write_report

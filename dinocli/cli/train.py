@@ -1,12 +1,12 @@
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import out, print_json
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import Running, hand_over_to_ranks
 
 
 def train(
@@ -26,6 +26,8 @@ def train(
     overrides: options.Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, rather than resume.")] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")] = False,
+    ranks: options.Ranks = None,
     as_json: options.Json = False,
     *,
     running: Running,
@@ -34,24 +36,35 @@ def train(
     began = time.monotonic()
     from dinocli.recipe.loading import load_recipe
 
-    given = {key: value for key, value in {"data.train": data, "data.eval": eval_data}.items() if value is not None}
+    given = {
+        key: value for key, value in {"data.train": data, "data.eval": eval_data}.items() if value is not None
+    }
     requested = load_recipe(recipe, overrides or (), given | running.recipe_keys())
+    hand_over_to_ranks(ranks)
 
     from dinocli.cli.train_display import watching
     from dinocli.cli.train_summary import plan_table, show_summary
     from dinocli.pictures.report_writer import ReportWriter
+    from dinocli.ranks import is_first, joined
     from dinocli.training.run import Run, default_folder
+    from dinocli.training.tensorboard import TensorBoard
 
-    run = Run(requested, folder or default_folder(recipe), running.device, running.reading(), overwrite, began)
-    if dry_run:
-        plan = run.preview()
-        if as_json:
-            print_json({"run": str(run.path), **plan.describe()})
-        else:
-            out.print(plan_table(plan, run.path))
-        return
-    with watching(run.path) as display:
-        summary = run.train([display, ReportWriter(run.folder)])
+    run = Run(
+        requested, folder or default_folder(recipe), running.device, running.reading(), overwrite, began
+    )
+    listeners = [ReportWriter(run.folder), *([TensorBoard(run.path)] if tensorboard else [])]
+    with joined(running.hardware().device):
+        if dry_run:
+            plan = run.preview()
+            if is_first() and as_json:
+                print_json({"run": str(run.path), **plan.describe()})
+            elif is_first():
+                out.print(plan_table(plan, run.path))
+            return
+        with watching(run.path) as display:
+            summary = run.train([display, *listeners])
+        if not is_first():
+            return
     if as_json:
         print_json(summary)
     show_summary(summary, run, was_finished=not display.has_started, to_stdout=not as_json)

@@ -20,6 +20,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
     crops, counts = recipe.crops, facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
     local = f" and {crops.local.count} × {crops.local.size} px" if crops.local.count else ""
+    several = f"{facts['ranks']} ranks ({recipe.train.parallel}), each like " if facts["ranks"] > 1 else ""
     rows: dict[str, object] = {
         "Run": folder,
         "Images": f"{facts['images']:,}{scored}",
@@ -29,7 +30,8 @@ def plan_table(plan: Plan, folder: Path) -> Table:
         "Parameters": f"{units.millions(counts['backbone'])} in the backbone, "
         f"{units.millions(counts['heads'])} in the head",
         "Crops": f"2 × {crops.global_.size} px{local}",
-        "Hardware": f"{plan.hardware.name}, {plan.hardware.precision}, {counted(facts['workers'], 'worker')}",
+        "Hardware": f"{several}{plan.hardware.name}, {plan.hardware.precision}, "
+        f"{counted(facts['workers'], 'worker')}",
         "Derived": "  ".join(
             f"{key}={shown(value).replace(' ', '')}" for key, value in facts["derived"].items()
         ),

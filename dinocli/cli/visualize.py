@@ -16,9 +16,22 @@ if TYPE_CHECKING:
     from dinocli.evaluation.embedding import Embedder
 
 Images = Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables.")]
-Output = Annotated[Path, typer.Option("--out", "-o", metavar="PATH", help="The picture to write: .png, .jpg or .webp.")]
-Limit = Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw at most this many images, picked evenly.")]
-LongerSide = Annotated[int | None, typer.Option(min=1, max=2048, metavar="N", help="The longer side that the model sees.", show_default="twice the model's own")]
+Output = Annotated[
+    Path, typer.Option("--out", "-o", metavar="PATH", help="The picture to write: .png, .jpg or .webp.")
+]
+Limit = Annotated[
+    int, typer.Option(min=1, max=64, metavar="N", help="Draw at most this many images, picked evenly.")
+]
+LongerSide = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=2048,
+        metavar="N",
+        help="The longer side that the model sees.",
+        show_default="twice the model's own",
+    ),
+]
 
 
 def _find(names: list[str], output: Path) -> "ImageSet":
@@ -60,7 +73,10 @@ def pca(
     images: Images,
     output: Output,
     models: options.Models = None,
-    foreground: Annotated[bool, typer.Option("--foreground", help="Black out the background, and spend the colours on the objects.")] = False,
+    foreground: Annotated[
+        bool,
+        typer.Option("--foreground", help="Black out the background, and spend the colours on the objects."),
+    ] = False,
     size: LongerSide = None,
     limit: Limit = 12,
     *,
@@ -69,10 +85,20 @@ def pca(
     """Patch features as colour. Like parts get like colours across the images."""
     from dinocli.pictures.model_sheets import pca_sheet
 
-    _save(pca_sheet(_some(_find(images, output), limit), _embedders(models, running), size, foreground), output)
+    _save(
+        pca_sheet(_some(_find(images, output), limit), _embedders(models, running), size, foreground), output
+    )
 
 
-def attention(images: Images, output: Output, models: options.Models = None, size: LongerSide = None, limit: Limit = 6, *, running: Running) -> None:
+def attention(
+    images: Images,
+    output: Output,
+    models: options.Models = None,
+    size: LongerSide = None,
+    limit: Limit = 6,
+    *,
+    running: Running,
+) -> None:
     """Where the last block's CLS token looks, head by head."""
     from dinocli.pictures.model_sheets import attention_sheet
 
@@ -82,7 +108,9 @@ def attention(images: Images, output: Output, models: options.Models = None, siz
 def crops(
     images: Images,
     output: Output,
-    recipe: Annotated[str, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a name from `dino recipes`.")] = "adapt",
+    recipe: Annotated[
+        str, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a name from `dino recipes`.")
+    ] = "adapt",
     overrides: options.Overrides = None,
     limit: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw this many images.")] = 6,
     *,

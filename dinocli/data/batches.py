@@ -39,6 +39,7 @@ class Batch:
     local_looks: Looks
     masks: npt.NDArray[np.bool_]  # [images, 2, patches]
     findings: list[Findings]
+    first: int = 0  # where this rank's share starts in the step's whole batch
 
     def __len__(self) -> int:
         return len(self.masks)
@@ -55,7 +56,10 @@ class _Task:
 class _Cropper:
     """A worker's share: decode, cut and resize into the shared buffers, and draw the masks."""
 
-    def __init__(self, images: ImageSet, recipe: Recipe, reading: Reading, shared: bool) -> None:
+    def __init__(
+        self, images: ImageSet, recipe: Recipe, reading: Reading, share: slice, shared: bool
+    ) -> None:
+        self.first = share.start
         self.images, self.recipe, self.reading = images, recipe, reading
         crops, slots = recipe.crops, 1 + _BATCHES_AHEAD * shared
         local_size: int = resolved(crops.local.size)
@@ -63,7 +67,7 @@ class _Cropper:
         self.grid = crops.global_.size // recipe.model.patch_size
         self.global_pixels, self.local_pixels = (
             SharedPixels(
-                slots, (recipe.train.batch_size, number, size, size, len(used_bands(recipe.data))), shared
+                slots, (share.stop - share.start, number, size, size, len(used_bands(recipe.data))), shared
             )
             for number, size in ((2, crops.global_.size), (crops.local.count, local_size))
         )
@@ -79,8 +83,8 @@ class _Cropper:
             for crop in np.flatnonzero(task.mask_sizes[index]):
                 masks[index, crop] = draw_mask(rng, self.grid, int(task.mask_sizes[index, crop]))
             image = self._decode_or_replace(row, rng, findings)
-            cut_crops(image, draws[:2], crops.global_.scale, crops.aspect, global_out[position])
-            cut_crops(image, draws[2:], crops.local.scale, crops.aspect, local_out[position])
+            cut_crops(image, draws[:2], crops.global_.scale, crops.aspect, global_out[position - self.first])
+            cut_crops(image, draws[2:], crops.local.scale, crops.aspect, local_out[position - self.first])
         return np.packbits(masks, axis=-1), findings
 
     def _decode_or_replace(self, row: int, rng: np.random.Generator, findings: Findings) -> Tensor:
@@ -95,30 +99,31 @@ class _Cropper:
 
 
 def training_batches(
-    images: ImageSet, recipe: Recipe, reading: Reading, first_step: int = 0
+    images: ImageSet, recipe: Recipe, reading: Reading, first_step: int = 0, share: slice | None = None
 ) -> Generator[Batch, None, None]:
-    """The batches of a resolved recipe from one step on, without end."""
+    """The batches of a resolved recipe from one step on, without end; or one share of each."""
     workers, size, seed, crops = (
         reading.workers or 0,
         recipe.train.batch_size,
         recipe.train.seed,
         recipe.crops,
     )
-    cropper = _Cropper(images, recipe, reading, shared=workers > 0)
-    share = -(-size // max(workers, 1))
-    firsts = range(0, size, share)
+    share = share or slice(0, size)
+    cropper = _Cropper(images, recipe, reading, share, shared=workers > 0)
+    each = -(-(share.stop - share.start) // max(workers, 1))
+    firsts = range(share.start, share.stop, each)
     order = ImageOrder(seed, len(images), size, images.blocks())
 
     bands = bands_without_colour(recipe.data)
 
     def tasks() -> Iterator[_Task]:
         for step in count(first_step):
-            rows = order.batch(step)
+            rows = order.batch(step)[: share.stop]
             sizes = draw_mask_sizes(
                 generator(seed, Stream.MASK_SIZES, step), recipe.masks, size, cropper.grid**2
             )
             sizes *= recipe.loss.ibot > 0
-            yield from (_Task(step, at, rows[at : at + share], sizes[at : at + share]) for at in firsts)
+            yield from (_Task(step, at, rows[at : at + each], sizes[at : at + each]) for at in firsts)
 
     with closing(map_in_order(cropper, tasks(), workers, _BATCHES_AHEAD * len(firsts))) as results:
         for step in count(first_step):
@@ -129,7 +134,7 @@ def training_batches(
                 step,
                 cropper.global_pixels.slot(step),
                 cropper.local_pixels.slot(step),
-                draw_looks(rng, crops, large.size, size, large.blur, large.solarize, bands),
+                draw_looks(rng, crops, large.size, size, large.blur, large.solarize, bands)[share],
                 draw_looks(
                     rng,
                     crops,
@@ -138,9 +143,10 @@ def training_batches(
                     [local.blur] * local.count,
                     [0] * local.count,
                     bands,
-                ),
+                )[share],
                 np.unpackbits(np.concatenate(masks), axis=-1, count=cropper.grid**2).astype(bool),
                 list(findings),
+                share.start,
             )
 
 

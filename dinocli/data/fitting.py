@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.data.bad_files import BadFiles
 from dinocli.data.crops import resize
 from dinocli.data.decoding import Findings, decode
@@ -19,7 +20,7 @@ from dinocli.recipe.keys import shown
 FITS = ("crop", "squash", "pad")
 CROP_SHARE = 224 / 256
 # A reduced JPEG keeps this many pixels for each one wanted, so that the final resize sets its look.
-_OVERSAMPLING = 2
+_OVERSAMPLING = 1.25
 _LONGEST_USEFUL = 16
 
 
@@ -89,11 +90,12 @@ class _Fitter:
     batch_size: int
     pixels: SharedPixels
 
-    def __call__(self, number: int) -> tuple[list[int], Findings]:
+    def __call__(self, task: tuple[int, int]) -> tuple[list[int], Findings]:
+        number, first = task
         out, findings = self.pixels.slot(number), Findings()
         side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / CROP_SHARE
         rows: list[int] = []
-        for row in range(number * self.batch_size, min((number + 1) * self.batch_size, len(self.images))):
+        for row in range(first, min(first + self.batch_size, len(self.images))):
             image = decode(self.images, row, self.reading, side, findings)
             if image is not None:
                 out[len(rows)] = self.frame(image)
@@ -104,15 +106,19 @@ class _Fitter:
 def fitted_batches(
     images: ImageSet, frame: Frame, reading: Reading, batch_size: int, bad_files: BadFiles
 ) -> Generator[tuple[Indices, Tensor], None, None]:
-    """The readable images in order: their rows, and uint8 pixels that last until the next batch."""
+    """This rank's batches: the rows that could be read, and uint8 pixels that last until the next batch.
+
+    The ranks take batches in turn, and each yields the same number, of which some may be empty.
+    """
     batch_size = min(batch_size, len(images))
-    batches = -(-len(images) // batch_size)
-    workers = min(reading.workers or 0, batches - 1)
+    rounds = -(-len(images) // (batch_size * ranks.count()))
+    workers = min(reading.workers or 0, rounds - 1)
     ahead = workers + 2 if workers else 0
     shape = (batch_size, frame.height, frame.width, len(frame.padding))
     fitter = _Fitter(images, frame, reading, batch_size, SharedPixels(ahead + 1, shape, workers > 0))
-    with closing(map_in_order(fitter, range(batches), workers, ahead)) as results:
+    tasks = ((number, (number * ranks.count() + ranks.index()) * batch_size) for number in range(rounds))
+    with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
         for number, (rows, findings) in enumerate(results):
-            bad_files.add(findings)
-            if rows:
-                yield np.array(rows), fitter.pixels.slot(number)[: len(rows)]
+            for each in ranks.gathered(findings):
+                bad_files.add(each)
+            yield np.array(rows, np.int64), fitter.pixels.slot(number)[: len(rows)]

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dinocli.data.reading import Reading, as_tuples
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError
 from dinocli.evaluation.embedded import Embedded, provenance
 from dinocli.evaluation.embedding import Embedder, Features
 from dinocli.evaluation.protocol import Protocol, report

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dinocli import ranks
 from dinocli.data.bad_files import BadFiles
 from dinocli.data.colour import to_unit_range
 from dinocli.data.fitting import FITS, Frame, fitted_batches
@@ -123,6 +125,12 @@ class Embedder:
             vectors = self._pooled(self.normalised(pixels))
             return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
 
+    def together(self, rows: Indices, pixels: Tensor) -> tuple[Indices, Vectors]:
+        """One round of every rank's batch, in order."""
+        vectors = self(pixels) if len(rows) else np.empty((0, *self.shape), np.float32)
+        all_rows, all_vectors = zip(*ranks.gathered((rows, vectors)), strict=True)
+        return np.concatenate(all_rows), np.concatenate(all_vectors)
+
     def _pooled(self, pixels: Tensor) -> Tensor:
         pool, backbone = self.features.pool, self.backbone
         if pool == "cls":
@@ -138,8 +146,9 @@ class Embedder:
         """The rows of the images that could be read, in order, with their embeddings."""
         bad_files, done = BadFiles(len(images), self.reading), 0
         with closing(fitted_batches(images, self.frame, self.reading, self.batch_size, bad_files)) as batches:
-            for rows, pixels in batches:
-                vectors = self(pixels)
+            for rows, vectors in starmap(self.together, batches):
+                if not len(rows):
+                    continue
                 if not np.isfinite(vectors).all():
                     raise DinoError(
                         f"{self.model.name} gave features that are not finite, from "

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from dinocli import ranks
 from dinocli.data.image_set import Indices
 from dinocli.errors import UserError, counted, log
+from dinocli.evaluation.embedded import Selection
 from dinocli.evaluation.protocol import LEAVE_ONE_OUT, Protocol
 from dinocli.evaluation.search import nearest
 
@@ -34,9 +36,13 @@ def knn_rankings(
     advance: Callable[[int], None] | None = None,
 ) -> dict[int, Indices]:
     """For each k, [queries, up to 5]: classes from the most voted down, and -1 for those with no vote."""
-    cosines, places = nearest(
-        protocol.references, protocol.queries, max(ks), device, protocol.barriers, advance
+    share = ranks.share_of(len(protocol.queries))
+    queries = Selection(protocol.queries.source, protocol.queries.rows[share])
+    barriers = [(of_queries[share], of_references) for of_queries, of_references in protocol.barriers]
+    found = ranks.gathered(
+        nearest(protocol.references, queries, max(ks), device, barriers, advance) if len(queries) else None
     )
+    cosines, places = map(torch.cat, zip(*filter(None, found), strict=True))
     voters = torch.from_numpy(protocol.reference_classes)[places]
     classes = len(protocol.classes)
     rankings: dict[int, list[Indices]] = {k: [] for k in ks}

@@ -33,14 +33,18 @@ class Probe:
     def fit(self, c: float) -> "Probe":
         """Starts from the last fit, so that a path of rising C is cheap."""
         count = len(self._labels)
-        search = torch.optim.LBFGS([self._weights], max_iter=300, history_size=20, tolerance_grad=1e-5, line_search_fn="strong_wolfe")
+        search = torch.optim.LBFGS(
+            [self._weights], max_iter=300, history_size=20, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+        )
 
         def objective() -> float:
             search.zero_grad()
             penalty = self._weights[:-1].square().sum() / (2 * c * count)
             penalty.backward()
             total = penalty.item()
-            for features, labels in zip(self._features.split(self._rows), self._labels.split(self._rows), strict=True):
+            for features, labels in zip(
+                self._features.split(self._rows), self._labels.split(self._rows), strict=True
+            ):
                 loss = F.cross_entropy(self._logits(features), labels, reduction="sum") / count
                 loss.backward()
                 total += loss.item()
@@ -59,7 +63,9 @@ class Probe:
 
 def assign_folds(labels: Indices, groups: Indices) -> Indices:
     """Each class is dealt evenly over the folds, and a group stays together."""
-    _, first, units = np.unique(np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_index=True, return_inverse=True)
+    _, first, units = np.unique(
+        np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_index=True, return_inverse=True
+    )
     order = np.lexsort((generator(0, Stream.SAMPLES).random(len(first)), labels[first]))
     return np.asarray((order.argsort() % FOLDS)[units])
 
@@ -69,7 +75,9 @@ def _fitted(features: Tensor, labels: Indices, groups: Indices) -> tuple[Probe, 
     targets = torch.from_numpy(labels).to(features.device)
     held = torch.from_numpy(assign_folds(labels, groups) == 0).to(features.device)
     if held.all():
-        raise UserError("The references are one image or one group, so none can be held out to choose the regularisation.")
+        raise UserError(
+            "The references are one image or one group, so none can be held out to choose the regularisation."
+        )
     trial = Probe(features[~held], targets[~held])
     right = {c: int((trial.fit(c).ranking(features[held])[:, 0] == targets[held]).sum()) for c in CANDIDATES}
     chosen = max(right, key=right.__getitem__)
@@ -89,16 +97,23 @@ def linear_ranking(protocol: Protocol, device: torch.device) -> tuple[Indices, f
         for of_queries, of_references in protocol.barriers:
             barred |= np.isin(of_references, of_queries[of_queries >= 0])
         if barred.all():
-            raise UserError("Every reference shares a file or a group with the queries, so none is left to learn from.")
+            raise UserError(
+                "Every reference shares a file or a group with the queries, so none is left to learn from."
+            )
         if barred.any():
-            log.warning(f"Left out {counted(int(barred.sum()), 'reference')} sharing a file or a group with the queries.")
+            log.warning(
+                f"Left out {counted(int(barred.sum()), 'reference')} sharing a file or a group with "
+                "the queries."
+            )
         rows = np.flatnonzero(~barred)
         probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])
         return probe.ranking(torch.from_numpy(protocol.queries.vectors()).to(device)).cpu().numpy(), chosen
 
     folds, ranking, choices = assign_folds(labels, groups), np.empty((len(references), 5), np.int64), []
     if folds.max() < 2:
-        raise UserError("Cross-validation needs three images or groups at least. Give more, or a separate QUERY set.")
+        raise UserError(
+            "Cross-validation needs three images or groups at least. Give more, or a separate QUERY set."
+        )
     for fold in np.unique(folds):
         rows, asked = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
         probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])

@@ -22,17 +22,28 @@ def _everything(embedded: Embedded) -> Selection:
     return Selection(embedded, np.arange(len(embedded)))
 
 
-def neighbours(collection: Embedded, queries: Embedded | None, k: int, device: torch.device) -> Iterator[dict[str, Any]]:
+def neighbours(
+    collection: Embedded, queries: Embedded | None, k: int, device: torch.device
+) -> Iterator[dict[str, Any]]:
     """One object for each query, as soon as its chunk is done. With no queries, each row's nearest others."""
     references, asked = _everything(collection), _everything(queries or collection)
     if asked.source.vectors.shape[1] != collection.vectors.shape[1]:
-        raise UserError(f"The file's vectors are {collection.vectors.shape[1]} wide, and the queries' {asked.source.vectors.shape[1]}. Use one model for both.")
+        raise UserError(
+            f"The file's vectors are {collection.vectors.shape[1]} wide, and the queries' "
+            f"{asked.source.vectors.shape[1]}. Use one model for both."
+        )
     for first in range(0, len(asked), search.QUERY_CHUNK):
         chunk = Selection(asked.source, asked.rows[first : first + search.QUERY_CHUNK])
-        cosines, places = search.nearest(references, chunk, k, device, [] if queries else [(chunk.rows, references.rows)])
+        cosines, places = search.nearest(
+            references, chunk, k, device, [] if queries else [(chunk.rows, references.rows)]
+        )
         for path, near, rows in zip(chunk.paths(), cosines.tolist(), places.tolist(), strict=True):
             found = [
-                {"path": str(collection.paths[row]), "label": collection.labels[row], "cosine": round(min(cosine, 1), 6)}
+                {
+                    "path": str(collection.paths[row]),
+                    "label": collection.labels[row],
+                    "cosine": round(min(cosine, 1), 6),
+                }
                 for row, cosine in zip(rows, near, strict=True)
                 if cosine > -2
             ]
@@ -48,7 +59,9 @@ def _join(roots: Indices, one: Indices, other: Indices) -> None:
             roots[:] = higher
 
 
-def duplicate_groups(collection: Embedded, cosine: float, device: torch.device, advance: Advance) -> list[list[str]]:
+def duplicate_groups(
+    collection: Embedded, cosine: float, device: torch.device, advance: Advance
+) -> list[list[str]]:
     """Rows that a chain of pairs at `cosine` or above connects. The largest group comes first."""
     rows, roots = _everything(collection), np.arange(len(collection))
     for first in range(0, len(rows), search.QUERY_CHUNK):

@@ -1,7 +1,6 @@
 """Which rows are references, which are queries, and which pairs may not meet."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dinocli.errors import UserError
+from dinocli.errors import UserError, counted
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Architecture:
         return self.prefix + (size // self.patch_size) ** 2
 
     def describe(self) -> str:
-        extras = [f"{self.registers} registers"] * bool(self.registers) + ["SwiGLU"] * (self.ffn == "swiglu")
+        extras = [counted(self.registers, "register")] * bool(self.registers) + ["SwiGLU"] * (
+            self.ffn == "swiglu"
+        )
         parts = [
             f"width {self.width}",
             f"depth {self.depth}",

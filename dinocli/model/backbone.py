@@ -152,10 +152,12 @@ class Backbone(nn.Module):
         out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device), body=body)
         return out
 
-
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""
-        x, last = OneByOne(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth), self.blocks[-1]
+        x, last = (
+            OneByOne(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth),
+            self.blocks[-1],
+        )
         assert isinstance(last, Block)
         q, k, _ = last.attn.split(last.attn.qkv(last.norm1(x)), 3)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]

@@ -55,7 +55,8 @@ def find_survivors(scales: Scales, device: torch.device) -> list[Survivors | Non
             np.ascontiguousarray(by_branch),
         )
     )
-    plain, counts = (by_branch == 1).all(axis=1), alive.sum(axis=1).tolist()
+    # One row at least, at scale 0, so that every rank's blocks get the same set of gradients.
+    plain, counts = (by_branch == 1).all(axis=1), alive.sum(axis=1).clip(min=1).tolist()
     return [
         None if plain[at] else Survivors(rows[at, :count], places[at, :crops], scale[at, :crops])
         for at, count in enumerate(counts)
@@ -91,7 +92,5 @@ class _Spread(torch.autograd.Function):
 def add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], survivors: Survivors | None) -> Tensor:
     if survivors is None:
         return x + branch(x)
-    if survivors.rows.shape[0] == 0:
-        return x
     spread: Tensor = _Spread.apply(branch(_Take.apply(x, *survivors)), *survivors)
     return x + spread

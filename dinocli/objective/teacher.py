@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.errors import UserError
 
 SINKHORN_ROUNDS = 3
@@ -59,22 +60,24 @@ def centered(prototypes: Tensor, temperature: float, center: Tensor) -> Targets:
 
 
 def sinkhorn(prototypes: Tensor, temperature: float, rows: Tensor) -> Targets:
-    """Scaling the rows is the softmax itself, so only the columns' scales are kept, as logarithms."""
+    """Scaling the rows is the softmax itself, so only the columns' scales are kept, as logarithms.
+
+    It spans the rows of every rank.
+    """
     zeros = torch.zeros(len(prototypes), device=prototypes.device)
     targets = Targets(prototypes, temperature, zeros)
-    if len(rows) == 0:
-        return targets
     # logsumexp subtracts each column's own maximum. Later column sums are at least 1/K, so are safe.
     log_sums = torch.full_like(zeros, -torch.inf)
     for scores in targets.scores(rows):
         log_sums = torch.logaddexp(log_sums, scores.logsumexp(0))
-    targets = Targets(prototypes, temperature, -log_sums)
+    targets = Targets(prototypes, temperature, -ranks.log_summed(log_sums))
     for _ in range(SINKHORN_ROUNDS - 1):
         sums = sum((tile.sum(0) for tile in targets.probabilities(rows)), zeros)
-        targets = Targets(prototypes, temperature, targets.offset - sums.log())
+        targets = Targets(prototypes, temperature, targets.offset - ranks.summed(sums).log())
     return targets
 
 
 def moved_center(center: Tensor, prototypes: Tensor, rows: Tensor, momentum: float) -> Tensor:
     """The mean of the logits is the logits of the mean row, so none of them is needed."""
-    return center.lerp(prototypes @ rows.mean(0), 1 - momentum) if len(rows) else center
+    sums = ranks.summed(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    return torch.where(sums[-1] > 0, center.lerp(prototypes @ (sums[:-1] / sums[-1]), 1 - momentum), center)

@@ -44,13 +44,23 @@ def chart(title: str, series: Mapping[str, Points], steps: int) -> str:
         f'<text x="{_LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{y:.4g}</text>'
         for y in _ticks(low, high)
     ]
-    parts += [f'<text x="{across(x)}" y="{_HEIGHT - 6}" text-anchor="middle">{x:,.0f}</text>' for x in _ticks(0, steps, 1)]
+    parts += [
+        f'<text x="{across(x)}" y="{_HEIGHT - 6}" text-anchor="middle">{x:,.0f}</text>'
+        for x in _ticks(0, steps, 1)
+    ]
     for index, points in enumerate(lines.values()):
-        parts.append(f'<polyline class="s{index}" points="{" ".join(f"{across(x)},{down(y)}" for x, y in points)}"/>')
+        parts.append(
+            f'<polyline class="s{index}" points="{" ".join(f"{across(x)},{down(y)}" for x, y in points)}"/>'
+        )
         if len(points) <= 15:
-            parts += [f'<circle class="s{index}" cx="{across(x)}" cy="{down(y)}" r="2.5"/>' for x, y in points]
-    legend = "".join(f' <span class="s{index}">{escape(name)}</span>' for index, name in enumerate(lines) if len(lines) > 1)
+            parts += [
+                f'<circle class="s{index}" cx="{across(x)}" cy="{down(y)}" r="2.5"/>' for x, y in points
+            ]
+    legend = "".join(
+        f' <span class="s{index}">{escape(name)}</span>' for index, name in enumerate(lines) if len(lines) > 1
+    )
     return (
-        f'<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>'
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)} by step">{"".join(parts)}</svg></figure>'
+        f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)} by step">'
+        f"{''.join(parts)}</svg></figure>"
     )

@@ -39,7 +39,9 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
     def seen(pixels: Tensor, looks: Looks) -> Tensor:
         if not pixels.numel():
             return pixels
-        painted = paint(pixels, looks).permute(0, 2, 3, 1) * torch.tensor(recipe.data.std) + torch.tensor(recipe.data.mean)
+        painted = paint(pixels, looks).permute(0, 2, 3, 1) * torch.tensor(recipe.data.std) + torch.tensor(
+            recipe.data.mean
+        )
         return from_unit_range(painted).reshape(pixels.shape)
 
     large, small = seen(batch.global_pixels, batch.global_looks), seen(batch.local_pixels, batch.local_looks)
@@ -48,10 +50,17 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
     large[masks.repeat_interleave(patch, 2).repeat_interleave(patch, 3)] = _MASK_GREY
 
     rows = []
-    for index, row in enumerate(ImageOrder(recipe.train.seed, len(images), count, images.blocks()).batch(0).tolist()):
+    for index, row in enumerate(
+        ImageOrder(recipe.train.seed, len(images), count, images.blocks()).batch(0).tolist()
+    ):
         image = decode(images, row, reading, _GLOBAL_CELL, Findings())
         if image is not None:  # a bad file's crops are another image's
             crops = [as_picture(crop, bands) for crop in (*large[index], *small[index])]
-            sized = [scaled(crop, _GLOBAL_CELL * crop.width // crops[0].width, crop if crop.width < 64 else None) for crop in crops]
+            sized = [
+                scaled(crop, _GLOBAL_CELL * crop.width // crops[0].width, crop if crop.width < 64 else None)
+                for crop in crops
+            ]
             rows.append([scaled(as_picture(image, bands), _GLOBAL_CELL), *sized])
-    return lay_out(rows, ["image", "global 1", "global 2", *(f"local {number + 1}" for number in range(small.shape[1]))])
+    return lay_out(
+        rows, ["image", "global 1", "global 2", *(f"local {number + 1}" for number in range(small.shape[1]))]
+    )

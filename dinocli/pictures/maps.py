@@ -17,7 +17,9 @@ _HEAT = torch.tensor([[0, 0, 10], [70, 15, 110], [185, 50, 85], [250, 140, 15], 
 
 def whole_image(image: Tensor, longest: int, patch: int) -> Tensor:
     """All of the image as a batch of one, in the grid of patches nearest to its own shape."""
-    height, width = (max(1, round(side * longest / max(image.shape[:2]) / patch)) * patch for side in image.shape[:2])
+    height, width = (
+        max(1, round(side * longest / max(image.shape[:2]) / patch)) * patch for side in image.shape[:2]
+    )
     return resize(image, height, width)[None]
 
 
@@ -73,11 +75,16 @@ def pca_pictures(grids: Sequence[Tensor], foreground_only: bool = False) -> list
     low, high = scores[fitted].quantile(torch.tensor([0.01, 0.99]), dim=0)
     colours = from_unit_range((scores - low) / (high - low).clamp_min(1e-6) * shown[:, None])
     parts = colours.split([grid.shape[0] * grid.shape[1] for grid in grids])
-    return [Image.fromarray(part.view(*grid.shape[:2], 3).numpy()) for part, grid in zip(parts, grids, strict=True)]
+    return [
+        Image.fromarray(part.view(*grid.shape[:2], 3).numpy())
+        for part, grid in zip(parts, grids, strict=True)
+    ]
 
 
 def heat_picture(weights: Tensor) -> Image.Image:
     # Scaled by a high percentile, because one or two patches can take most of the attention.
     level = (weights / weights.quantile(0.99).clamp_min(1e-12)).clamp(0, 1) * (len(_HEAT) - 1)
     below = level.long().clamp(max=len(_HEAT) - 2)
-    return Image.fromarray(from_unit_range(_HEAT[below].lerp(_HEAT[below + 1], (level - below)[..., None])).numpy())
+    return Image.fromarray(
+        from_unit_range(_HEAT[below].lerp(_HEAT[below + 1], (level - below)[..., None])).numpy()
+    )

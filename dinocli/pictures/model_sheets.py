@@ -38,7 +38,9 @@ def _originals(images: Sequence[Tensor], longest: int) -> list[Image.Image]:
     return [scaled(as_picture(image, default_bands(image.shape[2])), longest) for image in images]
 
 
-def pca_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int | None, foreground_only: bool) -> Image.Image:
+def pca_sheet(
+    images: ImageSet, embedders: Sequence[Embedder], size: int | None, foreground_only: bool
+) -> Image.Image:
     decoded = _readable(images, embedders, size)
     columns = [originals := _originals(decoded[0], CELL)]
     for embedder, own in zip(embedders, decoded, strict=True):
@@ -47,7 +49,9 @@ def pca_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int | None,
         columns.append([scaled(picture, CELL, original) for picture, original in maps])
     headings = ["image", *(embedder.model.name for embedder in embedders)]
     across = max(1, 6 // len(columns))
-    return lay_out(list(zip(*columns, strict=True)), headings, 2 if (across, len(originals)) == (3, 4) else across)
+    return lay_out(
+        list(zip(*columns, strict=True)), headings, 2 if (across, len(originals)) == (3, 4) else across
+    )
 
 
 def attention_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> Image.Image:

@@ -37,7 +37,9 @@ _CHARTS = {
 
 
 def _text(value: object) -> str:
-    return escape(re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value)))
+    return escape(
+        re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value))
+    )
 
 
 def read_gallery(folder: RunFolder) -> dict[str, Any]:
@@ -50,11 +52,12 @@ def read_gallery(folder: RunFolder) -> dict[str, Any]:
 
 def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
     if summary is None or not step:
-        return '<div class="verdict"><p><b>No verdict yet: nothing has been evaluated since step 0.</b></p></div>'
+        return '<div class="verdict"><p><b>No verdict yet: only step 0 has been evaluated.</b></p></div>'
     verdict, *remarks = verdict_sentences(summary)
     tone = summary.get("verdict", {}).get("last", {}).get("result", "").replace(" ", "-")
     when = "" if finished else f"So far, at step {step:,}. "
-    return f'<div class="verdict {_text(tone)}"><p><b>{when}{_text(verdict)}</b></p><p>{_text(" ".join(remarks))}</p></div>'
+    words = f"<p><b>{when}{_text(verdict)}</b></p><p>{_text(' '.join(remarks))}</p>"
+    return f'<div class="verdict {_text(tone)}">{words}</div>'
 
 
 def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
@@ -66,7 +69,10 @@ def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
             return [(step, math.log(recipe["head.prototypes"])) for step in (0, steps)]
         return [(row["step"], row[key]) for row in rows if row.get(key) is not None and key not in unused]
 
-    figures = (chart(title, {name: points(key) for name, key in keys.items()}, steps) for title, keys in _CHARTS.items())
+    figures = (
+        chart(title, {name: points(key) for name, key in keys.items()}, steps)
+        for title, keys in _CHARTS.items()
+    )
     return f'<h2>Curves</h2><p class="soft">By step.</p><div class="charts">{"".join(figures)}</div>'
 
 
@@ -86,35 +92,63 @@ def _features(gallery: dict[str, Any]) -> str:
     originals, names = moments[0]["images"], [f"<span>step {moment['step']:,}</span>" for moment in moments]
     maps = _strip(["<span>image</span>", *map(_image, originals)])
     for name, moment in zip(names, moments, strict=True):
-        maps += _strip([name, *(_image(each, f' class="map" style="aspect-ratio:{float(each["aspect"])}"') for each in moment["maps"])])
+        maps += _strip(
+            [
+                name,
+                *(
+                    _image(each, f' class="map" style="aspect-ratio:{float(each["aspect"])}"')
+                    for each in moment["maps"]
+                ),
+            ]
+        )
     neighbours = "".join(
         "<div>"
-        + "".join(_strip([name, _image(original), "<span>→</span>", *map(_image, moment["neighbours"][index])]) for name, moment in zip(names, moments, strict=True))
+        + "".join(
+            _strip([name, _image(original), "<span>→</span>", *map(_image, moment["neighbours"][index])])
+            for name, moment in zip(names, moments, strict=True)
+        )
         + "</div>"
         for index, original in enumerate(originals)
     )
     return (
         '<h2>Patch features</h2><p class="soft">The first three principal components as colour. '
         f"Each row has its own PCA, so compare shapes between rows, and colours within one.</p>{maps}"
-        '<h2>Nearest neighbours</h2><p class="soft">Among a fixed sample of the training images, nearest first.</p>'
+        "<h2>Nearest neighbours</h2>"
+        '<p class="soft">Among a fixed sample of the training images, nearest first.</p>'
         f'<div class="pairs">{neighbours}</div>'
     )
 
 
 def _skipped(gallery: dict[str, Any]) -> str:
     count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
-    items = "".join(f"<li><code>{_text(path)}</code>: {_text(reason)}</li>" for path, reason in reasons.items())
+    items = "".join(
+        f"<li><code>{_text(path)}</code>: {_text(reason)}</li>" for path, reason in reasons.items()
+    )
     more = f"<li>and {count - len(reasons):,} more</li>" if count > len(reasons) else ""
-    return f"<h2>Skipped files</h2><p>{counted(count, 'training image')} could not be read.</p><ul>{items}{more}</ul>"
+    return (
+        f"<h2>Skipped files</h2><p>{counted(count, 'training image')} could not be "
+        f"read.</p><ul>{items}{more}</ul>"
+    )
 
 
 def write_report(folder: RunFolder, target: Path | None = None) -> Path:
     record = folder.record() if folder.path.is_dir() else None
     if record is None:
-        raise UserError(f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo.")
-    rows, gallery, recipe, summary = read_metrics(folder.metrics), read_gallery(folder), record["resolved"], record["summary"]
+        raise UserError(
+            f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo."
+        )
+    rows, gallery, recipe, summary = (
+        read_metrics(folder.metrics),
+        read_gallery(folder),
+        record["resolved"],
+        record["summary"],
+    )
     steps, reached = recipe["train.steps"], max((row["step"] for row in rows), default=0)
-    state = f"Finished {counted(steps, 'step')} in {units.duration(summary['seconds'])}" if summary else f"Not finished: step {reached:,} of {steps:,}"
+    state = (
+        f"Finished {counted(steps, 'step')} in {units.duration(summary['seconds'])}"
+        if summary
+        else f"Not finished: step {reached:,} of {steps:,}"
+    )
     crops = (
         '<h2>What the student sees</h2><p class="soft">Masked patches are grey.</p>'
         f'<img class="sheet" alt="Images and their crops" src="{_text(gallery["crops"])}">'
@@ -124,7 +158,8 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
     name = _text(folder.path.resolve().name)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <link rel="icon" href="data:,"><title>{name}: dino report</title>
 <style>{read_text(Path(__file__).with_name("report.css"))}</style>
 <h1>{name}</h1>
@@ -134,7 +169,8 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
 {_features(gallery)}
 {crops}
 {_skipped(gallery)}
-<h2>Recipe</h2><details><summary>Every value, resolved</summary><pre>{_text(read_text(folder.recipe))}</pre></details>
+<h2>Recipe</h2><details><summary>Every value, resolved</summary>
+<pre>{_text(read_text(folder.recipe))}</pre></details>
 </html>
 """
     write_text(target or folder.report, page)

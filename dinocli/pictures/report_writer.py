@@ -50,7 +50,9 @@ class ReportWriter(Listener):
             work()
         except Exception as error:  # whatever it was, the run matters more than its report
             if not self._has_warned:
-                log.warning(f"The report could not be drawn ({type(error).__name__}: {error}). Training goes on.")
+                log.warning(
+                    f"The report could not be drawn ({type(error).__name__}: {error}). Training goes on."
+                )
             self._has_warned = True
 
     def _write(self, progress: Progress) -> None:
@@ -72,7 +74,10 @@ class ReportWriter(Listener):
             return torch.zeros(1, 1, plan.arch.channels, dtype=torch.uint8) if image is None else image
 
         def thumbnail(row: int) -> dict[str, Any]:
-            return {"path": sample.path(row), "uri": data_uri(scaled(as_picture(read(row), bands), _THUMBNAIL))}
+            return {
+                "path": sample.path(row),
+                "uri": data_uri(scaled(as_picture(read(row), bands), _THUMBNAIL)),
+            }
 
         chosen = np.unique(np.linspace(0, len(sample) - 1, _IMAGES).astype(int)).tolist()
         maps = pca_pictures([patch_features(embedder, read(row), map_size(embedder)) for row in chosen])
@@ -84,7 +89,11 @@ class ReportWriter(Listener):
             "step": step,
             "images": list(map(thumbnail, chosen)),
             "maps": [
-                {"path": sample.path(row), "uri": data_uri(picture, "PNG"), "aspect": picture.width / picture.height}
+                {
+                    "path": sample.path(row),
+                    "uri": data_uri(picture, "PNG"),
+                    "aspect": picture.width / picture.height,
+                }
                 for row, picture in zip(chosen, maps, strict=True)
             ],
             "neighbours": [list(map(thumbnail, rows)) for rows in nearest],

@@ -51,7 +51,10 @@ def lay_out(rows: Sequence[Sequence[Image.Image]], headings: Sequence[str], acro
     """`across` rows stand side by side on each line."""
     across = min(across, len(rows))
     widths = [max(cell.width for cell in column) for column in zip(*rows, strict=True)] * across
-    lines = [[cell for row in rows[first : first + across] for cell in row] for first in range(0, len(rows), across)]
+    lines = [
+        [cell for row in rows[first : first + across] for cell in row]
+        for first in range(0, len(rows), across)
+    ]
     heights = [max(cell.height for cell in line) for line in lines]
     lefts = [_GAP + sum(widths[:column]) + _GAP * column for column in range(len(widths) + 1)]
     sheet = Image.new("RGB", (lefts[-1], _HEADING + sum(heights) + _GAP * len(heights)), "white")

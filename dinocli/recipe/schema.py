@@ -251,6 +251,8 @@ class Train(Section):
     """CPU threads for the model. Auto is torch's choice, one for each core."""
     compile: v.AutoFlag = "auto"
     """Compile the blocks. Auto does so on CUDA when the run is long enough to repay it."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """With several ranks: a whole model on each, or the blocks sharded over them for ViT-L and ViT-g."""
     activation_checkpointing: v.Flag = False
     """Recompute each block in the backward pass: far less memory for about a quarter more work."""
     log_every: v.AutoCount = "auto"

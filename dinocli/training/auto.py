@@ -1,12 +1,15 @@
 """What each `auto` in a recipe stands for."""
 
 import math
+import os
+import shutil
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from dinocli import ranks
 from dinocli.errors import log
 from dinocli.hardware import Hardware
 from dinocli.model.architecture import Architecture
@@ -16,6 +19,7 @@ from dinocli.recipe.keys import changed, flatten, shown
 from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import cost
+from dinocli.training.sharding import is_sharded_run
 from dinocli.weights.model import Model
 
 _SECONDS_THAT_REPAY_COMPILING = 600
@@ -90,16 +94,16 @@ def for_hardware(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Reci
         "train.threads": torch.get_num_threads(),
         "train.micro_batch_size": _micro_batch(recipe, arch, hardware),
     }
-    recipe = _fill(recipe, choices)
+    recipe = _fill(recipe, ranks.agreed(choices))
     return _fill(recipe, {"train.compile": _worth_compiling(recipe, arch, hardware)})
 
 
 def _micro_batch(recipe: Recipe, arch: Architecture, hardware: Hardware) -> int:
-    batch = recipe.train.batch_size
+    batch = max(1, recipe.train.batch_size // ranks.count())
     numbers = 2 * arch.tokens(recipe.crops.global_.size) * arch.width
     if hardware.device.type == "cpu":  # fastest while a slice's activations stay in the cache
         return min(batch, 2 ** max(0, round(math.log2(800_000 / numbers))))
-    room = 0.7 * hardware.memory() - cost.BYTES_PER_PARAMETER * sum(cost.parameter_counts(recipe, arch))
+    room = 0.7 * hardware.memory() - cost.BYTES_PER_PARAMETER * cost.parameters_on_a_device(recipe, arch)
     room *= 0.4 if hardware.device.type == "mps" else 1  # shared with everything else
     fits = max(1, int(room / cost.activation_bytes(recipe, arch, hardware)))
     if fits >= batch or fits < GROUP:
@@ -111,7 +115,11 @@ def _micro_batch(recipe: Recipe, arch: Architecture, hardware: Hardware) -> int:
 
 
 def _worth_compiling(recipe: Recipe, arch: Architecture, hardware: Hardware) -> bool:
-    if hardware.device.type != "cuda" or find_spec("triton") is None:
+    if hardware.device.type != "cuda" or find_spec("triton") is None or is_sharded_run(recipe):
+        return False
+    if not (
+        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    ):  # Triton builds a launcher in C
         return False
     train = recipe.train
     if train.minutes:
@@ -154,6 +162,7 @@ def for_length(recipe: Recipe, arch: Architecture, hardware: Hardware, evaluatio
     step_seconds = cost.guessed_seconds(
         cost.step_flops(recipe, arch), hardware, resolved(recipe.train.threads)
     )
+    step_seconds /= ranks.count()
     between_saves = min(_SECONDS_BETWEEN_CHECKPOINTS / step_seconds, steps / 4, 2000)
     choices = {
         "optimizer.lr.peak": _significant(_peak_rate(recipe, steps)),

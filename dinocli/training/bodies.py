@@ -13,6 +13,7 @@ from dinocli.model.backbone import Backbone
 from dinocli.model.layers import Block, BlockRunner, Body, OneByOne, run_block
 from dinocli.model.stochastic_depth import Survivors
 from dinocli.recipe.schema import Recipe
+from dinocli.training.sharding import is_sharded_run
 
 
 def _recomputed(block: Block, x: Tensor, attending: Survivors | None, feeding: Survivors | None) -> Tensor:
@@ -27,10 +28,12 @@ def _recomputed(block: Block, x: Tensor, attending: Survivors | None, feeding: S
 def choose_body(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Callable[[Backbone], Body]:
     compiled, recomputed = recipe.train.compile is True, recipe.train.activation_checkpointing
     tokens = arch.tokens(recipe.crops.global_.size)
-    if not (compiled or recomputed) and cpu_blocks.suits(arch, tokens, hardware.device, hardware.dtype):
+    if not (compiled or recomputed or is_sharded_run(recipe)) and cpu_blocks.suits(
+        arch, tokens, hardware.device, hardware.dtype
+    ):
         return lambda backbone: cpu_blocks.CpuBlocks(backbone.body_blocks, hardware.dtype)
     run: BlockRunner = _recomputed if recomputed else run_block
-    if compiled:
+    if compiled and not is_sharded_run(recipe):
         # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         run = torch.compile(run, dynamic=False)

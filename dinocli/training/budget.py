@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from statistics import median
 
-from dinocli import units
+from dinocli import ranks, units
 from dinocli.data.bad_files import BadFiles
 from dinocli.data.batches import training_batches
 from dinocli.data.fitting import fitted_batches
@@ -48,32 +48,38 @@ def fit_to_budget(draft: Plan, minutes: float, began: float) -> Plan:
             f"Starting up and evaluating take about {units.duration(budget - training)}, so the run will "
             "overrun train.minutes. Raise it, or set eval.max_images."
         )
-    return draft.with_length(steps, evaluations)
+    return draft.with_length(*ranks.agreed((steps, evaluations)))
 
 
 def _seconds_a_step(plan: Plan, learner: Learner, allowance: float) -> float:
     times: list[float] = []
-    with closing(training_batches(plan.images, plan.recipe, plan.reading)) as batches:
+    with closing(
+        training_batches(
+            plan.images, plan.recipe, plan.reading, 0, ranks.share_of(plan.recipe.train.batch_size)
+        )
+    ) as batches:
         while True:
             start = time.monotonic()
             learner.step(next(batches))
             times.append(time.monotonic() - start)
             timed = times[_WARM_STEPS:]
-            if len(timed) >= _MOST_TIMED or (len(timed) >= _FEWEST_TIMED and sum(timed) > allowance):
+            if ranks.agreed(
+                len(timed) >= _MOST_TIMED or (len(timed) >= _FEWEST_TIMED and sum(timed) > allowance)
+            ):
                 return median(timed)
 
 
 def _seconds_an_image(plan: Plan, learner: Learner) -> float:
-    model = Model(learner.teacher.backbone, plan.preprocessing)
+    model = Model(learner.teacher_backbone(), plan.preprocessing)
     embedder = Embedder(model, Features(), plan.hardware, plan.reading)
-    sample = plan.images.take(fixed_sample(len(plan.images), embedder.batch_size))
+    sample = plan.images.take(fixed_sample(len(plan.images), embedder.batch_size * ranks.count()))
     start = time.monotonic()
     quiet = BadFiles(len(plan.images), plan.reading, silent=True)
     batches = list(fitted_batches(sample, embedder.frame, plan.reading, embedder.batch_size, quiet))
     decoding = (time.monotonic() - start) / max(plan.reading.workers or 0, 1)
     times = [0.0]
-    for _, pixels in batches * 3:
+    for rows, pixels in batches * 3:
         start = time.monotonic()
-        embedder(pixels)
+        embedder.together(rows, pixels)
         times.append(time.monotonic() - start)
     return (decoding + median(times)) / len(sample)

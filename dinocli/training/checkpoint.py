@@ -5,10 +5,12 @@ from pathlib import Path
 
 import torch
 
-from dinocli.errors import UserError, log
+from dinocli import ranks
+from dinocli.errors import DinoError, UserError, log
 from dinocli.training.checkpoint_files import checkpoints_in, read_checkpoint, write_checkpoint
 from dinocli.training.learner import Learner
 from dinocli.training.progress import Progress
+from dinocli.training.sharding import fill, whole
 from dinocli.weights import container
 from dinocli.weights.model import check_tensors
 
@@ -16,7 +18,15 @@ _OUTCOMES = "outcomes."
 
 
 def save_checkpoint(folder: Path, learner: Learner, progress: Progress) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in learner.state().items()}
+    """The file is the same for any number of ranks. They all help to gather it, and the first writes."""
+    joined = ((name, whole(tensor)) for name, tensor in learner.state().items())
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in joined if ranks.is_first()}
+    if not ranks.is_first():
+        return
+    if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name.startswith("student.")):
+        raise DinoError(
+            "The weights are no longer finite, so nothing was saved. Start again with a lower optimizer.lr."
+        )
     state = asdict(progress)
     tensors |= {_OUTCOMES + name: torch.tensor(values) for name, values in state.pop("outcomes").items()}
     state["loss_scale"] = learner.machinery.loss_scale if learner.hardware.precision == "fp16" else None
@@ -36,7 +46,7 @@ def restore_newest(folder: Path, learner: Learner) -> Progress:
         live = learner.state()
         check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in live.items()}, str(path))
         for name, tensor in live.items():
-            tensor.copy_(tensors[name])
+            fill(tensor, tensors[name])
         loss_scale = state.pop("loss_scale")
         if loss_scale and learner.hardware.precision == "fp16":
             learner.machinery.loss_scale = loss_scale

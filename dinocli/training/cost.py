@@ -1,10 +1,12 @@
 """What a resolved recipe costs in arithmetic and memory, by counting."""
 
+from dinocli import ranks
 from dinocli.hardware import Hardware
 from dinocli.model.architecture import Architecture
 from dinocli.recipe.schedules import resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training.network import drop_rates
+from dinocli.training.sharding import is_sharded_run
 
 # Student, teacher, gradient and two moments in float32, and working copies.
 BYTES_PER_PARAMETER = 26
@@ -71,3 +73,8 @@ def parameter_counts(recipe: Recipe, arch: Architecture) -> tuple[int, int]:
         mlp + count * head.bottleneck + (count if head.gain == "per_prototype" else 1) for count in counts
     )
     return stem + arch.depth * block + 2 * width, heads
+
+
+def parameters_on_a_device(recipe: Recipe, arch: Architecture) -> int:
+    backbone, heads = parameter_counts(recipe, arch)
+    return backbone // (ranks.count() if is_sharded_run(recipe) else 1) + heads

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.errors import log
 from dinocli.evaluation.embedding import Vectors
 from dinocli.objective.teacher import Targets
@@ -23,10 +24,12 @@ def teacher_health(targets: Targets, rows: Tensor) -> dict[str, Tensor]:
         entropy = entropy + torch.special.entr(tile).sum()
         total = total + tile.sum(0)
         winners = winners.scatter(0, tile.argmax(-1), 1.0)
+    count = len(rows) * ranks.count()
+    entropy, total, winners = map(ranks.summed, (entropy, total, winners))
     return {
-        "teacher_entropy": entropy / len(rows),
-        "mean_entropy": torch.special.entr(total / len(rows)).sum(),
-        "prototypes_used": winners.sum(),
+        "teacher_entropy": entropy / count,
+        "mean_entropy": torch.special.entr(total / count).sum(),
+        "prototypes_used": (winners > 0).sum(),
     }
 
 

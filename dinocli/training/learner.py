@@ -6,17 +6,21 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.data.batches import Batch
 from dinocli.data.colour import Painter
 from dinocli.errors import UserError, log
 from dinocli.hardware import Hardware, keep_freed_memory
+from dinocli.model.backbone import Backbone
 from dinocli.recipe.schedules import StepValues, resolved, values_at
 from dinocli.recipe.schema import Recipe
 from dinocli.training.bodies import choose_body
 from dinocli.training.health import teacher_health
 from dinocli.training.network import CLS, PATCH, Network
 from dinocli.training.optimizer import Optimizer
+from dinocli.training.sharding import is_sharded_run, own_part, shard_blocks, whole
 from dinocli.training.step import Machinery, Step
+from dinocli.weights.model import backbone_from
 
 FIRST_FP16_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
@@ -32,6 +36,9 @@ class Learner:
             kind: torch.zeros(len(network.head(kind).prototypes), device=hardware.device)
             for kind in (CLS, PATCH)
         }
+        if is_sharded_run(recipe):
+            shard_blocks(self.student, hardware.device)
+            shard_blocks(self.teacher, hardware.device)
         self.optimizer = Optimizer(self.student, recipe.optimizer)
         compiled = recipe.train.compile is True
         self.machinery = Machinery(
@@ -55,6 +62,14 @@ class Learner:
             f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
         }
 
+    def teacher_backbone(self) -> Backbone:
+        """Whole. With sharded blocks, every rank must ask for it."""
+        backbone = self.teacher.backbone
+        if not is_sharded_run(self.recipe):
+            return backbone
+        tensors = {name: whole(tensor).cpu() for name, tensor in backbone.state_dict().items()}
+        return backbone_from(backbone.arch, tensors, "the teacher")
+
     def gradients(self, batch: Batch, values: StepValues) -> Step:
         """Fill the student's gradients, in smaller slices if the device's memory runs out."""
         while True:
@@ -70,6 +85,11 @@ class Learner:
             self._back_off()
 
     def _back_off(self) -> None:
+        if ranks.count() > 1:  # the others are waiting inside this step, and cannot repeat it
+            raise UserError(
+                "The device ran out of memory. Resume with "
+                f"train.micro_batch_size={max(1, self.machinery.micro_batch // 2)}."
+            )
         if self.machinery.micro_batch == 1:
             raise UserError(
                 "The device ran out of memory even one image at a time. Set "
@@ -106,7 +126,7 @@ class Learner:
     @torch.no_grad()
     def update_teacher(self, share: Tensor) -> None:
         for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
-            teacher.lerp_(student, share)
+            own_part(teacher).lerp_(own_part(student), share)
 
     def step(self, batch: Batch, with_health: bool = False) -> dict[str, float]:
         queued = self.start_step(batch, with_health)

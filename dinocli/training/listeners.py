@@ -7,8 +7,8 @@ from typing import Any
 
 from dinocli.errors import DinoError
 from dinocli.files import write_text
-from dinocli.training.plan import Plan
 from dinocli.training.monitor import Evaluation
+from dinocli.training.plan import Plan
 from dinocli.training.progress import Progress
 
 Row = dict[str, Any]

@@ -3,7 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
+from pathlib import Path
 
+from dinocli import ranks
 from dinocli.data.bad_files import BadFiles
 from dinocli.data.batches import Batch, sent_ahead, training_batches
 from dinocli.data.workers import WorkerDied
@@ -27,6 +30,11 @@ BAD_STEPS_IN_A_ROW = 5
 
 class _Interrupted(Exception):
     """Raised only between steps, where the state is whole."""
+
+
+def _write(model: Model, path: Path) -> None:
+    if ranks.is_first():
+        save_weights(model, path)
 
 
 class Loop:
@@ -54,7 +62,10 @@ class Loop:
         for listener in self._listeners:
             listener.started(plan, progress.step)
         batches = sent_ahead(
-            training_batches(plan.images, plan.recipe, plan.reading, progress.step), plan.hardware.device
+            training_batches(
+                plan.images, plan.recipe, plan.reading, progress.step, ranks.share_of(train.batch_size)
+            ),
+            plan.hardware.device,
         )
         with deferred_stop() as self._stop, closing(batches):
             try:
@@ -69,31 +80,35 @@ class Loop:
                     self._check_for_stop()
                     self._step(batches)
             except (_Interrupted, WorkerDied, UserError) as error:
+                if ranks.count() > 1 and not isinstance(error, _Interrupted):
+                    raise  # the other ranks may not know, and a save needs them all
                 if progress.evaluations:  # before that there is nothing to lose
                     self._save()
                 if self._stop.signal is None:
                     raise
                 message = f"Stopped and saved at step {progress.step:,}. The same command resumes."
                 raise Stopped(self._stop.signal, message) from error
-            save_weights(self._teacher(), self._folder.last)
+            _write(self._teacher(), self._folder.last)
         self._bad_files.report()
 
     def _is_due(self, every: int) -> bool:
         return self._progress.step % every == 0 or self._progress.step == self._plan.steps
 
     def _check_for_stop(self) -> None:
-        if self._stop.signal is not None:
+        # A signal reaches each rank at another moment, or only some. They must stop at the same place.
+        if number := next(filter(None, ranks.gathered(self._stop.signal)), None):
+            self._stop.signal = number
             raise _Interrupted
 
     def _teacher(self) -> Model:
-        return Model(self._learner.teacher.backbone, self._plan.preprocessing, step=self._progress.step)
+        return Model(self._learner.teacher_backbone(), self._plan.preprocessing, step=self._progress.step)
 
     def _step(self, batches: Iterator[Batch]) -> None:
         plan, progress = self._plan, self._progress
         start = time.monotonic()
         batch = next(batches)
         waited = time.monotonic() - start
-        for findings in batch.findings:
+        for findings in chain.from_iterable(ranks.gathered(batch.findings)):
             self._bad_files.add(findings)
         number = progress.step + 1
         is_logged = number in (1, plan.steps) or number % resolved(plan.recipe.train.log_every) == 0
@@ -105,13 +120,13 @@ class Loop:
         finite, values = figures.pop("finite"), values_at(plan.recipe, batch.step)
         row: Row = {
             "step": number,
-            "epoch": number * len(batch) / len(plan.images),
+            "epoch": number * plan.recipe.train.batch_size / len(plan.images),
             **figures,
             "lr": values.lr,
             "weight_decay": values.weight_decay,
             "momentum": values.momentum,
             "teacher_temperature": values.teacher_temperature,
-            "images_per_second": len(batch) / seconds,
+            "images_per_second": plan.recipe.train.batch_size / seconds,
             "data_wait": waited / seconds,
             "seconds": time.monotonic() - self._clock_zero,
         }
@@ -153,7 +168,7 @@ class Loop:
             model = Model(self._plan.start.baseline.backbone, model.preprocessing, step=0)
         evaluation = self._monitor.evaluate(model, advance)
         if self._progress.record(evaluation):
-            save_weights(model, self._folder.best)
+            _write(model, self._folder.best)
         self.pace.evaluation_seconds = time.monotonic() - start
         self._log({"step": self._progress.step, **evaluation.figures})
         self._progress.unreadable |= self._bad_files.reasons
@@ -164,11 +179,6 @@ class Loop:
         progress = self._progress
         progress.seconds = time.monotonic() - self._clock_zero
         progress.unreadable |= self._bad_files.reasons
-        if not all(tensor.isfinite().all() for tensor in self._learner.student.parameters()):
-            raise DinoError(
-                "The weights are no longer finite, so nothing was saved. Start again with a lower "
-                "optimizer.lr."
-            )
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
-        save_weights(self._teacher(), self._folder.last)
+        _write(self._teacher(), self._folder.last)
         self._saved_step = progress.step

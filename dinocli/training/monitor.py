@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +13,7 @@ from dinocli.data.bad_files import BadFiles
 from dinocli.data.fitting import fitted_batches
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.randomness import fixed_sample
-from dinocli.errors import DinoError, log
+from dinocli.errors import DinoError
 from dinocli.evaluation.embedded import Embedded
 from dinocli.evaluation.embedding import Embedder, Features, Vectors
 from dinocli.evaluation.knn import knn_rankings, usable_k
@@ -61,9 +62,9 @@ class _FixedImages:
 
     def embed(self, embedder: Embedder, advance: Callable[[int], None]) -> tuple[Indices, Vectors]:
         all_rows, vectors = [np.empty(0, np.int64)], [np.empty((0, *embedder.shape), np.float32)]
-        for rows, pixels in self._kept or self._batches(embedder):
+        for rows, batch in starmap(embedder.together, self._kept or self._batches(embedder)):
             all_rows.append(rows)
-            vectors.append(embedder(pixels))
+            vectors.append(batch)
             advance(len(rows))
         embedded = np.concatenate(vectors)
         if not np.isfinite(embedded).all():
@@ -89,7 +90,10 @@ class Monitor:
         plan = self._plan
         embedder = Embedder(model, Features(), plan.hardware, plan.reading)
         rows, vectors = self._sample.embed(embedder, advance)
-        figures, sample = {"effective_rank": effective_rank(vectors)}, (self._sample.images.take(rows), vectors)
+        figures, sample = (
+            {"effective_rank": effective_rank(vectors)},
+            (self._sample.images.take(rows), vectors),
+        )
         if not self._labelled:
             return Evaluation(figures, None, embedder, *sample)
         rows, vectors = self._labelled.embed(embedder, advance)

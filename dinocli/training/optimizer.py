@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from dinocli import ranks
 from dinocli.recipe import schema
 from dinocli.recipe.schedules import StepValues
 from dinocli.training.network import Network
+from dinocli.training.sharding import is_sharded, own_part
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,14 @@ class Optimizer:
                 part = "backbone" if name.startswith("backbone.") else name.split(".")[1]
                 parts[part].append(parameter.grad)
         limit, norms = self._settings.clip or torch.inf, []
-        for gradients in parts.values():
-            each = torch.stack(torch._foreach_norm(gradients)) / loss_scale
+        for members in parts.values():
+            gradients = list(map(own_part, members))
+            lengths = list(torch._foreach_norm(gradients))
+            if shards := [at for at, gradient in enumerate(members) if is_sharded(gradient)]:
+                totals = ranks.summed(torch.stack([lengths[at] for at in shards]).square()).sqrt()
+                for at, total in zip(shards, totals, strict=True):
+                    lengths[at] = total
+            each = torch.stack(lengths) / loss_scale
             norms.append(each.norm())
             if self._settings.clip_by == "tensor":
                 torch._foreach_mul_(gradients, ((limit / (each + 1e-6)).clamp(max=1) / loss_scale).unbind())
@@ -66,11 +74,12 @@ class Optimizer:
         for how, members in self._groups.items():
             gradients = {name: grad for name in members if (grad := self._parameters[name].grad) is not None}
             means, squares, steps = (
-                [self.state[f"{kind}.{name}"] for name in gradients] for kind in ("mean", "square", "steps")
+                [own_part(self.state[f"{kind}.{name}"]) for name in gradients]
+                for kind in ("mean", "square", "steps")
             )
             adamw(
-                [self._parameters[name] for name in gradients],
-                list(gradients.values()),
+                [own_part(self._parameters[name]) for name in gradients],
+                list(map(own_part, gradients.values())),
                 means,
                 squares,
                 [],

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from dinocli import units
+from dinocli import ranks, units
 from dinocli.data.fitting import Preprocessing
 from dinocli.data.image_set import ImageSet
 from dinocli.data.reading import Reading
@@ -94,6 +94,7 @@ class Plan:
             "passes": self.steps * self.recipe.train.batch_size / len(self.images),
             "parameters": {"backbone": backbone, "heads": heads},
             "device": str(self.hardware.device),
+            "ranks": ranks.count(),
             "workers": self.reading.workers,
             "derived": {
                 key: value
@@ -167,13 +168,13 @@ def memory_shortfall(plan: Plan) -> str | None:
     together = min(train.batch_size, recipe.loss.koleo_group if recipe.loss.koleo else 1)
     needs = [
         (
-            20 * sum(cost.parameter_counts(recipe, plan.arch)),
+            20 * cost.parameters_on_a_device(recipe, plan.arch),
             hardware.memory(),
             "The weights and their optimiser",
             "Choose a smaller model.arch, or fewer head.prototypes.",
         ),
         (
-            pixels,
+            pixels // ranks.count(),
             psutil.virtual_memory().total,
             "One batch's crops",
             "Lower train.batch_size or the crop sizes.",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dinocli import ranks
 from dinocli.errors import UserError, log
 from dinocli.hardware import Hardware, choose_hardware
 from dinocli.model.architecture import Architecture
@@ -16,7 +17,7 @@ _HARMLESS = (
     "train.checkpoint_every",
     "train.activation_checkpointing",
 )
-_ROUNDING = ("train.precision", "train.micro_batch_size", "train.threads", "train.compile")
+_ROUNDING = ("train.precision", "train.micro_batch_size", "train.threads", "train.compile", "train.parallel")
 
 
 def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +56,9 @@ def resumed_recipe(
     if device_type != record["device"]:
         changes.append(f"the device ({record['device']} to {device_type})")
         recipe = changed(recipe, {key: wanted[key] for key in _ROUNDING})
+    if ranks.count() != record["ranks"]:
+        changes.append(f"the ranks ({record['ranks']} to {ranks.count()})")
+        recipe = changed(recipe, {"train.threads": wanted["train.threads"]})
     hardware = choose_hardware(device, recipe.train.precision)
     recipe = auto.for_hardware(recipe, arch, hardware)
     before, after = flatten(stored), flatten(recipe)

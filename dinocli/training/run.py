@@ -2,12 +2,14 @@
 
 import shutil
 import time
+import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dinocli import units
+from dinocli import ranks, units
 from dinocli.data.image_set import ImageSet
 from dinocli.data.reading import Reading
 from dinocli.data.sources import find_images, find_training_images
@@ -28,6 +30,7 @@ from dinocli.training.plan import Plan, check_length, draft_plan, memory_shortfa
 from dinocli.training.progress import Progress
 from dinocli.training.resuming import check_same_run, resumed_recipe
 from dinocli.training.run_folder import RunFolder
+from dinocli.training.sharding import check_shares
 from dinocli.training.summary import Summary, summarise
 from dinocli.weights.loading import load_model
 
@@ -63,9 +66,10 @@ class Run:
 
     def train(self, listeners: Sequence[Listener] = ()) -> Summary:
         # A fresh run is planned before its folder exists, so that a mistake leaves nothing behind.
-        plan = None if self.path.exists() else self._fresh_plan()
-        with self.folder.locked():
-            record = self._earlier_run()
+        plan = None if ranks.agreed(self.path.exists()) else self._fresh_plan()
+        writes = ranks.is_first()
+        with self.folder.locked() if writes else nullcontext():
+            record = ranks.agreed(self._earlier_run() if writes else None)
             if record and record["summary"]:
                 return {
                     "run": str(self.path),
@@ -76,8 +80,10 @@ class Run:
                 self._resume(record) if record else self._begin(plan or self._fresh_plan())
             )
             first_step = progress.step
-            metrics = MetricsFile(self.folder.metrics, progress.is_evaluated)
-            loop = Loop(plan, learner, progress, self.folder, [metrics, *listeners], self.began)
+            listeners = (
+                [MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners] if writes else []
+            )
+            loop = Loop(plan, learner, progress, self.folder, listeners, self.began)
             loop.run()
             summary = summarise(plan, progress, loop.pace.images_per_second())
             self._write_record(plan, summary)
@@ -109,6 +115,11 @@ class Run:
         )
         init = load_model(self.requested.model.init) if self.requested.model.init else None
         draft = draft_plan(self.requested, init, hardware, self.reading, images, labelled)
+        check_shares(draft.recipe)
+        if len(set(ranks.gathered(zlib.crc32(images.text)))) > 1:
+            raise UserError(
+                "The ranks see different images. Every machine needs the same files at the same paths."
+            )
         if shortfall := memory_shortfall(draft):
             if must_fit or train.minutes:
                 raise UserError(shortfall)
@@ -122,6 +133,7 @@ class Run:
 
     def _resumed_plan(self, record: dict[str, Any]) -> Plan:
         recipe, arch, hardware = resumed_recipe(self.requested, record, self.device)
+        check_shares(recipe)
         images = load_index(self.folder.checkpoints / _TRAIN_INDEX, self._training_images)
         labelled = (
             load_index(self.folder.checkpoints / _EVAL_INDEX, self._labelled_images)
@@ -135,8 +147,10 @@ class Run:
             raise UserError(
                 f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
             )
-        self._check_disk(plan)
         learner = plan.first_learner()
+        if not ranks.is_first():
+            return plan, learner, Progress()
+        self._check_disk(plan)
         self.folder.clear()
         self._write_record(plan)
         save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
@@ -153,7 +167,10 @@ class Run:
         return plan, learner, progress
 
     def _write_record(self, plan: Plan, summary: Summary | None = None) -> None:
-        self.folder.write_record(plan.requested, plan.recipe, plan.arch, plan.hardware.device.type, summary)
+        if ranks.is_first():
+            self.folder.write_record(
+                plan.requested, plan.recipe, plan.arch, plan.hardware.device.type, summary
+            )
 
     def _check_disk(self, plan: Plan) -> None:
         backbone, heads = cost.parameter_counts(plan.recipe, plan.arch)

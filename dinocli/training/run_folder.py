@@ -10,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from dinocli import ranks
 from dinocli.data.folders import RUN_MARKER
 from dinocli.errors import UserError
 from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
@@ -70,6 +71,7 @@ class RunFolder:
             "resolved": flatten(recipe),
             "architecture": asdict(arch),
             "device": device,
+            "ranks": ranks.count(),
             "summary": summary,
         }
         write_text(self._record, json.dumps(record, indent=1) + "\n")

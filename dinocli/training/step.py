@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.data.batches import Batch
 from dinocli.data.looks import Looks
 from dinocli.data.randomness import Stream, generator
@@ -20,6 +21,7 @@ from dinocli.objective.teacher import Targets, centered, moved_center, sinkhorn
 from dinocli.recipe.schedules import StepValues
 from dinocli.recipe.schema import Recipe
 from dinocli.training.network import CLS, PATCH, Network, drop_rates
+from dinocli.training.sharding import sum_gradients
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Step:
         self._machinery, self._batch, self._values = machinery, batch, values
         self._device = machinery.hardware.device
         self._whole = slice(0, len(batch))
+        self._images = recipe.train.batch_size  # over all ranks
         self._masked = batch.masks.sum(axis=2)  # [images, 2]
         self._first_masked_row = np.concatenate([[0], self._masked.sum(axis=1).cumsum()])
         self._pairs = 2 + 2 * batch.local_pixels.shape[1]
@@ -88,17 +91,19 @@ class Step:
         }
         rng = generator(recipe.train.seed, Stream.DROPS, self._batch.step)
         rates = drop_rates(recipe, self._student.backbone.arch.depth)
-        scales = draw_scales(rng, rates, len(self._batch), 2)
+        scales = draw_scales(rng, rates, self._images, 2)[self._batch.first :]
         for span in spans:
             self._learn_from_global_crops(span, scales)
         if (local_crops := self._batch.local_pixels.shape[1]) and recipe.loss.dino:
-            scales = draw_scales(rng, rates, len(self._batch), local_crops)
+            scales = draw_scales(rng, rates, self._images, local_crops)[self._batch.first :]
             for span in spans:
                 self._learn_from_local_crops(span, scales)
         self._body.finish()
         for loss in self._losses.values():
             loss.backward_to_prototypes()
         del self._losses, self._body
+        sum_gradients(self._student)
+        self.terms = dict(zip(self.terms, ranks.summed(torch.stack(list(self.terms.values()))), strict=True))
 
     @property
     def total(self) -> Tensor:
@@ -157,7 +162,7 @@ class Step:
         return torch.cat(cls), torch.cat(patches)
 
     def _learn_from_global_crops(self, span: slice, scales: Scales) -> None:
-        images, weights = len(self._batch), self._recipe.loss
+        images, weights = self._images, self._recipe.loss
         with self._machinery.hardware.autocast():
             with torch.set_grad_enabled(not self._values.backbone_frozen):
                 cls, patches = self._global_tokens(self._student, span, scales)
@@ -196,7 +201,7 @@ class Step:
                     cls.append(self._student.backbone(pixels, readout, None, survivors, self._body))
             rows = self._student.head(CLS)(torch.cat(cls)).unflatten(0, (span.stop - span.start, -1))
         # A local crop is in two pairs, one with each of the teacher's crops.
-        share = rows.new_full((len(rows),), 2 / (len(batch) * self._pairs))
+        share = rows.new_full((len(rows),), 2 / (self._images * self._pairs))
         self._cross_entropy("dino", CLS, rows, self._teacher_cls(span), share).backward()
 
     def _teacher_cls(self, part: slice) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dinocli import ranks
 from dinocli.evaluation.scores import paired_change
 from dinocli.training.monitor import NOT_ASKED
 from dinocli.training.plan import Plan
@@ -17,7 +18,7 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     evaluations = progress.evaluations
     summary: Summary = {
         "steps": plan.steps,
-        "ranks": 1,
+        "ranks": ranks.count(),
         "images_per_second": images_per_second,
         "seconds": progress.seconds,
         "skipped_files": len(progress.unreadable),

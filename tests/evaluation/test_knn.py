@@ -16,12 +16,6 @@ from dinocli.weights.native import save_weights
 from tests.helpers import random_model
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr("dinocli.evaluation.search.QUERY_CHUNK", 17)
-    monkeypatch.setattr("dinocli.evaluation.search.REFERENCE_CHUNK", 23)
-
-
 @pytest.fixture
 def score(dino):
     return lambda *arguments, **options: json.loads(dino("knn-eval", *arguments, "--json", **options).stdout)

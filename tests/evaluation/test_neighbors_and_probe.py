@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dinocli.evaluation.linear import assign_folds
 from dinocli.weights.native import save_weights
-from tests.evaluation.test_knn import small_chunks, top1, write_features  # noqa: F401
+from tests.evaluation.test_knn import top1, write_features
 from tests.helpers import json_lines, random_model
 
 
@@ -25,17 +25,25 @@ def row_of(path):
 @pytest.mark.parametrize("own_rows", [True, False])
 def test_neighbours_equal_scikit_learns(dino, own_rows):
     (vectors, _), (queries, _) = write_features("a.npz", 0, 90), write_features("q.npz", 1, 40)
-    cosines, rows = NearestNeighbors(n_neighbors=7, metric="cosine").fit(vectors).kneighbors(None if own_rows else queries)
+    cosines, rows = (
+        NearestNeighbors(n_neighbors=7, metric="cosine")
+        .fit(vectors)
+        .kneighbors(None if own_rows else queries)
+    )
     results = json_lines(dino("neighbors", "a.npz", *["q.npz"] * (not own_rows), "-k", 7).stdout)
     assert [[row_of(found["path"]) for found in result["neighbors"]] for result in results] == rows.tolist()
-    np.testing.assert_allclose([[found["cosine"] for found in result["neighbors"]] for result in results], 1 - cosines, atol=2e-6)
+    np.testing.assert_allclose(
+        [[found["cosine"] for found in result["neighbors"]] for result in results], 1 - cosines, atol=2e-6
+    )
 
 
 @given(st.integers(0, 2**31), st.sampled_from([0.6, 0.75, 0.85]))
 def test_duplicates_are_the_connected_components(dino, seed, cosine):
     vectors, _ = write_features("a.npz", seed, 90)
     count, components = connected_components(cosine_similarity(vectors) >= cosine - 1e-6)
-    expected = [rows for rows in (np.flatnonzero(components == c).tolist() for c in range(count)) if len(rows) > 1]
+    expected = [
+        rows for rows in (np.flatnonzero(components == c).tolist() for c in range(count)) if len(rows) > 1
+    ]
     groups = json_lines(dino("neighbors", "a.npz", "--duplicates", cosine).stdout)
     assert sorted(list(map(row_of, group["paths"])) for group in groups) == sorted(expected)
 
@@ -44,9 +52,15 @@ def test_query_images_follow_the_file_and_other_settings_are_refused(dino, image
     query = images / "red/03.png"
     dino("embed", images, "-m", weights, "--size", "24x16", "--fit", "pad", "-o", "a.npz")
     (result,) = json_lines(dino("neighbors", "a.npz", query, "-k", 99).stdout)
-    assert len(result["neighbors"]) == 36 and result["neighbors"][0] == {"path": str(query), "label": "red", "cosine": pytest.approx(1, abs=1e-3)}
+    assert len(result["neighbors"]) == 36 and result["neighbors"][0] == {
+        "path": str(query),
+        "label": "red",
+        "cosine": pytest.approx(1, abs=1e-3),
+    }
     save_weights(random_model(seed=1), Path("other.safetensors"))
-    assert "different weights" in dino("neighbors", "a.npz", query, "-m", "other.safetensors", status=2).stderr
+    assert (
+        "different weights" in dino("neighbors", "a.npz", query, "-m", "other.safetensors", status=2).stderr
+    )
     dino("embed", query, "-m", weights, "-o", "q.npz")
     assert "fit pad and crop" in dino("neighbors", "a.npz", "q.npz", status=2).stderr
     dino("embed", images, "-m", weights, "-o", "a.csv")
@@ -70,7 +84,10 @@ def test_the_probe_equals_scikit_learns_and_never_tunes_on_the_queries(dino, see
 def test_the_probe_never_learns_from_a_querys_group(dino):
     # Each group's rows are alike and share a random label, so only a leak scores above chance.
     rng, groups = np.random.default_rng(0), np.arange(240) // 4
-    vectors, labels = rng.normal(size=(60, 90))[groups] + 0.01 * rng.normal(size=(240, 90)), (groups % 4).astype(str)
+    vectors, labels = (
+        rng.normal(size=(60, 90))[groups] + 0.01 * rng.normal(size=(240, 90)),
+        (groups % 4).astype(str),
+    )
     np.savez("leaky.npz", embeddings=vectors, labels=labels)
     np.savez("grouped.npz", embeddings=vectors, labels=labels, groups=groups.astype(str))
     assert top1(probe(dino, "leaky.npz")) > 90 and top1(probe(dino, "grouped.npz")) < 45

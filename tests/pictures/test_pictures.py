@@ -22,7 +22,9 @@ def test_attention_equals_that_of_transformers(registers):
     theirs = transformers.AutoModel.from_pretrained("m", attn_implementation="eager")
     embedder = Embedder(load_model("m"), Features(), choose_hardware("cpu", "fp32"), Reading())
     image = torch.from_numpy(np.array(picture(0, (28, 12))))
-    expected = theirs(embedder.normalised(image[None]), output_attentions=True).attentions[-1][0, :, 0, 1 + registers :]
+    expected = theirs(embedder.normalised(image[None]), output_attentions=True).attentions[-1][
+        0, :, 0, 1 + registers :
+    ]
     torch.testing.assert_close(attention_maps(embedder, image, 28), expected.view(4, 3, 7).detach())
 
 
@@ -61,9 +63,24 @@ def test_the_crop_sheet_shows_the_recipes_colours_and_masks(dino):
         save(Image.new("RGB", (30, 20), (250, 10, 10)), Path(f"d/{index}.png"))
 
     def colours(*overrides):
-        settings = ["crops={jitter: {probability: 0}, greyscale: 0, global: {solarize: 0}}", "loss.ibot=0", *overrides]
-        dino("visualize", "crops", "d", "--recipe", TINY, "-o", "a.png", *(word for text in settings for word in ("--set", text)))
-        return set(map(tuple, np.unique(np.array(Image.open("a.png"))[30:].reshape(-1, 3), axis=0).tolist())) - {(255,) * 3, (250, 10, 10)}
+        settings = [
+            "crops={jitter: {probability: 0}, greyscale: 0, global: {solarize: 0}}",
+            "loss.ibot=0",
+            *overrides,
+        ]
+        dino(
+            "visualize",
+            "crops",
+            "d",
+            "--recipe",
+            TINY,
+            "-o",
+            "a.png",
+            *(word for text in settings for word in ("--set", text)),
+        )
+        return set(
+            map(tuple, np.unique(np.array(Image.open("a.png"))[30:].reshape(-1, 3), axis=0).tolist())
+        ) - {(255,) * 3, (250, 10, 10)}
 
     assert colours("crops.local.count=0") == set()
     assert colours("loss.ibot=1") == {(128, 128, 128)}

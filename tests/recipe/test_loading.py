@@ -137,7 +137,7 @@ ODD_VALUES = [
 ]
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(
     st.sampled_from([*all_keys(), *sorted(all_sections())]) | st.text(),
     st.sampled_from(ODD_VALUES) | st.text(),

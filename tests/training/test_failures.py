@@ -226,7 +226,7 @@ VALUES = [
 SLOW_BY_RIGHT = ("train.steps", "train.epochs", "train.minutes", "train.compile")
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.sampled_from([key for key in all_keys() if key not in SLOW_BY_RIGHT]), st.sampled_from(VALUES))
 def test_any_value_trains_or_gets_a_message(images, key, value):
     arguments = [

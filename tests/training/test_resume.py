@@ -14,7 +14,13 @@ from dinocli.training.listeners import Listener, read_metrics
 from dinocli.training.run import Run
 from tests.helpers import DINO, TINY
 
-LONG = ["train.steps=40", "train.checkpoint_every=3", "train.eval_every=10", "train.precision=bf16"]
+LONG = [
+    "train.steps=30",
+    "train.checkpoint_every=3",
+    "train.eval_every=10",
+    "train.precision=auto",
+    "head.width=32",
+]
 TIMINGS = ("images_per_second", "data_wait", "seconds")
 
 
@@ -67,8 +73,8 @@ def unbroken(images, tmp_path_factory):
     return outcome(folder)
 
 
-def launch(images, until_step, *more):
-    command = [*DINO, *map(str, arguments_for(images)), *more]
+def launch(images, until_step, *more, overrides=LONG):
+    command = [*DINO, *map(str, arguments_for(images, overrides)), *more]
     process = subprocess.Popen(
         command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
     )
@@ -91,7 +97,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_leaves_no_worker(dino, images
     process.kill()
     process.communicate(timeout=60)  # the pipe closes only when the workers have gone too
     summary = json.loads(dino(*arguments_for(images), "--workers", 1, "--json").stdout)
-    assert 0 < summary["resumed_from"] < 40 and outcome("runs/tiny") == unbroken
+    assert 0 < summary["resumed_from"] < 30 and outcome("runs/tiny") == unbroken
     assert len(workers) >= 2 and not any(map(is_running, workers))
 
 
@@ -145,7 +151,7 @@ def test_another_recipe_is_named_and_stops_the_resume(dino, images):
     errors = dino(
         *arguments_for(images), "--set", "loss.koleo=0.5", "--set", "train.steps=50", status=2
     ).stderr
-    assert "loss.koleo: was 0.1, is now 0.5" in errors and "train.steps: was 40, is now 50" in errors
+    assert "loss.koleo: was 0.1, is now 0.5" in errors and "train.steps: was 30, is now 50" in errors
 
 
 def test_how_often_to_save_may_change_freely_and_the_micro_batch_with_a_notice(dino, images):

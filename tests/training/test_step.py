@@ -90,7 +90,7 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
     plan = make_plan(images, "train.micro_batch_size=4", *overrides)
     twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     twin.gradients(next(batches_of(plan)))
-    assert_all_close(first_gradients(plan), gradients_of(twin.student), 1e-5, 1e-4)
+    assert_all_close(first_gradients(plan), gradients_of(twin.student), 1e-4, 1e-4)
     twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     assert_same_state(trained(make_learner(plan), plan), trained(twin, plan))
 

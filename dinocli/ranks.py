@@ -1,0 +1,93 @@
+"""Working as one of several processes. Alone, each function does the obvious thing, with no process group."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dinocli.launching import STORE_VARIABLE, wanted_ranks
+
+T = TypeVar("T")
+# The others wait this long while the first rank saves or draws.
+_PATIENCE = timedelta(minutes=30)
+_BUCKET_ELEMENTS = 2**25
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def share_of(total: int) -> slice:
+    return slice(total * index() // count(), total * (index() + 1) // count())
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the other ranks, if a launcher started any."""
+    if wanted_ranks() == 1:
+        yield
+        return
+    store = os.environ.get(STORE_VARIABLE)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        init_method=f"file://{store}" if store else "env://",
+        world_size=wanted_ranks(),
+        rank=int(os.environ["RANK"]),
+        timeout=_PATIENCE,
+    )
+    yield
+    dist.destroy_process_group()
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """Over the ranks, in place."""
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def sum_each(tensors: Sequence[Tensor]) -> None:
+    """The same for many tensors, in a few large messages."""
+    bucket: list[Tensor] = []
+    for number, tensor in enumerate(tensors, 1):
+        bucket.append(tensor)
+        sizes = [each.numel() for each in bucket]
+        if sum(sizes) >= _BUCKET_ELEMENTS or number == len(tensors):
+            flat = summed(torch.cat([each.flatten() for each in bucket]))
+            for each, total in zip(bucket, flat.split(sizes), strict=True):
+                each.copy_(total.view_as(each))
+            bucket = []
+
+
+def log_summed(logarithms: Tensor) -> Tensor:
+    if count() == 1:
+        return logarithms
+    largest = logarithms.clone()
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return summed((logarithms - largest).exp()).log() + largest
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def agreed(value: T) -> T:
+    """The first rank's value."""
+    return gathered(value)[0]

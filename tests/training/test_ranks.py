@@ -1,0 +1,135 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import dinocli
+from dinocli.training.checkpoint_files import checkpoints_in, read_checkpoint
+from dinocli.training.listeners import read_metrics
+from tests.helpers import TINY, assert_all_close, json_lines, run_dino
+from tests.training.test_resume import arguments_for, crash_at, is_running, launch, start
+
+SETTINGS = [
+    "train.steps=4",
+    "train.micro_batch_size=4",
+    "train.checkpoint_every=1",
+    "model={depth: 2, registers: 1}",
+]
+
+
+def assert_equals_one_rank(images, settings):
+    start(images, settings, "alone").train()
+    ours, alone = (
+        read_checkpoint(next(iter(checkpoints_in(Path(run, "checkpoints")).values())))[1]
+        for run in ("runs/tiny", "alone")
+    )
+    for part, within in (("teacher", 1e-5), ("center", 1e-5), ("student", 1e-4), ("outcomes", 0)):
+        assert_all_close(
+            *({name: t for name, t in state.items() if name.startswith(part)} for state in (ours, alone)),
+            within,
+        )
+    for one, other in zip(
+        *(read_metrics(Path(run, "metrics.jsonl")) for run in ("runs/tiny", "alone")), strict=True
+    ):
+        for key in ("step", "loss", "gradient_norm", "mean_entropy", "prototypes_used", "knn_top1"):
+            assert one.get(key, 0) == pytest.approx(other.get(key, 0), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "balance", "resumed"),
+    [
+        ("ddp", "centering", True),
+        ("ddp", "sinkhorn", False),
+        ("fsdp", "centering", False),
+        ("fsdp", "sinkhorn", True),
+    ],
+)
+def test_two_ranks_equal_one(images, parallel, balance, resumed):
+    settings = [*SETTINGS, f"teacher.balance={balance}"]
+    if resumed:
+        crash_at(2, images, settings)
+    result = run_dino(
+        *arguments_for(images, [*settings, f"train.parallel={parallel}"]), "--ranks", 2, "--json"
+    )
+    assert result.returncode == 0 and result.stderr.count("Parameters") == 1, result.stderr
+    assert (json.loads(result.stdout)["ranks"], json.loads(result.stdout)["resumed_from"]) == (2, resumed)
+    assert_equals_one_rank(images, settings)
+
+
+def test_two_torchrun_nodes_equal_one_rank(images):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = ["-m", "dinocli", *map(str, arguments_for(images, SETTINGS))]
+    nodes = [subprocess.Popen([*launcher, f"--node-rank={node}", *command]) for node in range(2)]
+    assert [node.wait(120) for node in nodes] == [0, 0]
+    assert_equals_one_rank(images, SETTINGS)
+
+
+def test_a_signal_saves_once_and_one_rank_resumes(dino, images):
+    settings = [*SETTINGS, "train.steps=12", "optimizer.lr=2e-4", "train.checkpoint_every=100"]
+    process = launch(images, 1, "--ranks", "2", "--set", "train.parallel=fsdp", overrides=settings)
+    process.terminate()
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 143 and errors.count("Stopped and saved") == 1, errors
+    assert "the ranks (2 to 1)" in dino(*arguments_for(images, settings)).stderr
+    assert_equals_one_rank(images, settings)
+
+
+def test_a_dead_rank_ends_the_others_with_a_message(images):
+    process = launch(images, 1, "--ranks", "2", "--set", "train.steps=1000")
+    ranks = sorted(psutil.Process(process.pid).children(), key=lambda child: child.environ()["RANK"])
+    os.kill(ranks[1].pid, signal.SIGKILL)
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 1 and "Rank 1 was killed" in errors and "Traceback" not in errors
+    assert not any(map(is_running, ranks))
+
+
+def test_a_batch_that_splits_a_koleo_group_is_refused_once(images):
+    result = run_dino("train", TINY, "--data", images, "--set", "loss.koleo_group=16", "--ranks", 2)
+    assert (
+        result.returncode == 2
+        and result.stderr.count("train.batch_size=32 would do, or loss.koleo_group=8") == 1
+    )
+
+
+def test_embedding_on_two_ranks_keeps_the_order(images, weights):
+    paths = [str(path) for path in sorted(images.rglob("*.png"))]
+    listed = "\n".join([*paths[:3], *(f"gone-{n}.png" for n in range(4)), *paths[3:]])
+    result = run_dino(
+        "embed", "-", "-m", weights, "--ranks", 2, "--batch-size", 3, "--precision", "fp32", input=listed
+    )
+    rows = json_lines(result.stdout)
+    assert [row["path"] for row in rows] == paths and result.stderr.count("gone-0.png") == 1
+    np.testing.assert_allclose(
+        [row["embedding"] for row in rows],
+        dinocli.embed(paths, weights, precision="fp32").embeddings,
+        atol=1e-5,
+    )
+
+
+def test_tensorboard_gets_the_logged_rows(dino, images):
+    dino("train", TINY, "--data", images, "--tensorboard")
+    logged = {
+        event.step: event.value
+        for event in EventAccumulator("runs/tiny/tensorboard").Reload().Scalars("loss")
+    }
+    assert logged == pytest.approx(
+        {row["step"]: row["loss"] for row in read_metrics(Path("runs/tiny/metrics.jsonl")) if "loss" in row}
+    )
