@@ -41,12 +41,12 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def launch(ranks: int, arguments: Sequence[str]) -> int:
+def launch(ranks: int, arguments: Sequence[str], reads_input: bool) -> int:
     """Run the same command once for each rank, and return the first one's exit status."""
     with tempfile.TemporaryDirectory() as folder:
         piped = os.path.join(folder, "input")
         with open(piped, "wb") as file:
-            file.write(sys.stdin.buffer.read() if {"-", "--data=-"} & set(arguments) else b"")
+            file.write(sys.stdin.buffer.read() if reads_input else b"")
         shared = {
             "WORLD_SIZE": ranks,
             "LOCAL_WORLD_SIZE": ranks,

@@ -9,7 +9,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import progress_bar
 from dinocli.cli.shared import Running, hand_over_to_ranks
-from dinocli.errors import UserError, counted, log
+from dinocli.errors import counted, log
 
 
 def embed(
@@ -40,12 +40,12 @@ def embed(
     running: Running,
 ) -> None:
     """Turn images into feature vectors."""
-    hand_over_to_ranks(ranks)
+    hand_over_to_ranks(ranks, reads_input="-" in images)
 
     from dinocli.data.sources import find_images
     from dinocli.evaluation.embedded import provenance
     from dinocli.evaluation.embedding import Embedder, Features, parse_size
-    from dinocli.evaluation.files import format_of, holds_embeddings, write_embeddings
+    from dinocli.evaluation.files import check_target, write_embeddings
     from dinocli.evaluation.files.content import Content
     from dinocli.evaluation.files.text import stream_jsonl
     from dinocli.ranks import is_first, joined
@@ -56,11 +56,7 @@ def embed(
     if output == Path("-"):
         output = None
     if output is not None:
-        format_of(output)
-        if output.is_file() and not holds_embeddings(str(output)):
-            raise UserError(
-                f"{output} exists and is not an embeddings file, so it is left alone. Choose another name."
-            )
+        check_target(output, images)
     features = Features(pool.value, parse_size(size), fit.value, l2)
     hardware, found = running.hardware(), find_images(images)
     embedder = Embedder(load_model(model), features, hardware, running.reading(), batch_size)

@@ -87,7 +87,7 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def hand_over_to_ranks(count: int | None) -> None:
+def hand_over_to_ranks(count: int | None, reads_input: bool) -> None:
     """With --ranks N, run this command in N processes and end this one with their status."""
     if must_launch(count):
-        raise typer.Exit(launch(count or 1, sys.argv[1:]))
+        raise typer.Exit(launch(count or 1, sys.argv[1:], reads_input))

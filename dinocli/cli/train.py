@@ -40,7 +40,7 @@ def train(
         key: value for key, value in {"data.train": data, "data.eval": eval_data}.items() if value is not None
     }
     requested = load_recipe(recipe, overrides or (), given | running.recipe_keys())
-    hand_over_to_ranks(ranks)
+    hand_over_to_ranks(ranks, reads_input="-" in (*requested.data.train, requested.data.eval))
 
     from dinocli.cli.train_display import watching
     from dinocli.cli.train_summary import plan_table, show_summary

@@ -9,6 +9,8 @@ from dinocli import units
 from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted
 from dinocli.recipe.keys import shown
+from dinocli.recipe.loading import load_recipe
+from dinocli.recipe.schema import Recipe
 from dinocli.training.plan import Plan
 from dinocli.training.run import Run
 from dinocli.training.summary import Summary, verdict_sentences
@@ -53,24 +55,43 @@ def _score_table(summary: Summary) -> Table:
     return table
 
 
-def _next_commands(run: Run, further: bool) -> list[str]:
-    data, path = run.requested.data, run.path
-    safe = f"./{path}" if str(path).startswith("-") else str(path)
-    if further:
-        sources = [word for source in data.train for word in ("--data", source)]
-        sources += ["--eval-data", data.eval] if data.eval else []
-        settings = (
-            f"model.init={Path(safe) / LAST}",
-            "head.reuse=true",
-            f"crops.global.size={run.requested.crops.global_.size}",
-        )
-        overrides = [word for setting in settings for word in ("--set", setting)]
-        return [command("dino", "train", "adapt", *sources, *overrides, "--out", f"{safe}-further")]
-    start = ["--model", run.requested.model.init] if run.requested.model.init and data.channels == 3 else []
+def _as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _command_to_train_further(recipe: Recipe, run: Run) -> str:
+    folder, data = _as_argument(run.path), recipe.data
+    settings = [f"model.init={folder}/{LAST}", "head.reuse=true"]
+    if recipe.model.init:  # its settings already suit trained weights
+        words = [f"{folder}/{run.folder.recipe.name}", "--set", "optimizer.head_warmup=0"]
+    else:
+        words = ["adapt", *(word for source in data.train for word in ("--data", source))]
+        words += ["--eval-data", data.eval] if data.eval else []
+        settings.append(f"crops.global.size={recipe.crops.global_.size}")
+    words += [word for setting in settings for word in ("--set", setting)]
+    return command("dino", "train", *words, "--out", f"{folder}-further")
+
+
+def _next_commands(recipe: Recipe, run: Run) -> list[str]:
+    folder, data = _as_argument(run.path), recipe.data
+    start: list[object] = []
+    # The starting model is compared as the run scored it, where options can say how.
+    if (
+        recipe.model.init
+        and (data.channels, data.bands) == (3, None)
+        and not (data.range and isinstance(data.range[0], tuple))
+    ):
+        start = [
+            "--size",
+            recipe.crops.global_.size,
+            *(["--range", *data.range] if data.range else []),
+            "--model",
+            recipe.model.init,
+        ]
     return [
-        *([command("dino", "knn-eval", data.eval, *start, "--model", safe)] if data.eval else []),
-        command("dino", "embed", *data.train, "--model", safe, "-o", f"{safe}/embeddings.npz"),
-        command("dino", "export", safe, "--format", "hf", "-o", f"{safe}/hf"),
+        *([command("dino", "knn-eval", data.eval, *start, "--model", folder)] if data.eval else []),
+        command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
+        command("dino", "export", folder, "--format", "hf", "-o", f"{folder}/hf"),
     ]
 
 
@@ -104,5 +125,6 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
     if run.folder.report.exists():
         err.print(f"\nCurves and pictures: {printable(run.folder.report)}", soft_wrap=True)
     err.print("\nTo train further, start a new run from this one:" if was_finished else "\nNext:")
-    for line in _next_commands(run, further=was_finished):
+    recipe = load_recipe(str(run.folder.recipe)) if run.folder.recipe.exists() else run.requested
+    for line in [_command_to_train_further(recipe, run)] if was_finished else _next_commands(recipe, run):
         err.print("  " + line, style="cyan", soft_wrap=True)

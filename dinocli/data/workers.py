@@ -1,6 +1,7 @@
 """Running a job over a stream of tasks in worker processes, with results in order."""
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -52,7 +53,10 @@ def _exit_with_parent() -> None:
 def _start(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
-    # Ctrl-C reaches the whole process group, and the parent must be left to save first.
+    gc.freeze()  # collecting the parent's CUDA tensors here would crash
+    # Ctrl-C and launchers signal the whole process group, and the parent must be left to save first.
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)

@@ -250,7 +250,7 @@ class Train(Section):
     threads: v.AutoSmall = "auto"
     """CPU threads for the model. Auto is torch's choice, one for each core."""
     compile: v.AutoFlag = "auto"
-    """Compile the blocks. Auto does so on CUDA when the run is long enough to repay it."""
+    """Compile the blocks. Auto does so on CUDA, for runs of about 10 minutes or more."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """With several ranks: a whole model on each, or the blocks sharded over them for ViT-L and ViT-g."""
     activation_checkpointing: v.Flag = False

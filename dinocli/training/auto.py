@@ -122,6 +122,9 @@ def _worth_compiling(recipe: Recipe, arch: Architecture, hardware: Hardware) -> 
     ):  # Triton builds a launcher in C
         return False
     train = recipe.train
+    micro_batch: int = resolved(train.micro_batch_size)
+    if recipe.model.drop_path and micro_batch % GROUP and micro_batch < train.batch_size:
+        return False  # how many branches survive would differ from slice to slice, each a new compilation
     if train.minutes:
         return 60 * train.minutes >= _SECONDS_THAT_REPAY_COMPILING
     # However small the model, launching a step's kernels takes about this long.

@@ -36,5 +36,6 @@ def choose_body(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Calla
     if compiled and not is_sharded_run(recipe):
         # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        torch._dynamo.config.suppress_errors = True  # without a working compiler, go on uncompiled
         run = torch.compile(run, dynamic=False)
     return lambda backbone: OneByOne(backbone.body_blocks, run)

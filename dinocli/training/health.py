@@ -14,7 +14,7 @@ from dinocli.recipe.schema import Recipe
 
 # In nats. A healthy teacher's output tells far more than this about which image it saw.
 _LEAST_INFORMATION = 0.02
-_ROWS_IN_A_ROW = 5
+_ROWS_IN_A_ROW, _EARLIEST_STEP = 5, 20
 
 
 def teacher_health(targets: Targets, rows: Tensor) -> dict[str, Tensor]:
@@ -54,6 +54,7 @@ class CollapseWatch:
         self._from_step = in_steps(recipe.optimizer.head_warmup, steps) or in_steps(
             recipe.optimizer.lr.warmup, steps
         )
+        self._from_step = max(self._from_step, _EARLIEST_STEP)
         self._streak = 0
         self._warned = False
 

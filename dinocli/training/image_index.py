@@ -21,7 +21,7 @@ def _changed_at(path: str) -> int:
 
 def _places(images: ImageSet, sources: Sequence[str]) -> set[str]:
     """The files and folders whose dates change when an image is added or removed."""
-    places = set(sources)
+    places = {*sources, *images.containers.names}
     for folder in {os.path.dirname(path) for path in images.paths()}:
         while (
             folder not in places and folder != os.path.dirname(folder) and folder.startswith(tuple(sources))
@@ -66,24 +66,36 @@ def load_index(path: Path, list_again: Callable[[], ImageSet]) -> ImageSet:
         ) from error
     if all(_changed_at(place) == date for place, date in notes["dates"].items()):
         return images
-    current = list_again()
-    if current.text == images.text and np.array_equal(current.spans, images.spans):
-        return images
-    then, now = set(images.paths()), set(current.paths())
-    changes = [
+    _name_changes(images, list_again())
+    return images
+
+
+def _name_changes(stored: ImageSet, current: ImageSet) -> None:
+    then, now = ({path: row for row, path in enumerate(images.paths())} for images in (stored, current))
+    kept = [(path, row, now[path]) for path, row in then.items() if path in now]
+    columns = [(getattr(stored, name), getattr(current, name)) for name in ("labels", "splits", "groups")]
+    kinds = {
+        "added": now.keys() - then.keys(),
+        "removed": then.keys() - now.keys(),
+        "relabelled": {
+            path for path, old, new in kept if any(one[old] != other[new] for one, other in columns)
+        },
+        "moved within an archive": {
+            path for path, old, new in kept if stored.members[old] != current.members[new]
+        },
+    }
+    changes = "; ".join(
         f"{counted(len(paths), 'image')} {what} ({some(sorted(paths))})"
-        for what, paths in (("added", now - then), ("removed", then - now))
+        for what, paths in kinds.items()
         if paths
-    ]
-    if changes and images.containers.used:
+    )
+    remedy = "start a new run with this one as model.init."
+    if kinds["moved within an archive"] or (kinds["removed"] and stored.containers.used):
         raise UserError(
-            f"The archives changed since the run began: {'; '.join(changes)}. Put the old ones back, "
-            "or start a new run with this one as model.init."
+            f"The archives changed since the run began: {changes}. Put the old ones back, or {remedy}"
         )
     if changes:
         log.warning(
-            f"Since the run began: {'; '.join(changes)}. It goes on with its first list, so new images are "
-            "left out and missing ones are skipped. To use the new list, start a new run with this one "
-            "as model.init."
+            f"Since the run began: {changes}. It goes on with its first list and labels, so new images are "
+            f"left out and missing ones are skipped. To use the new list, {remedy}"
         )
-    return images

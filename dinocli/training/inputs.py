@@ -63,7 +63,8 @@ def with_inputs(recipe: Recipe, init: Model | None, images: ImageSet, reading: R
 def channel_places(data: Data, init: Model) -> list[int]:
     """For each channel of the starting weights, its place among the bands in use."""
     theirs, used = init.preprocessing, used_bands(data)
-    if data.rgb_bands is None and (theirs.channels, theirs.bands) == (data.channels, data.bands):
+    layout = data.channels, data.bands
+    if layout == (theirs.channels, theirs.bands) and (data.rgb_bands is None or layout != (3, None)):
         return list(range(len(used)))
     if init.arch.channels != 3:
         raise UserError(

@@ -12,6 +12,7 @@ from dinocli.data.colour import Painter
 from dinocli.errors import UserError, log
 from dinocli.hardware import Hardware, keep_freed_memory
 from dinocli.model.backbone import Backbone
+from dinocli.model.stochastic_depth import GROUP
 from dinocli.recipe.schedules import StepValues, resolved, values_at
 from dinocli.recipe.schema import Recipe
 from dinocli.training.bodies import choose_body
@@ -95,7 +96,8 @@ class Learner:
                 "The device ran out of memory even one image at a time. Set "
                 "train.activation_checkpointing=true, or lower loss.koleo_group or the crop sizes."
             )
-        self.machinery.micro_batch //= 2
+        half = self.machinery.micro_batch // 2
+        self.machinery.micro_batch = half // GROUP * GROUP or half  # whole groups keep the shapes static
         torch.cuda.empty_cache()
         log.warning(
             f"The device ran out of memory. Going on with micro-batches of {self.machinery.micro_batch}."

@@ -87,7 +87,9 @@ class Loop:
                 if self._stop.signal is None:
                     raise
                 message = f"Stopped and saved at step {progress.step:,}. The same command resumes."
-                raise Stopped(self._stop.signal, message) from error
+                raise Stopped(
+                    self._stop.signal, message if progress.evaluations else "Stopped before the first step."
+                ) from error
             _write(self._teacher(), self._folder.last)
         self._bad_files.report()
 

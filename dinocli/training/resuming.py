@@ -1,5 +1,6 @@
 """Which recipe a resumed run follows: the stored one, with the few changes that are allowed."""
 
+import os
 from typing import Any
 
 from dinocli import ranks
@@ -24,9 +25,11 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     # Keys that are newer than the run had their defaults in it.
     defaults = flatten(Recipe())
     first, resolved = defaults | record["requested"], defaults | record["resolved"]
-    return {
-        key: value for key, value in flatten(requested).items() if value not in (first[key], resolved[key])
-    }
+    wanted = flatten(requested)
+    # A starting model's path is made absolute only while it exists, and a resume does not need it.
+    if requested.model.init and os.path.abspath(requested.model.init) == first["model.init"]:
+        del wanted["model.init"]
+    return {key: value for key, value in wanted.items() if value not in (first[key], resolved[key])}
 
 
 def check_same_run(requested: Recipe, record: dict[str, Any], folder: str) -> None:

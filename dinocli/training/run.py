@@ -15,6 +15,7 @@ from dinocli.data.reading import Reading
 from dinocli.data.sources import find_images, find_training_images
 from dinocli.errors import UserError, log
 from dinocli.hardware import choose_hardware
+from dinocli.recipe.keys import changed
 from dinocli.recipe.schedules import resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import cost
@@ -23,7 +24,7 @@ from dinocli.training.checkpoint import restore_newest
 from dinocli.training.checkpoint_files import KEPT, checkpoints_in
 from dinocli.training.image_index import load_index, save_index
 from dinocli.training.learner import Learner
-from dinocli.training.listeners import Listener, MetricsFile
+from dinocli.training.listeners import Listener, MetricsFile, read_metrics
 from dinocli.training.loop import Loop
 from dinocli.training.monitor import images_to_score
 from dinocli.training.plan import Plan, check_length, draft_plan, memory_shortfall
@@ -93,8 +94,16 @@ class Run:
 
     def _earlier_run(self) -> dict[str, Any] | None:
         record = None if self.overwrite else self.folder.record()
-        # A run that ended before its first save has nothing to keep.
-        if record is None or not (checkpoints_in(self.folder.checkpoints) or self.folder.last.exists()):
+        if record is None:
+            return None
+        # A run that ended before its first step has nothing to keep.
+        trained = any(row["step"] for row in read_metrics(self.folder.metrics))
+        if not (
+            record["summary"]
+            or trained
+            or checkpoints_in(self.folder.checkpoints)
+            or self.folder.last.exists()
+        ):
             return None
         check_same_run(self.requested, record, str(self.path))
         return record
@@ -140,7 +149,9 @@ class Run:
             if recipe.data.eval
             else None
         )
-        return Plan(self.requested, recipe, arch, hardware, self.reading, images, labelled)
+        return Plan(
+            changed(Recipe(), record["requested"]), recipe, arch, hardware, self.reading, images, labelled
+        )
 
     def _begin(self, plan: Plan) -> tuple[Plan, Learner, Progress]:
         if plan.start and Path(plan.start.first.source).resolve().parent == self.path.resolve():

@@ -20,7 +20,11 @@ def load_model(name: str | None = None) -> Model:
     model = _load(name).eval()
     model.name = name
     step = "" if model.step is None else f" (step {model.step:,})"
-    log.info(f"Loaded {model.source}{step}.")
+    # A hub model's file is deep in the cache, and its id says more.
+    log.info(
+        "Loaded "
+        f"{model.source if os.path.exists(os.path.expanduser(name)) else name + '/' + Path(model.source).name}{step}."
+    )
     return model
 
 

@@ -173,7 +173,15 @@ def test_quick_answers_do_not_import_torch(arguments):
 
 
 def test_a_short_demo_learns(dino):
-    summary = json.loads(
-        dino("train", "demo", "--set", "train.steps=100", "--set", "train.eval_every=100", "--json").stdout
+    settings = [
+        "model.depth=1",
+        "crops.local.count=0",
+        "head={prototypes: 256, width: 128}",
+        "teacher.momentum=0.9",
+        "optimizer.lr=2e-3",
+        "train={steps: 160, batch_size: 32, eval_every: 160}",
+    ]
+    result = dino("train", "demo", *(word for text in settings for word in ("--set", text)), "--json")
+    assert (
+        json.loads(result.stdout)["verdict"]["last"]["result"] == "better" and "Warning" not in result.stderr
     )
-    assert summary["verdict"]["last"]["result"] == "better" and summary["collapse"] is None

@@ -159,13 +159,14 @@ def test_a_closed_pipe_ends_quietly(images, weights):
         (["--size", "40000"], "over the limit"),
         (["-o", "e.xlsx"], ".npz, .npy"),
         (["-o", "labels.csv"], "left alone"),
+        (["-o", "my.npy"], "my.labels.csv exists"),
         (["-o", "e.csv", "--pool", "patches"], "cannot hold a grid"),
         (["broken.png", "--strict", "-o", "old.npz"], "Cannot read broken.png"),
     ],
 )
 def test_a_mistake_changes_no_file(dino, weights, arguments, message):
     Image.new("RGB", (9, 9)).save("a.png")
-    for name in ("labels.csv", "broken.png", "old.npz"):
+    for name in ("labels.csv", "my.labels.csv", "broken.png", "old.npz"):
         Path(name).write_text("path\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in dino("embed", "a.png", "-m", weights, *arguments, status=2).stderr

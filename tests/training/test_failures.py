@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -236,3 +237,15 @@ def test_any_value_trains_or_gets_a_message(images, key, value):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "--debug shows where" not in result.stderr
     assert result.exit_code in (0, 2) or "optimizer.lr" in result.stderr
+
+
+def test_an_archive_repacked_in_another_order_stops_the_resume(dino, images):
+    def pack(files):
+        with zipfile.ZipFile("d.zip", "w") as archive:
+            for file in files:
+                archive.write(file, file.relative_to(images))
+
+    pack(sorted(images.rglob("*.png")))
+    crash_at(3, "d.zip", SHORT)
+    pack(sorted(images.rglob("*.png"), reverse=True))
+    assert "moved within an archive" in dino(*arguments_for("d.zip", SHORT), status=2).stderr

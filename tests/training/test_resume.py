@@ -1,5 +1,7 @@
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -189,3 +191,23 @@ def test_a_finished_run_says_so_until_it_is_overwritten(dino, images):
         read_metrics(Path("runs/tiny/metrics.jsonl"))[-1]["step"] == 2
         and Path("runs/tiny/notes.txt").exists()
     )
+
+
+def test_a_finished_run_with_only_its_best_weights_left_is_not_started_again(dino, images):
+    dino(*arguments_for(images, []))
+    shutil.rmtree("runs/tiny/checkpoints")
+    for name in ("last.safetensors", "metrics.jsonl"):
+        Path("runs/tiny", name).unlink()
+    assert "another recipe" in dino(*arguments_for(images, ["train.seed=1"]), status=2).stderr
+    assert Path("runs/tiny/best.safetensors").exists()
+
+
+def test_the_first_command_still_fits_after_a_resume_from_the_stored_recipe(dino, images, weights):
+    shutil.copy(weights, "start.safetensors")
+    settings = ["train.epochs=2", "model.init=start.safetensors", "optimizer.head_warmup=1"]
+    crash_at(3, images, settings)
+    Path("start.safetensors").unlink()
+    dino("train", "runs/tiny/recipe.yaml", "--out", "runs/tiny")
+    errors = dino(*arguments_for(images, settings)).stderr
+    dino(*shlex.split(errors.splitlines()[-1])[1:])
+    assert Path("runs/tiny-further/last.safetensors").exists()

@@ -1,6 +1,6 @@
 """Embedding files. The extension picks the format, and each format's module has both directions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +42,24 @@ def holds_embeddings(name: str) -> bool:
         return False
     tests = {".csv": text.is_embedding_table, ".parquet": parquet.is_embedding_table}
     return path.suffix.lower() not in tests or tests[path.suffix.lower()](path)
+
+
+def check_target(path: Path, sources: Sequence[str]) -> None:
+    """Only an earlier embeddings file may be replaced."""
+    format_of(path)
+    foreign = [path] if path.is_file() and not holds_embeddings(str(path)) else []
+    if path.suffix.lower() == ".npy":
+        inputs = {Path(source).resolve() for source in sources}
+        foreign += [
+            each
+            for each in arrays.companions(path)
+            if each.exists() and (each.resolve() in inputs or not path.exists())
+        ]
+    if foreign:
+        raise UserError(
+            f"{foreign[0]} exists and is not from dino embed, so it is left alone. Choose another name "
+            "for the output."
+        )
 
 
 def write_embeddings(path: Path, content: Content) -> None:

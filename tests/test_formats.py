@@ -1,0 +1,39 @@
+"""Files from every released format version must still open."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dinocli
+from dinocli.data.reading import Reading
+from dinocli.evaluation.files import FORMATS, read_embeddings
+from dinocli.recipe.loading import load_recipe
+from dinocli.training.run import Run
+from tests.helpers import ROOT
+
+versions = pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests/formats").glob("v*")), ids=lambda path: path.name
+)
+
+
+@versions
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_weights_give_the_stored_embeddings(stored, suffix):
+    now = dinocli.embed(stored / "images", stored / "run", precision="fp32")
+    then = read_embeddings(stored / f"embeddings{suffix}")
+    np.testing.assert_allclose(then.vectors, now.embeddings, atol=1e-4)
+    assert [then.labels[row] for row in range(len(then))] == now.labels
+
+
+@versions
+def test_a_stored_run_resumes_and_reports(dino, stored):
+    shutil.copytree(stored / "run", "run")
+    shutil.copytree(
+        stored / "images", "images"
+    )  # the stored list is relative, and the recipe's path is a stand-in
+    summary = Run(load_recipe("run/recipe.yaml"), Path("run"), reading=Reading(0)).train()
+    assert (summary["resumed_from"], summary["steps"], summary["skipped_files"]) == (2, 4, 0)
+    dino("report", "run")
+    assert "Finished 4 steps" in Path("run/report.html").read_text(encoding="utf-8")
