@@ -19,8 +19,9 @@ from dinocli.cli.console import Throttle, err, mode, printable
 from dinocli.cli.train_summary import plan_table
 from dinocli.errors import log
 from dinocli.recipe.schedules import in_steps, resolved
-from dinocli.training.listeners import Listener, Row
+from dinocli.training.listeners import Listener, Row, read_metrics
 from dinocli.training.plan import Plan
+from dinocli.training.run_folder import RunFolder
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 100
@@ -55,6 +56,9 @@ class Display(Listener):
 
     def started(self, plan: Plan, step: int) -> None:
         self.has_started, self._plan, self._latest = True, plan, {"step": step}
+        earlier = read_metrics(RunFolder(self._folder).metrics)  # a resumed run's history
+        self._losses = [row["loss"] for row in earlier if row.get("loss") is not None]
+        self._scores = [row["knn_top1"] for row in earlier if "knn_top1" in row]
         if mode.quiet:
             return
         err.print(plan_table(plan, self._folder))

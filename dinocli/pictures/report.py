@@ -121,6 +121,8 @@ def _features(gallery: dict[str, Any]) -> str:
 
 def _skipped(gallery: dict[str, Any]) -> str:
     count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
+    if not count:
+        return "<h2>Skipped files</h2><p>None.</p>"
     items = "".join(
         f"<li><code>{_text(path)}</code>: {_text(reason)}</li>" for path, reason in reasons.items()
     )

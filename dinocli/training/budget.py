@@ -18,7 +18,7 @@ from dinocli.training.learner import Learner
 from dinocli.training.plan import MOST_STEPS, Plan
 from dinocli.weights.model import Model
 
-_WARM_STEPS, _FEWEST_TIMED, _MOST_TIMED = 2, 2, 30
+_WARM_STEPS, _FEWEST_TIMED, _MOST_TIMED = 2, 3, 30
 _SHARE_FOR_TIMING = 0.015
 _CHECKPOINT_BYTES_A_SECOND = 4e8
 

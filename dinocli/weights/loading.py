@@ -21,10 +21,9 @@ def load_model(name: str | None = None) -> Model:
     model.name = name
     step = "" if model.step is None else f" (step {model.step:,})"
     # A hub model's file is deep in the cache, and its id says more.
-    log.info(
-        "Loaded "
-        f"{model.source if os.path.exists(os.path.expanduser(name)) else name + '/' + Path(model.source).name}{step}."
-    )
+    is_local = os.path.exists(os.path.expanduser(name))
+    file = model.source if is_local else f"{name}/{Path(model.source).name}"
+    log.info(f"Loaded {file}{step}.")
     return model
 
 
