@@ -64,10 +64,13 @@ def launch(ranks: int, arguments: Sequence[str], reads_input: bool) -> int:
                 processes.append(
                     subprocess.Popen(command, stdin=file, env=os.environ | settings, start_new_session=True)
                 )
+
+        def forward(number: int, _: object) -> None:
+            for process in processes:
+                process.send_signal(number)
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(
-                number, lambda received, _: [process.send_signal(received) for process in processes]
-            )
+            signal.signal(number, forward)
         try:
             return _supervise(processes)
         finally:

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.shards import ROW_BITS, read_member
-from dinocli.errors import log
+from dinocli.errors import UserError, log
 
 Indices = npt.NDArray[np.int64]
 Annotation = str | None
@@ -134,7 +134,12 @@ class ImageSetBuilder:
         container: str | None = None,
         member: int = LOOSE,
     ) -> None:
-        self._text += os.fsencode(path)
+        try:
+            self._text += os.fsencode(path)
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"This locale cannot spell the path {path}. Use a UTF-8 one: LC_ALL=C.UTF-8"
+            ) from error
         self._ends.append(len(self._text))
         self._members.append(member)
         if len(self) % _REPORT_EVERY == 0:

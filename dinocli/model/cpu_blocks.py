@@ -129,7 +129,7 @@ def _attention(qkv: Tensor, heads: int) -> tuple[Tensor, Backward]:
         joined: Tensor = grad.new_empty(shape)
         for index, part in enumerate(parts):
             joined[:, :, index] = part.transpose(1, 2)
-        return joined.flatten(2)
+        return torch.flatten(joined, 2)
 
     return (weights @ v).transpose(1, 2).flatten(2), backward
 
