@@ -58,11 +58,11 @@ def launch(ranks: int, arguments: Sequence[str], reads_input: bool) -> int:
             settings = {
                 name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
             }
-            with open(piped, "rb") as file:
+            with open(piped, "rb") as source:
                 # In sessions of their own, so that each Ctrl-C reaches them once, through us.
                 command = [sys.executable, "-m", "dinocli", *arguments]
                 processes.append(
-                    subprocess.Popen(command, stdin=file, env=os.environ | settings, start_new_session=True)
+                    subprocess.Popen(command, stdin=source, env=os.environ | settings, start_new_session=True)
                 )
 
         def forward(number: int, _: object) -> None:

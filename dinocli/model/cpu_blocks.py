@@ -99,7 +99,8 @@ class _Branch:
                 grad = self.second.backward(grad, F.gelu(kept))
                 aten.gelu_backward.grad_input(grad, kept, grad_input=grad)
             normed, mean, rstd = self._normed(x)
-            grad, weight_grad, bias_grad = aten.native_layer_norm_backward(
+            input_grad: Tensor
+            input_grad, weight_grad, bias_grad = aten.native_layer_norm_backward(
                 self.first.backward(grad, normed),
                 x,
                 x.shape[-1:],
@@ -111,7 +112,7 @@ class _Branch:
             )
             _accumulate(norm.weight, weight_grad)
             _accumulate(norm.bias, bias_grad)
-            return grad
+            return input_grad
 
         return self.second(kept if self.heads else F.gelu(kept)), backward
 
