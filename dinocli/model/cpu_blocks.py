@@ -7,7 +7,7 @@ the norms' and GELU's outputs are recomputed rather than kept.
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -99,7 +99,7 @@ class _Branch:
                 grad = self.second.backward(grad, F.gelu(kept))
                 aten.gelu_backward.grad_input(grad, kept, grad_input=grad)
             normed, mean, rstd = self._normed(x)
-            input_grad: Tensor
+
             input_grad, weight_grad, bias_grad = aten.native_layer_norm_backward(
                 self.first.backward(grad, normed),
                 x,
@@ -112,7 +112,7 @@ class _Branch:
             )
             _accumulate(norm.weight, weight_grad)
             _accumulate(norm.bias, bias_grad)
-            return input_grad
+            return cast(Tensor, input_grad)
 
         return self.second(kept if self.heads else F.gelu(kept)), backward
 

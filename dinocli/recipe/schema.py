@@ -175,7 +175,7 @@ class Rate(Section):
     peak: v.AutoRate = "auto"
     """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
     rule: Literal["dinov2", "dino", "adapt"] = "dinov2"
-    """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or 0.00015·√(batch/32), less in long runs."""
+    """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or 0.00006·√(batch/32), less in long runs."""
     start: v.NonNegative = 0.0
     """Where the warm-up starts."""
     end: v.NonNegative = 1e-6

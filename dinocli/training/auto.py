@@ -145,7 +145,7 @@ def _peak_rate(recipe: Recipe, steps: int) -> float:
     if recipe.optimizer.lr.rule == "dino":
         return 0.0005 * batch / 256
     if recipe.optimizer.lr.rule == "adapt":  # the longer the run, the further a given rate moves the weights
-        return 1.5e-4 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
+        return 6e-5 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
     return 0.004 * math.sqrt(batch / 1024)
 
 

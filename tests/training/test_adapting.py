@@ -81,7 +81,7 @@ def test_the_command_for_training_further_reuses_the_heads(dino, images):
 
 
 @pytest.mark.parametrize(
-    ("steps", "rate", "momentum", "warmup"), [(200, 1.5e-4, 0.925, 30), (256_000, 3.75e-5, 0.996, 500)]
+    ("steps", "rate", "momentum", "warmup"), [(200, 6e-5, 0.925, 30), (256_000, 1.5e-5, 0.996, 500)]
 )
 def test_auto_values_follow_the_length(images, steps, rate, momentum, warmup):
     recipe = make_plan(images, "model.init=null", f"train.steps={steps}", recipe="adapt").recipe
