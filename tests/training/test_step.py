@@ -79,7 +79,8 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
             "model={layerscale: null, drop_path_shape: rising}",
             "loss={ibot: 0, koleo: 0}",
             "head.gain=fixed",
-            "optimizer={clip_by: tensor, clip: 0.1}",
+            # Gradients this small come near Adam's ε, where a larger rate magnifies their rounding.
+            "optimizer={clip_by: tensor, clip: 0.1, lr: 2e-4}",
         ],
         ["loss={dino: 0.5, ibot: 2, koleo: 0.3}", "optimizer.freeze_prototypes=2", "masks.probability=1"],
     ],
