@@ -14,7 +14,7 @@ from dinocli.hardware import choose_hardware
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
 from dinocli.training.run import Run, default_folder
-from dinocli.weights import loading
+from dinocli.weights import DEFAULT_MODEL, loading
 from dinocli.weights.model import Model
 
 PathLike = str | os.PathLike[str]
@@ -30,14 +30,14 @@ def _names(paths: PathLike | Sequence[PathLike]) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
-def load_model(model: PathLike = loading.DEFAULT_MODEL) -> Model:
+def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
     """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU."""
     return loading.load_model(os.fspath(model))
 
 
 def embed(
     images: PathLike | Sequence[PathLike],
-    model: Model | PathLike = loading.DEFAULT_MODEL,
+    model: Model | PathLike = DEFAULT_MODEL,
     *,
     pool: str = "cls",
     size: int | tuple[int, int] | None = None,

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from dinocli.cli.console import mode
+from dinocli.weights import DEFAULT_MODEL
 
 _HARDWARE, _IMAGES, _OUTPUT = "Hardware", "Reading images", "Messages"
 
@@ -119,7 +120,6 @@ MaxBadShare = Annotated[
 POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."
 FIT_HELP = "crop the centre, squash the whole image, or pad it."
 MODEL_HELP = "A run, a .safetensors or .pth file, or a Hugging Face id or folder."
-DEFAULT_MODEL = "facebook/dinov2-small"
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 OneModel = Annotated[
     str | None, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP, show_default=DEFAULT_MODEL)

@@ -97,12 +97,11 @@ class Run:
         if record is None:
             return None
         # A run that ended before its first step has nothing to keep.
-        trained = any(row["step"] for row in read_metrics(self.folder.metrics))
         if not (
             record["summary"]
-            or trained
             or checkpoints_in(self.folder.checkpoints)
             or self.folder.last.exists()
+            or any(row["step"] for row in read_metrics(self.folder.metrics))
         ):
             return None
         check_same_run(self.requested, record, str(self.path))

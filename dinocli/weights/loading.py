@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from dinocli.errors import UserError, log
+from dinocli.weights import DEFAULT_MODEL
 from dinocli.weights.huggingface import CONFIG, load_folder
 from dinocli.weights.meta import load_pth
 from dinocli.weights.model import Model
 from dinocli.weights.native import BEST, LAST, load_weights
 
-DEFAULT_MODEL = "facebook/dinov2-small"
 _READERS = {".safetensors": load_weights, ".pth": load_pth, ".pt": load_pth}
 
 
