@@ -259,3 +259,14 @@ def test_one_channel_reads_grey_and_says_when_it_loses_colour():
     PICTURE.convert("L").save("grey.png")
     assert_reads_as("grey.png", GREY, channels=1)
     assert_reads_as("colour.png", GREY, 0.1, remarks=["colour"], channels=1)
+
+
+def test_a_file_without_read_permission_is_skipped_with_that_reason(monkeypatch):
+    def denied(*_):  # root may read anything, so the refusal is simulated
+        raise PermissionError(13, "Permission denied")
+
+    PICTURE.save("a.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", denied)
+        pixels, findings = read("a.png")
+    assert pixels is None and findings.unreadable == {"a.png": "Permission denied"}
