@@ -135,14 +135,31 @@ class Backbone(nn.Module):
         body: Body | None = None,
     ) -> Tensor:
         """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
+        return self.from_tokens(self.to_tokens(pixels, masks), readout, survivors, body)
+
+    def from_tokens(
+        self,
+        x: Tensor,
+        readout: Readout | None = None,
+        survivors: Sequence[Survivors | None] | None = None,
+        body: Body | None = None,
+    ) -> Tensor:
+        """`body` and `survivors` may leave out the lowest blocks, if `x` has been through them."""
         branches = survivors or [None] * (2 * self.arch.depth)
-        x = (body or OneByOne(self.body_blocks))(self.to_tokens(pixels, masks), branches[:-2])
+        x = (body or OneByOne(self.body_blocks))(x, branches[:-2])
         out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout))
         return out
 
     @property
     def body_blocks(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block, Block)][:-1]
+
+    def freeze_lowest(self, blocks: int) -> None:
+        """The embeddings too, so that no gradient has to pass through those blocks."""
+        if blocks:
+            self.requires_grad_(False)
+            for module in (*self.blocks[blocks:], self.norm):
+                module.requires_grad_(True)
 
     def tokens(self, pixels: Tensor, body: Body | None = None) -> Tokens:
         x = self(pixels, body=body)

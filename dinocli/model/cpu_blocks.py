@@ -215,6 +215,10 @@ class CpuBlocks:
             ]
 
     def __call__(self, x: Tensor, survivors: Sequence[Survivors | None]) -> Tensor:
+        survivors = survivors[: len(self._branches)]
+        # Above frozen blocks the input needs no gradient, and autograd would not call our backward pass.
+        if torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_()
         with torch.autocast("cpu", enabled=False):
             out: Tensor = _AllBranches.apply(x, self._branches, survivors, self._dtype)
         return out

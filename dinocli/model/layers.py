@@ -143,7 +143,7 @@ def run_block(block: Block, x: Tensor, attending: Survivors | None, feeding: Sur
 
 
 class Body(Protocol):
-    """A way of running every block but the last, given two entries of `survivors` for each."""
+    """A way of running neighbouring blocks, given two entries of `survivors` for each."""
 
     def __call__(self, x: Tensor, survivors: Sequence[Survivors | None]) -> Tensor: ...
 

@@ -35,7 +35,13 @@ def nearest_multiples(size: int, patch: int) -> str:
 
 
 def check_geometry(recipe: Recipe) -> None:
-    width, _, heads = dimensions(recipe.model)
+    width, depth, heads = dimensions(recipe.model)
+    if recipe.model.frozen_blocks != "auto" and recipe.model.frozen_blocks >= depth:
+        raise Conflict(
+            f"model.frozen_blocks is {recipe.model.frozen_blocks}, which leaves none of the {depth} blocks "
+            f"to train. {depth // 2} would do.",
+            "model.frozen_blocks",
+        )
     if width % heads:
         fitting = min((n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads))
         raise Conflict(

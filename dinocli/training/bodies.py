@@ -1,6 +1,6 @@
 """Choosing how a run's blocks are computed: by hand on a CPU, or by autograd, compiled or recomputed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 from dinocli.hardware import Hardware
 from dinocli.model import cpu_blocks
 from dinocli.model.architecture import Architecture
-from dinocli.model.backbone import Backbone
 from dinocli.model.layers import Block, BlockRunner, Body, OneByOne, run_block
 from dinocli.model.stochastic_depth import Survivors
 from dinocli.recipe.schema import Recipe
@@ -25,17 +24,17 @@ def _recomputed(block: Block, x: Tensor, attending: Survivors | None, feeding: S
     return out
 
 
-def choose_body(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Callable[[Backbone], Body]:
+def choose_body(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Callable[[Sequence[Block]], Body]:
     compiled, recomputed = recipe.train.compile is True, recipe.train.activation_checkpointing
     tokens = arch.tokens(recipe.crops.global_.size)
     if not (compiled or recomputed or is_sharded_run(recipe)) and cpu_blocks.suits(
         arch, tokens, hardware.device, hardware.dtype
     ):
-        return lambda backbone: cpu_blocks.CpuBlocks(backbone.body_blocks, hardware.dtype)
+        return lambda blocks: cpu_blocks.CpuBlocks(blocks, hardware.dtype)
     run: BlockRunner = _recomputed if recomputed else run_block
     if compiled and not is_sharded_run(recipe):
         # One graph for each shape serves every block. Shapes are few, but more than torch's default allows.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         torch._dynamo.config.suppress_errors = True  # without a working compiler, go on uncompiled
         run = torch.compile(run, dynamic=False)
-    return lambda backbone: OneByOne(backbone.body_blocks, run)
+    return lambda blocks: OneByOne(blocks, run)

@@ -12,15 +12,24 @@ from dinocli.training.sharding import is_sharded_run
 BYTES_PER_PARAMETER = 26
 
 
-def forward_flops(arch: Architecture, size: int, wanted: float = 1, kept: float = 1) -> float:
-    """One crop, with `wanted` tokens read from the last block and a share `kept` of the other branches."""
+def _flops_by_part(arch: Architecture, size: int, wanted: float) -> tuple[float, float, float]:
+    """One crop's embedding, one whole block, and the last block with `wanted` tokens read from it."""
     tokens, width = arch.tokens(size), arch.width
     feed_forward = (2 if arch.ffn == "mlp" else 3) * width * arch.hidden
     keys_and_values = 2 * width**2
     rest = 2 * width**2 + feed_forward + 2 * tokens * width
     embedding = tokens * arch.channels * arch.patch_size**2 * width
-    body = (arch.depth - 1) * kept * tokens * (keys_and_values + rest)
-    return 2 * (embedding + body + tokens * keys_and_values + wanted * rest)
+    return (
+        2 * embedding,
+        2 * tokens * (keys_and_values + rest),
+        2 * (tokens * keys_and_values + wanted * rest),
+    )
+
+
+def forward_flops(arch: Architecture, size: int) -> float:
+    """One crop's CLS token."""
+    embedding, block, last = _flops_by_part(arch, size, 1)
+    return embedding + (arch.depth - 1) * block + last
 
 
 def step_flops(recipe: Recipe, arch: Architecture, backbone_frozen: bool = False) -> float:
@@ -28,14 +37,24 @@ def step_flops(recipe: Recipe, arch: Architecture, backbone_frozen: bool = False
     crops, head = recipe.crops, recipe.head
     patches = arch.tokens(crops.global_.size) - arch.prefix
     masked = recipe.masks.probability * sum(recipe.masks.ratio) / 2 * patches if recipe.loss.ibot else 0
-    kept = 1 - sum(drop_rates(recipe, arch.depth)) / arch.depth
-    teacher = 2 * forward_flops(arch, crops.global_.size, 1 + masked)
-    student = 2 * forward_flops(arch, crops.global_.size, 1 + masked, kept)
-    student += crops.local.count * forward_flops(arch, resolved(crops.local.size), 1, kept)
+    frozen: int = resolved(recipe.model.frozen_blocks)
+    kept_blocks = sum(1 - rate for rate in drop_rates(recipe, arch.depth)[frozen:-1])
+    passes = 1 if backbone_frozen else 3
+
+    def student(size: int, wanted: float) -> float:
+        embedding, block, last = _flops_by_part(arch, size, wanted)
+        lowest = embedding + frozen * block if frozen else passes * embedding
+        return lowest + passes * (kept_blocks * block + last)
+
+    embedding, block, last = _flops_by_part(arch, crops.global_.size, 1 + masked)
+    shared = embedding + frozen * block if frozen and not recipe.loss.ibot else 0
+    teacher = embedding + (arch.depth - 1) * block + last - shared
+    backbones = 2 * (teacher + student(crops.global_.size, 1 + masked))
+    backbones += crops.local.count * student(resolved(crops.local.size), 1)
     prototypes: int = resolved(head.prototypes)
     row = 2 * (head.width * (arch.width + head.width + head.bottleneck) + head.bottleneck * prototypes)
     heads = row * (4 * 2 * (1 + masked) + 3 * crops.local.count)
-    return recipe.train.batch_size * (teacher + student * (1 if backbone_frozen else 3) + heads)
+    return recipe.train.batch_size * (backbones + heads)
 
 
 def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
@@ -51,7 +70,8 @@ def activation_bytes(recipe: Recipe, arch: Architecture, hardware: Hardware) -> 
         2 * arch.tokens(crops.global_.size), crops.local.count * arch.tokens(resolved(crops.local.size))
     )
     block = 12 + 16 * hardware.dtype.itemsize
-    blocks = 4 * arch.depth + 2 * block if recipe.train.activation_checkpointing else block * (arch.depth + 1)
+    depth: int = arch.depth - resolved(recipe.model.frozen_blocks)
+    blocks = 4 * depth + 2 * block if recipe.train.activation_checkpointing else block * (depth + 1)
     return tokens * arch.width * blocks
 
 

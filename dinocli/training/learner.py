@@ -128,7 +128,8 @@ class Learner:
     @torch.no_grad()
     def update_teacher(self, share: Tensor) -> None:
         for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
-            own_part(teacher).lerp_(own_part(student), share)
+            if student.requires_grad:
+                own_part(teacher).lerp_(own_part(student), share)
 
     def step(self, batch: Batch, with_health: bool = False) -> dict[str, float]:
         queued = self.start_step(batch, with_health)

@@ -1,9 +1,10 @@
 """One step's losses and gradients: the teacher over the whole batch, then the student in slices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -12,16 +13,18 @@ from dinocli.data.batches import Batch
 from dinocli.data.looks import Looks
 from dinocli.data.randomness import Stream, generator
 from dinocli.hardware import Hardware, upload
-from dinocli.model.backbone import Backbone, cls_readout, masked_readout
-from dinocli.model.layers import Body
+from dinocli.model.backbone import cls_readout, masked_readout
+from dinocli.model.layers import Block, Body
 from dinocli.model.stochastic_depth import Scales, draw_scales, find_survivors
 from dinocli.objective.cross_entropy import PrototypeLoss
 from dinocli.objective.koleo import koleo_sum
 from dinocli.objective.teacher import Targets, centered, moved_center, sinkhorn
-from dinocli.recipe.schedules import StepValues
+from dinocli.recipe.schedules import StepValues, resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training.network import CLS, PATCH, Network, drop_rates
 from dinocli.training.sharding import sum_gradients
+
+_SHARED_BYTES = 2**28
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Machinery:
     hardware: Hardware
     micro_batch: int
     paint: Callable[[Tensor, Looks], Tensor]
-    body_of: Callable[[Backbone], Body]
+    body_of: Callable[[Sequence[Block]], Body]
     compiled: bool
     loss_scale: float = 1.0
 
@@ -61,7 +64,10 @@ class Step:
         self._masked = batch.masks.sum(axis=2)  # [images, 2]
         self._first_masked_row = np.concatenate([[0], self._masked.sum(axis=1).cumsum()])
         self._pairs = 2 + 2 * batch.local_pixels.shape[1]
-        self._painted: dict[tuple[int, int], Tensor] = {}
+        self._frozen: int = resolved(recipe.model.frozen_blocks)
+        # What the teacher leaves for the student, by a slice's first image.
+        self._painted: dict[int, Tensor] = {}
+        self._shared: dict[int, Tensor] = {}
         self._loss_scale = torch.full((), machinery.loss_scale, device=self._device)
         self.terms = {name: torch.zeros((), device=self._device) for name in ("dino", "ibot", "koleo")}
         self.centers = dict(centers)  # as they should be after the step
@@ -75,10 +81,11 @@ class Step:
         # KoLeo needs the graphs of a whole group of global crops at once.
         group = recipe.loss.koleo_group if self._uses_koleo else 1
         spans = list(slices(self._whole, max(group, machinery.micro_batch // group * group)))
-        self._body = machinery.body_of(self._teacher.backbone)
+        self._frozen_body = machinery.body_of(self._student.backbone.body_blocks[: self._frozen])
+        self._body = machinery.body_of(self._teacher.backbone.body_blocks[self._frozen :])
         with torch.no_grad():
             self._ask_teacher(spans)
-        self._body = machinery.body_of(self._student.backbone)
+        self._body = machinery.body_of(self._student.backbone.body_blocks[self._frozen :])
         self._losses = {
             name: PrototypeLoss(
                 self._student.head(name).scaled_prototypes(),
@@ -91,17 +98,18 @@ class Step:
         }
         rng = generator(recipe.train.seed, Stream.DROPS, self._batch.step)
         rates = drop_rates(recipe, self._student.backbone.arch.depth)
-        scales = draw_scales(rng, rates, self._images, 2)[self._batch.first :]
+        ours = np.s_[self._batch.first :, :, 2 * self._frozen :]
+        scales = draw_scales(rng, rates, self._images, 2)[ours]
         for span in spans:
             self._learn_from_global_crops(span, scales)
         if (local_crops := self._batch.local_pixels.shape[1]) and recipe.loss.dino:
-            scales = draw_scales(rng, rates, self._images, local_crops)[self._batch.first :]
+            scales = draw_scales(rng, rates, self._images, local_crops)[ours]
             for span in spans:
                 self._learn_from_local_crops(span, scales)
         self._body.finish()
         for loss in self._losses.values():
             loss.backward_to_prototypes()
-        del self._losses, self._body
+        del self._losses, self._body, self._frozen_body
         sum_gradients(self._student)
         self.terms = dict(zip(self.terms, ranks.summed(torch.stack(list(self.terms.values()))), strict=True))
 
@@ -119,7 +127,7 @@ class Step:
         rows: dict[str, list[Tensor]] = {CLS: [], PATCH: []}
         with self._machinery.hardware.autocast():
             for span in spans:
-                cls, patches = self._global_tokens(self._teacher, span, keep_pixels=span is spans[0])
+                cls, patches = self._global_tokens(self._teacher, span)
                 rows[CLS].append(self._teacher.head(CLS)(cls))
                 rows[PATCH].append(self._teacher.head(PATCH)(patches))
         settings, temperature = self._recipe.teacher, self._values.teacher_temperature
@@ -137,28 +145,52 @@ class Step:
                     self.centers[kind], scaled[head], vectors, settings.center_momentum
                 )
 
+    def _lowest(self, network: Network, pixels: Tensor, masks: Tensor | None = None) -> Tensor:
+        """The tokens as they enter the first block that trains."""
+        x = network.backbone.to_tokens(pixels, masks)
+        if not self._frozen:
+            return x
+        with torch.no_grad():
+            return self._frozen_body(x, [None] * (2 * self._frozen))
+
+    def _paint_global(self, part: slice) -> Tensor:
+        return self._machinery.paint(self._batch.global_pixels[part], self._batch.global_looks[part])
+
+    def _teacher_input(self, part: slice) -> Tensor:
+        pixels = self._paint_global(part)
+        x = self._lowest(self._teacher, pixels)
+        # Without masks, frozen blocks give the student the same. Kept within a bound, whatever the batch.
+        if self._frozen and not self._recipe.loss.ibot:
+            if len(self._shared) * x.nbytes < _SHARED_BYTES:
+                self._shared[part.start] = x
+        elif part.start < self._recipe.loss.koleo_group:
+            self._painted[part.start] = pixels
+        return x
+
+    def _student_input(self, part: slice, masks: npt.NDArray[np.bool_]) -> Tensor:
+        if part.start in self._shared:
+            return self._shared.pop(part.start)
+        pixels = self._painted.pop(part.start) if part.start in self._painted else self._paint_global(part)
+        return self._lowest(
+            self._student, pixels, upload(masks, self._device) if self._recipe.loss.ibot else None
+        )
+
     def _global_tokens(
-        self, network: Network, span: slice, scales: Scales | None = None, keep_pixels: bool = False
+        self, network: Network, span: slice, scales: Scales | None = None
     ) -> tuple[Tensor, Tensor]:
         """CLS tokens [2 · images, width] and the masked patches' tokens. Only the student has `scales`."""
-        batch, machinery, cls, patches = self._batch, self._machinery, [], []
-        for part in slices(span, machinery.micro_batch):
-            # Painting twice costs less than keeping a large batch's crops as floats.
-            pixels = self._painted.pop((part.start, part.stop), None)
-            if pixels is None:
-                pixels = machinery.paint(batch.global_pixels[part], batch.global_looks[part])
-            if keep_pixels:
-                self._painted[part.start, part.stop] = pixels
-            masks = batch.masks[part].reshape(len(pixels), -1)
-            tokens = network.backbone(
-                pixels,
+        cls, patches = [], []
+        for part in slices(span, self._machinery.micro_batch):
+            crops = 2 * (part.stop - part.start)
+            masks = self._batch.masks[part].reshape(crops, -1)
+            tokens = network.backbone.from_tokens(
+                self._teacher_input(part) if scales is None else self._student_input(part, masks),
                 masked_readout(masks, network.backbone.arch.prefix, self._device),
-                upload(masks, self._device) if scales is not None and self._recipe.loss.ibot else None,
-                find_survivors(scales[part], self._device) if scales is not None else None,
+                None if scales is None else find_survivors(scales[part], self._device),
                 self._body,
             )
-            cls.append(tokens[: len(pixels)])
-            patches.append(tokens[len(pixels) :])
+            cls.append(tokens[:crops])
+            patches.append(tokens[crops:])
         return torch.cat(cls), torch.cat(patches)
 
     def _learn_from_global_crops(self, span: slice, scales: Scales) -> None:
@@ -198,7 +230,8 @@ class Step:
                 readout = cls_readout(len(pixels), self._device)
                 survivors = find_survivors(scales[part], self._device)
                 with torch.set_grad_enabled(not self._values.backbone_frozen):
-                    cls.append(self._student.backbone(pixels, readout, None, survivors, self._body))
+                    x = self._lowest(self._student, pixels)
+                    cls.append(self._student.backbone.from_tokens(x, readout, survivors, self._body))
             rows = self._student.head(CLS)(torch.cat(cls)).unflatten(0, (span.stop - span.start, -1))
         # A local crop is in two pairs, one with each of the teacher's crops.
         share = rows.new_full((len(rows),), 2 / (self._images * self._pairs))

@@ -83,6 +83,9 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
             "optimizer={clip_by: tensor, clip: 0.1, lr: 2e-4}",
         ],
         ["loss={dino: 0.5, ibot: 2, koleo: 0.3}", "optimizer.freeze_prototypes=2", "masks.probability=1"],
+        ["model.frozen_blocks=1", "loss.ibot=0"],
+        ["model.frozen_blocks=2"],
+        ["model={frozen_blocks: 1, ffn: swiglu}", "loss.ibot=0", "train.activation_checkpointing=true"],
     ],
 )
 def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
@@ -126,8 +129,9 @@ def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
     assert watch.rows == 36
 
 
-def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images, monkeypatch):
-    plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32")
+@pytest.mark.parametrize("overrides", [[], ["model={depth: 6, frozen_blocks: 4}", "loss.ibot=0"]])
+def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images, overrides, monkeypatch):
+    plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32", *overrides)
     monkeypatch.setattr("dinocli.model.cpu_blocks.cpu_has_bf16", lambda: False)  # the counter misses oneDNN
     counted = []
     for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(), plan.hardware)):
@@ -225,6 +229,21 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
     limit = 0
     with pytest.raises(UserError, match="activation_checkpointing"):
         first_gradients(plan, learner)
+
+
+def test_frozen_blocks_and_the_embeddings_stay_and_all_above_them_moves(images):
+    plan = make_plan(images, "model.frozen_blocks=1")
+    start, learner = plan.first_network().backbone.state_dict(), trained(make_learner(plan), plan)
+    for network in (learner.student, learner.teacher):
+        for name, tensor in network.backbone.state_dict().items():
+            assert torch.equal(tensor, start[name]) != name.startswith(("blocks.1", "blocks.2", "norm")), name
+
+
+def test_frozen_tokens_past_the_bound_are_computed_again(images, monkeypatch):
+    plan = make_plan(images, "model.frozen_blocks=1", "loss.ibot=0", "train.micro_batch_size=4")
+    kept = first_gradients(plan)
+    monkeypatch.setattr("dinocli.training.step._SHARED_BYTES", 1)
+    assert_all_close(first_gradients(plan), kept, 0)
 
 
 def test_the_head_warm_up_leaves_the_backbone_alone(images):
