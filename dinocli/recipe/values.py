@@ -60,7 +60,6 @@ Duration = Annotated[
 
 AutoCount = Annotated[Count | Auto, Takes("a whole number from 1 to 1e9, or auto")]
 AutoSmall = Annotated[Small | Auto, Takes("a whole number from 1 to 16384, or auto")]
-AutoFew = Annotated[Few | Auto, Takes("a whole number from 0 to 1024, or auto")]
 AutoRate = Annotated[NonNegative | Auto, Takes("a number from 0, or auto")]
 AutoShare = Annotated[Share | Auto, Takes("a number from 0 to 1, or auto")]
 AutoFlag = Annotated[bool | Auto, Takes("true, false or auto")]

@@ -19,14 +19,12 @@ from dinocli.recipe.keys import changed, flatten, shown
 from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.recipe.schema import Recipe
 from dinocli.training import cost
-from dinocli.training.inputs import channel_places
 from dinocli.training.sharding import is_sharded_run
 from dinocli.weights.model import Model
 
 _SECONDS_THAT_REPAY_COMPILING = 600
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _MOST_EVALUATIONS = 10
-_IMAGES_IN_A_SHORT_RUN = 100_000
 
 
 def _fill(recipe: Recipe, choices: Mapping[str, Any]) -> Recipe:
@@ -88,18 +86,6 @@ def for_data(recipe: Recipe, images: int) -> Recipe:
         "head.prototypes": 2 ** min(max(round(math.log2(images / 8)), 10), 16),
     }
     return _fill(recipe, choices)
-
-
-def for_start(recipe: Recipe, arch: Architecture, hardware: Hardware, init: Model | None) -> Recipe:
-    """A short run gains more from its saved time than from training the lowest blocks."""
-    train, whole = recipe.train, changed(recipe, {"model.frozen_blocks": 0})
-    step = cost.guessed_seconds(cost.step_flops(whole, arch), hardware, torch.get_num_threads())
-    steps = 60 * train.minutes / step if train.minutes else resolved(train.steps)
-    is_short = steps * train.batch_size <= _IMAGES_IN_A_SHORT_RUN
-    # New bands start at zero, and would stay there.
-    has_its_filters = init is not None and len(set(channel_places(recipe.data, init))) == arch.channels
-    choice = arch.depth // 2 if is_short and has_its_filters else 0
-    return _fill(recipe, ranks.agreed({"model.frozen_blocks": choice}))
 
 
 def for_hardware(recipe: Recipe, arch: Architecture, hardware: Hardware) -> Recipe:

@@ -129,7 +129,6 @@ def draft_plan(
                 f"train.epochs comes to {steps:,} steps, over the limit of {MOST_STEPS:,}. Lower it."
             )
         recipe = changed(recipe, {"train.steps": steps})
-    recipe = auto.for_start(recipe, arch, hardware, init)
     plan = Plan(
         requested, auto.for_hardware(recipe, arch, hardware), arch, hardware, options, images, labelled, start
     )

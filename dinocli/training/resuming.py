@@ -1,6 +1,7 @@
 """Which recipe a resumed run follows: the stored one, with the few changes that are allowed."""
 
 import os
+import shlex
 from typing import Any
 
 from dinocli import ranks
@@ -10,6 +11,7 @@ from dinocli.model.architecture import Architecture
 from dinocli.recipe.keys import LENGTH_KEYS, changed, flatten, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.training import auto
+from dinocli.training.run_folder import RunFolder
 
 _HARMLESS = (
     "description",
@@ -32,7 +34,7 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in wanted.items() if value not in (first[key], resolved[key])}
 
 
-def check_same_run(requested: Recipe, record: dict[str, Any], folder: str) -> None:
+def check_same_run(requested: Recipe, record: dict[str, Any], folder: RunFolder) -> None:
     first = flatten(Recipe()) | record["requested"]
     forbidden = {
         key: value
@@ -45,7 +47,9 @@ def check_same_run(requested: Recipe, record: dict[str, Any], folder: str) -> No
     advice = "Undo that to resume, give --out another folder, or start again with --overwrite."
     if forbidden.keys() & set(LENGTH_KEYS):
         advice += " To train further, start a new run with this one as model.init."
-    raise UserError("\n".join([f"{folder} holds a run with another recipe:", *lines, advice]))
+    stored = shlex.join(["dino", "train", str(folder.recipe), "--out", str(folder.path)])
+    lines += [advice, f"To resume it as it was: {stored}"]
+    raise UserError("\n".join([f"{folder.path} holds a run with another recipe:", *lines]))
 
 
 def resumed_recipe(

@@ -104,7 +104,7 @@ class Run:
             or any(row["step"] for row in read_metrics(self.folder.metrics))
         ):
             return None
-        check_same_run(self.requested, record, str(self.path))
+        check_same_run(self.requested, record, self.folder)
         return record
 
     def _training_images(self) -> ImageSet:

@@ -211,3 +211,11 @@ def test_the_first_command_still_fits_after_a_resume_from_the_stored_recipe(dino
     errors = dino(*arguments_for(images, settings)).stderr
     dino(*shlex.split(errors.splitlines()[-1])[1:])
     assert Path("runs/tiny-further/last.safetensors").exists()
+
+
+def test_a_changed_recipe_is_refused_with_a_command_that_resumes(dino, images):
+    crash_at(3, images, [])
+    Path("runs/tiny").rename("my run")
+    errors = dino(*arguments_for(images, ["train.seed=1"]), "--out", "my run", status=2).stderr
+    command = shlex.split(errors.partition("as it was: ")[2])
+    assert json.loads(dino(*command[1:], "--json").stdout)["resumed_from"] > 0
