@@ -21,7 +21,7 @@ from dinocli.data.fitting import fitted_batches
 from dinocli.data.reading import Reading
 from dinocli.data.sources import find_images
 from dinocli.evaluation.embedding import Embedder, Features
-from dinocli.hardware import choose_hardware
+from dinocli.hardware import choose_hardware, cpu_has_bf16
 from tests.helpers import batches_of, make_plan
 
 MODEL = "facebook/dinov2-small"
@@ -70,6 +70,7 @@ def embed(folder, paths):
     models = {
         name: AutoModel.from_pretrained(MODEL, dtype=dtype)
         for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+        if name == "fp32" or cpu_has_bf16()
     }
     embedder = Embedder(dinocli.load_model(MODEL), Features(), choose_hardware("cpu"), Reading())
 

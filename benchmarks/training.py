@@ -19,6 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.tools import run_measured
+from dinocli.hardware import cpu_has_bf16
 
 STEPS = 4  # the first is not counted
 
@@ -61,6 +62,8 @@ def main():
             "dino": lambda: run_ours(arguments.images, f"{folder}/ours"),
             "lightly-train, default": lambda: run_peer(*peer, "default"),
         }
+        if not cpu_has_bf16():  # emulated bf16 is many times slower than fp32, so nobody would use it
+            del contestants["lightly-train, bf16-mixed"]
         for _ in range(arguments.rounds):
             for name, run in contestants.items():
                 times, peak = run()
