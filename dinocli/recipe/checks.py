@@ -36,7 +36,7 @@ def nearest_multiples(size: int, patch: int) -> str:
 
 def check_geometry(recipe: Recipe) -> None:
     width, depth, heads = dimensions(recipe.model)
-    if recipe.model.frozen_blocks != "auto" and recipe.model.frozen_blocks >= depth:
+    if recipe.model.frozen_blocks >= depth:
         raise Conflict(
             f"model.frozen_blocks is {recipe.model.frozen_blocks}, which leaves none of the {depth} blocks "
             f"to train. {depth // 2} would do.",

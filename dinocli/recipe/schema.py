@@ -39,8 +39,8 @@ class Model(Section):
     """Trained weights to start from. They decide the architecture, and the defaults of `data`."""
     shrink_position_table: v.Flag = False
     """For crops below those weights' own size, start from a smoothly shrunk position table."""
-    frozen_blocks: v.AutoFew = 0
-    """How many of the lowest blocks do not train, with the embeddings. Auto is half in a short run."""
+    frozen_blocks: v.Few = 0
+    """How many of the lowest blocks do not train, with the embeddings. It makes a step cheaper."""
     arch: Literal["tiny", "small", "base", "large", "giant"] = "small"
     """Gives the width, depth, heads and feed-forward kind that are left on auto."""
     width: v.AutoSmall = "auto"

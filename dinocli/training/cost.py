@@ -37,7 +37,7 @@ def step_flops(recipe: Recipe, arch: Architecture, backbone_frozen: bool = False
     crops, head = recipe.crops, recipe.head
     patches = arch.tokens(crops.global_.size) - arch.prefix
     masked = recipe.masks.probability * sum(recipe.masks.ratio) / 2 * patches if recipe.loss.ibot else 0
-    frozen: int = resolved(recipe.model.frozen_blocks)
+    frozen = recipe.model.frozen_blocks
     kept_blocks = sum(1 - rate for rate in drop_rates(recipe, arch.depth)[frozen:-1])
     passes = 1 if backbone_frozen else 3
 
@@ -70,7 +70,7 @@ def activation_bytes(recipe: Recipe, arch: Architecture, hardware: Hardware) -> 
         2 * arch.tokens(crops.global_.size), crops.local.count * arch.tokens(resolved(crops.local.size))
     )
     block = 12 + 16 * hardware.dtype.itemsize
-    depth: int = arch.depth - resolved(recipe.model.frozen_blocks)
+    depth = arch.depth - recipe.model.frozen_blocks
     blocks = 4 * depth + 2 * block if recipe.train.activation_checkpointing else block * (depth + 1)
     return tokens * arch.width * blocks
 

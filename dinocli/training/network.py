@@ -17,7 +17,7 @@ class Network(nn.Module):
         super().__init__()
         head = recipe.head
         self.backbone = Backbone(arch, recipe.model.layerscale or 1.0)
-        self.backbone.freeze_lowest(resolved(recipe.model.frozen_blocks))
+        self.backbone.freeze_lowest(recipe.model.frozen_blocks)
         counts = {CLS: resolved(head.prototypes), PATCH: head.patch_prototypes if recipe.loss.ibot else None}
         self.heads = nn.ModuleDict(
             {
@@ -46,5 +46,5 @@ def seeded_network(recipe: Recipe, arch: Architecture) -> Network:
 def drop_rates(recipe: Recipe, depth: int) -> list[float]:
     rate, rising = recipe.model.drop_path, recipe.model.drop_path_shape == "rising"
     rates = [rate * index / max(depth - 1, 1) if rising else rate for index in range(depth)]
-    frozen: int = resolved(recipe.model.frozen_blocks)
+    frozen = recipe.model.frozen_blocks
     return [0.0] * frozen + rates[frozen:]

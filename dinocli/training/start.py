@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dinocli.errors import UserError
+from dinocli.recipe.checks import used_bands
 from dinocli.recipe.schema import Recipe
 from dinocli.training.checkpoint_files import checkpoints_in, read_checkpoint
 from dinocli.training.inputs import channel_places, preprocessing_of
@@ -24,7 +25,13 @@ class Start:
 
 
 def prepare_start(recipe: Recipe, init: Model, heads: dict[str, Tensor] | None) -> Start:
-    baseline = first = with_input(init, preprocessing_of(recipe), channel_places(recipe.data, init))
+    places = channel_places(recipe.data, init)
+    if recipe.model.frozen_blocks and len(set(places)) < len(used_bands(recipe.data)):
+        raise UserError(
+            f"The bands that are new to {init.name} start at zero, and model.frozen_blocks would keep "
+            "them there. Set it to 0."
+        )
+    baseline = first = with_input(init, preprocessing_of(recipe), places)
     if recipe.model.shrink_position_table and baseline.size < init.size:
         first = with_smaller_table(baseline, init.size, baseline.size)
     return Start(baseline, first, heads)

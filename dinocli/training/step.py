@@ -19,7 +19,7 @@ from dinocli.model.stochastic_depth import Scales, draw_scales, find_survivors
 from dinocli.objective.cross_entropy import PrototypeLoss
 from dinocli.objective.koleo import koleo_sum
 from dinocli.objective.teacher import Targets, centered, moved_center, sinkhorn
-from dinocli.recipe.schedules import StepValues, resolved
+from dinocli.recipe.schedules import StepValues
 from dinocli.recipe.schema import Recipe
 from dinocli.training.network import CLS, PATCH, Network, drop_rates
 from dinocli.training.sharding import sum_gradients
@@ -64,7 +64,7 @@ class Step:
         self._masked = batch.masks.sum(axis=2)  # [images, 2]
         self._first_masked_row = np.concatenate([[0], self._masked.sum(axis=1).cumsum()])
         self._pairs = 2 + 2 * batch.local_pixels.shape[1]
-        self._frozen: int = resolved(recipe.model.frozen_blocks)
+        self._frozen = recipe.model.frozen_blocks
         # What the teacher leaves for the student, by a slice's first image.
         self._painted: dict[int, Tensor] = {}
         self._shared: dict[int, Tensor] = {}

@@ -90,6 +90,11 @@ def test_band_mistakes_name_the_key(tiles, weights):
         (tiles, FIVE | {"data.bands": [6]}, "data.bands must be"),
         (tiles, FIVE | {"data.mean": [0.5]}, "1 entries for 5 bands"),
         (tiles, FIVE | {"model.init": weights}, "data.rgb_bands"),
+        (
+            tiles,
+            FIVE | {"model.init": weights, "data.rgb_bands": [3, 2, 1], "model.frozen_blocks": 1},
+            "start at zero",
+        ),
     ]:
         with pytest.raises(UserError, match=message):
             dinocli.train(TINY, data, overrides=overrides)

@@ -44,16 +44,16 @@ def assert_equals_one_rank(images, settings):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "balance", "resumed"),
+    ("parallel", "balance", "resumed", "frozen"),
     [
-        ("ddp", "centering", True),
-        ("ddp", "sinkhorn", False),
-        ("fsdp", "centering", False),
-        ("fsdp", "sinkhorn", True),
+        ("ddp", "centering", True, 0),
+        ("ddp", "sinkhorn", False, 1),
+        ("fsdp", "centering", False, 1),
+        ("fsdp", "sinkhorn", True, 0),
     ],
 )
-def test_two_ranks_equal_one(images, parallel, balance, resumed):
-    settings = [*SETTINGS, f"teacher.balance={balance}"]
+def test_two_ranks_equal_one(images, parallel, balance, resumed, frozen):
+    settings = [*SETTINGS, f"teacher.balance={balance}", f"model.frozen_blocks={frozen}"]
     if resumed:
         crash_at(2, images, settings)
     result = run_dino(
