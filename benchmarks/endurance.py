@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from dinocli.training.listeners import read_metrics
+from dinocli.run.listeners import read_metrics
 from tests.helpers import DINO, write_classes
 from tests.training.test_resume import arguments_for, is_running, outcome
 

@@ -12,14 +12,14 @@ from statistics import median
 import numpy as np
 import torch
 
-from dinocli.data.batches import sent_ahead, training_batches
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.data.views.batches import prefetch_to_device, training_batches
+from dinocli.engine.learner import Learner
 from dinocli.hardware import choose_hardware
+from dinocli.plan import cost
+from dinocli.plan.plan import draft_plan
 from dinocli.recipe.loading import load_recipe
-from dinocli.training import cost
-from dinocli.training.learner import Learner
-from dinocli.training.plan import draft_plan
 from tests.plain import PlainLearner
 
 WARM_STEPS, TIMED_STEPS = 4, 12
@@ -41,7 +41,9 @@ def make_plan(folder, recipe, overrides):
     requested = load_recipe(recipe, ["head.prototypes=65536", "train.steps=100000", *overrides])
     images = find_images([folder])
     repeated = images.take(np.arange(max(len(images), requested.train.batch_size)) % len(images))
-    return draft_plan(requested, None, choose_hardware("cuda"), Reading(), repeated, None).with_length(100000)
+    return draft_plan(requested, None, choose_hardware("cuda"), DecodeOptions(), repeated, None).with_length(
+        100000
+    )
 
 
 def measure(kind, plan, profile=False):
@@ -51,7 +53,7 @@ def measure(kind, plan, profile=False):
     torch.cuda.reset_peak_memory_stats()
     learner, times = kind(plan.recipe, plan.first_network(), plan.hardware), []
     with closing(
-        sent_ahead(training_batches(plan.images, plan.recipe, plan.reading), plan.hardware.device)
+        prefetch_to_device(training_batches(plan.images, plan.recipe, plan.decoding), plan.hardware.device)
     ) as batches:
         for _ in range(WARM_STEPS + TIMED_STEPS):
             start = time.perf_counter()

@@ -16,11 +16,11 @@ from torchvision import transforms as T
 
 import dinocli
 from benchmarks.tools import alternate
-from dinocli.data.bad_files import BadFiles
-from dinocli.data.fitting import fitted_batches
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
-from dinocli.evaluation.embedding import Embedder, Features
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.data.views.fitting import fitted_batches
+from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, cpu_has_bf16
 from tests.helpers import batches_of, make_plan
 
@@ -72,7 +72,7 @@ def embed(folder, paths):
         for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
         if name == "fp32" or cpu_has_bf16()
     }
-    embedder = Embedder(dinocli.load_model(MODEL), Features(), choose_hardware("cpu"), Reading())
+    embedder = Embedder(dinocli.load_model(MODEL), FeatureSpec(), choose_hardware("cpu"), DecodeOptions())
 
     @torch.no_grad()
     def theirs(model):
@@ -98,7 +98,7 @@ def jpeg(folder, paths):
             )
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(f"{large}/{index}.jpg", quality=90)
         model, images = dinocli.load_model(MODEL), find_images([large])
-        frame = Embedder(model, Features(), choose_hardware("cpu"), Reading()).frame
+        frame = Embedder(model, FeatureSpec(), choose_hardware("cpu"), DecodeOptions()).frame
         plan = make_plan(large, "train.batch_size=8", recipe="dinov2-vits14")
         streams = [
             batches_of(plan),
@@ -108,8 +108,8 @@ def jpeg(folder, paths):
         ]
 
         def load(full):
-            reading = replace(plan.reading, full_decode=full)
-            return list(fitted_batches(images, frame, reading, 8, BadFiles(8, reading)))
+            decoding = replace(plan.decoding, full_decode=full)
+            return list(fitted_batches(images, frame, decoding, 8, BadFiles(8, decoding)))
 
         torch.set_num_threads(1)
         work = {("embedding", full): lambda full=full: load(full) for full in (False, True)}

@@ -10,7 +10,7 @@ from collections import Counter
 import torch
 
 from benchmarks.tools import alternate
-from dinocli.training import cost
+from dinocli.plan import cost
 from tests.helpers import batches_of, make_plan
 
 KINDS = {

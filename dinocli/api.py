@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
-from dinocli.evaluation.embedded import embed_all
-from dinocli.evaluation.embedding import Embedder, Features, Vectors
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.features.embedded import embed_all
+from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
 from dinocli.hardware import choose_hardware
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
-from dinocli.training.run import Run, default_folder
+from dinocli.run.run import Run, default_folder
 from dinocli.weights import DEFAULT_MODEL, loading
 from dinocli.weights.model import Model
 
@@ -52,11 +52,12 @@ def embed(
     full_decode: bool = False,
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
-    features = Features(pool, (size, size) if isinstance(size, int) else size, fit, l2)
+    features = FeatureSpec(pool, (size, size) if isinstance(size, int) else size, fit, l2)
     hardware, found = choose_hardware(device, precision), find_images(_names(images))
     loaded = model if isinstance(model, Model) else load_model(model)
     embedded = embed_all(
-        Embedder(loaded, features, hardware, Reading(workers, strict, range, full_decode), batch_size), found
+        Embedder(loaded, features, hardware, DecodeOptions(workers, strict, range, full_decode), batch_size),
+        found,
     )
     return Embeddings(
         embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
@@ -85,5 +86,5 @@ def train(
         os.fspath(recipe), settings, {key: value for key, value in given.items() if value}
     )
     folder = Path(out) if out else default_folder(os.fspath(recipe))
-    run = Run(requested, folder, device, Reading(workers, strict), overwrite)
+    run = Run(requested, folder, device, DecodeOptions(workers, strict), overwrite)
     return run.train([ReportWriter(run.folder)])

@@ -88,6 +88,6 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """The first rank's value."""
     return gathered(value)[0]

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dinocli.data.batches import training_batches
-from dinocli.data.fitting import Preprocessing
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.data.views.batches import training_batches
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.hardware import choose_hardware
-from dinocli.model.architecture import Architecture
-from dinocli.model.backbone import Backbone
+from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.transformer import Backbone
+from dinocli.plan.plan import draft_plan
 from dinocli.recipe.loading import load_recipe
-from dinocli.training.plan import draft_plan
 from dinocli.weights.model import Model
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +48,7 @@ def write_classes(folder, each, seed=0):
 def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
     requested = load_recipe(recipe, overrides)
     hardware = choose_hardware(device, requested.train.precision)
-    draft = draft_plan(requested, None, hardware, Reading(workers), find_images([str(images)]), None)
+    draft = draft_plan(requested, None, hardware, DecodeOptions(workers), find_images([str(images)]), None)
     return draft.with_length(draft.recipe.train.steps)
 
 
@@ -57,7 +57,7 @@ def make_learner(plan):
 
 
 def batches_of(plan, first_step=0):
-    return training_batches(plan.images, plan.recipe, plan.reading, first_step)
+    return training_batches(plan.images, plan.recipe, plan.decoding, first_step)
 
 
 def random_model(seed=0, preprocessing=None, **changes):

@@ -9,12 +9,12 @@ import copy
 import torch
 import torch.nn.functional as F
 
-from dinocli.data.colour import Painter
-from dinocli.data.randomness import Stream, generator
+from dinocli.data.views.augmenter import Augmenter
+from dinocli.data.views.randomness import Stream, generator
+from dinocli.engine.network import drop_rates
+from dinocli.engine.optimizer import param_group
 from dinocli.model.stochastic_depth import draw_scales
 from dinocli.recipe.schedules import values_at
-from dinocli.training.network import drop_rates
-from dinocli.training.optimizer import treatment
 
 
 def tokens(backbone, pixels, masks=None, scales=None):
@@ -83,10 +83,10 @@ class PlainLearner:
             kind: torch.zeros(len(network.head(kind).prototypes), device=hardware.device)
             for kind in ("cls", "patch")
         }
-        self.paint = Painter(recipe.data, hardware.device)
+        self.augment = Augmenter(recipe.data, hardware.device)
         groups = {}
         for name, parameter in self.student.named_parameters():
-            groups.setdefault(treatment(name, network.backbone.arch.depth, recipe.optimizer), []).append(
+            groups.setdefault(param_group(name, network.backbone.arch.depth, recipe.optimizer), []).append(
                 parameter
             )
         self.optimizer = torch.optim.AdamW(
@@ -114,7 +114,7 @@ class PlainLearner:
             drawn = draw_scales(rng, drop_rates(recipe, student.backbone.arch.depth), images, crops)
             return torch.from_numpy(drawn).flatten(0, 1).to(device)
 
-        large = self.paint(batch.global_pixels, batch.global_looks)
+        large = self.augment(batch.global_pixels, batch.global_looks)
         masks = torch.from_numpy(batch.masks).flatten(0, 1).to(device)
         with self.hardware.autocast():
             teacher_cls, teacher_patches = tokens(teacher.backbone, large)
@@ -125,7 +125,7 @@ class PlainLearner:
             if local_count:
                 small, _ = tokens(
                     student.backbone,
-                    self.paint(batch.local_pixels, batch.local_looks),
+                    self.augment(batch.local_pixels, batch.local_looks),
                     None,
                     scales(local_count),
                 )

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import dinocli
-from dinocli.data.reading import Reading
-from dinocli.evaluation.files import FORMATS, read_embeddings
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.features.files import FORMATS, read_embeddings
 from dinocli.recipe.loading import load_recipe
-from dinocli.training.run import Run
+from dinocli.run.run import Run
 from tests.helpers import ROOT
 
 versions = pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_stored_run_resumes_and_reports(dino, stored):
     shutil.copytree(
         stored / "images", "images"
     )  # the stored list is relative, and the recipe's path is a stand-in
-    summary = Run(load_recipe("run/recipe.yaml"), Path("run"), reading=Reading(0)).train()
+    summary = Run(load_recipe("run/recipe.yaml"), Path("run"), decoding=DecodeOptions(0)).train()
     assert (summary["resumed_from"], summary["steps"], summary["skipped_files"]) == (2, 4, 0)
     dino("report", "run")
     assert "Finished 4 steps" in Path("run/report.html").read_text(encoding="utf-8")

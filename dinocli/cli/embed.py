@@ -8,7 +8,7 @@ import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import progress_bar
-from dinocli.cli.shared import Running, hand_over_to_ranks
+from dinocli.cli.shared import RuntimeOptions, hand_over_to_ranks
 from dinocli.errors import counted, log
 
 
@@ -37,17 +37,17 @@ def embed(
     batch_size: options.BatchSize = None,
     ranks: options.Ranks = None,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
-    from dinocli.data.sources import find_images
-    from dinocli.evaluation.embedded import provenance
-    from dinocli.evaluation.embedding import Embedder, Features, parse_size
-    from dinocli.evaluation.files import check_target, write_embeddings
-    from dinocli.evaluation.files.content import Content
-    from dinocli.evaluation.files.text import stream_jsonl
+    from dinocli.data.sources.finding import find_images
+    from dinocli.features.embedded import provenance
+    from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
+    from dinocli.features.files import check_target, write_embeddings
+    from dinocli.features.files.content import Content
+    from dinocli.features.files.text import stream_jsonl
     from dinocli.ranks import is_first, joined
     from dinocli.weights.loading import load_model
 
@@ -57,9 +57,9 @@ def embed(
         output = None
     if output is not None:
         check_target(output, images)
-    features = Features(pool.value, parse_size(size), fit.value, l2)
-    hardware, found = running.hardware(), find_images(images)
-    embedder = Embedder(load_model(model), features, hardware, running.reading(), batch_size)
+    features = FeatureSpec(pool.value, parse_size(size), fit.value, l2)
+    hardware, found = runtime.hardware(), find_images(images)
+    embedder = Embedder(load_model(model), features, hardware, runtime.decoding(), batch_size)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
         joined(hardware.device),

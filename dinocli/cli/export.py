@@ -31,7 +31,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a model for transformers, timm, Meta's code or ONNX."""
-    from dinocli.evaluation.embedding import check_side
+    from dinocli.features.embedder import check_side
     from dinocli.weights.export import FORMATS, export_model
     from dinocli.weights.loading import load_model
 

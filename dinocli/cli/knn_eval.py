@@ -5,7 +5,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import RuntimeOptions
 
 
 def knn_eval(
@@ -32,28 +32,28 @@ def knn_eval(
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images."""
-    from dinocli.evaluation.comparing import Embedding, compare
-    from dinocli.evaluation.embedding import parse_size
-    from dinocli.evaluation.knn import check_temperature, knn_rankings, usable_k
-    from dinocli.evaluation.protocol import Protocol
-    from dinocli.evaluation.scores import Scores
-    from dinocli.evaluation.sets import Sets
+    from dinocli.analysis.comparing import EmbedOptions, compare
+    from dinocli.analysis.knn import check_temperature, knn_rankings, usable_k
+    from dinocli.analysis.scores import Scores
+    from dinocli.analysis.sets import Sets
+    from dinocli.analysis.split import EvalSplit
+    from dinocli.features.embedder import parse_size
 
     check_temperature(temperature)
-    hardware = running.hardware()
-    embedding = Embedding(
-        hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value, batch_size
+    hardware = runtime.hardware()
+    embedding = EmbedOptions(
+        hardware, runtime.decoding(), parse_size(size), pool and pool.value, fit and fit.value, batch_size
     )
     usable: dict[int, int] = {}
 
-    def vote(protocol: Protocol) -> list[tuple[dict[str, Any], Scores]]:
-        usable.update({k: usable_k(k, protocol) for k in ks or [20] if k not in usable})
-        with progress_bar("Searching", len(protocol.queries)) as advance:
-            rankings = knn_rankings(protocol, list(usable.values()), hardware.device, temperature, advance)
-        return [({"k": k}, Scores.of(protocol, rankings[used])) for k, used in usable.items()]
+    def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
+        usable.update({k: usable_k(k, split) for k in ks or [20] if k not in usable})
+        with progress_bar("Searching", len(split.queries)) as advance:
+            rankings = knn_rankings(split, list(usable.values()), hardware.device, temperature, advance)
+        return [({"k": k}, Scores.of(split, rankings[used])) for k, used in usable.items()]
 
     sets = Sets([name for name in (reference, query) if name is not None])
     result = {"temperature": temperature, **compare(sets, models or [], embedding, vote, progress_bar)}

@@ -5,7 +5,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import RuntimeOptions
 
 
 def linear_eval(
@@ -27,28 +27,28 @@ def linear_eval(
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Score features by logistic regression on labelled images."""
-    from dinocli.evaluation.comparing import Embedding, compare
-    from dinocli.evaluation.embedding import parse_size
-    from dinocli.evaluation.linear import FOLDS, linear_ranking
-    from dinocli.evaluation.protocol import LEAVE_ONE_OUT, Protocol
-    from dinocli.evaluation.scores import Scores
-    from dinocli.evaluation.sets import Sets
+    from dinocli.analysis.comparing import EmbedOptions, compare
+    from dinocli.analysis.linear import FOLDS, linear_ranking
+    from dinocli.analysis.scores import Scores
+    from dinocli.analysis.sets import Sets
+    from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
+    from dinocli.features.embedder import parse_size
 
-    embedding = Embedding(
-        running.hardware(),
-        running.reading(),
+    embedding = EmbedOptions(
+        runtime.hardware(),
+        runtime.decoding(),
         parse_size(size),
         pool and pool.value,
         fit and fit.value,
         batch_size,
     )
 
-    def probe(protocol: Protocol) -> list[tuple[dict[str, Any], Scores]]:
-        ranking, c = linear_ranking(protocol, embedding.hardware.device)
-        return [({"C": c}, Scores.of(protocol, ranking))]
+    def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
+        ranking, c = linear_ranking(split, embedding.hardware.device)
+        return [({"C": c}, Scores.of(split, ranking))]
 
     result = compare(
         Sets([reference, query] if query else [reference]), models or [], embedding, probe, progress_bar

@@ -9,11 +9,11 @@ from rich.table import Table
 
 from dinocli.cli import options
 from dinocli.cli.console import out, print_json, printable, progress_bar
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import RuntimeOptions
 from dinocli.errors import UserError, counted, log
 
 if TYPE_CHECKING:
-    from dinocli.evaluation.embedded import Embedded
+    from dinocli.features.embedded import Embedded
 
 _SHOWN_ON_A_TERMINAL = 50
 
@@ -39,20 +39,20 @@ def neighbors(
     pool: options.ScoredPool = None,
     fit: options.ScoredFit = None,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Find the most similar images in an embeddings file, or its near-duplicates."""
-    from dinocli.data.sources import find_images
-    from dinocli.evaluation.comparing import Embedding
-    from dinocli.evaluation.embedded import embed_all
-    from dinocli.evaluation.embedding import parse_size
-    from dinocli.evaluation.files import holds_embeddings, read_embeddings
-    from dinocli.evaluation.neighbors import duplicate_groups, neighbours
-    from dinocli.evaluation.sets import check_alike
+    from dinocli.analysis.comparing import EmbedOptions
+    from dinocli.analysis.neighbors import duplicate_groups, neighbours
+    from dinocli.analysis.sets import check_alike
+    from dinocli.data.sources.finding import find_images
+    from dinocli.features.embedded import embed_all
+    from dinocli.features.embedder import parse_size
+    from dinocli.features.files import holds_embeddings, read_embeddings
 
     if duplicates is not None and (queries or not 0 < duplicates <= 1):
         raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY.")
-    hardware, collection = running.hardware(), read_embeddings(embeddings)
+    hardware, collection = runtime.hardware(), read_embeddings(embeddings)
     if duplicates is not None:
         with progress_bar("Comparing", len(collection)) as advance:
             groups = duplicate_groups(collection, duplicates, hardware.device, advance)
@@ -67,8 +67,8 @@ def neighbors(
             raise UserError(
                 f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet."
             )
-        embedding = Embedding(
-            hardware, running.reading(), parse_size(size), pool and pool.value, fit and fit.value
+        embedding = EmbedOptions(
+            hardware, runtime.decoding(), parse_size(size), pool and pool.value, fit and fit.value
         )
         images, embedder = find_images(queries), embedding.embedder(model, collection)
         with progress_bar("Embedding", len(images)) as advance:

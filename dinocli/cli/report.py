@@ -18,7 +18,7 @@ def report(
 ) -> None:
     """Write a run's verdict, curves and pictures as one HTML file."""
     from dinocli.pictures.report import write_report
-    from dinocli.training.run_folder import RunFolder
+    from dinocli.run.folder import RunFolder
 
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is a web page, so end the name {output} with .html.")

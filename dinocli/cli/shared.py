@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from dinocli.cli import options
-from dinocli.data.reading import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, Reading
+from dinocli.data.decode.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions
 from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Running:
+class RuntimeOptions:
     """The options of every command that runs a model on images."""
 
     device: options.Device = "auto"
@@ -38,8 +38,8 @@ class Running:
                 "such as 0 4095."
             )
 
-    def reading(self) -> Reading:
-        return Reading(
+    def decoding(self) -> DecodeOptions:
+        return DecodeOptions(
             self.workers, self.strict, self.scale, self.full_decode, self.max_pixels, self.max_bad_share
         )
 

@@ -6,7 +6,7 @@ import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import out, print_json
-from dinocli.cli.shared import Running, hand_over_to_ranks
+from dinocli.cli.shared import RuntimeOptions, hand_over_to_ranks
 
 
 def train(
@@ -30,7 +30,7 @@ def train(
     ranks: options.Ranks = None,
     as_json: options.Json = False,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Train a backbone on a folder of images. The same command again resumes."""
     began = time.monotonic()
@@ -39,21 +39,21 @@ def train(
     given = {
         key: value for key, value in {"data.train": data, "data.eval": eval_data}.items() if value is not None
     }
-    requested = load_recipe(recipe, overrides or (), given | running.recipe_keys())
+    requested = load_recipe(recipe, overrides or (), given | runtime.recipe_keys())
     hand_over_to_ranks(ranks, reads_input="-" in (*requested.data.train, requested.data.eval))
 
     from dinocli.cli.train_display import watching
     from dinocli.cli.train_summary import plan_table, show_summary
     from dinocli.pictures.report_writer import ReportWriter
     from dinocli.ranks import is_first, joined
-    from dinocli.training.run import Run, default_folder
-    from dinocli.training.tensorboard import TensorBoard
+    from dinocli.run.run import Run, default_folder
+    from dinocli.run.tensorboard import TensorBoard
 
     run = Run(
-        requested, folder or default_folder(recipe), running.device, running.reading(), overwrite, began
+        requested, folder or default_folder(recipe), runtime.device, runtime.decoding(), overwrite, began
     )
     listeners = [ReportWriter(run.folder), *([TensorBoard(run.path)] if tensorboard else [])]
-    with joined(running.hardware().device):
+    with joined(runtime.hardware().device):
         if dry_run:
             plan = run.preview()
             if is_first() and as_json:

@@ -18,10 +18,10 @@ from dinocli import units
 from dinocli.cli.console import Throttle, err, mode, printable
 from dinocli.cli.train_summary import plan_table
 from dinocli.errors import log
+from dinocli.plan.plan import Plan
 from dinocli.recipe.schedules import in_steps, resolved
-from dinocli.training.listeners import Listener, Row, read_metrics
-from dinocli.training.plan import Plan
-from dinocli.training.run_folder import RunFolder
+from dinocli.run.folder import RunFolder
+from dinocli.run.listeners import Listener, Row, read_metrics
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 100

@@ -8,12 +8,12 @@ from rich.text import Text
 from dinocli import units
 from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted
+from dinocli.plan.plan import Plan
 from dinocli.recipe.keys import shown
 from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Recipe
-from dinocli.training.plan import Plan
-from dinocli.training.run import Run
-from dinocli.training.summary import Summary, verdict_sentences
+from dinocli.run.run import Run
+from dinocli.run.summary import Summary, verdict_sentences
 from dinocli.weights.native import LAST
 
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dinocli.cli import options
-from dinocli.cli.shared import Running
+from dinocli.cli.shared import RuntimeOptions
 from dinocli.errors import UserError, log
 
 if TYPE_CHECKING:
     from PIL import Image
 
-    from dinocli.data.image_set import ImageSet
-    from dinocli.evaluation.embedding import Embedder
+    from dinocli.data.sources.image_set import ImageSet
+    from dinocli.features.embedder import Embedder
 
 Images = Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables.")]
 Output = Annotated[
@@ -35,7 +35,7 @@ LongerSide = Annotated[
 
 
 def _find(names: list[str], output: Path) -> "ImageSet":
-    from dinocli.data.sources import find_images
+    from dinocli.data.sources.finding import find_images
     from dinocli.pictures.sheet import check_picture_path
 
     check_picture_path(output)
@@ -54,12 +54,12 @@ def _some(images: "ImageSet", limit: int) -> "ImageSet":
     return images.take(np.unique(np.linspace(0, len(images) - 1, limit).round().astype(np.int64)))
 
 
-def _embedders(models: list[str] | None, running: Running) -> list["Embedder"]:
-    from dinocli.evaluation.embedding import Embedder, Features
+def _embedders(models: list[str] | None, runtime: RuntimeOptions) -> list["Embedder"]:
+    from dinocli.features.embedder import Embedder, FeatureSpec
     from dinocli.weights.loading import load_model
 
     loaded = list(map(load_model, models)) if models else [load_model()]
-    return [Embedder(model, Features(), running.hardware(), running.reading()) for model in loaded]
+    return [Embedder(model, FeatureSpec(), runtime.hardware(), runtime.decoding()) for model in loaded]
 
 
 def _save(sheet: "Image.Image", output: Path) -> None:
@@ -80,13 +80,13 @@ def pca(
     size: LongerSide = None,
     limit: Limit = 12,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Patch features as colour. Like parts get like colours across the images."""
     from dinocli.pictures.model_sheets import pca_sheet
 
     _save(
-        pca_sheet(_some(_find(images, output), limit), _embedders(models, running), size, foreground), output
+        pca_sheet(_some(_find(images, output), limit), _embedders(models, runtime), size, foreground), output
     )
 
 
@@ -97,12 +97,12 @@ def attention(
     size: LongerSide = None,
     limit: Limit = 6,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """Where the last block's CLS token looks, head by head."""
     from dinocli.pictures.model_sheets import attention_sheet
 
-    _save(attention_sheet(_some(_find(images, output), limit), _embedders(models, running), size), output)
+    _save(attention_sheet(_some(_find(images, output), limit), _embedders(models, runtime), size), output)
 
 
 def crops(
@@ -114,17 +114,19 @@ def crops(
     overrides: options.Overrides = None,
     limit: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw this many images.")] = 6,
     *,
-    running: Running,
+    runtime: RuntimeOptions,
 ) -> None:
     """What a recipe's student sees: crops, colours and masks."""
-    from dinocli.data.bad_files import BadFiles
+    from dinocli.data.decode.bad_files import BadFiles
     from dinocli.pictures.crop_sheet import crop_sheet
+    from dinocli.plan.plan import draft_plan
     from dinocli.recipe.loading import load_recipe
-    from dinocli.training.plan import draft_plan
     from dinocli.weights.loading import load_model
 
-    requested = load_recipe(recipe, overrides or (), running.recipe_keys() | {"train.batch_size": 1})
+    requested = load_recipe(recipe, overrides or (), runtime.recipe_keys() | {"train.batch_size": 1})
     found = _find(images, output)
     init = load_model(requested.model.init) if requested.model.init else None
-    plan = draft_plan(requested, init, running.hardware(), replace(running.reading(), workers=0), found, None)
-    _save(crop_sheet(plan, limit, BadFiles(len(found), plan.reading)), output)
+    plan = draft_plan(
+        requested, init, runtime.hardware(), replace(runtime.decoding(), workers=0), found, None
+    )
+    _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)

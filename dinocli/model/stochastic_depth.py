@@ -18,7 +18,7 @@ GROUP = 16
 Scales = npt.NDArray[np.float32]
 
 
-class Survivors(NamedTuple):
+class KeptRows(NamedTuple):
     """The crops for which one branch is computed."""
 
     rows: Tensor  # [survivors]
@@ -38,7 +38,7 @@ def draw_scales(rng: np.random.Generator, rates: Sequence[float], images: int, c
     return np.concatenate(groups).reshape(images, crops, len(branch_rates)).astype(np.float32)
 
 
-def find_survivors(scales: Scales, device: torch.device) -> list[Survivors | None]:
+def find_kept_rows(scales: Scales, device: torch.device) -> list[KeptRows | None]:
     """One entry for each branch of a micro-batch, None where the branch is plain."""
     by_branch = scales.reshape(-1, scales.shape[-1]).T
     if (by_branch == 1).all():
@@ -58,7 +58,7 @@ def find_survivors(scales: Scales, device: torch.device) -> list[Survivors | Non
     # One row at least, at scale 0, so that every rank's blocks get the same set of gradients.
     plain, counts = (by_branch == 1).all(axis=1), alive.sum(axis=1).clip(min=1).tolist()
     return [
-        None if plain[at] else Survivors(rows[at, :count], places[at, :crops], scale[at, :crops])
+        None if plain[at] else KeptRows(rows[at, :count], places[at, :crops], scale[at, :crops])
         for at, count in enumerate(counts)
     ]
 
@@ -89,8 +89,8 @@ class _Spread(torch.autograd.Function):
         return grad.index_select(0, rows) * scale[rows, None, None], None, None, None
 
 
-def add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], survivors: Survivors | None) -> Tensor:
-    if survivors is None:
+def add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], kept_rows: KeptRows | None) -> Tensor:
+    if kept_rows is None:
         return x + branch(x)
-    spread: Tensor = _Spread.apply(branch(_Take.apply(x, *survivors)), *survivors)
+    spread: Tensor = _Spread.apply(branch(_Take.apply(x, *kept_rows)), *kept_rows)
     return x + spread

@@ -7,17 +7,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dinocli.data.bad_files import BadFiles
-from dinocli.data.batches import training_batches
-from dinocli.data.colour import Painter
-from dinocli.data.decoding import Findings, decode
-from dinocli.data.looks import Looks
-from dinocli.data.randomness import ImageOrder
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.views.augment_params import AugmentParams
+from dinocli.data.views.augmenter import Augmenter
+from dinocli.data.views.batches import training_batches
+from dinocli.data.views.randomness import ImageOrder
 from dinocli.pictures.sheet import as_picture, default_bands, from_unit_range, lay_out, scaled
+from dinocli.plan.plan import Plan
 from dinocli.recipe.checks import used_bands
 from dinocli.recipe.keys import changed
 from dinocli.recipe.schema import Data
-from dinocli.training.plan import Plan
 
 _GLOBAL_CELL, _MASK_GREY = 176, 128
 
@@ -28,21 +28,21 @@ def shown_bands(data: Data) -> list[int]:
 
 
 def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
-    images, reading = plan.images, replace(plan.reading, workers=0)
+    images, decoding = plan.images, replace(plan.decoding, workers=0)
     count = min(count, len(images))
     recipe = changed(plan.recipe, {"train.batch_size": count})
-    batch = next(training_batches(images, recipe, reading))
-    for findings in batch.findings:
-        bad_files.add(findings)
-    paint, bands = Painter(recipe.data, torch.device("cpu")), shown_bands(recipe.data)
+    batch = next(training_batches(images, recipe, decoding))
+    for issues in batch.issues:
+        bad_files.add(issues)
+    augment, bands = Augmenter(recipe.data, torch.device("cpu")), shown_bands(recipe.data)
 
-    def seen(pixels: Tensor, looks: Looks) -> Tensor:
+    def seen(pixels: Tensor, params: AugmentParams) -> Tensor:
         if not pixels.numel():
             return pixels
-        painted = paint(pixels, looks).permute(0, 2, 3, 1) * torch.tensor(recipe.data.std) + torch.tensor(
-            recipe.data.mean
-        )
-        return from_unit_range(painted).reshape(pixels.shape)
+        augmented = augment(pixels, params).permute(0, 2, 3, 1) * torch.tensor(
+            recipe.data.std
+        ) + torch.tensor(recipe.data.mean)
+        return from_unit_range(augmented).reshape(pixels.shape)
 
     large, small = seen(batch.global_pixels, batch.global_looks), seen(batch.local_pixels, batch.local_looks)
     grid, patch = math.isqrt(batch.masks.shape[2]), recipe.model.patch_size
@@ -53,7 +53,7 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
     for index, row in enumerate(
         ImageOrder(recipe.train.seed, len(images), count, images.blocks()).batch(0).tolist()
     ):
-        image = decode(images, row, reading, _GLOBAL_CELL, Findings())
+        image = decode(images, row, decoding, _GLOBAL_CELL, DecodeIssues())
         if image is not None:  # a bad file's crops are another image's
             crops = [as_picture(crop, bands) for crop in (*large[index], *small[index])]
             sized = [

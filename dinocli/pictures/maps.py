@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dinocli.data.crops import resize
-from dinocli.evaluation.embedding import Embedder
+from dinocli.data.views.crops import resize
+from dinocli.features.embedder import Embedder
 from dinocli.pictures.sheet import from_unit_range
 
 # Dark to light, so that it also reads in grey.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from PIL import Image
 from torch import Tensor
 
-from dinocli.data.bad_files import BadFiles
-from dinocli.data.decoding import Findings, decode
-from dinocli.data.image_set import ImageSet
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError
-from dinocli.evaluation.embedding import Embedder
+from dinocli.features.embedder import Embedder
 from dinocli.pictures.maps import attention_maps, heat_picture, patch_features, pca_pictures
 from dinocli.pictures.sheet import CELL, as_picture, caption, default_bands, lay_out, scaled
 
@@ -21,12 +21,12 @@ def map_size(embedder: Embedder, size: int | None = None) -> int:
 
 def _readable(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> list[list[Tensor]]:
     """For each model, the images as it reads them. One that any model cannot read is left out for all."""
-    bad_files, rows = BadFiles(len(images), embedders[0].reading), []
+    bad_files, rows = BadFiles(len(images), embedders[0].decoding), []
     for row in range(len(images)):
-        findings = Findings()
-        decoded = [decode(images, row, each.reading, map_size(each, size), findings) for each in embedders]
-        bad_files.add(findings)
-        if not findings.unreadable:
+        issues = DecodeIssues()
+        decoded = [decode(images, row, each.decoding, map_size(each, size), issues) for each in embedders]
+        bad_files.add(issues)
+        if not issues.unreadable:
             rows.append([image for image in decoded if image is not None])
     if not rows:
         raise UserError("None of the images can be read.")

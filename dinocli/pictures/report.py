@@ -12,9 +12,9 @@ from dinocli import __version__, units
 from dinocli.errors import UserError, counted
 from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
-from dinocli.training.listeners import Row, read_metrics
-from dinocli.training.run_folder import RunFolder
-from dinocli.training.summary import verdict_sentences
+from dinocli.run.folder import RunFolder
+from dinocli.run.listeners import Row, read_metrics
+from dinocli.run.summary import verdict_sentences
 
 SKIPPED_SHOWN = 200
 _CHARTS = {

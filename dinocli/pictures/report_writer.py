@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.data.bad_files import BadFiles
-from dinocli.data.decoding import Findings, decode
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.errors import log
 from dinocli.files import write_text
 from dinocli.pictures.crop_sheet import crop_sheet, shown_bands
@@ -19,12 +19,12 @@ from dinocli.pictures.maps import patch_features, pca_pictures
 from dinocli.pictures.model_sheets import map_size
 from dinocli.pictures.report import SKIPPED_SHOWN, read_gallery, write_report
 from dinocli.pictures.sheet import as_picture, data_uri, scaled
-from dinocli.training.listeners import Listener
-from dinocli.training.monitor import Evaluation
-from dinocli.training.plan import Plan
-from dinocli.training.progress import Progress
-from dinocli.training.run_folder import RunFolder
-from dinocli.training.summary import summarise
+from dinocli.plan.plan import Plan
+from dinocli.run.folder import RunFolder
+from dinocli.run.listeners import Listener
+from dinocli.run.monitor import Evaluation
+from dinocli.run.progress import Progress
+from dinocli.run.summary import summarise
 
 _IMAGES, _NEIGHBOURS, _THUMBNAIL = 6, 4, 160
 _WIDEST_SHEET = 1600
@@ -70,7 +70,7 @@ class ReportWriter(Listener):
         bands = shown_bands(plan.recipe.data)
 
         def read(row: int) -> Tensor:
-            image = decode(sample, row, plan.reading, max(map_size(embedder), _THUMBNAIL), Findings())
+            image = decode(sample, row, plan.decoding, max(map_size(embedder), _THUMBNAIL), DecodeIssues())
             return torch.zeros(1, 1, plan.arch.channels, dtype=torch.uint8) if image is None else image
 
         def thumbnail(row: int) -> dict[str, Any]:
@@ -99,5 +99,5 @@ class ReportWriter(Listener):
             "neighbours": [list(map(thumbnail, rows)) for rows in nearest],
         }
         if "crops" not in self._gallery:
-            sheet = crop_sheet(plan, 4, BadFiles(len(plan.images), plan.reading, silent=True))
+            sheet = crop_sheet(plan, 4, BadFiles(len(plan.images), plan.decoding, silent=True))
             self._gallery["crops"] = data_uri(scaled(sheet, min(max(sheet.size), _WIDEST_SHEET)))

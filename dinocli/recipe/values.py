@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dinocli.data.reading import as_tuples
+from dinocli.data.decode.options import as_tuples
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.fitting import CROP_SHARE, Preprocessing
+from dinocli.data.views.fitting import CROP_SHARE, Preprocessing
 from dinocli.errors import UserError
 from dinocli.files import read_text
-from dinocli.model.architecture import Architecture
+from dinocli.model.vit.architecture import Architecture
 from dinocli.weights.container import read_tensors, write_tensors
 from dinocli.weights.model import (
     Model,

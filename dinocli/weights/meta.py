@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.fitting import Preprocessing
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError
-from dinocli.model.architecture import Architecture
+from dinocli.model.vit.architecture import Architecture
 from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
 
 _HEAD_WIDTH = 64

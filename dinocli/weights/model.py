@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dinocli.data.fitting import Preprocessing
-from dinocli.data.reading import as_tuples
+from dinocli.data.decode.options import as_tuples
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError, some
-from dinocli.model.architecture import Architecture
-from dinocli.model.backbone import Backbone, Tokens
+from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.transformer import Backbone, Tokens
 
 
 class Model(nn.Module):

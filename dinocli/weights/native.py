@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dinocli.errors import UserError
-from dinocli.model.architecture import Architecture
+from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
 from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
 

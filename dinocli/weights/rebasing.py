@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from dinocli.data.fitting import Preprocessing
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.weights.model import Model, backbone_from, tensors_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.fitting import CROP_SHARE
+from dinocli.data.views.fitting import CROP_SHARE
 from dinocli.weights.container import write_tensors
 from dinocli.weights.huggingface import CONFIG, WEIGHTS, write_json
 from dinocli.weights.model import Model, tensors_of

@@ -9,9 +9,9 @@ import yaml
 from rich.console import Console
 
 from dinocli.cli.train_display import Display
-from dinocli.data.reading import Reading
+from dinocli.data.decode.options import DecodeOptions
 from dinocli.recipe.loading import builtin_recipes, load_recipe
-from dinocli.training.run import Run
+from dinocli.run.run import Run
 from dinocli.weights.loading import load_model
 from tests.helpers import TINY, json_lines
 
@@ -141,7 +141,7 @@ def test_quiet_prints_only_the_result_and_debug_the_traceback(dino, images):
 def test_the_panel_shows_the_whole_state(images):
     recipe = load_recipe(TINY, options={"data.train": str(images), "data.eval": str(images)})
     display, console = Display(Path("[bold]x")), Console(width=100, record=True)
-    Run(recipe, Path("run"), reading=Reading(0)).train([display])
+    Run(recipe, Path("run"), decoding=DecodeOptions(0)).train([display])
     console.print(display.panel())
     text = console.export_text()
     for part in (

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
-from dinocli.data.crops import DRAWS, crop_box, resize
-from dinocli.data.masks import draw_mask, draw_mask_sizes
-from dinocli.data.randomness import ImageOrder
+from dinocli.data.views.crops import DRAWS, crop_box, resize
+from dinocli.data.views.masks import draw_mask, draw_mask_sizes
+from dinocli.data.views.randomness import ImageOrder
 from dinocli.recipe.schema import Masks
 from tests.helpers import batches_of, make_plan, picture
 

@@ -7,19 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms.v2 import functional as TF
 
-from dinocli.data import looks as columns
-from dinocli.data.colour import Painter, paint_all, paint_changed
-from dinocli.data.looks import draw_looks, gaussian, plain_looks, set_jitter
+from dinocli.data.views import augment_params as columns
+from dinocli.data.views.augment_params import draw_params, gaussian, identity_params, set_jitter
+from dinocli.data.views.augmenter import Augmenter, augment_all, augment_changed
 from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Data
 
 
-def on_arrays(paint):
-    return lambda pixels, looks, **options: paint(pixels, torch.from_numpy(looks), **options)
+def on_arrays(augment):
+    return lambda pixels, params, **options: augment(pixels, torch.from_numpy(params), **options)
 
 
 ADJUST = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
-painters = pytest.mark.parametrize("paint", [on_arrays(paint_changed), on_arrays(paint_all)])
+augmenters = pytest.mark.parametrize("augment", [on_arrays(augment_changed), on_arrays(augment_all)])
 
 
 def noise(count, seed=0):
@@ -32,30 +32,30 @@ def noise(count, seed=0):
 
 def drawn(*overrides, blur=(0.5,), solarize=(0,), images=4000):
     crops = load_recipe("dinov2-vits14", ["crops.blur_sigma=[0.1, 2]", *overrides]).crops
-    return draw_looks(np.random.default_rng(0), crops, 12, images, blur, solarize)
+    return draw_params(np.random.default_rng(0), crops, 12, images, blur, solarize)
 
 
-@painters
+@augmenters
 @given(seed=st.integers(0, 2**31))
-def test_jitter_in_every_order_agrees_with_torchvision(paint, seed):
+def test_jitter_in_every_order_agrees_with_torchvision(augment, seed):
     orders = np.array(list(itertools.permutations(range(4))))
     amounts = np.random.default_rng(seed).uniform([0, 0, 0, -0.5], [2, 2, 2, 0.5], (24, 4))
-    (pixels, floats), looks = noise(24, seed), plain_looks(24, 1)
-    set_jitter(looks, orders, amounts)
-    for ours, expected, order, amount in zip(paint(pixels, looks), floats, orders, amounts, strict=True):
+    (pixels, floats), params = noise(24, seed), identity_params(24, 1)
+    set_jitter(params, orders, amounts)
+    for ours, expected, order, amount in zip(augment(pixels, params), floats, orders, amounts, strict=True):
         for operation in order:
             expected = ADJUST[operation](expected, amount[operation])
         torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
 
 
-@painters
-def test_greyscale_blur_and_solarise_agree_with_torchvision(paint):
+@augmenters
+def test_greyscale_blur_and_solarise_agree_with_torchvision(augment):
     switches, sigmas = np.array(list(itertools.product([0, 1], repeat=4))), np.linspace(0.1, 2, 16)
-    (pixels, floats), looks = noise(16), plain_looks(16, 9)
-    looks[:, [columns.MIRROR, columns.GREY, columns.SOLARIZE]] = switches[:, :3]
-    looks[switches[:, 3] == 1, columns.KERNEL] = gaussian(sigmas, 9)[switches[:, 3] == 1]
+    (pixels, floats), params = noise(16), identity_params(16, 9)
+    params[:, [columns.MIRROR, columns.GREY, columns.SOLARIZE]] = switches[:, :3]
+    params[switches[:, 3] == 1, columns.KERNEL] = gaussian(sigmas, 9)[switches[:, 3] == 1]
     for ours, x, (mirror, grey, solarize, blur), sigma in zip(
-        paint(pixels, looks), floats, switches, sigmas, strict=True
+        augment(pixels, params), floats, switches, sigmas, strict=True
     ):
         x = TF.horizontal_flip(x) if mirror else x
         x = TF.rgb_to_grayscale(x, 3) if grey else x
@@ -65,51 +65,55 @@ def test_greyscale_blur_and_solarise_agree_with_torchvision(paint):
 
 def test_blur_probabilities_mean_what_they_say():
     overrides = ["crops={blur_sigma: [1, 2], horizontal_flip: 0, greyscale: 0, jitter: {probability: 0}}"]
-    looks, (pixels, floats) = (
+    params, (pixels, floats) = (
         drawn(*overrides, blur=(0, 1, 0.1), solarize=(0, 0, 0), images=1000),
         noise(1000),
     )
     blurred = [
-        (on_arrays(paint_changed)(pixels, looks[:, crop]) != floats).flatten(1).any(1).float().mean()
+        (on_arrays(augment_changed)(pixels, params[:, crop]) != floats).flatten(1).any(1).float().mean()
         for crop in range(3)
     ]
     assert blurred == [0, 1, pytest.approx(0.1, abs=0.03)]
 
 
 def test_the_other_probabilities_and_strengths():
-    looks = drawn(solarize=(0.2,))[:, 0]
-    rates = looks[:, [columns.MIRROR, columns.FLIP, columns.TRANSPOSE, columns.GREY, columns.SOLARIZE]].mean(
+    params = drawn(solarize=(0.2,))[:, 0]
+    rates = params[:, [columns.MIRROR, columns.FLIP, columns.TRANSPOSE, columns.GREY, columns.SOLARIZE]].mean(
         axis=0
     )
     np.testing.assert_allclose(rates, [0.5, 0, 0, 0.2, 0.2], atol=0.025)
-    assert (looks[:, columns.HUE_SHIFT] != 0).mean() == pytest.approx(0.8, abs=0.025)
-    assert np.abs(looks[:, columns.HUE_SHIFT]).max() == pytest.approx(0.1, abs=0.002)
-    assert looks[:, columns.KERNEL].shape[1] == 9
+    assert (params[:, columns.HUE_SHIFT] != 0).mean() == pytest.approx(0.8, abs=0.025)
+    assert np.abs(params[:, columns.HUE_SHIFT]).max() == pytest.approx(0.1, abs=0.002)
+    assert params[:, columns.KERNEL].shape[1] == 9
 
 
-@painters
-def test_quarter_turns_are_the_four_rotations_and_no_mirror(paint):
+@augmenters
+def test_quarter_turns_are_the_four_rotations_and_no_mirror(augment):
     plain = "crops={quarter_turns: true, horizontal_flip: 0, greyscale: 0, jitter: {probability: 0}}"
     pixels, floats = noise(1)
     rotations = torch.stack([floats[0].rot90(turns, (1, 2)) for turns in range(4)])
-    painted = paint(pixels.expand(400, -1, -1, -1), drawn(plain, blur=(0,), images=400)[:, 0])
-    matches = (painted[:, None] - rotations).abs().flatten(2).amax(-1) < 1e-5
+    augmented = augment(pixels.expand(400, -1, -1, -1), drawn(plain, blur=(0,), images=400)[:, 0])
+    matches = (augmented[:, None] - rotations).abs().flatten(2).amax(-1) < 1e-5
     assert (matches.sum(1) == 1).all() and matches.sum(0).min() > 70
 
 
 def test_crops_are_normalised():
     (pixels, floats), mean, std = noise(2), (0.1, 0.2, 0.3), (0.5, 0.25, 2.0)
-    painted = Painter(Data(mean=mean, std=std), torch.device("cpu"))(pixels[None], plain_looks(2, 1)[None])
-    torch.testing.assert_close(painted, TF.normalize(floats, mean, std))
+    augmented = Augmenter(Data(mean=mean, std=std), torch.device("cpu"))(
+        pixels[None], identity_params(2, 1)[None]
+    )
+    torch.testing.assert_close(augmented, TF.normalize(floats, mean, std))
 
 
-@painters
-def test_other_bands_get_their_own_brightness_and_contrast(paint):
+@augmenters
+def test_other_bands_get_their_own_brightness_and_contrast(augment):
     crops = load_recipe("adapt", ["crops={horizontal_flip: 0, blur_sigma: [1, 1]}"]).crops
-    looks = draw_looks(np.random.default_rng(0), crops, 12, 20, [0], [0], bands=5)[:, 0]
+    params = draw_params(np.random.default_rng(0), crops, 12, 20, [0], [0], bands=5)[:, 0]
     pixels = torch.cat([noise(20)[0], noise(20, 1)[0][..., :2]], dim=-1)
-    assert len(np.unique(looks[:, -10:])) > 100
-    for ours, crop, factors in zip(paint(pixels, looks, is_rgb=False), pixels, looks[:, -10:], strict=True):
+    assert len(np.unique(params[:, -10:])) > 100
+    for ours, crop, factors in zip(
+        augment(pixels, params, is_rgb=False), pixels, params[:, -10:], strict=True
+    ):
         for band, plane in enumerate(crop.permute(2, 0, 1) / 255):
             expected = TF.adjust_contrast(TF.adjust_brightness(plane[None], factors[band]), factors[5 + band])
             torch.testing.assert_close(ours[band], expected[0], atol=1e-5, rtol=0)

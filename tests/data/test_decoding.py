@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import dinocli
-from dinocli.data.decoding import Findings, decode
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
 from tests.helpers import json_lines, picture, random_model, save
 
 PICTURE = picture(0, (48, 32))
@@ -22,14 +22,14 @@ RGB, GREY = np.array(PICTURE), np.array(PICTURE.convert("L"))
 
 
 def read(name, side=1000, **settings):
-    findings = Findings()
-    pixels = decode(find_images([name]), 0, Reading(**settings), side, findings)
-    return (None if pixels is None else pixels.numpy()), findings
+    issues = DecodeIssues()
+    pixels = decode(find_images([name]), 0, DecodeOptions(**settings), side, issues)
+    return (None if pixels is None else pixels.numpy()), issues
 
 
 def assert_reads_as(name, expected, within=0, remarks=(), **settings):
-    pixels, findings = read(name, **settings)
-    assert not findings.unreadable and list(findings.remarks) == list(remarks)
+    pixels, issues = read(name, **settings)
+    assert not issues.unreadable and list(issues.remarks) == list(remarks)
     assert pixels.shape == (
         *expected.shape[:2],
         len(settings.get("bands", ())) or settings.get("channels", 3),
@@ -179,8 +179,8 @@ def test_a_damaged_file_gives_a_picture_or_a_reason(name, place, junk, cut):
     content = Path(name).read_bytes()
     at = int(place**4 * len(content))
     Path(name).write_bytes(content[:at] + junk + (b"" if cut else content[at + len(junk) :]))
-    pixels, findings = read(name, max_pixels=10**6)
-    assert findings.unreadable[name] if pixels is None else (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
+    pixels, issues = read(name, max_pixels=10**6)
+    assert issues.unreadable[name] if pixels is None else (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
 
 
 def test_each_kind_of_bad_file_is_skipped_with_its_reason(dino, weights):
@@ -268,5 +268,5 @@ def test_a_file_without_read_permission_is_skipped_with_that_reason(monkeypatch)
     PICTURE.save("a.png")
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", denied)
-        pixels, findings = read("a.png")
-    assert pixels is None and findings.unreadable == {"a.png": "Permission denied"}
+        pixels, issues = read("a.png")
+    assert pixels is None and issues.unreadable == {"a.png": "Permission denied"}

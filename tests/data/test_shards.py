@@ -8,9 +8,9 @@ import pytest
 import webdataset
 
 import dinocli
-from dinocli.data.randomness import ImageOrder
-from dinocli.data.shards import GROUP_WINDOW
-from dinocli.data.sources import find_images
+from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.shards import GROUP_WINDOW
+from dinocli.data.views.randomness import ImageOrder
 from dinocli.errors import UserError
 from tests.helpers import TINY, random_model
 from tests.training.test_resume import crash_at, outcome, start

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dinocli.data.sources import find_images, find_training_images
+from dinocli.data.sources.finding import find_images, find_training_images
 from dinocli.errors import UserError
 
 

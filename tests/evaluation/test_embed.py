@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 import dinocli
-from dinocli.data.fitting import Frame
-from dinocli.data.reading import Reading
-from dinocli.data.sources import find_images
-from dinocli.evaluation.embedding import Embedder, Features
-from dinocli.evaluation.files import FORMATS, read_embeddings
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.data.views.fitting import Frame
+from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli.features.files import FORMATS, read_embeddings
 from dinocli.hardware import choose_hardware
 from tests.helpers import DINO, json_lines, picture, random_model, save
 
@@ -77,9 +77,9 @@ def test_rows_match_their_paths_when_files_are_skipped(images, caplog, workers):
 
 def test_rows_come_out_before_later_images_are_read(images):
     shutil.copytree(images, "d")
-    stream = Embedder(random_model(), Features(), choose_hardware("cpu"), Reading(0), batch_size=4).stream(
-        find_images(["d"])
-    )
+    stream = Embedder(
+        random_model(), FeatureSpec(), choose_hardware("cpu"), DecodeOptions(0), batch_size=4
+    ).stream(find_images(["d"]))
     assert list(next(stream)[0]) == [0, 1, 2, 3]
     os.remove("d/blue/05.png")
     assert list(next(stream)[0]) == [4, 6, 7]

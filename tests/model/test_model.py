@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinocli.errors import UserError
-from dinocli.model.architecture import Architecture
-from dinocli.model.backbone import Backbone, masked_readout
-from dinocli.model.head import Head
-from dinocli.model.stochastic_depth import draw_scales, find_survivors
+from dinocli.methods.dinov2.head import Head
+from dinocli.model.stochastic_depth import draw_scales, find_kept_rows
+from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.transformer import Backbone, masked_readout
 from tests import plain
 from tests.helpers import random_model
 
@@ -34,7 +34,7 @@ def test_the_stem_as_matrix_products_equals_the_convolution_and_resize(seed, row
         random_model(seed, registers=registers).backbone,
         torch.randn(2, 3, 4 * rows, 4 * columns),
     )
-    with mock.patch("dinocli.model.backbone._follows_transformers", return_value=False):
+    with mock.patch("dinocli.model.vit.transformer._follows_transformers", return_value=False):
         products = backbone.to_tokens(pixels)
     torch.testing.assert_close(products, backbone.to_tokens(pixels))
 
@@ -44,7 +44,7 @@ def test_pruning_and_skipping_give_the_wanted_tokens(seed, share):
     backbone, rng = random_model(seed, registers=1).backbone, np.random.default_rng(seed)
     pixels, masks = torch.randn(6, 3, 16, 16), rng.random((6, 16)) < share
     scales = draw_scales(rng, [0.5, 0.5], 3, 2)
-    wanted = backbone(pixels, masked_readout(masks, 2, CPU), torch.tensor(masks), find_survivors(scales, CPU))
+    wanted = backbone(pixels, masked_readout(masks, 2, CPU), torch.tensor(masks), find_kept_rows(scales, CPU))
     cls, patches = plain.tokens(backbone, pixels, torch.tensor(masks), torch.tensor(scales).flatten(0, 1))
     torch.testing.assert_close(wanted, torch.cat([cls, patches[torch.tensor(masks)]]), atol=1e-5, rtol=1e-4)
 

@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 from sklearn.decomposition import PCA
 
-from dinocli.data.reading import Reading
-from dinocli.evaluation.embedding import Embedder, Features
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware
 from dinocli.pictures.maps import attention_maps, pca_pictures, principal_scores
 from dinocli.weights.loading import load_model
@@ -20,7 +20,7 @@ from tests.weights.test_loading import save_transformers_model
 def test_attention_equals_that_of_transformers(registers):
     save_transformers_model("m", registers)
     theirs = transformers.AutoModel.from_pretrained("m", attn_implementation="eager")
-    embedder = Embedder(load_model("m"), Features(), choose_hardware("cpu", "fp32"), Reading())
+    embedder = Embedder(load_model("m"), FeatureSpec(), choose_hardware("cpu", "fp32"), DecodeOptions())
     image = torch.from_numpy(np.array(picture(0, (28, 12))))
     expected = theirs(embedder.normalised(image[None]), output_attentions=True).attentions[-1][
         0, :, 0, 1 + registers :

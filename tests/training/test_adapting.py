@@ -9,11 +9,11 @@ import torch
 
 import dinocli
 from dinocli.recipe.loading import load_recipe
-from dinocli.training import budget
-from dinocli.training.checkpoint_files import read_checkpoint
-from dinocli.training.health import effective_rank
-from dinocli.training.listeners import read_metrics
-from dinocli.training.run import Run
+from dinocli.run import budget
+from dinocli.run.health import effective_rank
+from dinocli.run.listeners import read_metrics
+from dinocli.run.run import Run
+from dinocli.weights.checkpoint_files import read_checkpoint
 from tests.helpers import TINY, assert_all_close, make_plan
 
 

@@ -18,12 +18,12 @@ from typer.testing import CliRunner
 
 import dinocli
 from dinocli.cli.app import app
-from dinocli.data.colour import Painter
-from dinocli.data.reading import Reading
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.views.augmenter import Augmenter
 from dinocli.errors import DinoError
 from dinocli.recipe.keys import all_keys
-from dinocli.training.listeners import Listener, read_metrics
-from dinocli.training.run_folder import RunFolder
+from dinocli.run.folder import RunFolder
+from dinocli.run.listeners import Listener, read_metrics
 from tests.helpers import TINY, picture, save
 from tests.training.test_resume import arguments_for, crash_at, outcome, start
 
@@ -75,7 +75,7 @@ def test_images_added_or_removed_before_a_resume_are_named(dino, images):
 
 def test_a_resume_does_not_list_unchanged_folders(images, monkeypatch):
     crash_at(3, images, SHORT)
-    monkeypatch.setattr("dinocli.data.sources.add_folder", None)
+    monkeypatch.setattr("dinocli.data.sources.finding.add_folder", None)
     assert start(images, SHORT).train()["resumed_from"] == 2
 
 
@@ -118,7 +118,7 @@ def test_a_full_disk_keeps_the_previous_embeddings(dino, images, weights, monkey
 def test_several_steps_that_are_not_finite_stop_the_run_and_spare_the_weights(images, monkeypatch):
     def poison():
         monkeypatch.setattr(
-            Painter, "__call__", lambda _, pixels, __: pixels.flatten(0, 1).permute(0, 3, 1, 2) * torch.nan
+            Augmenter, "__call__", lambda _, pixels, __: pixels.flatten(0, 1).permute(0, 3, 1, 2) * torch.nan
         )
 
     with pytest.raises(DinoError, match=r"5 steps in a row.*lower optimizer.lr"):
@@ -173,7 +173,7 @@ def test_a_dead_worker_saves_and_says_so(images):
         os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
 
     run = start(images, ["train.steps=1000"])
-    run.reading = Reading(2)
+    run.decoding = DecodeOptions(2)
     with pytest.raises(DinoError, match="worker died"):
         run.train([After(2, kill_a_worker)])
     assert (
@@ -194,7 +194,7 @@ def test_spawned_workers_and_no_shared_memory_change_nothing(images, monkeypatch
     )
     commands = []
     run = start(images, SHORT)
-    run.reading = Reading(1)
+    run.decoding = DecodeOptions(1)
     run.train(
         [
             After(

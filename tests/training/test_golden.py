@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dinocli.data.batches import Batch
+from dinocli.data.views.batches import Batch
 from dinocli.recipe.schedules import values_at
 from tests.helpers import ROOT, assert_all_close, gradients_of, make_learner, make_plan
 from tests.plain import PlainLearner
@@ -61,8 +61,8 @@ def check_golden_step(images, variant, gain, micro_batch, device):
     plan = make_plan(images, *COMMON, *VARIANTS[variant], f"head.gain={gain}", device=device)
     learner = make_learner(plan)
     # The golden crops are already coloured and normalised.
-    learner.machinery = replace(
-        learner.machinery, micro_batch=micro_batch, paint=lambda crops, _: crops.flatten(0, 1).to(device)
+    learner.execution = replace(
+        learner.execution, micro_batch=micro_batch, augment=lambda crops, _: crops.flatten(0, 1).to(device)
     )
     batch = set_up(learner, golden, gain)
 
@@ -103,7 +103,7 @@ def test_the_plain_twin_matches_metas(images, variant):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant])
     twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
-    twin.paint = lambda crops, _: crops.flatten(0, 1)
+    twin.augment = lambda crops, _: crops.flatten(0, 1)
     total = twin.gradients(set_up(twin, golden, "scalar"))
     torch.testing.assert_close(torch.tensor(total), golden["expected.total"], **TOLERANCE)
     assert_all_close(gradients_of(twin.student), expected_gradients(golden, "scalar"), **TOLERANCE)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dinocli.data.batches import sent_ahead
+from dinocli.data.views.batches import prefetch_to_device
 from dinocli.weights.loading import load_model
 from tests.helpers import TINY, assert_all_close, batches_of, json_lines, make_learner, make_plan
 from tests.training.test_step import first_gradients, similarity, trained
@@ -32,9 +32,9 @@ def test_bf16_gives_nearly_the_same_gradients(images):
 def test_fp16_finds_its_loss_scale_and_trains(images):
     plan = make_plan(images, "train.precision=fp16", "train.steps=30", device="cuda")
     learner, batches = make_learner(plan), batches_of(plan)
-    learner.machinery.loss_scale = 2.0**24
+    learner.execution.loss_scale = 2.0**24
     finite = [learner.step(next(batches))["finite"] for _ in range(30)]
-    assert not finite[0] and all(finite[-3:]) and learner.machinery.loss_scale > 1
+    assert not finite[0] and all(finite[-3:]) and learner.execution.loss_scale > 1
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
@@ -46,7 +46,7 @@ def test_a_step_never_waits_for_the_device(images, balance):
         "train.micro_batch_size=8",
         device="cuda",
     )
-    learner, batches = make_learner(plan), sent_ahead(batches_of(plan), plan.hardware.device)
+    learner, batches = make_learner(plan), prefetch_to_device(batches_of(plan), plan.hardware.device)
     learner.step(next(batches))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -59,7 +59,7 @@ def test_a_step_never_waits_for_the_device(images, balance):
 
 def test_batches_sent_ahead_are_the_same_batches(images):
     plan = make_plan(images, device="cuda", workers=2)
-    sent, plain = sent_ahead(batches_of(plan), plan.hardware.device), batches_of(make_plan(images))
+    sent, plain = prefetch_to_device(batches_of(plan), plan.hardware.device), batches_of(make_plan(images))
     for _ in range(8):
         assert torch.equal(next(sent).global_pixels.cpu(), next(plain).global_pixels)
     sent.close()
@@ -78,7 +78,7 @@ def test_the_micro_batch_backs_off_when_memory_really_runs_out(images):
         assert learner.step(batch)["finite"]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert learner.machinery.micro_batch < 32
+    assert learner.execution.micro_batch < 32
 
 
 def test_a_whole_run_on_cuda_and_its_embeddings(dino, split_images):

@@ -12,8 +12,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dinocli
-from dinocli.training.checkpoint_files import checkpoints_in, read_checkpoint
-from dinocli.training.listeners import read_metrics
+from dinocli.run.listeners import read_metrics
+from dinocli.weights.checkpoint_files import checkpoints_in, read_checkpoint
 from tests.helpers import TINY, assert_all_close, json_lines, run_dino
 from tests.training.test_resume import arguments_for, crash_at, is_running, launch, start
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dinocli.data.reading import Reading
+from dinocli.data.decode.options import DecodeOptions
 from dinocli.recipe.loading import load_recipe
-from dinocli.training.listeners import Listener, read_metrics
-from dinocli.training.run import Run
+from dinocli.run.listeners import Listener, read_metrics
+from dinocli.run.run import Run
 from tests.helpers import DINO, TINY
 
 LONG = [
@@ -59,7 +59,7 @@ def start(images, overrides=LONG, folder="runs/tiny"):
     return Run(
         load_recipe(TINY, overrides, {"data.train": str(images), "data.eval": str(images)}),
         Path(folder),
-        reading=Reading(0),
+        decoding=DecodeOptions(0),
     )
 
 
@@ -170,7 +170,7 @@ def test_a_resume_reuses_what_auto_chose(dino, images, monkeypatch):
     crash_at(5, images, ["train.precision=auto", "train.threads=auto", "train.checkpoint_every=2"])
     first = Path("runs/tiny/recipe.yaml").read_text()
     monkeypatch.setattr("dinocli.hardware._fastest_precision", lambda _: "fp16")
-    monkeypatch.setattr("dinocli.training.auto._micro_batch", lambda *_: 2)
+    monkeypatch.setattr("dinocli.plan.auto._micro_batch", lambda *_: 2)
     monkeypatch.setattr("torch.get_num_threads", lambda: 7)
     dino(*arguments_for(images, ["train.precision=auto", "train.threads=auto"]))
     assert Path("runs/tiny/recipe.yaml").read_text() == first

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from dinocli.engine.learner import Learner
+from dinocli.engine.optimizer import param_group
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
+from dinocli.plan import cost
 from dinocli.recipe.schedules import values_at
-from dinocli.training import cost
-from dinocli.training.learner import Learner
-from dinocli.training.optimizer import treatment
 from tests.helpers import assert_all_close, batches_of, gradients_of, make_learner, make_plan
 from tests.plain import PlainLearner
 
@@ -89,8 +89,8 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
     ],
 )
 def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
-    for module in ("teacher", "cross_entropy"):
-        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 7)
+    for module in ("balancing", "cross_entropy"):
+        monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 7)
     plan = make_plan(images, "train.micro_batch_size=4", *overrides)
     twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
     twin.gradients(next(batches_of(plan)))
@@ -103,7 +103,7 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
 def test_low_precision_gives_nearly_the_same_gradients(images, precision):
     plan = make_plan(images, f"train.precision={precision}", "loss.koleo=0")
     learner = make_learner(plan)
-    learner.machinery.loss_scale = scale = min(learner.machinery.loss_scale, 64)
+    learner.execution.loss_scale = scale = min(learner.execution.loss_scale, 64)
     exact, rounded = first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner)
     assert similarity(exact, rounded) > 0.99
     assert 1e-5 < (exact["backbone.pos_embed"] - rounded["backbone.pos_embed"] / scale).abs().max() < 0.5
@@ -121,8 +121,8 @@ class LargestLogits(TorchDispatchMode):
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
 def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
-    for module in ("teacher", "cross_entropy"):
-        monkeypatch.setattr(f"dinocli.objective.{module}.tile_rows", lambda _: 36)
+    for module in ("balancing", "cross_entropy"):
+        monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 36)
     plan = make_plan(images, "head.prototypes=999", f"teacher.balance={balance}")
     with LargestLogits() as watch:
         make_learner(plan).step(next(batches_of(plan)), with_health=True)
@@ -132,7 +132,9 @@ def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
 @pytest.mark.parametrize("overrides", [[], ["model={depth: 6, frozen_blocks: 4}", "loss.ibot=0"]])
 def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images, overrides, monkeypatch):
     plan = make_plan(images, "train.precision=bf16", "crops.global.size=32", "head.width=32", *overrides)
-    monkeypatch.setattr("dinocli.model.cpu_blocks.cpu_has_bf16", lambda: False)  # the counter misses oneDNN
+    monkeypatch.setattr(
+        "dinocli.model.vit.cpu_blocks.cpu_has_bf16", lambda: False
+    )  # the counter misses oneDNN
     counted = []
     for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(), plan.hardware)):
         with FlopCounterMode(display=False) as counter:
@@ -204,11 +206,11 @@ def test_ibot_ignores_unmasked_patches(images):
 def test_a_step_that_is_not_finite_changes_nothing(images, device):
     plan = make_plan(images, device=device)
     learner = trained(make_learner(plan), plan, 2)
-    before, paint = (
+    before, augment = (
         {name: tensor.clone() for name, tensor in learner.state().items()},
-        learner.machinery.paint,
+        learner.execution.augment,
     )
-    learner.machinery.paint = lambda *crops: paint(*crops) * torch.nan
+    learner.execution.augment = lambda *crops: augment(*crops) * torch.nan
     assert not learner.step(next(batches_of(plan, 2)))["finite"]
     assert_all_close(learner.state(), before, 0)
 
@@ -216,14 +218,14 @@ def test_a_step_that_is_not_finite_changes_nothing(images, device):
 def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
     plan = make_plan(images)
     learner = make_learner(plan)
-    paint, limit = learner.machinery.paint, 4
+    augment, limit = learner.execution.augment, 4
 
-    def scarce(pixels, looks):
+    def scarce(pixels, params):
         if pixels.shape[1] == 3 and len(pixels) > limit:  # after the global crops have added gradients
             raise torch.OutOfMemoryError
-        return paint(pixels, looks)
+        return augment(pixels, params)
 
-    learner.machinery.paint = scarce
+    learner.execution.augment = scarce
     assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)
     assert "micro-batches of 4" in caplog.text
     limit = 0
@@ -242,7 +244,7 @@ def test_frozen_blocks_and_the_embeddings_stay_and_all_above_them_moves(images):
 def test_frozen_tokens_past_the_bound_are_computed_again(images, monkeypatch):
     plan = make_plan(images, "model.frozen_blocks=1", "loss.ibot=0", "train.micro_batch_size=4")
     kept = first_gradients(plan)
-    monkeypatch.setattr("dinocli.training.step._SHARED_BYTES", 1)
+    monkeypatch.setattr("dinocli.engine.step._SHARED_BYTES", 1)
     assert_all_close(first_gradients(plan), kept, 0)
 
 
@@ -272,5 +274,5 @@ def test_the_head_warm_up_leaves_the_backbone_alone(images):
     ],
 )
 def test_each_parameter_gets_its_rate_and_decay(images, name, scale, decays, is_prototype):
-    how = treatment(name, 12, make_plan(images).recipe.optimizer)
+    how = param_group(name, 12, make_plan(images).recipe.optimizer)
     assert (how.lr_scale, how.decays, how.is_prototype) == (pytest.approx(scale), decays, is_prototype)

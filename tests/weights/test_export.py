@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 import dinocli
-from dinocli.data.fitting import Preprocessing
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.weights import export
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_weights

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from dinocli.data.fitting import Preprocessing
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError
 from dinocli.weights import container
 from dinocli.weights.loading import load_model

@@ -1,0 +1,1 @@
+"""What features answer: k-NN, the linear probe, neighbours and comparisons."""

@@ -1,0 +1,122 @@
+"""A linear probe: logistic regression on frozen features."""
+
+from statistics import median_low
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
+from dinocli.data.sources.image_set import Indices
+from dinocli.data.views.randomness import Stream, generator
+from dinocli.errors import UserError, counted, log
+
+FOLDS = 5
+# scikit-learn's C, on standardised features: the larger, the weaker the penalty.
+CANDIDATES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
+_LOGITS_AT_ONCE = 2**24
+
+
+class Probe:
+    def __init__(self, features: Tensor, labels: Tensor) -> None:
+        self._mean, deviation = features.mean(0), features.std(0, correction=0)
+        self._deviation = torch.where(deviation > 0, deviation, 1)
+        self._features = (features - self._mean).div_(self._deviation)
+        self._classes, self._labels = labels.unique(return_inverse=True)
+        self._weights = features.new_zeros(features.shape[1] + 1, len(self._classes), requires_grad=True)
+        self._rows = max(1, _LOGITS_AT_ONCE // len(self._classes))
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return torch.addmm(self._weights[-1], features, self._weights[:-1])
+
+    def fit(self, c: float) -> "Probe":
+        """Starts from the last fit, so that a path of rising C is cheap."""
+        count = len(self._labels)
+        search = torch.optim.LBFGS(
+            [self._weights], max_iter=300, history_size=20, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> float:
+            search.zero_grad()
+            penalty = self._weights[:-1].square().sum() / (2 * c * count)
+            penalty.backward()
+            total = penalty.item()
+            for features, labels in zip(
+                self._features.split(self._rows), self._labels.split(self._rows), strict=True
+            ):
+                loss = F.cross_entropy(self._logits(features), labels, reduction="sum") / count
+                loss.backward()
+                total += loss.item()
+            return total
+
+        search.step(objective)
+        return self
+
+    @torch.no_grad()
+    def ranking(self, features: Tensor) -> Tensor:
+        """[rows, 5]: the likeliest classes, and -1 past the last."""
+        parts = (self._logits((part - self._mean) / self._deviation) for part in features.split(self._rows))
+        best = torch.cat([logits.topk(min(5, len(self._classes))).indices for logits in parts])
+        return F.pad(self._classes[best], (0, 5 - best.shape[1]), value=-1)
+
+
+def assign_folds(labels: Indices, groups: Indices) -> Indices:
+    """Each class is dealt evenly over the folds, and a group stays together."""
+    _, first, units = np.unique(
+        np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_index=True, return_inverse=True
+    )
+    order = np.lexsort((generator(0, Stream.SAMPLES).random(len(first)), labels[first]))
+    return np.asarray((order.argsort() % FOLDS)[units])
+
+
+def _fitted(features: Tensor, labels: Indices, groups: Indices) -> tuple[Probe, float]:
+    """C is chosen on a fifth of these rows, and the probe is then fitted on them all."""
+    targets = torch.from_numpy(labels).to(features.device)
+    held = torch.from_numpy(assign_folds(labels, groups) == 0).to(features.device)
+    if held.all():
+        raise UserError(
+            "The references are one image or one group, so none can be held out to choose the regularisation."
+        )
+    trial = Probe(features[~held], targets[~held])
+    right = {c: int((trial.fit(c).ranking(features[held])[:, 0] == targets[held]).sum()) for c in CANDIDATES}
+    chosen = max(right, key=right.__getitem__)
+    return Probe(features, targets).fit(chosen), chosen
+
+
+def linear_ranking(split: EvalSplit, device: torch.device) -> tuple[Indices, float]:
+    """Each query's likeliest classes, and the C that was used."""
+    references, labels = split.references, split.reference_classes
+    groups = references.groups.codes.astype(np.int64)
+
+    def vectors(rows: Indices) -> Tensor:
+        return torch.from_numpy(references.vectors(rows)).to(device)
+
+    if split.description != LEAVE_ONE_OUT:
+        barred = np.zeros(len(references), bool)
+        for of_queries, of_references in split.barriers:
+            barred |= np.isin(of_references, of_queries[of_queries >= 0])
+        if barred.all():
+            raise UserError(
+                "Every reference shares a file or a group with the queries, so none is left to learn from."
+            )
+        if barred.any():
+            log.warning(
+                f"Left out {counted(int(barred.sum()), 'reference')} sharing a file or a group with "
+                "the queries."
+            )
+        rows = np.flatnonzero(~barred)
+        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])
+        return probe.ranking(torch.from_numpy(split.queries.vectors()).to(device)).cpu().numpy(), chosen
+
+    folds, ranking, choices = assign_folds(labels, groups), np.empty((len(references), 5), np.int64), []
+    if folds.max() < 2:
+        raise UserError(
+            "Cross-validation needs three images or groups at least. Give more, or a separate QUERY set."
+        )
+    for fold in np.unique(folds):
+        rows, asked = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])
+        ranking[asked] = probe.ranking(vectors(asked)).cpu().numpy()
+        choices.append(chosen)
+    return ranking, median_low(choices)

@@ -1,0 +1,92 @@
+"""The labelled sets of an evaluation, from images or from embedding files."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+
+from dinocli.analysis.split import (
+    EvalSplit,
+    Labelled,
+    make_split,
+    rows_in_role,
+    single_set_rows,
+    single_set_split,
+)
+from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.errors import UserError, counted, log
+from dinocli.features.embedded import Embedded, Selection, differences, embed_all
+from dinocli.features.embedder import Advance, Embedder
+from dinocli.features.files import checked, holds_embeddings, read_embeddings
+from dinocli.features.files.text import parse_jsonl
+
+PIPE = "standard input"
+ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+def _open(name: str) -> Labelled:
+    return read_embeddings(Path(name)) if holds_embeddings(name) else find_images([name])
+
+
+def _from_pipe() -> Embedded:
+    if sys.stdin.isatty():
+        raise UserError("Give a labelled folder or an embeddings file, or pipe dino embed into this command.")
+    lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
+    try:
+        return checked(parse_jsonl(lines, PIPE), PIPE)
+    finally:
+        lines.detach()
+
+
+class Sets:
+    """Read and checked once, then embedded by each model in turn."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names) or [PIPE]
+        self._items = [_open(name) for name in names] or [_from_pipe()]
+        for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
+            if len(self._items) == 1:
+                rows = np.union1d(*single_set_rows(items, name)[:2])
+            else:
+                rows = rows_in_role(items, name, as_queries=index == 1)
+            if unlabelled := int((items.labels.codes < 0).sum()):
+                log.warning(f"Left out {counted(unlabelled, 'image')} of {name} with no label.")
+            if isinstance(items, ImageSet):  # so that only what is scored is embedded
+                self._items[index] = items.take(rows)
+
+    @property
+    def files(self) -> list[Embedded]:
+        return [items for items in self._items if isinstance(items, Embedded)]
+
+    @property
+    def has_images(self) -> bool:
+        return len(self.files) < len(self._items)
+
+    def split(self, embedder: Embedder | None, progress: ProgressBar) -> EvalSplit:
+        embedded = []
+        for name, items in zip(self.names, self._items, strict=True):
+            if isinstance(items, ImageSet):
+                assert embedder is not None
+                with progress(f"Embedding {name}", len(items)) as advance:
+                    items = embed_all(embedder, items, advance)
+            embedded.append(items)
+        if len(embedded) == 1:
+            return single_set_split(embedded[0], self.names[0])
+        check_alike(embedded[0].made_with, embedded[1].made_with, *self.names)
+        references, queries = (
+            Selection(items, rows_in_role(items, name, as_queries))
+            for items, name, as_queries in zip(embedded, self.names, (False, True), strict=True)
+        )
+        return make_split(references, queries, "two sets")
+
+
+def check_alike(first: dict[str, object], second: dict[str, object], *names: str) -> None:
+    if found := differences(first, second):
+        raise UserError(
+            f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one "
+            "set of options for both."
+        )

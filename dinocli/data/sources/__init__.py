@@ -1,0 +1,1 @@
+"""Which images there are: folders, lists, tables, archives and shards."""

@@ -1,0 +1,156 @@
+"""A list of images, held in a few flat arrays so that workers share it without copying."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+
+from dinocli.data.sources.shards import ROW_BITS, read_member
+from dinocli.errors import UserError, log
+
+Indices = npt.NDArray[np.int64]
+Annotation = str | None
+COLUMNS = ("label", "split", "group")
+LOOSE = -1
+_REPORT_EVERY = 200_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """A label, split or group for each row: a code into `names`, or -1 for none."""
+
+    codes: npt.NDArray[np.int32]
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, values: Iterable[Annotation]) -> "Column":
+        builder = ColumnBuilder()
+        for value in values:
+            builder.add(value)
+        return builder.build()
+
+    @property
+    def used(self) -> bool:
+        return bool((self.codes >= 0).any())
+
+    def __getitem__(self, row: int) -> Annotation:
+        return self.names[self.codes[row]] if self.codes[row] >= 0 else None
+
+    def take(self, rows: Indices) -> "Column":
+        return Column(self.codes[rows], self.names)
+
+    def recoded(self, names: Sequence[str]) -> Indices:
+        """Each row's place in another list of names, or -1."""
+        places = {name: place for place, name in enumerate(names)}
+        return np.array([places.get(name, -1) for name in self.names] + [-1])[self.codes]
+
+
+class ColumnBuilder:
+    def __init__(self) -> None:
+        self._codes = array("i")
+        self._names: dict[str, int] = {}
+
+    def add(self, value: Annotation) -> None:
+        self._codes.append(self._names.setdefault(value, len(self._names)) if value else -1)
+
+    def build(self) -> Column:
+        return Column(np.frombuffer(self._codes, np.int32), tuple(self._names))
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    text: bytes | bytearray  # every path, end to end
+    spans: Indices  # [images, 2]: where each path starts and ends in `text`
+    containers: Column  # the archive that holds the image, if any
+    members: Indices  # the image's number within that archive
+    labels: Column
+    splits: Column
+    groups: Column
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def path(self, row: int) -> str:
+        start, end = self.spans[row]
+        return os.fsdecode(bytes(self.text[start:end]))
+
+    def paths(self) -> Iterator[str]:
+        return map(self.path, range(len(self)))
+
+    def take(self, rows: Indices) -> "ImageSet":
+        return ImageSet(
+            self.text,
+            self.spans[rows],
+            self.containers.take(rows),
+            self.members[rows],
+            self.labels.take(rows),
+            self.splits.take(rows),
+            self.groups.take(rows),
+        )
+
+    def open(self, row: int) -> BinaryIO:
+        container = self.containers[row]
+        if container is None:
+            return Path(self.path(row)).open("rb")
+        return BytesIO(read_member(container, int(self.members[row])))
+
+    def blocks(self) -> Indices | None:
+        """For each image, the Parquet row group that it is read with, if any image is in one."""
+        in_groups = self.containers.recoded(
+            [name for name in self.containers.names if name.lower().endswith(".parquet")]
+        )
+        if not (in_groups >= 0).any():
+            return None
+        keys = np.where(
+            in_groups >= 0,
+            (in_groups << ROW_BITS) + (self.members >> ROW_BITS),
+            -1 - np.arange(len(self)) // 256,
+        )
+        return np.unique(keys, return_inverse=True)[1]
+
+
+@dataclass
+class ImageSetBuilder:
+    _text: bytearray = field(default_factory=bytearray)
+    _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    _members: "array[int]" = field(default_factory=lambda: array("q"))
+    _columns: list[ColumnBuilder] = field(default_factory=lambda: [ColumnBuilder() for _ in range(4)])
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def add(
+        self,
+        path: str,
+        label: Annotation = None,
+        split: Annotation = None,
+        group: Annotation = None,
+        container: str | None = None,
+        member: int = LOOSE,
+    ) -> None:
+        try:
+            self._text += os.fsencode(path)
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"This locale cannot spell the path {path}. Use a UTF-8 one: LC_ALL=C.UTF-8"
+            ) from error
+        self._ends.append(len(self._text))
+        self._members.append(member)
+        if len(self) % _REPORT_EVERY == 0:
+            log.info(f"Listing: {len(self):,} images so far.")
+        for column, value in zip(self._columns, (container, label, split, group), strict=True):
+            column.add(value)
+
+    def build(self) -> ImageSet:
+        ends = np.frombuffer(self._ends, np.int64)
+        containers, labels, splits, groups = (column.build() for column in self._columns)
+        spans = np.lib.stride_tricks.sliding_window_view(ends, 2)
+        return ImageSet(
+            self._text, spans, containers, np.frombuffer(self._members, np.int64), labels, splits, groups
+        )

@@ -1,0 +1,124 @@
+"""Bringing whole images to a model's size, for everything but training."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinocli import ranks
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.decode.options import DecodeOptions, Range
+from dinocli.data.sources.image_set import ImageSet, Indices
+from dinocli.data.views.crops import resize
+from dinocli.data.views.workers import SharedPixels, map_in_order
+from dinocli.recipe.keys import shown
+
+FITS = ("crop", "squash", "pad")
+CROP_SHARE = 224 / 256
+# A reduced JPEG keeps this many pixels for each one wanted, so that the final resize sets its look.
+_OVERSAMPLING = 1.25
+_LONGEST_USEFUL = 16
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a model expects of its input. It travels with the weights."""
+
+    size: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    range: Range | None = None
+    channels: int = 3  # in each file
+    bands: tuple[int, ...] | None = None  # those that the model takes, counted from 1
+
+    def applied_to(self, decoding: DecodeOptions) -> DecodeOptions:
+        return replace(decoding, range=decoding.range or self.range, channels=self.channels, bands=self.bands)
+
+    def steps_before_normalising(self) -> str:
+        """What another program must do to a file's values, in words; empty for ordinary pictures."""
+        steps = (
+            [f"take the bands {shown(self.bands)} of {self.channels}, counted from 1"] if self.bands else []
+        )
+        steps += [f"scale the values so that {shown(self.range)} is black to white"] if self.range else []
+        return ", then ".join(steps)
+
+
+@dataclass(frozen=True)
+class Frame:
+    height: int
+    width: int
+    fit: str
+    padding: tuple[float, ...]  # the model's mean, which it sees as zero
+
+    def __call__(self, image: Tensor) -> Tensor:
+        if self.fit == "squash":
+            return resize(image, self.height, self.width)
+        return self._crop(image) if self.fit == "crop" else self._pad(image)
+
+    def _crop(self, image: Tensor) -> Tensor:
+        rows, columns = image.shape[:2]
+        # The ends of a very long strip are cut first; enlarged, they could fill the memory.
+        reach = _LONGEST_USEFUL * max(self.height, self.width) // min(self.height, self.width)
+        image = _centre(image, min(rows, reach * columns), min(columns, reach * rows))
+        rows, columns = image.shape[:2]
+        height, width = round(self.height / CROP_SHARE), round(self.width / CROP_SHARE)
+        covering = max(height, rows * width // columns), max(width, columns * height // rows)
+        return _centre(resize(image, *covering), self.height, self.width)
+
+    def _pad(self, image: Tensor) -> Tensor:
+        scale = min(self.height / image.shape[0], self.width / image.shape[1])
+        rows, columns = (max(1, round(side * scale)) for side in image.shape[:2])
+        canvas = (torch.tensor(self.padding) * 255).round().byte().repeat(self.height, self.width, 1)
+        _centre(canvas, rows, columns).copy_(resize(image, rows, columns))
+        return canvas
+
+
+def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
+    top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
+    return image[top : top + rows, left : left + columns]
+
+
+@dataclass(frozen=True)
+class _Fitter:
+    images: ImageSet
+    frame: Frame
+    decoding: DecodeOptions
+    batch_size: int
+    pixels: SharedPixels
+
+    def __call__(self, task: tuple[int, int]) -> tuple[list[int], DecodeIssues]:
+        number, first = task
+        out, issues = self.pixels.slot(number), DecodeIssues()
+        side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / CROP_SHARE
+        rows: list[int] = []
+        for row in range(first, min(first + self.batch_size, len(self.images))):
+            image = decode(self.images, row, self.decoding, side, issues)
+            if image is not None:
+                out[len(rows)] = self.frame(image)
+                rows.append(row)
+        return rows, issues
+
+
+def fitted_batches(
+    images: ImageSet, frame: Frame, decoding: DecodeOptions, batch_size: int, bad_files: BadFiles
+) -> Generator[tuple[Indices, Tensor], None, None]:
+    """This rank's batches: the rows that could be read, and uint8 pixels that last until the next batch.
+
+    The ranks take batches in turn, and each yields the same number, of which some may be empty.
+    """
+    batch_size = min(batch_size, len(images))
+    rounds = -(-len(images) // (batch_size * ranks.count()))
+    workers = min(decoding.workers or 0, rounds - 1)
+    ahead = workers + 2 if workers else 0
+    shape = (batch_size, frame.height, frame.width, len(frame.padding))
+    fitter = _Fitter(images, frame, decoding, batch_size, SharedPixels(ahead + 1, shape, workers > 0))
+    tasks = ((number, (number * ranks.count() + ranks.index()) * batch_size) for number in range(rounds))
+    with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
+        for number, (rows, issues) in enumerate(results):
+            for each in ranks.gathered(issues):
+                bad_files.add(each)
+            yield np.array(rows, np.int64), fitter.pixels.slot(number)[: len(rows)]

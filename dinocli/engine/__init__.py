@@ -1,0 +1,1 @@
+"""One optimiser step, on any micro-batch and any number of ranks."""

@@ -1,1 +1,0 @@
-"""Embeddings, their files and their scores."""

@@ -1,0 +1,1 @@
+"""Embedding images, embedding files, and search."""

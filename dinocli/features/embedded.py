@@ -1,0 +1,94 @@
+"""Embeddings in memory, with what is known about each row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dinocli.data.decode.options import as_tuples
+from dinocli.data.sources.image_set import Column, ImageSet, Indices
+from dinocli.features.embedder import Advance, Embedder, Vectors
+from dinocli.weights.model import fingerprint
+
+Texts = Sequence[str] | npt.NDArray[np.str_]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vectors: Vectors
+    paths: Texts
+    labels: Column
+    splits: Column
+    groups: Column
+    made_with: dict[str, Any] = field(default_factory=dict)  # empty where the format has no room for it
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    @classmethod
+    def of(cls, images: ImageSet, vectors: Vectors, made_with: dict[str, Any]) -> "Embedded":
+        return cls(vectors, list(images.paths()), images.labels, images.splits, images.groups, made_with)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of a set, without a copy of their vectors."""
+
+    source: Embedded
+    rows: Indices
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labels(self) -> Column:
+        return self.source.labels.take(self.rows)
+
+    @property
+    def groups(self) -> Column:
+        return self.source.groups.take(self.rows)
+
+    def paths(self) -> Iterator[str]:
+        return (str(self.source.paths[row]) for row in self.rows)
+
+    def vectors(self, part: int | slice | Indices = slice(None)) -> Vectors:
+        return self.source.vectors[self.rows[part]]
+
+
+def provenance(embedder: Embedder) -> dict[str, Any]:
+    """Everything that two sets of embeddings must share to be comparable, and the model's name."""
+    model, features = embedder.model, asdict(embedder.features)
+    return features | {
+        "model": model.name,
+        "step": model.step,
+        "weights": fingerprint(model),
+        "size": [embedder.frame.height, embedder.frame.width],
+        "mean": list(model.mean),
+        "std": list(model.std),
+        "range": embedder.decoding.range,
+        "bands": embedder.decoding.bands,
+    }
+
+
+def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    if not first or not second:
+        return []
+    found = [
+        f"{key} {first.get(key)} and {second.get(key)}"
+        for key in ("pool", "size", "fit", "mean", "std", "range", "bands")
+        if as_tuples(first.get(key)) != as_tuples(second.get(key))
+    ]
+    if first.get("weights") != second.get("weights"):
+        found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")
+    return found
+
+
+def embed_all(embedder: Embedder, images: ImageSet, advance: Advance | None = None) -> Embedded:
+    vectors, kept = np.empty((len(images), *embedder.shape), np.float32), np.empty(len(images), np.int64)
+    filled = 0
+    for rows, batch in embedder.stream(images, advance):
+        vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch, rows
+        filled += len(rows)
+    return Embedded.of(images.take(kept[:filled]), vectors[:filled], provenance(embedder))

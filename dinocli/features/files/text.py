@@ -1,0 +1,123 @@
+"""JSON Lines and CSV."""
+
+import csv
+import json
+import math
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from dinocli.data.sources.image_set import COLUMNS, ColumnBuilder
+from dinocli.data.sources.lists import guard_cell, unguard_cell
+from dinocli.errors import UserError
+from dinocli.features.embedded import Embedded
+from dinocli.features.embedder import Vectors
+from dinocli.features.files.content import Content
+
+_FIRST_VALUE = "e0"
+
+
+def open_text(path: Path, mode: str) -> IO[str]:
+    """Bytes in a name that are not UTF-8 pass through unchanged."""
+    return path.open(
+        mode, encoding="utf-8-sig" if mode == "r" else "utf-8", errors="surrogateescape", newline=""
+    )
+
+
+def _numbers(vector: Vectors) -> Any:
+    """Nested lists of the shortest decimals that give the same float32 back."""
+    return vector.astype(str).astype(np.float64).tolist()
+
+
+def stream_jsonl(file: IO[str], content: Content) -> None:
+    for record, vector in content.records():
+        file.write(json.dumps({**record, "embedding": _numbers(vector)}, separators=(",", ":")) + "\n")
+        file.flush()
+
+
+def write_jsonl(path: Path, content: Content) -> None:
+    with open_text(path, "w") as file:
+        stream_jsonl(file, content)
+
+
+def write_csv(path: Path, content: Content) -> None:
+    if len(content.shape) > 1:
+        raise UserError("A CSV row cannot hold a grid of patches. Use .npz, .npy, .parquet or .jsonl.")
+    with open_text(path, "w") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["path", *content.columns, *(f"e{index}" for index in range(math.prod(content.shape)))]
+        )
+        for record, vector in content.records():
+            writer.writerow([*(guard_cell(cell or "") for cell in record.values()), *_numbers(vector)])
+
+
+def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Embedded:
+    values, paths, shape = array("f"), list[str](), (0,)
+    columns = {column: ColumnBuilder() for column in COLUMNS}
+    for line, record in records:
+        try:
+            vector = np.array(record["embedding"], np.float32)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{name}, line {line}: there is no embedding made of numbers.") from error
+        if paths and vector.shape != shape:
+            raise UserError(
+                f"{name}, line {line}: the embedding's shape is {vector.shape}, and the first was {shape}."
+            )
+        shape = vector.shape
+        values.frombytes(vector.tobytes())
+        paths.append(str(record.get("path") or f"{name}#{line}"))
+        for column, builder in columns.items():
+            builder.add(None if record.get(column) is None else str(record[column]))
+    labels, splits, groups = (builder.build() for builder in columns.values())
+    return Embedded(
+        np.frombuffer(values, np.float32).reshape(len(paths), *shape), paths, labels, splits, groups
+    )
+
+
+def parse_jsonl(lines: Iterable[str], name: str) -> Embedded:
+    def records() -> Iterator[tuple[int, Mapping[str, Any]]]:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield number, dict(json.loads(line))
+            except (ValueError, TypeError) as error:
+                raise UserError(
+                    f"{name}, line {number}: this is not a JSON object, as dino embed writes them."
+                ) from error
+
+    return _collect(records(), name)
+
+
+def read_jsonl(path: Path) -> Embedded:
+    with open_text(path, "r") as file:
+        return parse_jsonl(file, str(path))
+
+
+def is_embedding_table(path: Path) -> bool:
+    with open_text(path, "r") as file:
+        return _FIRST_VALUE in file.readline(4096).replace('"', "").replace(";", ",").split(",")
+
+
+def read_csv(path: Path) -> Embedded:
+    with open_text(path, "r") as file:
+        reader = csv.reader(file)
+        header = next(reader)
+        if _FIRST_VALUE not in header:
+            raise UserError(
+                f"{path} has no column {_FIRST_VALUE}. Embeddings must be separated by commas, as dino "
+                "embed writes them."
+            )
+        first = header.index(_FIRST_VALUE)
+        records = (
+            (
+                reader.line_num,
+                dict(zip(header, map(unguard_cell, row[:first]), strict=False), embedding=row[first:]),
+            )
+            for row in reader
+            if any(row)
+        )
+        return _collect(records, str(path))

@@ -1,0 +1,164 @@
+"""A transformer block and its parts. Parameter names follow Meta's DINOv2."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dinocli.model.stochastic_depth import KeptRows, add_branch
+from dinocli.model.vit.architecture import Architecture
+
+# Above this, the attention matrix is too large for plain products to be worth it.
+PLAIN_ATTENTION_TOKENS = 1500
+
+
+class Readout(NamedTuple):
+    """The tokens that the last block must compute."""
+
+    queries: Tensor  # [crops, most wanted in a crop]: token positions, padded with any valid one
+    rows: Tensor  # [wanted]: places in the flattened `queries`, in the order of the result
+
+
+def attention_weights(q: Tensor, k: Tensor) -> Tensor:
+    weights: Tensor = ((q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)).softmax(-1)
+    return weights
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """[crops, heads, tokens, head width] each → [crops, query tokens, width]."""
+    # Torch's fused CPU kernel is two to six times slower than plain products in bf16.
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= PLAIN_ATTENTION_TOKENS:
+        mixed = attention_weights(q, k) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def split(self, projected: Tensor, parts: int) -> list[Tensor]:
+        return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, self.heads, -1)).unbind(2)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.proj(attend(*self.split(self.qkv(x), 3)))
+        return out
+
+    def from_queries(self, queries: Tensor, x: Tensor) -> Tensor:
+        """Attention of a few tokens over all of them, before the output projection."""
+        sizes = [x.shape[-1], 2 * x.shape[-1]]
+        (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
+        (q,) = self.split(F.linear(queries, q_weight, q_bias), 1)
+        return attend(q, *self.split(F.linear(x, kv_weight, kv_bias), 2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.fc2(F.gelu(self.fc1(x)))
+        return out
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.w12 = nn.Linear(width, 2 * hidden)
+        self.w3 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.w12(x).chunk(2, dim=-1)
+        out: Tensor = self.w3(F.silu(gate) * value)
+        return out
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
+        self.attn = Attention(arch.width, arch.heads)
+        self.ls1 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
+        self.norm2 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
+        self.mlp = (Mlp if arch.ffn == "mlp" else SwiGlu)(arch.width, arch.hidden)
+        self.ls2 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
+
+    def forward(
+        self,
+        x: Tensor,
+        attn_rows: KeptRows | None = None,
+        mlp_rows: KeptRows | None = None,
+        readout: Readout | None = None,
+    ) -> Tensor:
+        """[crops, tokens, width] → the same, or [wanted, width] given a readout."""
+        if readout is not None:
+            return self._wanted_tokens(x, attn_rows, mlp_rows, readout)
+        x = add_branch(x, lambda x: self.ls1(self.attn(self.norm1(x))), attn_rows)
+        return add_branch(x, lambda x: self.ls2(self.mlp(self.norm2(x))), mlp_rows)
+
+    def _wanted_tokens(
+        self, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, readout: Readout
+    ) -> Tensor:
+        def at_queries(tokens: Tensor) -> Tensor:
+            return tokens.gather(1, readout.queries[..., None].expand(-1, -1, tokens.shape[-1]))
+
+        def wanted(tokens: Tensor) -> Tensor:
+            return tokens.flatten(0, 1).index_select(0, readout.rows)
+
+        def scaled(branch: Tensor, kept_rows: KeptRows | None) -> Tensor:
+            if kept_rows is None:
+                return branch
+            return branch * kept_rows.scale[readout.rows // readout.queries.shape[1], None]
+
+        normed = self.norm1(x)
+        mixed = wanted(self.attn.from_queries(at_queries(normed), normed))
+        out = wanted(at_queries(x)) + scaled(self.ls1(self.attn.proj(mixed)), attn_rows)
+        return out + scaled(self.ls2(self.mlp(self.norm2(out))), mlp_rows)
+
+
+BlockRunner = Callable[[Block, Tensor, KeptRows | None, KeptRows | None], Tensor]
+
+
+def run_block(block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None) -> Tensor:
+    """The unit that training compiles or recomputes."""
+    out: Tensor = block(x, attn_rows, mlp_rows)
+    return out
+
+
+class BlockStack(Protocol):
+    """A way of running neighbouring blocks, given two entries of `survivors` for each."""
+
+    def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor: ...
+
+    def finish(self) -> None:
+        """Call once, after the last backward pass."""
+
+
+class AutogradBlocks:
+    def __init__(self, blocks: Sequence[Block], run: BlockRunner = run_block) -> None:
+        self._blocks, self._run = blocks, run
+
+    def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor:
+        for index, block in enumerate(self._blocks):
+            x = self._run(block, x, kept_rows[2 * index], kept_rows[2 * index + 1])
+        return x
+
+    def finish(self) -> None:
+        pass

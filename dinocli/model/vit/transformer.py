@@ -1,0 +1,197 @@
+"""The vision transformer."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dinocli.errors import UserError
+from dinocli.hardware import upload
+from dinocli.model.stochastic_depth import KeptRows
+from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.layers import AutogradBlocks, Block, BlockStack, LayerScale, Readout, attention_weights
+
+
+class Tokens(NamedTuple):
+    cls: Tensor  # [images, width]
+    patches: Tensor  # [images, rows · columns, width], row by row
+
+
+def _follows_transformers(tensor: Tensor) -> bool:
+    """In float32 on a CPU we round as `transformers` does: the blocks magnify a last digit a thousandfold."""
+    return tensor.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+class PatchEmbed(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.size = arch.patch_size
+        self.proj = nn.Conv2d(arch.channels, arch.width, self.size, stride=self.size)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if _follows_transformers(pixels):
+            convolved: Tensor = self.proj(pixels)
+            return convolved.flatten(2).transpose(1, 2)
+        # The same sum as the convolution, but its backward pass is a plain matrix product too.
+        cut = pixels.unflatten(3, (-1, self.size)).unflatten(2, (-1, self.size))
+        patches = cut.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
+
+@lru_cache(maxsize=64)
+def _resize_matrix(source: int, target: int, antialias: bool, device: torch.device) -> Tensor:
+    """Bicubic resizing along one axis. As a product it is repeatable and runs on every device."""
+    with torch.inference_mode(False):
+        identity = torch.eye(source)[None, None]
+        resized = F.interpolate(identity, (target, source), mode="bicubic", antialias=antialias)
+        return upload(resized[0, 0], device)
+
+
+def init_linear(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.trunc_normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+
+
+class Backbone(nn.Module):
+    def __init__(self, arch: Architecture, layerscale: float = 1.0) -> None:
+        super().__init__()
+        self.arch = arch
+        self.patch_embed = PatchEmbed(arch)
+        self.cls_token = nn.Parameter(torch.empty(1, 1, arch.width))
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + arch.grid**2, arch.width))
+        self.mask_token = nn.Parameter(torch.zeros(1, arch.width))
+        if arch.registers:
+            self.register_tokens = nn.Parameter(torch.empty(1, arch.registers, arch.width))
+        self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
+        self.norm = nn.LayerNorm(arch.width, eps=arch.norm_eps)
+        if not self.pos_embed.is_meta:
+            self._initialise(layerscale)
+
+    def _initialise(self, layerscale: float) -> None:
+        nn.init.trunc_normal_(self.pos_embed, std=0.02)
+        nn.init.normal_(self.cls_token, std=1e-6)
+        if self.arch.registers:
+            nn.init.normal_(self.register_tokens, std=1e-6)
+        self.apply(init_linear)
+        for module in self.modules():
+            if isinstance(module, LayerScale):
+                nn.init.constant_(module.gamma, layerscale)
+
+    def position_table(self, rows: int, columns: int) -> Tensor:
+        """[1, 1 + rows · columns, width], resized as `transformers` does it."""
+        grid = self.arch.grid
+        if (rows, columns) == (grid, grid):
+            return self.pos_embed
+        table, antialias = self.pos_embed[0, 1:].view(grid, grid, -1), self.arch.registers > 0
+        if _follows_transformers(table):
+            planes = table[None].permute(0, 3, 1, 2)
+            resized = F.interpolate(planes, (rows, columns), mode="bicubic", antialias=antialias).permute(
+                0, 2, 3, 1
+            )
+        else:
+            down, across = (_resize_matrix(grid, size, antialias, table.device) for size in (rows, columns))
+            with torch.autocast("cpu" if table.is_meta else table.device.type, enabled=False):
+                resized = across @ (down @ table.flatten(1)).view(rows, grid, -1)
+        return torch.cat([self.pos_embed[:, :1], resized.reshape(1, rows * columns, -1)], dim=1)
+
+    def to_tokens(self, pixels: Tensor, masks: Tensor | None = None) -> Tensor:
+        arch = self.arch
+        shape = pixels.shape
+        if (
+            len(shape) != 4
+            or shape[1] != arch.channels
+            or shape[2] % arch.patch_size
+            or shape[3] % arch.patch_size
+        ):
+            raise UserError(
+                f"The model takes [images, {arch.channels}, height, width] with sides that are multiples "
+                f"of {arch.patch_size}, not the shape {list(shape)}."
+            )
+        table = self.position_table(shape[2] // arch.patch_size, shape[3] // arch.patch_size)
+        patches = self.patch_embed(pixels).to(table.dtype)
+        if masks is not None:
+            if masks.shape != patches.shape[:2]:
+                raise UserError(
+                    f"Masks of shape {list(masks.shape)} do not fit {list(patches.shape[:2])} patches."
+                )
+            patches = torch.where(masks[..., None], self.mask_token, patches)
+        front = [self.cls_token + table[:, :1], *([self.register_tokens] if arch.registers else [])]
+        return torch.cat(
+            [*(token.expand(shape[0], -1, -1) for token in front), patches + table[:, 1:]], dim=1
+        )
+
+    def forward(
+        self,
+        pixels: Tensor,
+        readout: Readout | None = None,
+        masks: Tensor | None = None,
+        kept_rows: Sequence[KeptRows | None] | None = None,
+        stack: BlockStack | None = None,
+    ) -> Tensor:
+        """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
+        return self.from_tokens(self.to_tokens(pixels, masks), readout, kept_rows, stack)
+
+    def from_tokens(
+        self,
+        x: Tensor,
+        readout: Readout | None = None,
+        kept_rows: Sequence[KeptRows | None] | None = None,
+        stack: BlockStack | None = None,
+    ) -> Tensor:
+        """`body` and `survivors` may leave out the lowest blocks, if `x` has been through them."""
+        branches = kept_rows or [None] * (2 * self.arch.depth)
+        x = (stack or AutogradBlocks(self.body_blocks))(x, branches[:-2])
+        out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout))
+        return out
+
+    @property
+    def body_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)][:-1]
+
+    def freeze_lowest(self, blocks: int) -> None:
+        """The embeddings too, so that no gradient has to pass through those blocks."""
+        if blocks:
+            self.requires_grad_(False)
+            for module in (*self.blocks[blocks:], self.norm):
+                module.requires_grad_(True)
+
+    def tokens(self, pixels: Tensor, stack: BlockStack | None = None) -> Tokens:
+        x = self(pixels, stack=stack)
+        return Tokens(x[:, 0], x[:, self.arch.prefix :])
+
+    def cls_tokens(self, pixels: Tensor, stack: BlockStack | None = None) -> Tensor:
+        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device), stack=stack)
+        return out
+
+    def cls_attention(self, pixels: Tensor) -> Tensor:
+        """[images, heads, patches]: how much the last block's CLS attends to each patch."""
+        x, last = (
+            AutogradBlocks(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth),
+            self.blocks[-1],
+        )
+        assert isinstance(last, Block)
+        q, k, _ = last.attn.split(last.attn.qkv(last.norm1(x)), 3)
+        return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
+
+
+def cls_readout(crops: int, device: torch.device) -> Readout:
+    return Readout(torch.zeros(crops, 1, dtype=torch.long, device=device), torch.arange(crops, device=device))
+
+
+def masked_readout(masks: npt.NDArray[np.bool_], prefix: int, device: torch.device) -> Readout:
+    """Every crop's CLS, then the masked patches crop by crop. `masks` is [crops, patches], on the host."""
+    counts = masks.sum(axis=1)
+    crop, patch = masks.nonzero()
+    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
+    # Rounded up, because kernels are chosen and cached by shape.
+    queries = np.zeros((len(masks), (counts.max() + 8) // 8 * 8 if len(crop) else 1), np.int64)
+    queries[crop, slot] = prefix + patch
+    stride = queries.shape[1]
+    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot])
+    return Readout(upload(queries, device), upload(rows, device))

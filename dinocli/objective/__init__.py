@@ -1,1 +1,0 @@
-"""The DINO, iBOT and KoLeo losses, and the balancing of the teacher."""

@@ -1,0 +1,1 @@
+"""A recipe, the images and the machine in; one frozen Plan out."""

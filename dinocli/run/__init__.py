@@ -1,0 +1,1 @@
+"""A run's life: its loop, folder, checkpoints, health and verdict."""

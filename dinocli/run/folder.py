@@ -1,0 +1,106 @@
+"""A run's folder: what is in it, and who may write there."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dinocli import ranks
+from dinocli.data.sources.folders import RUN_MARKER
+from dinocli.errors import UserError
+from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
+from dinocli.model.vit.architecture import Architecture
+from dinocli.recipe.keys import flatten, to_yaml
+from dinocli.recipe.schema import Recipe
+from dinocli.weights.native import BEST, LAST
+
+VERSION = 1
+_LOCK = ".dino-lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.best, self.last = path / BEST, path / LAST
+        self.report, self.gallery = path / "report.html", path / "report-data.json"
+        self.checkpoints = path / "checkpoints"
+        self._record = path / RUN_MARKER
+
+    def check_usable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give --out a folder.")
+        if self.path.exists() and not self._record.exists():
+            others = [entry for entry in self.path.iterdir() if not entry.name.startswith(".")]
+            if others:
+                raise UserError(
+                    f"{self.path} is not a run's folder, and holds other files, such as {others[0].name}. "
+                    "Nothing was changed. Give --out a new or empty folder."
+                )
+
+    def record(self) -> dict[str, Any] | None:
+        """What was asked for, what it was resolved to and, once finished, the summary."""
+        if not self._record.exists():
+            return None
+        try:
+            record = dict(json.loads(read_text(self._record)))
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"{self._record} is damaged. Restore it, or start again with --overwrite."
+            ) from error
+        check_version(self._record, record.get("format_version"), VERSION)
+        return record
+
+    def write_record(
+        self,
+        requested: Recipe,
+        recipe: Recipe,
+        arch: Architecture,
+        device: str,
+        summary: dict[str, Any] | None = None,
+    ) -> None:
+        record = {
+            "format_version": VERSION,
+            "requested": flatten(requested),
+            "resolved": flatten(recipe),
+            "architecture": asdict(arch),
+            "device": device,
+            "ranks": ranks.count(),
+            "summary": summary,
+        }
+        write_text(self._record, json.dumps(record, indent=1) + "\n")
+        write_text(self.recipe, to_yaml(recipe))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # a killed run's workers take a moment to let go
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path}. Stop it, or give --out another folder."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Give --out another folder."
+            ) from error
+        try:
+            for folder in (self.path, self.checkpoints):
+                for leftover in folder.glob(PARTIAL_PREFIX + "*"):
+                    shutil.rmtree(leftover)
+            yield
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        """Remove what a run wrote, and nothing that the user put beside it."""
+        ours = [*self.checkpoints.glob("step-*.safetensors"), *self.checkpoints.glob("images-*.npz")]
+        for path in (self.last, self.best, *ours, self.metrics, self.report, self.gallery):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,101 @@
+"""A run's own copy of its list of images, so that a resume sees them in the same order."""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dinocli.data.sources.image_set import Column, ImageSet
+from dinocli.errors import UserError, counted, log, some
+from dinocli.files import whole_file
+
+_COLUMNS = ("containers", "labels", "splits", "groups")
+
+
+def _changed_at(path: str) -> int:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else 0
+
+
+def _places(images: ImageSet, sources: Sequence[str]) -> set[str]:
+    """The files and folders whose dates change when an image is added or removed."""
+    places = {*sources, *images.containers.names}
+    for folder in {os.path.dirname(path) for path in images.paths()}:
+        while (
+            folder not in places and folder != os.path.dirname(folder) and folder.startswith(tuple(sources))
+        ):
+            places.add(folder)
+            folder = os.path.dirname(folder)
+    return places
+
+
+def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
+    columns: dict[str, Column] = {name: getattr(images, name) for name in _COLUMNS}
+    notes = {
+        "names": {name: column.names for name, column in columns.items()},
+        "dates": {place: _changed_at(place) for place in _places(images, sources)},
+    }
+    with whole_file(path) as staged:
+        np.savez(
+            staged,
+            text=np.frombuffer(images.text, np.uint8),
+            spans=images.spans,
+            members=images.members,
+            notes=np.frombuffer(json.dumps(notes).encode(), np.uint8),
+            codes=np.stack([column.codes for column in columns.values()]),
+        )
+
+
+def load_index(path: Path, list_again: Callable[[], ImageSet]) -> ImageSet:
+    """The stored list. Folders are listed again only if their dates changed, to name the differences."""
+    try:
+        with np.load(path) as arrays:
+            notes = json.loads(arrays["notes"].tobytes())
+            columns = {
+                name: Column(codes, tuple(notes["names"][name]))
+                for name, codes in zip(_COLUMNS, arrays["codes"], strict=True)
+            }
+            images = ImageSet(
+                text=arrays["text"].tobytes(), spans=arrays["spans"], members=arrays["members"], **columns
+            )
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is missing or damaged, so the run cannot go on. Start again with --overwrite."
+        ) from error
+    if all(_changed_at(place) == date for place, date in notes["dates"].items()):
+        return images
+    _name_changes(images, list_again())
+    return images
+
+
+def _name_changes(stored: ImageSet, current: ImageSet) -> None:
+    then, now = ({path: row for row, path in enumerate(images.paths())} for images in (stored, current))
+    kept = [(path, row, now[path]) for path, row in then.items() if path in now]
+    columns = [(getattr(stored, name), getattr(current, name)) for name in ("labels", "splits", "groups")]
+    kinds = {
+        "added": now.keys() - then.keys(),
+        "removed": then.keys() - now.keys(),
+        "relabelled": {
+            path for path, old, new in kept if any(one[old] != other[new] for one, other in columns)
+        },
+        "moved within an archive": {
+            path for path, old, new in kept if stored.members[old] != current.members[new]
+        },
+    }
+    changes = "; ".join(
+        f"{counted(len(paths), 'image')} {what} ({some(sorted(paths))})"
+        for what, paths in kinds.items()
+        if paths
+    )
+    remedy = "start a new run with this one as model.init."
+    if kinds["moved within an archive"] or (kinds["removed"] and stored.containers.used):
+        raise UserError(
+            f"The archives changed since the run began: {changes}. Put the old ones back, or {remedy}"
+        )
+    if changes:
+        log.warning(
+            f"Since the run began: {changes}. It goes on with its first list and labels, so new images are "
+            f"left out and missing ones are skipped. To use the new list, {remedy}"
+        )

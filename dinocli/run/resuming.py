@@ -1,0 +1,79 @@
+"""Which recipe a resumed run follows: the stored one, with the few changes that are allowed."""
+
+import os
+import shlex
+from typing import Any
+
+from dinocli import ranks
+from dinocli.errors import UserError, log
+from dinocli.hardware import Hardware, choose_hardware
+from dinocli.model.vit.architecture import Architecture
+from dinocli.plan import auto
+from dinocli.recipe.keys import LENGTH_KEYS, changed, flatten, shown
+from dinocli.recipe.schema import Recipe
+from dinocli.run.folder import RunFolder
+
+_HARMLESS = (
+    "description",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.activation_checkpointing",
+)
+_ROUNDING = ("train.precision", "train.micro_batch_size", "train.threads", "train.compile", "train.parallel")
+
+
+def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
+    # Keys that are newer than the run had their defaults in it.
+    defaults = flatten(Recipe())
+    first, resolved = defaults | record["requested"], defaults | record["resolved"]
+    wanted = flatten(requested)
+    # A starting model's path is made absolute only while it exists, and a resume does not need it.
+    if requested.model.init and os.path.abspath(requested.model.init) == first["model.init"]:
+        del wanted["model.init"]
+    return {key: value for key, value in wanted.items() if value not in (first[key], resolved[key])}
+
+
+def check_same_run(requested: Recipe, record: dict[str, Any], folder: RunFolder) -> None:
+    first = flatten(Recipe()) | record["requested"]
+    forbidden = {
+        key: value
+        for key, value in _differences(requested, record).items()
+        if key not in _HARMLESS + _ROUNDING
+    }
+    if not forbidden:
+        return
+    lines = [f"  {key}: was {shown(first[key])}, is now {shown(value)}" for key, value in forbidden.items()]
+    advice = "Undo that to resume, give --out another folder, or start again with --overwrite."
+    if forbidden.keys() & set(LENGTH_KEYS):
+        advice += " To train further, start a new run with this one as model.init."
+    stored = shlex.join(["dino", "train", str(folder.recipe), "--out", str(folder.path)])
+    lines += [advice, f"To resume it as it was: {stored}"]
+    raise UserError("\n".join([f"{folder.path} holds a run with another recipe:", *lines]))
+
+
+def resumed_recipe(
+    requested: Recipe, record: dict[str, Any], device: str
+) -> tuple[Recipe, Architecture, Hardware]:
+    stored, arch = changed(Recipe(), record["resolved"]), Architecture(**record["architecture"])
+    wanted = flatten(requested)
+    recipe = changed(stored, {key: wanted[key] for key in _HARMLESS + _ROUNDING if wanted[key] != "auto"})
+    device_type = choose_hardware(device).device.type
+    changes = []
+    if device_type != record["device"]:
+        changes.append(f"the device ({record['device']} to {device_type})")
+        recipe = changed(recipe, {key: wanted[key] for key in _ROUNDING})
+    if ranks.count() != record["ranks"]:
+        changes.append(f"the ranks ({record['ranks']} to {ranks.count()})")
+        recipe = changed(recipe, {"train.threads": wanted["train.threads"]})
+    hardware = choose_hardware(device, recipe.train.precision)
+    recipe = auto.for_hardware(recipe, arch, hardware)
+    before, after = flatten(stored), flatten(recipe)
+    changes += [
+        f"{key} ({shown(before[key])} to {shown(after[key])})"
+        for key in _ROUNDING
+        if before[key] != after[key]
+    ]
+    if changes:
+        log.warning(f"Changed {', '.join(changes)}. The result will not equal an unbroken run's bit for bit.")
+    return recipe, arch, hardware

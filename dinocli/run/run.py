@@ -1,0 +1,194 @@
+"""A whole run, from a recipe to a summary: fresh, resumed or already finished."""
+
+import shutil
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dinocli import ranks, units
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images, find_training_images
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.engine.learner import Learner
+from dinocli.engine.sharding import check_shares
+from dinocli.errors import UserError, log
+from dinocli.hardware import choose_hardware
+from dinocli.plan import cost
+from dinocli.plan.plan import Plan, check_length, draft_plan, memory_shortfall
+from dinocli.recipe.keys import changed
+from dinocli.recipe.schedules import resolved
+from dinocli.recipe.schema import Recipe
+from dinocli.run.budget import fit_to_budget
+from dinocli.run.checkpoint import restore_newest
+from dinocli.run.folder import RunFolder
+from dinocli.run.image_index import load_index, save_index
+from dinocli.run.listeners import Listener, MetricsFile, read_metrics
+from dinocli.run.loop import Loop
+from dinocli.run.monitor import images_to_score
+from dinocli.run.progress import Progress
+from dinocli.run.resuming import check_same_run, resumed_recipe
+from dinocli.run.summary import Summary, summarise
+from dinocli.weights.checkpoint_files import KEPT, checkpoints_in
+from dinocli.weights.loading import load_model
+
+_TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
+
+
+def default_folder(recipe_name: str) -> Path:
+    return Path("runs") / Path(recipe_name).stem
+
+
+@dataclass
+class Run:
+    requested: Recipe
+    path: Path
+    device: str = "auto"
+    decoding: DecodeOptions = field(default_factory=DecodeOptions)
+    overwrite: bool = False
+    began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if not self.requested.data.train:
+            raise UserError(
+                "There are no images to train on. Give --data IMAGES, or set data.train in the recipe."
+            )
+        self.folder = RunFolder(self.path)
+        self.folder.check_usable()
+
+    def preview(self) -> Plan:
+        """The plan, with nothing written."""
+        record = self._earlier_run()
+        resumable = record is not None and self.folder.checkpoints.exists()
+        return self._resumed_plan(record) if record and resumable else self._fresh_plan(must_fit=False)
+
+    def train(self, listeners: Sequence[Listener] = ()) -> Summary:
+        # A fresh run is planned before its folder exists, so that a mistake leaves nothing behind.
+        plan = None if ranks.broadcast(self.path.exists()) else self._fresh_plan()
+        writes = ranks.is_first()
+        with self.folder.locked() if writes else nullcontext():
+            record = ranks.broadcast(self._earlier_run() if writes else None)
+            if record and record["summary"]:
+                return {
+                    "run": str(self.path),
+                    "resumed_from": record["summary"]["steps"],
+                    **record["summary"],
+                }
+            plan, learner, progress = (
+                self._resume(record) if record else self._begin(plan or self._fresh_plan())
+            )
+            first_step = progress.step
+            listeners = (
+                [MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners] if writes else []
+            )
+            loop = Loop(plan, learner, progress, self.folder, listeners, self.began)
+            loop.run()
+            summary = summarise(plan, progress, loop.pace.images_per_second())
+            self._write_record(plan, summary)
+            for listener in listeners:
+                listener.finished()
+        return {"run": str(self.path), "resumed_from": first_step, **summary}
+
+    def _earlier_run(self) -> dict[str, Any] | None:
+        record = None if self.overwrite else self.folder.record()
+        if record is None:
+            return None
+        # A run that ended before its first step has nothing to keep.
+        if not (
+            record["summary"]
+            or checkpoints_in(self.folder.checkpoints)
+            or self.folder.last.exists()
+            or any(row["step"] for row in read_metrics(self.folder.metrics))
+        ):
+            return None
+        check_same_run(self.requested, record, self.folder)
+        return record
+
+    def _training_images(self) -> ImageSet:
+        return find_training_images(self.requested.data.train)
+
+    def _labelled_images(self) -> ImageSet:
+        name = str(self.requested.data.eval)
+        return images_to_score(find_images([name]), name, self.requested.eval.max_images)
+
+    def _fresh_plan(self, must_fit: bool = True) -> Plan:
+        train = self.requested.train
+        hardware = choose_hardware(self.device, train.precision)
+        images, labelled = (
+            self._training_images(),
+            self._labelled_images() if self.requested.data.eval else None,
+        )
+        init = load_model(self.requested.model.init) if self.requested.model.init else None
+        draft = draft_plan(self.requested, init, hardware, self.decoding, images, labelled)
+        check_shares(draft.recipe)
+        if len(set(ranks.gathered(zlib.crc32(images.text)))) > 1:
+            raise UserError(
+                "The ranks see different images. Every machine needs the same files at the same paths."
+            )
+        if shortfall := memory_shortfall(draft):
+            if must_fit or train.minutes:
+                raise UserError(shortfall)
+            log.warning(shortfall)
+        if train.minutes:
+            plan = fit_to_budget(draft, train.minutes, self.began)
+        else:
+            plan = draft.with_length(resolved(draft.recipe.train.steps))
+        check_length(plan)
+        return plan
+
+    def _resumed_plan(self, record: dict[str, Any]) -> Plan:
+        recipe, arch, hardware = resumed_recipe(self.requested, record, self.device)
+        check_shares(recipe)
+        images = load_index(self.folder.checkpoints / _TRAIN_INDEX, self._training_images)
+        labelled = (
+            load_index(self.folder.checkpoints / _EVAL_INDEX, self._labelled_images)
+            if recipe.data.eval
+            else None
+        )
+        return Plan(
+            changed(Recipe(), record["requested"]), recipe, arch, hardware, self.decoding, images, labelled
+        )
+
+    def _begin(self, plan: Plan) -> tuple[Plan, Learner, Progress]:
+        if plan.start and Path(plan.start.first.source).resolve().parent == self.path.resolve():
+            raise UserError(
+                f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
+            )
+        learner = plan.first_learner()
+        if not ranks.is_first():
+            return plan, learner, Progress()
+        self._check_disk(plan)
+        self.folder.clear()
+        self._write_record(plan)
+        save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
+        if plan.labelled:
+            save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
+        return plan, learner, Progress()
+
+    def _resume(self, record: dict[str, Any]) -> tuple[Plan, Learner, Progress]:
+        plan = self._resumed_plan(record)
+        learner = plan.first_learner()
+        progress = restore_newest(self.folder.checkpoints, learner)
+        log.info(f"Resuming {self.path} from step {progress.step:,} of {plan.steps:,}.")
+        self._write_record(plan)
+        return plan, learner, progress
+
+    def _write_record(self, plan: Plan, summary: Summary | None = None) -> None:
+        if ranks.is_first():
+            self.folder.write_record(
+                plan.requested, plan.recipe, plan.arch, plan.hardware.device.type, summary
+            )
+
+    def _check_disk(self, plan: Plan) -> None:
+        backbone, heads = cost.parameter_counts(plan.recipe, plan.arch)
+        needed = (KEPT + 1) * 16 * (backbone + heads) + 3 * 4 * backbone
+        reclaimed = sum(path.stat().st_size for path in checkpoints_in(self.folder.checkpoints).values())
+        free = shutil.disk_usage(self.path).free + reclaimed
+        if needed > free:
+            raise UserError(
+                f"The run needs {units.size(needed)} in {self.path}, and {units.size(free)} is free. "
+                "Give --out another place."
+            )

@@ -1,1 +1,0 @@
-"""The plan, the step, the loop and the run folder."""
