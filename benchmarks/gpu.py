@@ -14,11 +14,10 @@ import torch
 
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
-from dinocli.data.views.batches import prefetch_to_device, training_batches
+from dinocli.data.views.batches import prefetch_to_device
 from dinocli.engine.learner import Learner
 from dinocli.hardware import choose_hardware
-from dinocli.plan import cost
-from dinocli.plan.plan import draft_plan
+from dinocli.plan.planner import Inputs, Planner
 from dinocli.recipe.loading import load_recipe
 from tests.plain import PlainLearner
 
@@ -41,9 +40,7 @@ def make_plan(folder, recipe, overrides):
     requested = load_recipe(recipe, ["head.prototypes=65536", "train.steps=100000", *overrides])
     images = find_images([folder])
     repeated = images.take(np.arange(max(len(images), requested.train.batch_size)) % len(images))
-    return draft_plan(requested, None, choose_hardware("cuda"), DecodeOptions(), repeated, None).with_length(
-        100000
-    )
+    return Planner.fresh(requested, Inputs(choose_hardware("cuda"), DecodeOptions(), repeated)).plan(100000)
 
 
 def measure(kind, plan, profile=False):
@@ -51,10 +48,8 @@ def measure(kind, plan, profile=False):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    learner, times = kind(plan.recipe, plan.first_network(), plan.hardware), []
-    with closing(
-        prefetch_to_device(training_batches(plan.images, plan.recipe, plan.decoding), plan.hardware.device)
-    ) as batches:
+    learner, times = kind(plan), []
+    with closing(prefetch_to_device(plan.training_batches(), plan.hardware.device)) as batches:
         for _ in range(WARM_STEPS + TIMED_STEPS):
             start = time.perf_counter()
             learner.step(next(batches))
@@ -88,7 +83,7 @@ def main():
         tuned, peak, warming = measure(Learner, plan, arguments.profile)
         print(
             f"{recipe}, batch {arguments.batch_size}: {arguments.batch_size / tuned:.0f} images/s, "
-            f"{cost.step_flops(plan.recipe, plan.arch) / tuned / rate:.1%} of the card's rate, "
+            f"{plan.workload.step_flops() / tuned / rate:.1%} of the card's rate, "
             f"{peak / 1e9:.1f} GB, "
             f"{plain / tuned:.2f}× the plain twin ({arguments.batch_size / plain:.0f} images/s, "
             f"{plain_peak / 1e9:.1f} GB); "

@@ -21,7 +21,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import fitted_batches
 from dinocli.features.embedder import Embedder, FeatureSpec
-from dinocli.hardware import choose_hardware, cpu_has_bf16
+from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory
 from tests.helpers import batches_of, make_plan
 
 MODEL = "facebook/dinov2-small"
@@ -139,6 +139,7 @@ def show_help(folder, paths):
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as the commands do
     parts = {"workers": workers, "embed": embed, "help": show_help, "jpeg": jpeg}
     for name in sys.argv[2:] or parts:
         parts[name](sys.argv[1], list(find_images([sys.argv[1]]).paths())[:64])

@@ -10,8 +10,9 @@ from collections import Counter
 import torch
 
 from benchmarks.tools import alternate
-from dinocli.plan import cost
-from tests.helpers import batches_of, make_plan
+from dinocli.engine.learner import Learner
+from dinocli.hardware import keep_freed_memory
+from tests.helpers import make_plan
 
 KINDS = {
     "linear layers and prototypes": r"::(mm|addmm|_linear_pointwise)$",
@@ -25,8 +26,9 @@ KINDS = {
 
 
 def main(images):
+    keep_freed_memory()  # as the command does
     plan = make_plan(images, "train.batch_size=16", "head.prototypes=65536", recipe="dinov2-vits14")
-    learner, batches = plan.first_learner(), batches_of(plan)
+    learner, batches = Learner(plan), plan.training_batches()
     square = torch.randn(2048, 2048).to(plan.hardware.dtype)
     seconds = alternate(
         {
@@ -35,7 +37,7 @@ def main(images):
         },
         2,
     )
-    flops, rate = cost.step_flops(plan.recipe, plan.arch), 40 * 2 * 2048**3 / seconds["products"]
+    flops, rate = plan.workload.step_flops(), 40 * 2 * 2048**3 / seconds["products"]
     print(
         f"{flops / 1e12:.2f} TFLOP in {seconds['step']:.1f} s: {flops / seconds['step'] / rate:.0%} of "
         f"{rate / 1e9:.0f} GFLOP/s"

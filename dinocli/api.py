@@ -1,4 +1,4 @@
-"""The public Python functions. docs/python.md describes them."""
+"""The public Python functions. docs/interface.md describes them."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.features.embedded import embed_all
 from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
-from dinocli.hardware import choose_hardware
+from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run, default_folder
@@ -35,6 +35,7 @@ def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
     return loading.load_model(os.fspath(model))
 
 
+@torch_settings_restored()
 def embed(
     images: PathLike | Sequence[PathLike],
     model: Model | PathLike = DEFAULT_MODEL,
@@ -53,17 +54,16 @@ def embed(
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
     features = FeatureSpec(pool, (size, size) if isinstance(size, int) else size, fit, l2)
+    decoding = DecodeOptions(workers, strict, range, full_decode)
     hardware, found = choose_hardware(device, precision), find_images(_names(images))
     loaded = model if isinstance(model, Model) else load_model(model)
-    embedded = embed_all(
-        Embedder(loaded, features, hardware, DecodeOptions(workers, strict, range, full_decode), batch_size),
-        found,
-    )
+    embedded = embed_all(Embedder(loaded, features, hardware, decoding, batch_size), found)
     return Embeddings(
         embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
     )
 
 
+@torch_settings_restored()
 def train(
     recipe: PathLike,
     data: PathLike | Sequence[PathLike] | None = None,

@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -54,6 +56,21 @@ class Hardware:
         cores = usable_cores() // ranks_on_this_machine()
         # On a CPU the model is the bottleneck, and a worker would stall one of its threads.
         return cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
+
+
+@contextmanager
+def torch_settings_restored() -> Iterator[None]:
+    """For the library's functions: choosing hardware sets the thread count and the current CUDA device."""
+    threads, device = (
+        torch.get_num_threads(),
+        torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
+    )
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        if torch.cuda.is_initialized():
+            torch.cuda.set_device(device)
 
 
 def usable_cores() -> int:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -91,3 +91,13 @@ def gathered(value: T) -> list[T]:
 def broadcast(value: T) -> T:
     """The first rank's value."""
     return gathered(value)[0]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def own_part(tensor: Any) -> Tensor:
+    """This rank's part of a sharded tensor, or the tensor itself."""
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part

@@ -11,13 +11,12 @@ from PIL import Image
 
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
-from dinocli.data.views.batches import training_batches
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.hardware import choose_hardware
 from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.transformer import Backbone
-from dinocli.plan.plan import draft_plan
+from dinocli.plan.planner import Inputs
 from dinocli.recipe.loading import load_recipe
+from dinocli.run.starting import fresh_planner
 from dinocli.weights.model import Model
 
 ROOT = Path(__file__).parents[1]
@@ -48,24 +47,16 @@ def write_classes(folder, each, seed=0):
 def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
     requested = load_recipe(recipe, overrides)
     hardware = choose_hardware(device, requested.train.precision)
-    draft = draft_plan(requested, None, hardware, DecodeOptions(workers), find_images([str(images)]), None)
-    return draft.with_length(draft.recipe.train.steps)
-
-
-def make_learner(plan):
-    return plan.first_learner()
-
-
-def batches_of(plan, first_step=0):
-    return training_batches(plan.images, plan.recipe, plan.decoding, first_step)
+    planner = fresh_planner(requested, Inputs(hardware, DecodeOptions(workers), find_images([str(images)])))
+    return planner.plan(planner.steps)
 
 
 def random_model(seed=0, preprocessing=None, **changes):
     """Every parameter differs from its starting value, so that a misplaced one shows."""
     torch.manual_seed(seed)
-    backbone = Backbone(
-        Architecture(**{"width": 32, "depth": 2, "heads": 2, "patch_size": 4, "grid": 4} | changes)
-    )
+    backbone = Architecture(
+        **{"width": 32, "depth": 2, "heads": 2, "patch_size": 4, "grid": 4} | changes
+    ).build()
     with torch.no_grad():
         for parameter in backbone.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -74,6 +65,13 @@ def random_model(seed=0, preprocessing=None, **changes):
 
 def assert_all_close(ours, theirs, atol, rtol=0.0):
     torch.testing.assert_close(dict(ours), dict(theirs), atol=atol, rtol=rtol, check_device=False)
+
+
+def part_of(learner, prefix):
+    """The tensors of a learner's state under a prefix, by the rest of their names."""
+    return {
+        name.removeprefix(prefix): each for name, each in learner.state().items() if name.startswith(prefix)
+    }
 
 
 def gradients_of(network):

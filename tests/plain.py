@@ -11,10 +11,8 @@ import torch.nn.functional as F
 
 from dinocli.data.views.augmenter import Augmenter
 from dinocli.data.views.randomness import Stream, generator
-from dinocli.engine.network import drop_rates
 from dinocli.engine.optimizer import param_group
 from dinocli.model.stochastic_depth import draw_scales
-from dinocli.recipe.schedules import values_at
 
 
 def tokens(backbone, pixels, masks=None, scales=None):
@@ -49,6 +47,10 @@ def tokens(backbone, pixels, masks=None, scales=None):
     return x[:, 0], x[:, arch.prefix :]
 
 
+def head_of(network, kind):
+    return network.heads[kind if kind in network.heads else "cls"]
+
+
 def logits(head, x):
     return (F.normalize(head.mlp(x), dim=-1) @ (F.normalize(head.prototypes, dim=-1) * head.gain).T).float()
 
@@ -75,22 +77,27 @@ def koleo(cls, group):
 
 
 class PlainLearner:
-    def __init__(self, recipe, network, hardware):
-        self.recipe, self.hardware = recipe, hardware
-        self.student = copy.deepcopy(network).to(hardware.device)
+    def __init__(self, plan):
+        recipe, network, hardware = plan.recipe, plan.first_network(), plan.hardware
+        self.plan, self.recipe, self.hardware = plan, recipe, hardware
+        self.student = network.to(hardware.device)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.centers = {
-            kind: torch.zeros(len(network.head(kind).prototypes), device=hardware.device)
+            kind: torch.zeros(len(head_of(network, kind).prototypes), device=hardware.device)
             for kind in ("cls", "patch")
         }
-        self.augment = Augmenter(recipe.data, hardware.device)
+        self.augment = Augmenter(plan.preprocessing, hardware.device)
         groups = {}
         for name, parameter in self.student.named_parameters():
-            groups.setdefault(param_group(name, network.backbone.arch.depth, recipe.optimizer), []).append(
-                parameter
-            )
+            groups.setdefault(param_group(name, network, plan), []).append(parameter)
         self.optimizer = torch.optim.AdamW(
             [{"params": members, "how": how} for how, members in groups.items()], betas=recipe.optimizer.betas
+        )
+
+    def state(self):
+        centers = {f"center.{kind}": center for kind, center in self.centers.items()}
+        return (
+            self.student.state_dict(prefix="student.") | self.teacher.state_dict(prefix="teacher.") | centers
         )
 
     def target(self, kind, teacher_logits, temperature):
@@ -105,37 +112,42 @@ class PlainLearner:
             self.centers[kind] = kept * self.centers[kind] + (1 - kept) * teacher_logits.mean(0)
         return target
 
-    def losses(self, batch, values):
+    def losses(self, batch):
         recipe, student, teacher, device = self.recipe, self.student, self.teacher, self.hardware.device
-        images, local_count = batch.local_pixels.shape[:2]
+        images, local_count, views = len(batch), recipe.crops.local.count, batch.views
+        sharpness = self.plan.method.scheduled(batch.step)["teacher_temperature"]
         rng = generator(recipe.train.seed, Stream.DROPS, batch.step)
 
         def scales(crops):
-            drawn = draw_scales(rng, drop_rates(recipe, student.backbone.arch.depth), images, crops)
+            drawn = draw_scales(rng, self.plan.model.drop_rates, images, crops)
             return torch.from_numpy(drawn).flatten(0, 1).to(device)
 
-        large = self.augment(batch.global_pixels, batch.global_looks)
-        masks = torch.from_numpy(batch.masks).flatten(0, 1).to(device)
+        large = self.augment(views["global"].pixels, views["global"].params)
+        masks = torch.zeros(len(large), (large.shape[-1] // recipe.model.patch_size) ** 2, dtype=torch.bool)
+        masks = (torch.from_numpy(views["global"].masks).flatten(0, 1) if recipe.loss.ibot else masks).to(
+            device
+        )
         with self.hardware.autocast():
             teacher_cls, teacher_patches = tokens(teacher.backbone, large)
-            teacher_cls = logits(teacher.head("cls"), teacher_cls)
-            teacher_patches = logits(teacher.head("patch"), teacher_patches[masks])
+            teacher_cls = logits(head_of(teacher, "cls"), teacher_cls)
+            teacher_patches = logits(head_of(teacher, "patch"), teacher_patches[masks])
             cls, patches = tokens(student.backbone, large, masks if recipe.loss.ibot else None, scales(2))
             crops = cls = cls.unflatten(0, (images, 2))
             if local_count:
                 small, _ = tokens(
                     student.backbone,
-                    self.augment(batch.local_pixels, batch.local_looks),
+                    self.augment(views["local"].pixels, views["local"].params),
                     None,
                     scales(local_count),
                 )
                 crops = torch.cat([cls, small.unflatten(0, (images, local_count))], 1)
-            crops, patches = logits(student.head("cls"), crops), logits(student.head("patch"), patches[masks])
+            crops, patches = (
+                logits(head_of(student, "cls"), crops),
+                logits(head_of(student, "patch"), patches[masks]),
+            )
 
-        cls_targets = (
-            self.target("cls", teacher_cls, values.teacher_temperature).unflatten(0, (images, 2)).unbind(1)
-        )
-        patch_targets = self.target("patch", teacher_patches, values.teacher_temperature)
+        cls_targets = self.target("cls", teacher_cls, sharpness).unflatten(0, (images, 2)).unbind(1)
+        patch_targets = self.target("patch", teacher_patches, sharpness)
         temperature = recipe.student.temperature
         pairs = [
             cross_entropy(target, crop, temperature).mean()
@@ -155,7 +167,7 @@ class PlainLearner:
 
     def gradients(self, batch):
         self.optimizer.zero_grad()
-        terms = self.losses(batch, values_at(self.recipe, batch.step))
+        terms = self.losses(batch)
         total = sum(
             getattr(self.recipe.loss, name) * term
             for name, term in terms.items()
@@ -165,20 +177,17 @@ class PlainLearner:
         return total.item()
 
     def step(self, batch):
-        loss, values, settings = (
-            self.gradients(batch),
-            values_at(self.recipe, batch.step),
-            self.recipe.optimizer,
-        )
+        loss, schedule, settings = self.gradients(batch), self.plan.schedule, self.recipe.optimizer
+        momentum = self.plan.method.scheduled(batch.step)["momentum"]
         parts = [list(part.parameters()) for part in (self.student.backbone, *self.student.heads.values())]
         for clipped in parts if settings.clip_by == "part" else self.student.parameters():
             torch.nn.utils.clip_grad_norm_(clipped, settings.clip)
         for group in self.optimizer.param_groups:
             how = group["how"]
-            group["lr"] = how.lr_scale * (values.prototype_lr if how.is_prototype else values.lr)
-            group["weight_decay"] = values.weight_decay * how.decays
+            group["lr"] = how.lr_scale * schedule.lr(batch.step) * (batch.step >= how.first_step)
+            group["weight_decay"] = schedule.weight_decay.at(batch.step) * how.decays
         self.optimizer.step()
         with torch.no_grad():
             for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
-                teacher.mul_(values.momentum).add_(student, alpha=1 - values.momentum)
+                teacher.mul_(momentum).add_(student, alpha=1 - momentum)
         return {"loss": loss}

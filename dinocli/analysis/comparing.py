@@ -7,11 +7,12 @@ from typing import Any
 from dinocli.analysis.scores import Scores, paired_change
 from dinocli.analysis.sets import ProgressBar, Sets, check_alike
 from dinocli.analysis.split import EvalSplit, report
-from dinocli.data.decode.options import DecodeOptions, as_tuples
+from dinocli.data.decode.options import DecodeOptions
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, provenance
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import Hardware
+from dinocli.recipe.values import as_tuples
 from dinocli.weights.loading import load_model
 
 # For each setting of a classifier, such as k: that setting, and how it scored.
@@ -46,11 +47,6 @@ class EmbedOptions:
 def compare(
     sets: Sets, models: Sequence[str], embedding: EmbedOptions, classify: Classifier, progress: ProgressBar
 ) -> dict[str, Any]:
-    if not sets.has_images and (models or embedding.size or embedding.pool or embedding.fit):
-        raise UserError(
-            "--model, --size, --pool and --fit apply to images, and these sets are embedded already. "
-            "Leave them out."
-        )
     if sets.files and len(models) > 1:
         raise UserError(
             "An embeddings file belongs to one model. To compare models, give images for both sets."

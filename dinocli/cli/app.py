@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from dinocli import __version__
 from dinocli.cli import (
@@ -30,7 +31,27 @@ from dinocli.cli.shared import with_shared_options
 from dinocli.errors import DinoError, Stopped
 from dinocli.launching import own_rank
 
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flag_types(super().get_params(ctx))
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flag_types(super().get_params(ctx))
+
+
+def _without_flag_types(parameters: list[Any]) -> list[Any]:
+    """Typer would print <bool> beside a flag, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
 app = typer.Typer(
+    cls=_Group,
     help="Pretrain DINOv2 on your own images, find out whether it helped, and use its features.",
     no_args_is_help=True,
     add_completion=False,
@@ -95,7 +116,7 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _add(group: typer.Typer, name: str, command: Callable[..., None], summary: str | None = None) -> None:
-    group.command(name, help=summary)(_explained(with_shared_options(command)))
+    group.command(name, cls=_Command, help=summary)(_explained(with_shared_options(command)))
 
 
 _add(app, "train", train.train)
@@ -108,7 +129,9 @@ _add(app, "export", export.export)
 _add(app, "report", report.report)
 _add(app, "info", info.info)
 _add(app, "recipes", recipes.recipes)
-_pictures = typer.Typer(help="Draw what a model sees, or what a recipe shows it.", no_args_is_help=True)
+_pictures = typer.Typer(
+    cls=_Group, help="Draw what a model sees, or what a recipe shows it.", no_args_is_help=True
+)
 for _picture in (visualize.pca, visualize.attention, visualize.crops):
     _add(_pictures, _picture.__name__, _picture)
 app.add_typer(_pictures, name="visualize")

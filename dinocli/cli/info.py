@@ -25,7 +25,7 @@ def info(
             }
         )
         return
-    arch = loaded.arch
+    arch = loaded.vit.arch
     facts: dict[str, object] = {
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",

@@ -5,7 +5,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
-from dinocli.cli.shared import RuntimeOptions
+from dinocli.cli.shared import ImageOptions, RuntimeOptions
 
 
 def knn_eval(
@@ -26,36 +26,33 @@ def knn_eval(
         ),
     ] = None,
     temperature: Annotated[float, typer.Option(metavar="T", help="A vote weighs exp(cosine / T).")] = 0.07,
-    size: options.Size = None,
-    pool: options.ScoredPool = None,
-    fit: options.ScoredFit = None,
-    batch_size: options.BatchSize = None,
     as_json: options.Json = False,
     *,
+    image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images."""
-    from dinocli.analysis.comparing import EmbedOptions, compare
+    from dinocli.analysis.comparing import compare
     from dinocli.analysis.knn import check_temperature, knn_rankings, usable_k
     from dinocli.analysis.scores import Scores
     from dinocli.analysis.sets import Sets
     from dinocli.analysis.split import EvalSplit
-    from dinocli.features.embedder import parse_size
 
     check_temperature(temperature)
-    hardware = runtime.hardware()
-    embedding = EmbedOptions(
-        hardware, runtime.decoding(), parse_size(size), pool and pool.value, fit and fit.value, batch_size
-    )
+    embedding = image_options.with_runtime(runtime)
     usable: dict[int, int] = {}
 
     def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
         usable.update({k: usable_k(k, split) for k in ks or [20] if k not in usable})
         with progress_bar("Searching", len(split.queries)) as advance:
-            rankings = knn_rankings(split, list(usable.values()), hardware.device, temperature, advance)
+            rankings = knn_rankings(
+                split, list(usable.values()), embedding.hardware.device, temperature, advance
+            )
         return [({"k": k}, Scores.of(split, rankings[used])) for k, used in usable.items()]
 
     sets = Sets([name for name in (reference, query) if name is not None])
+    if not sets.has_images:
+        image_options.refuse_without_images(runtime, bool(models))
     result = {"temperature": temperature, **compare(sets, models or [], embedding, vote, progress_bar)}
     if as_json:
         print_json(result)

@@ -5,7 +5,7 @@ import typer
 from dinocli.cli import options
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
-from dinocli.cli.shared import RuntimeOptions
+from dinocli.cli.shared import ImageOptions, RuntimeOptions
 
 
 def linear_eval(
@@ -21,38 +21,28 @@ def linear_eval(
         ),
     ] = None,
     models: options.Models = None,
-    size: options.Size = None,
-    pool: options.ScoredPool = None,
-    fit: options.ScoredFit = None,
-    batch_size: options.BatchSize = None,
     as_json: options.Json = False,
     *,
+    image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Score features by logistic regression on labelled images."""
-    from dinocli.analysis.comparing import EmbedOptions, compare
+    from dinocli.analysis.comparing import compare
     from dinocli.analysis.linear import FOLDS, linear_ranking
     from dinocli.analysis.scores import Scores
     from dinocli.analysis.sets import Sets
     from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
-    from dinocli.features.embedder import parse_size
 
-    embedding = EmbedOptions(
-        runtime.hardware(),
-        runtime.decoding(),
-        parse_size(size),
-        pool and pool.value,
-        fit and fit.value,
-        batch_size,
-    )
+    embedding = image_options.with_runtime(runtime)
 
     def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
         ranking, c = linear_ranking(split, embedding.hardware.device)
         return [({"C": c}, Scores.of(split, ranking))]
 
-    result = compare(
-        Sets([reference, query] if query else [reference]), models or [], embedding, probe, progress_bar
-    )
+    sets = Sets([reference, query] if query else [reference])
+    if not sets.has_images:
+        image_options.refuse_without_images(runtime, bool(models))
+    result = compare(sets, models or [], embedding, probe, progress_bar)
     if result["protocol"] == LEAVE_ONE_OUT:
         result["protocol"] = f"{FOLDS}-fold cross-validation"
     if as_json:

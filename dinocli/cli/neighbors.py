@@ -9,7 +9,7 @@ from rich.table import Table
 
 from dinocli.cli import options
 from dinocli.cli.console import out, print_json, printable, progress_bar
-from dinocli.cli.shared import RuntimeOptions
+from dinocli.cli.shared import ImageOptions, RuntimeOptions
 from dinocli.errors import UserError, counted, log
 
 if TYPE_CHECKING:
@@ -31,27 +31,28 @@ def neighbors(
         str | None,
         typer.Option("--model", "-m", metavar="MODEL", help=options.MODEL_HELP, show_default="the file's"),
     ] = None,
-    k: Annotated[int, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.")] = 5,
+    k: Annotated[
+        int | None, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.", show_default="5")
+    ] = None,
     duplicates: Annotated[
         float | None, typer.Option(metavar="COSINE", help="List groups of near-duplicates instead. Try 0.95.")
     ] = None,
-    size: options.Size = None,
-    pool: options.ScoredPool = None,
-    fit: options.ScoredFit = None,
     *,
+    image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Find the most similar images in an embeddings file, or its near-duplicates."""
-    from dinocli.analysis.comparing import EmbedOptions
     from dinocli.analysis.neighbors import duplicate_groups, neighbours
     from dinocli.analysis.sets import check_alike
     from dinocli.data.sources.finding import find_images
     from dinocli.features.embedded import embed_all
-    from dinocli.features.embedder import parse_size
     from dinocli.features.files import holds_embeddings, read_embeddings
 
-    if duplicates is not None and (queries or not 0 < duplicates <= 1):
-        raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY.")
+    if duplicates is not None and (queries or k or not 0 < duplicates <= 1):
+        raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY or -k.")
+    from_file = queries is not None and len(queries) == 1 and holds_embeddings(queries[0])
+    if from_file or not queries:
+        image_options.refuse_without_images(runtime, model is not None)
     hardware, collection = runtime.hardware(), read_embeddings(embeddings)
     if duplicates is not None:
         with progress_bar("Comparing", len(collection)) as advance:
@@ -59,7 +60,7 @@ def neighbors(
         _show_groups(groups, len(collection))
         return
     asked: Embedded | None = None
-    if queries and len(queries) == 1 and holds_embeddings(queries[0]):
+    if queries and from_file:
         asked = read_embeddings(Path(queries[0]))
         check_alike(collection.made_with, asked.made_with, str(embeddings), queries[0])
     elif queries:
@@ -67,9 +68,7 @@ def neighbors(
             raise UserError(
                 f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet."
             )
-        embedding = EmbedOptions(
-            hardware, runtime.decoding(), parse_size(size), pool and pool.value, fit and fit.value
-        )
+        embedding = image_options.with_runtime(runtime)
         images, embedder = find_images(queries), embedding.embedder(model, collection)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)
@@ -77,7 +76,7 @@ def neighbors(
         log.warning(
             "That the queries and the file share a model and its options cannot be checked in this format."
         )
-    _show_neighbours(neighbours(collection, asked, k, hardware.device), len(asked or collection))
+    _show_neighbours(neighbours(collection, asked, k or 5, hardware.device), len(asked or collection))
 
 
 def _table(*headings: str) -> Table:

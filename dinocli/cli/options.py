@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from dinocli.cli.console import mode
+from dinocli.data.decode.options import MOST_WORKERS
 from dinocli.weights import DEFAULT_MODEL
 
 _HARDWARE, _IMAGES, _OUTPUT = "Hardware", "Reading images", "Messages"
@@ -71,7 +72,7 @@ Workers = Annotated[
     int | None,
     typer.Option(
         min=0,
-        max=256,
+        max=MOST_WORKERS,
         metavar="N",
         help="Processes that decode images.",
         show_default="auto",

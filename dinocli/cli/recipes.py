@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from dinocli.cli.console import out
+from dinocli.errors import UserError
 
 
 def recipes(
@@ -17,12 +18,18 @@ def recipes(
     """List the built-in recipes, or print one."""
     from rich.table import Table
 
-    from dinocli.recipe.keys import to_yaml
+    from dinocli.recipe.keys import INPUT_KEYS, to_yaml
     from dinocli.recipe.loading import builtin_recipes, load_recipe, portable_text
 
-    if name is not None:
-        sys.stdout.write(to_yaml(load_recipe(name)) if resolved else portable_text(name))
+    if name is not None and resolved:
+        recipe = load_recipe(name)
+        sys.stdout.write(to_yaml(recipe, [key for key in INPUT_KEYS if key not in recipe.given]))
         return
+    if name is not None:
+        sys.stdout.write(portable_text(name))
+        return
+    if resolved:
+        raise UserError("--full prints one recipe. Give its NAME.")
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(style="bold", no_wrap=True)
     for builtin in builtin_recipes():

@@ -15,6 +15,7 @@ from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
 
 if TYPE_CHECKING:
+    from dinocli.analysis.comparing import EmbedOptions
     from dinocli.hardware import Hardware
 
 
@@ -32,11 +33,7 @@ class RuntimeOptions:
     max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE
 
     def __post_init__(self) -> None:
-        if self.scale is not None and not -1e30 <= self.scale[0] < self.scale[1] <= 1e30:
-            raise UserError(
-                f"--range {self.scale[0]:g} {self.scale[1]:g}: give black first, then a higher white, "
-                "such as 0 4095."
-            )
+        self.decoding()  # refuses a bad value before any work
 
     def decoding(self) -> DecodeOptions:
         return DecodeOptions(
@@ -50,9 +47,47 @@ class RuntimeOptions:
         return {key: value for key, value in keys.items() if value}
 
     def hardware(self) -> "Hardware":
-        from dinocli.hardware import choose_hardware
+        from dinocli.hardware import choose_hardware, keep_freed_memory
 
+        keep_freed_memory()  # it cannot be undone, so the library leaves it to the command
         return choose_hardware(self.device, self.precision.value)
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """How a command that takes images or embedding files alike should embed the images."""
+
+    size: options.Size = None
+    pool: options.ScoredPool = None
+    fit: options.ScoredFit = None
+    batch_size: options.BatchSize = None
+
+    def with_runtime(self, runtime: RuntimeOptions) -> "EmbedOptions":
+        from dinocli.analysis.comparing import EmbedOptions
+        from dinocli.features.embedder import parse_size
+
+        pool, fit = self.pool and self.pool.value, self.fit and self.fit.value
+        return EmbedOptions(
+            runtime.hardware(), runtime.decoding(), parse_size(self.size), pool, fit, self.batch_size
+        )
+
+    def refuse_without_images(self, runtime: RuntimeOptions, has_model: bool) -> None:
+        given: dict[str, object] = {
+            "model": has_model,
+            "range": runtime.scale,
+            "full-decode": runtime.full_decode,
+        }
+        given |= {
+            "size": self.size,
+            "pool": self.pool,
+            "fit": self.fit,
+            "precision": runtime.precision not in ("auto", "fp32"),
+        }
+        if names := [f"--{name}" for name, value in given.items() if value]:
+            raise UserError(
+                f"{', '.join(names)} would apply to images, and everything here is embedded already. "
+                "Give such options to dino embed."
+            )
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,17 @@ from dinocli.cli.console import Throttle, err, mode, printable
 from dinocli.cli.train_summary import plan_table
 from dinocli.errors import log
 from dinocli.plan.plan import Plan
-from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Listener, Row, read_metrics
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 100
+_SCHEDULES = {
+    "lr": ("lr", ".2e"),
+    "weight_decay": ("decay", ".3f"),
+    "momentum": ("momentum", ".4f"),
+    "teacher_temperature": ("teacher τ", ".3f"),
+}
 
 
 def sparkline(values: list[float], width: int) -> str:
@@ -106,11 +111,8 @@ class Display(Listener):
         return f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}", f"{fmean(waits):.0%}"
 
     def _loss_terms(self) -> list[tuple[str, str]]:
-        weights = self._plan.recipe.loss
         return [
-            (name, f"{self._latest[name]:.3f}")
-            for name in ("dino", "ibot", "koleo")
-            if getattr(weights, name)
+            (term.name, f"{self._latest[term.name]:.3f}") for term in self._plan.method.terms if term.weight
         ]
 
     def _status(self) -> str:
@@ -120,8 +122,8 @@ class Display(Listener):
         if step == plan.steps:
             return "done"
         if self._seconds_left is None:
-            return "compiling" if plan.recipe.train.compile else "starting"
-        warming = step < in_steps(plan.recipe.optimizer.head_warmup, plan.steps)
+            return "compiling" if plan.execution.compiled else "starting"
+        warming = not plan.schedule.trains_backbone(step)
         return f"{units.duration(self._seconds_left)} left" + (", head warm-up" if warming else "")
 
     def panel(self) -> RenderableType:
@@ -146,21 +148,17 @@ class Display(Listener):
                 _figures(("", f"{row['loss']:.3f}"), *self._loss_terms(), ("", sparkline(self._losses, 14))),
             )
             schedules = (
-                ("lr", f"{row['lr']:.2e}"),
-                ("decay", f"{row['weight_decay']:.3f}"),
-                ("momentum", f"{row['momentum']:.4f}"),
+                (name, f"{row[key]:{form}}") for key, (name, form) in _SCHEDULES.items() if key in row
             )
-            grid.add_row(
-                "Schedules", _figures(*schedules, ("teacher τ", f"{row['teacher_temperature']:.3f}"))
-            )
+            grid.add_row("Schedules", _figures(*schedules))
         if "mean_entropy" in row:
-            prototypes: int = resolved(plan.recipe.head.prototypes)
+            bounds = plan.method.bounds()
             entropies = (
                 ("entropy per image", f"{row['teacher_entropy']:.2f}"),
                 ("of the mean", f"{row['mean_entropy']:.2f}"),
             )
-            grid.add_row("Teacher", _figures(*entropies, ("ln K", f"{math.log(prototypes):.2f}")))
-            most = min(prototypes, 2 * plan.recipe.train.batch_size)
+            grid.add_row("Teacher", _figures(*entropies, ("ln K", f"{bounds['mean_entropy']:.2f}")))
+            most = min(bounds["prototypes_used"], 2 * plan.batches.size)
             rank = [("effective rank", f"{row['effective_rank']:.0f}")] if "effective_rank" in row else []
             grid.add_row(
                 "",

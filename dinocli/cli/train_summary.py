@@ -19,19 +19,18 @@ from dinocli.weights.native import LAST
 
 def plan_table(plan: Plan, folder: Path) -> Table:
     facts, recipe = plan.describe(), plan.recipe
-    crops, counts = recipe.crops, facts["parameters"]
+    counts = facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
-    local = f" and {crops.local.count} × {crops.local.size} px" if crops.local.count else ""
     several = f"{facts['ranks']} ranks ({recipe.train.parallel}), each like " if facts["ranks"] > 1 else ""
     rows: dict[str, object] = {
         "Run": folder,
         "Images": f"{facts['images']:,}{scored}",
         "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
         f"{facts['passes']:,.1f} passes",
-        "Model": f"{plan.arch.describe()}; from {recipe.model.init or 'scratch'}",
+        "Model": f"{plan.model.arch.describe()}; from {recipe.model.init or 'scratch'}",
         "Parameters": f"{units.millions(counts['backbone'])} in the backbone, "
         f"{units.millions(counts['heads'])} in the head",
-        "Crops": f"2 × {crops.global_.size} px{local}",
+        "Crops": " and ".join(f"{view.count} × {view.size} px" for view in plan.batches.views.values()),
         "Hardware": f"{several}{plan.hardware.name}, {plan.hardware.precision}, "
         f"{counted(facts['workers'], 'worker')}",
         "Derived": "  ".join(
@@ -43,15 +42,18 @@ def plan_table(plan: Plan, folder: Path) -> Table:
 
 def _score_table(summary: Summary) -> Table:
     table = Table("", box=None, pad_edge=False)
-    for heading in ("Step", "k-NN top-1", "Change", "95% interval"):
+    for heading in ("Step", "k-NN top-1", "From start", "95% interval"):
         table.add_column(heading, justify="right")
     table.add_column("")
     table.add_row("start", "0", f"{summary['knn']['start']:.1f}")
-    for name, step in (("best", summary["best_step"]), ("last", summary["steps"])):
-        change = summary["verdict"][name]
+    for name, step in (("shrunk", 0), ("best", summary["best_step"]), ("last", summary["steps"])):
+        if name not in summary["knn"]:
+            continue
+        change = summary["verdict"]["table" if name == "shrunk" else name]
         interval, result = f"{change['low']:+.1f} to {change['high']:+.1f}", change["result"]
-        judged = (f"{change['points']:+.1f}", interval, Text(result, VERDICT_COLOURS[result])) if step else ()
-        table.add_row(name, f"{step:,}", f"{summary['knn'][name]:.1f}", *judged)
+        judged = (f"{change['points']:+.1f}", interval, Text(result, VERDICT_COLOURS[result]))
+        label, is_start = "table shrunk" if name == "shrunk" else name, name == "best" and not step
+        table.add_row(label, f"{step:,}", f"{summary['knn'][name]:.1f}", *(() if is_start else judged))
     return table
 
 

@@ -1,5 +1,4 @@
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -119,14 +118,11 @@ def crops(
     """What a recipe's student sees: crops, colours and masks."""
     from dinocli.data.decode.bad_files import BadFiles
     from dinocli.pictures.crop_sheet import crop_sheet
-    from dinocli.plan.plan import draft_plan
+    from dinocli.plan.planner import Inputs
     from dinocli.recipe.loading import load_recipe
-    from dinocli.weights.loading import load_model
+    from dinocli.run.starting import fresh_planner
 
-    requested = load_recipe(recipe, overrides or (), runtime.recipe_keys() | {"train.batch_size": 1})
-    found = _find(images, output)
-    init = load_model(requested.model.init) if requested.model.init else None
-    plan = draft_plan(
-        requested, init, runtime.hardware(), replace(runtime.decoding(), workers=0), found, None
-    )
+    settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
+    requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output)
+    plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan(1)
     _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)

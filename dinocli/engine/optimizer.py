@@ -1,96 +1,112 @@
-"""Clipping and AdamW, with each parameter's own rate and decay."""
+"""Loss scaling, clipping and AdamW, with each parameter's own rate and decay."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from dinocli import ranks
-from dinocli.engine.network import Network
-from dinocli.engine.sharding import is_sharded, own_part
-from dinocli.recipe import schema
-from dinocli.recipe.schedules import StepValues
+from dinocli.methods.base import Network
+from dinocli.plan.plan import Plan
+
+# AdamW's state, by its names in a checkpoint.
+_STORED_AS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}
 
 
 @dataclass(frozen=True)
 class ParamGroup:
     lr_scale: float
     decays: bool
-    is_prototype: bool
+    first_step: int = 0
 
 
-def param_group(name: str, depth: int, settings: schema.Optimizer) -> ParamGroup:
-    parts = name.split(".")
-    decays = parts[-1] not in ("bias", "gamma") and not parts[-2].startswith("norm")
-    if parts[0] == "heads" or parts[1] == "norm":
-        return ParamGroup(1.0, decays, parts[-1] in ("prototypes", "gain"))
-    layer = int(parts[2]) + 1 if parts[1] == "blocks" else 0
-    further = settings.patch_embed_lr_scale if parts[1] == "patch_embed" else 1.0
-    return ParamGroup(settings.layer_decay ** (depth + 1 - layer) * further, decays, False)
+def param_group(name: str, network: Network, plan: Plan) -> ParamGroup:
+    part, _, rest = name.partition(".")
+    decays = network.get_parameter(name).ndim > 1  # not biases, norms or LayerScale
+    if part == "heads":
+        return ParamGroup(1.0, decays, plan.method.first_step_of(rest))
+    layers_above = plan.model.arch.depth + 1 - network.backbone.layer_of(rest)
+    further = plan.optimizer.patch_embed_lr_scale if rest.startswith("patch_embed.") else 1.0
+    return ParamGroup(plan.optimizer.layer_decay**layers_above * further, decays)
 
 
 class Optimizer:
-    def __init__(self, network: Network, settings: schema.Optimizer) -> None:
-        self._settings = settings
-        self._parameters = {
-            name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad
-        }
-        self._groups: dict[ParamGroup, list[str]] = defaultdict(list)
-        self.state: dict[str, Tensor] = {}
+    def __init__(self, network: Network, plan: Plan) -> None:
+        self._plan, self._device = plan, plan.hardware.device
+        self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        # AdamW works on this rank's part of each parameter, so that sharded and whole ones share a group.
+        self._parts = {name: ranks.own_part(each) for name, each in self._parameters.items()}
+        groups: dict[ParamGroup, list[Tensor]] = defaultdict(list)
+        for name, part in self._parts.items():
+            groups[param_group(name, network, plan)].append(part)
+        self._adamw = torch.optim.AdamW(
+            [{"params": members, **asdict(group)} for group, members in groups.items()],
+            betas=plan.optimizer.betas,
+            fused=True,
+        )
+        # Made now, so that a checkpoint has the same tensors at every step.
+        self._state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
-            self._groups[param_group(name, network.backbone.arch.depth, settings)].append(name)
-            self.state[f"mean.{name}"] = torch.zeros_like(parameter)
-            self.state[f"square.{name}"] = torch.zeros_like(parameter)
-            self.state[f"steps.{name}"] = torch.zeros((), device=parameter.device)
+            for key, stored in _STORED_AS.items():
+                zeros = torch.zeros((), device=self._device) if key == "step" else torch.zeros_like(parameter)
+                self._state[f"optimizer.{stored}.{name}"] = zeros
+                self._adamw.state[self._parts[name]][key] = ranks.own_part(zeros)
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=plan.hardware.precision == "fp16")
 
-    def clip(self, loss_scale: float = 1.0) -> Tensor:
-        """Unscale and clip the gradients. Returns their whole norm before clipping."""
+    def state(self) -> dict[str, Tensor]:
+        return self._state
+
+    def loss_scale(self) -> Tensor:
+        return self.scaler.scale(torch.ones((), device=self._device))
+
+    def step(self, step: int, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the gradients' norm before clipping, and whether it and the loss were finite."""
+        for name, parameter in self._parameters.items():
+            if ranks.is_sharded(parameter):  # FSDP may have moved it
+                self._parts[name].data = ranks.own_part(parameter)
+                self._parts[name].grad = None if parameter.grad is None else ranks.own_part(parameter.grad)
+        norm = self._clip(loss)
+        finite = (loss + norm).isfinite()
+        lr, weight_decay = self._plan.schedule.lr(step), self._plan.schedule.weight_decay.at(step)
+        for group in self._adamw.param_groups:
+            group["lr"] = lr * group["lr_scale"] if step >= group["first_step"] else 0.0
+            group["weight_decay"] = weight_decay if group["decays"] else 0.0
+        # On CUDA this flag cancels the step without the host having to read it. The scaler sets its own.
+        on_device = self._device.type in ("cuda", "meta")
+        self._adamw.found_inf = (~finite).float() if on_device else None  # type: ignore[attr-defined]
+        if on_device or self.scaler.is_enabled() or finite:
+            self.scaler.step(self._adamw)
+            self.scaler.update()
+        self._adamw.zero_grad()
+        return norm, finite
+
+    def _clip(self, loss: Tensor) -> Tensor:
+        """The backbone and each head are clipped apart. The gradients keep the loss scale."""
         parts: dict[str, list[Tensor]] = defaultdict(list)
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
-                part = "backbone" if name.startswith("backbone.") else name.split(".")[1]
-                parts[part].append(parameter.grad)
-        limit, norms = self._settings.clip or torch.inf, []
-        for members in parts.values():
-            gradients = list(map(own_part, members))
-            lengths = list(torch._foreach_norm(gradients))
-            if shards := [at for at, gradient in enumerate(members) if is_sharded(gradient)]:
-                totals = ranks.summed(torch.stack([lengths[at] for at in shards]).square()).sqrt()
-                for at, total in zip(shards, totals, strict=True):
-                    lengths[at] = total
-            each = torch.stack(lengths) / loss_scale
-            norms.append(each.norm())
-            if self._settings.clip_by == "tensor":
-                torch._foreach_mul_(gradients, ((limit / (each + 1e-6)).clamp(max=1) / loss_scale).unbind())
+                parts["backbone" if name.startswith("backbone.") else name.split(".")[1]].append(
+                    parameter.grad
+                )
+        lengths = [_lengths(gradients) / self.loss_scale() for gradients in parts.values()]
+        norm = torch.stack([each.norm() for each in lengths]).square().sum().sqrt()
+        # Not a number if anything overflowed, so that the scaler sees it in every rank's part.
+        limit = (self._plan.optimizer.clip or torch.inf) + 0 * (norm + loss)
+        for members, each in zip(parts.values(), lengths, strict=True):
+            gradients = list(map(ranks.own_part, members))
+            if self._plan.optimizer.clip_by == "tensor":
+                torch._foreach_mul_(gradients, (limit * (each + 1e-6).reciprocal()).clamp(max=1).unbind())
             else:
-                torch._foreach_mul_(gradients, (limit / (norms[-1] + 1e-6)).clamp(max=1) / loss_scale)
-        return torch.stack(norms).square().sum().sqrt()
+                torch._foreach_mul_(gradients, (limit * (each.norm() + 1e-6).reciprocal()).clamp(max=1))
+        return norm
 
-    @torch.no_grad()
-    def step(self, values: StepValues, skip: Tensor | None = None) -> None:
-        """`skip`, a flag on the device, cancels the step without the host having to read it."""
-        for how, members in self._groups.items():
-            gradients = {name: grad for name in members if (grad := self._parameters[name].grad) is not None}
-            means, squares, steps = (
-                [own_part(self.state[f"{kind}.{name}"]) for name in gradients]
-                for kind in ("mean", "square", "steps")
-            )
-            adamw(
-                [own_part(self._parameters[name]) for name in gradients],
-                list(map(own_part, gradients.values())),
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                found_inf=skip,
-                amsgrad=False,
-                beta1=self._settings.betas[0],
-                beta2=self._settings.betas[1],
-                lr=(values.prototype_lr if how.is_prototype else values.lr) * how.lr_scale,
-                weight_decay=values.weight_decay if how.decays else 0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+
+def _lengths(gradients: list[Tensor]) -> Tensor:
+    """Of each whole tensor, where ranks hold parts of it."""
+    lengths = list(torch._foreach_norm(list(map(ranks.own_part, gradients))))
+    if shards := [at for at, gradient in enumerate(gradients) if ranks.is_sharded(gradient)]:
+        totals = ranks.summed(torch.stack([lengths[at] for at in shards]).square()).sqrt()
+        for at, total in zip(shards, totals, strict=True):
+            lengths[at] = total
+    return torch.stack(lengths)

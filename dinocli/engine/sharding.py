@@ -6,44 +6,23 @@ import torch
 from torch import Tensor
 
 from dinocli import ranks
-from dinocli.engine.network import Network
-from dinocli.errors import UserError
-from dinocli.recipe.schema import Recipe
+from dinocli.execution import Execution
+from dinocli.methods.base import Network
+from dinocli.ranks import is_sharded, own_part
 
 
-def is_sharded_run(recipe: Recipe) -> bool:
-    return recipe.train.parallel == "fsdp" and ranks.count() > 1
+def place(network: Network, execution: Execution) -> Network:
+    """Move a network to the device. Blocks are sharded on the way, so the device never holds them all."""
+    device, is_empty = execution.hardware.device, next(network.parameters()).is_meta
+    if execution.sharded:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
 
-
-def check_shares(recipe: Recipe) -> None:
-    batch, count = recipe.train.batch_size, ranks.count()
-    group = recipe.loss.koleo_group if recipe.loss.koleo else 1
-    if count > 1 and batch % (count * group):
-        fitting = max(1, round(batch / (count * group))) * count * group
-        other = f", or loss.koleo_group={batch // count}" if batch % count == 0 else ""
-        raise UserError(
-            f"A batch of {batch} does not give each of {count} ranks an equal share of whole KoLeo groups "
-            f"({group} images each). train.batch_size={fitting} would do{other}."
-        )
-
-
-def shard_blocks(network: Network, device: torch.device) -> None:
-    """The blocks hold nearly all of a large model. The rest stays whole on every rank."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh(device.type, (ranks.count(),))
-    for block in network.backbone.blocks:
-        fully_shard(block, mesh=mesh, reshard_after_forward=True)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def own_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
-    return part
+        mesh = init_device_mesh(device.type, (ranks.count(),))
+        # The blocks hold nearly all of a large model. The rest stays whole on every rank.
+        for block in network.backbone.blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+    return network.to_empty(device=device) if is_empty else network.to(device)
 
 
 def whole(tensor: Any) -> Tensor:

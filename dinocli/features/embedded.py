@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.data.decode.options import as_tuples
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
 from dinocli.features.embedder import Advance, Embedder, Vectors
+from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import fingerprint
 
 Texts = Sequence[str] | npt.NDArray[np.str_]

@@ -20,8 +20,7 @@ from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.augmenter import to_unit_range
 from dinocli.data.views.fitting import FITS, Frame, fitted_batches
 from dinocli.errors import DinoError, UserError
-from dinocli.hardware import Hardware, keep_freed_memory, upload
-from dinocli.model.vit import cpu_blocks
+from dinocli.hardware import Hardware, upload
 from dinocli.recipe.checks import nearest_multiples
 from dinocli.weights.model import Model
 
@@ -71,6 +70,7 @@ def ready_for_inference(model: Model, hardware: Hardware) -> Model:
     for module in ready.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             module.to(hardware.dtype)
+    ready.backbone.prepare_for_inference(hardware)
     return ready
 
 
@@ -88,7 +88,6 @@ class Embedder:
             check_side(side, model)
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
-        keep_freed_memory()
         self.model, self.features, self.hardware = model, features, hardware
         self.frame = Frame(height, width, features.fit, model.mean)
         self.grid = (height // model.patch_size, width // model.patch_size)
@@ -99,13 +98,7 @@ class Embedder:
         self.batch_size = batch_size or min(
             256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
         )
-        self.backbone = ready_for_inference(model, hardware).backbone
-        self._stack = None
-        tokens = model.arch.prefix + self.grid[0] * self.grid[1]
-        if hardware.precision == "bf16" and cpu_blocks.suits(
-            model.arch, tokens, hardware.device, hardware.dtype
-        ):
-            self._stack = cpu_blocks.CpuBlocks(self.backbone.body_blocks, hardware.dtype)
+        self.ready = ready_for_inference(model, hardware)
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
@@ -132,10 +125,10 @@ class Embedder:
         return np.concatenate(all_rows), np.concatenate(all_vectors)
 
     def _pooled(self, pixels: Tensor) -> Tensor:
-        pool, backbone = self.features.pool, self.backbone
+        pool, backbone = self.features.pool, self.ready.backbone
         if pool == "cls":
-            return backbone.cls_tokens(pixels, self._stack)
-        cls, patches = backbone.tokens(pixels, self._stack)
+            return backbone.cls_tokens(pixels)
+        cls, patches = backbone.tokens(pixels)
         if pool == "patches":
             return patches.reshape(len(pixels), *self.grid, -1)
         return patches.mean(1) if pool == "mean" else torch.cat([cls, patches.mean(1)], dim=-1)

@@ -1,1 +1,1 @@
-"""What is learned: a folder for each method."""
+"""What is learned. Each method is a folder, and `base.py` says what it provides."""

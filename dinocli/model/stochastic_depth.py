@@ -21,7 +21,7 @@ Scales = npt.NDArray[np.float32]
 class KeptRows(NamedTuple):
     """The crops for which one branch is computed."""
 
-    rows: Tensor  # [survivors]
+    rows: Tensor  # [kept crops]
     places: Tensor  # [crops]: where each crop is in `rows`; 0 for a dropped one
     scale: Tensor  # [crops]: one over the share kept; 0 for a dropped one
 

@@ -28,7 +28,7 @@ def patch_features(embedder: Embedder, image: Tensor, longest: int) -> Tensor:
     """[rows, columns, width]."""
     pixels = whole_image(image, longest, embedder.model.patch_size)
     with embedder.hardware.autocast():
-        patches = embedder.backbone.tokens(embedder.normalised(pixels)).patches[0]
+        patches = embedder.ready.backbone.tokens(embedder.normalised(pixels)).patches[0]
     return patches.float().cpu().view(pixels.shape[1] // embedder.model.patch_size, -1, patches.shape[-1])
 
 
@@ -37,7 +37,7 @@ def attention_maps(embedder: Embedder, image: Tensor, longest: int) -> Tensor:
     """[heads, rows, columns]."""
     pixels = whole_image(image, longest, embedder.model.patch_size)
     with embedder.hardware.autocast():
-        weights = embedder.backbone.cls_attention(embedder.normalised(pixels))[0]
+        weights = embedder.ready.vit.cls_attention(embedder.normalised(pixels))[0]
     return weights.float().cpu().view(len(weights), pixels.shape[1] // embedder.model.patch_size, -1)
 
 

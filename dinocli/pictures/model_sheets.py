@@ -56,7 +56,7 @@ def pca_sheet(
 
 def attention_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> Image.Image:
     decoded, cell = _readable(images, embedders, size), CELL * 3 // 4
-    most_heads, rows = max(embedder.model.arch.heads for embedder in embedders), []
+    most_heads, rows = max(embedder.model.vit.arch.heads for embedder in embedders), []
     for index, original in enumerate(_originals(decoded[0], cell)):
         for embedder, own in zip(embedders, decoded, strict=True):
             heads = attention_maps(embedder, own[index], map_size(embedder, size))

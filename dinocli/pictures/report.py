@@ -14,7 +14,7 @@ from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
-from dinocli.run.summary import verdict_sentences
+from dinocli.run.summary import headline_change, verdict_sentences
 
 SKIPPED_SHOWN = 200
 _CHARTS = {
@@ -54,7 +54,7 @@ def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
     if summary is None or not step:
         return '<div class="verdict"><p><b>No verdict yet: only step 0 has been evaluated.</b></p></div>'
     verdict, *remarks = verdict_sentences(summary)
-    tone = summary.get("verdict", {}).get("last", {}).get("result", "").replace(" ", "-")
+    tone = headline_change(summary).get("result", "").replace(" ", "-")
     when = "" if finished else f"So far, at step {step:,}. "
     words = f"<p><b>{when}{_text(verdict)}</b></p><p>{_text(' '.join(remarks))}</p>"
     return f'<div class="verdict {_text(tone)}">{words}</div>'

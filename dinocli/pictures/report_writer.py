@@ -71,7 +71,7 @@ class ReportWriter(Listener):
 
         def read(row: int) -> Tensor:
             image = decode(sample, row, plan.decoding, max(map_size(embedder), _THUMBNAIL), DecodeIssues())
-            return torch.zeros(1, 1, plan.arch.channels, dtype=torch.uint8) if image is None else image
+            return torch.zeros(1, 1, plan.model.arch.channels, dtype=torch.uint8) if image is None else image
 
         def thumbnail(row: int) -> dict[str, Any]:
             return {

@@ -1,100 +1,78 @@
-"""What a resolved recipe costs in arithmetic and memory, by counting."""
+"""What a run costs in arithmetic and memory, by counting."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
 
 from dinocli import ranks
-from dinocli.engine.network import drop_rates
-from dinocli.engine.sharding import is_sharded_run
+from dinocli.execution import Execution
 from dinocli.hardware import Hardware
-from dinocli.model.vit.architecture import Architecture
-from dinocli.recipe.schedules import resolved
-from dinocli.recipe.schema import Recipe
+from dinocli.methods.base import Method
+from dinocli.model.backbone import ModelSpec
 
-# Student, teacher, gradient and two moments in float32, and working copies.
-BYTES_PER_PARAMETER = 26
+# Bytes for each parameter. A checkpoint has the student, the teacher and AdamW's two moments in float32.
+CHECKPOINT_BYTES = 4 * 4
+# A step adds the gradient.
+LEAST_BYTES = CHECKPOINT_BYTES + 4
+# Mixed precision adds 16-bit copies of the student, of the teacher and of one slice's gradient.
+PEAK_BYTES = LEAST_BYTES + 3 * 2
 
-
-def _flops_by_part(arch: Architecture, size: int, wanted: float) -> tuple[float, float, float]:
-    """One crop's embedding, one whole block, and the last block with `wanted` tokens read from it."""
-    tokens, width = arch.tokens(size), arch.width
-    feed_forward = (2 if arch.ffn == "mlp" else 3) * width * arch.hidden
-    keys_and_values = 2 * width**2
-    rest = 2 * width**2 + feed_forward + 2 * tokens * width
-    embedding = tokens * arch.channels * arch.patch_size**2 * width
-    return (
-        2 * embedding,
-        2 * tokens * (keys_and_values + rest),
-        2 * (tokens * keys_and_values + wanted * rest),
-    )
-
-
-def forward_flops(arch: Architecture, size: int) -> float:
-    """One crop's CLS token."""
-    embedding, block, last = _flops_by_part(arch, size, 1)
-    return embedding + (arch.depth - 1) * block + last
-
-
-def step_flops(recipe: Recipe, arch: Architecture, backbone_frozen: bool = False) -> float:
-    """The matrix products that a step needs. Dropped branches and recomputation do not count."""
-    crops, head = recipe.crops, recipe.head
-    patches = arch.tokens(crops.global_.size) - arch.prefix
-    masked = recipe.masks.probability * sum(recipe.masks.ratio) / 2 * patches if recipe.loss.ibot else 0
-    frozen = recipe.model.frozen_blocks
-    kept_blocks = sum(1 - rate for rate in drop_rates(recipe, arch.depth)[frozen:-1])
-    passes = 1 if backbone_frozen else 3
-
-    def student(size: int, wanted: float) -> float:
-        embedding, block, last = _flops_by_part(arch, size, wanted)
-        lowest = embedding + frozen * block if frozen else passes * embedding
-        return lowest + passes * (kept_blocks * block + last)
-
-    embedding, block, last = _flops_by_part(arch, crops.global_.size, 1 + masked)
-    shared = embedding + frozen * block if frozen and not recipe.loss.ibot else 0
-    teacher = embedding + (arch.depth - 1) * block + last - shared
-    backbones = 2 * (teacher + student(crops.global_.size, 1 + masked))
-    backbones += crops.local.count * student(resolved(crops.local.size), 1)
-    prototypes: int = resolved(head.prototypes)
-    row = 2 * (head.width * (arch.width + head.width + head.bottleneck) + head.bottleneck * prototypes)
-    heads = row * (4 * 2 * (1 + masked) + 3 * crops.local.count)
-    return recipe.train.batch_size * (backbones + heads)
+# FLOP/s in 16 bits, of a device or of one CPU thread. Guesses: float32 is taken as a third of that.
+_RATES = {"cuda": 1e14, "mps": 3e12, "cpu": 2e11}
 
 
 def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
     """Right to within a small factor, and the same every time. It only guides defaults."""
-    rate = {"cuda": 1e14, "mps": 3e12}.get(hardware.device.type, 2e11 * threads)
+    kind = hardware.device.type
+    rate = _RATES[kind] * (threads if kind == "cpu" else 1)
     return flops / rate * (3 if hardware.precision == "fp32" else 1)
 
 
-def activation_bytes(recipe: Recipe, arch: Architecture, hardware: Hardware) -> int:
-    """What one image keeps alive for the backward pass: its global crops, or its local ones if more."""
-    crops = recipe.crops
-    tokens = max(
-        2 * arch.tokens(crops.global_.size), crops.local.count * arch.tokens(resolved(crops.local.size))
-    )
-    block = 12 + 16 * hardware.dtype.itemsize
-    depth = arch.depth - recipe.model.frozen_blocks
-    blocks = 4 * depth + 2 * block if recipe.train.activation_checkpointing else block * (depth + 1)
-    return tokens * arch.width * blocks
+def _size(*modules: nn.Module) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
-def parameter_counts(recipe: Recipe, arch: Architecture) -> tuple[int, int]:
-    """Of the backbone, and of the heads. Counted, so that an absurd model is refused before it is built."""
-    width, head = arch.width, recipe.head
-    inner = arch.hidden * (1 if arch.ffn == "mlp" else 2)
-    block = (
-        4 * width * (width + 1)
-        + inner * (width + 1)
-        + width * (arch.hidden + 1)
-        + width * (4 + 2 * arch.layerscale)
-    )
-    stem = width * (arch.channels * arch.patch_size**2 + 1) + width * (arch.grid**2 + 3 + arch.registers)
-    mlp = head.width * (width + head.width + 2) + head.bottleneck * (head.width + 1)
-    counts: list[int] = [resolved(head.prototypes)]
-    counts += [head.patch_prototypes] if head.patch_prototypes and recipe.loss.ibot else []
-    heads = sum(
-        mlp + count * head.bottleneck + (count if head.gain == "per_prototype" else 1) for count in counts
-    )
-    return stem + arch.depth * block + 2 * width, heads
+@dataclass(frozen=True)
+class Workload:
+    model: ModelSpec
+    method: Method[Any]
+    batch_size: int
 
+    @property
+    def group(self) -> int:
+        """The images that the loss must see together."""
+        return math.lcm(*(term.group for term in self.method.terms if term.weight))
 
-def parameters_on_a_device(recipe: Recipe, arch: Architecture) -> int:
-    backbone, heads = parameter_counts(recipe, arch)
-    return backbone // (ranks.count() if is_sharded_run(recipe) else 1) + heads
+    def step_flops(self, trains_backbone: bool = True) -> float:
+        """The matrix products that a step needs. Recomputation does not count."""
+        model, patch = self.model, self.model.arch.patch_size
+        student = sum(
+            view.count * model.student_flops(view.size, 1 + view.masked_patches(patch), trains_backbone)
+            for view in self.method.views.values()
+        )
+        return self.batch_size * (student + self.method.flops(model))
+
+    def activation_bytes(self, hardware: Hardware, checkpointing: bool) -> int:
+        """What one image keeps alive for the backward pass, in its largest view."""
+        arch, depth = self.model.arch, self.model.arch.depth - self.model.frozen_blocks
+        tokens = max(view.count * arch.tokens(view.size) for view in self.method.views.values())
+        # In widths, a block keeps 3 in float32 (the norms' inputs, and a spare) and 16 in the working
+        # precision: 2 normed inputs, 3 for q, k and v, 8 round the activation, and 3 outputs.
+        block = 3 * 4 + 16 * hardware.dtype.itemsize
+        return tokens * arch.width * (4 * depth + 2 * block if checkpointing else block * (depth + 1))
+
+    @cached_property
+    def parameter_counts(self) -> tuple[int, int]:
+        """Of the backbone, and of the heads. One block stands for all, so any depth is quick."""
+        arch: Any = self.model.arch
+        with torch.device("meta"):
+            one, two = (_size(replace(arch, depth=depth).build()) for depth in (1, 2))
+            return one + (arch.depth - 1) * (two - one), _size(*self.method.heads(arch.width).values())
+
+    def parameters_on_a_device(self, execution: Execution) -> int:
+        backbone, heads = self.parameter_counts
+        return backbone // (ranks.count() if execution.sharded else 1) + heads

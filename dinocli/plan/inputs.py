@@ -3,61 +3,59 @@
 from dataclasses import replace
 from typing import Any
 
-from dinocli.data.decode.options import DecodeOptions, as_tuples
+from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.statistics import measure_moments, measure_range, sample_pixels
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.fitting import Preprocessing
-from dinocli.errors import UserError
+from dinocli.errors import UserError, log
 from dinocli.recipe.checks import check_bands, used_bands
-from dinocli.recipe.keys import changed
-from dinocli.recipe.schedules import resolved
+from dinocli.recipe.keys import INPUT_KEYS, changed, flatten, from_values
 from dinocli.recipe.schema import Data, Recipe
+from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import Model
 
 
-def preprocessing_of(recipe: Recipe) -> Preprocessing:
-    data = recipe.data
-    assert data.range != "auto"
-    return Preprocessing(
-        recipe.crops.global_.size,
-        resolved(data.mean),
-        resolved(data.std),
-        data.range,
-        data.channels,
-        data.bands,
-    )
-
-
-def _inherited(data: Data, init: Model) -> dict[str, Any]:
-    """What the recipe leaves at its default is as the starting weights have it, if the bands are the same."""
-    theirs, default = init.preprocessing, Data()
-    if (data.channels, data.bands) not in ((3, None), (theirs.channels, theirs.bands)):
-        return {}
-    names = ("channels", "bands", "range", "mean", "std")
-    return {
-        f"data.{name}": getattr(theirs, name)
-        for name in names
-        if getattr(data, name) == getattr(default, name)
-    }
-
-
-def with_inputs(recipe: Recipe, init: Model | None, images: ImageSet, decoding: DecodeOptions) -> Recipe:
-    recipe = changed(recipe, _inherited(recipe.data, init)) if init else recipe
-    data, default = recipe.data, Data()
-    check_bands(data)
-    # ImageNet's figures mean nothing for other bands.
-    is_rgb = (data.channels, data.bands) == (3, None)
-    wanted = [
-        name
-        for name in ("mean", "std")
-        if getattr(data, name) == "auto" or (not is_rgb and getattr(data, name) == getattr(default, name))
-    ]
-    if not wanted and data.range != "auto":
+def inherit_inputs(recipe: Recipe, init: Model) -> Recipe:
+    """What the recipe does not give is as the starting weights have it, if the bands are the same."""
+    theirs = {key: getattr(init.preprocessing, key.removeprefix("data.")) for key in INPUT_KEYS}
+    ours = {key: getattr(recipe.data, key.removeprefix("data.")) for key in INPUT_KEYS}
+    layout = [key for key in ("data.channels", "data.bands") if key in recipe.given]
+    if layout and (ours["data.channels"], ours["data.bands"]) != (
+        theirs["data.channels"],
+        theirs["data.bands"],
+    ):
         return recipe
-    samples = sample_pixels(images, replace(decoding, channels=data.channels, bands=data.bands))
-    scale = as_tuples(measure_range(samples)) if data.range == "auto" else data.range
-    moments = dict(zip(("mean", "std"), measure_moments(samples, scale), strict=True))
-    return changed(recipe, {"data.range": scale} | {f"data.{name}": moments[name] for name in wanted})
+    inherited = {key: value for key, value in theirs.items() if key not in recipe.given}
+    layer = recipe.given["model.init"]
+    return from_values(flatten(recipe) | inherited, {**dict.fromkeys(inherited, layer), **recipe.given})
+
+
+def _is_open(recipe: Recipe, name: str) -> bool:
+    """Whether the mean or the std has to be measured."""
+    data, value = recipe.data, getattr(recipe.data, name)
+    if value == "auto" or (data.channels, data.bands) == (3, None):
+        return bool(value == "auto")
+    if f"data.{name}" not in recipe.given:
+        return True  # ImageNet's figures mean nothing for other bands
+    if len(value) != len(used_bands(data)):  # a printed recipe lists them, whatever the bands
+        log.warning(f"data.{name} has ImageNet's three values, which do not fit these bands. It is measured.")
+    return len(value) != len(used_bands(data))
+
+
+def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) -> tuple[Recipe, Preprocessing]:
+    data = recipe.data
+    check_bands(data)
+    values: dict[str, Any] = {"range": data.range, "mean": data.mean, "std": data.std}
+    wanted = [name for name in ("mean", "std") if _is_open(recipe, name)]
+    if wanted or data.range == "auto":
+        samples = sample_pixels(images, replace(decoding, channels=data.channels, bands=data.bands))
+        values["range"] = scale = as_tuples(measure_range(samples)) if data.range == "auto" else data.range
+        moments = dict(zip(("mean", "std"), as_tuples(measure_moments(samples, scale)), strict=True))
+        values |= {name: moments[name] for name in wanted}
+    preprocessing = Preprocessing(
+        recipe.crops.global_.size, channels=data.channels, bands=data.bands, **values
+    )
+    return changed(recipe, {f"data.{name}": value for name, value in values.items()}), preprocessing
 
 
 def channel_places(data: Data, init: Model) -> list[int]:

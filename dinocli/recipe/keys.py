@@ -1,7 +1,7 @@
 """A recipe seen as a flat table of dotted keys, which is how it is merged, compared and shown."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, get_args
 
@@ -12,6 +12,8 @@ from dinocli.recipe.schema import Recipe, Section
 from dinocli.recipe.values import Takes
 
 LENGTH_KEYS = ("train.epochs", "train.steps", "train.minutes")
+# Unless they are given, these follow the starting weights or the images.
+INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
 
 
 def _fields(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -64,8 +66,15 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def from_values(values: Mapping[str, Any], given: Mapping[str, int] | None = None) -> Recipe:
+    """Without `given`, every value counts as written in one file."""
+    recipe = Recipe.model_validate(nest(values))
+    recipe._given = dict.fromkeys(values, 0) if given is None else given
+    return recipe
+
+
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    return Recipe.model_validate(nest(flatten(recipe) | dict(changes)))
+    return from_values(flatten(recipe) | dict(changes), recipe.given)
 
 
 def shown(value: Any) -> str:
@@ -85,9 +94,14 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
-def to_yaml(recipe: Recipe) -> str:
+def to_yaml(recipe: Recipe, left_open: Iterable[str] = ()) -> str:
+    """Keys in `left_open` become comments, so that a copy does not set them."""
     flat = {key: value for key, value in flatten(recipe).items() if value or key not in LENGTH_KEYS}
-    return yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    for key in left_open:
+        name = key.rpartition(".")[2]
+        text = text.replace(f"\n  {name}: ", f"\n  # {name}: ", 1)
+    return text
 
 
 def key_table() -> str:

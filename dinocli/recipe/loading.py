@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from dinocli.errors import UserError
 from dinocli.files import read_text
 from dinocli.recipe.checks import Conflict, check_recipe
-from dinocli.recipe.keys import LENGTH_KEYS, all_keys, nest, shown, takes
+from dinocli.recipe.keys import LENGTH_KEYS, all_keys, from_values, shown, takes
 from dinocli.recipe.parsing import Setting, parse_override, parse_recipe
 from dinocli.recipe.schema import Recipe
 
@@ -47,7 +47,10 @@ def load_recipe(name: str, overrides: Sequence[str] = (), options: Mapping[str, 
     given += [Setting(key, value, "the command line") for key, value in (options or {}).items()]
     merged = _merge(settings + [_anchored(setting, Path()) for setting in given])
     try:
-        recipe = Recipe.model_validate(nest({key: setting.value for key, setting in merged.items()}))
+        recipe = from_values(
+            {key: setting.value for key, setting in merged.items()},
+            {key: setting.layer for key, setting in merged.items()},
+        )
         check_recipe(recipe)
     except ValidationError as error:
         raise UserError(_explain(error, merged)) from error
@@ -86,7 +89,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
         except UserError as error:
             raise UserError(f"{setting.origin}: {error}") from error
         inherited = [item for item in _read(parent, (*children, path)) if item.key != "description"]
-    return inherited + own
+    layer = 1 + max((setting.layer for setting in inherited), default=-1)
+    return inherited + [replace(setting, layer=layer) for setting in own]
 
 
 def _anchored(setting: Setting, folder: Path) -> Setting:
@@ -114,7 +118,7 @@ def _merge(settings: Iterable[Setting]) -> dict[str, Setting]:
     merged: dict[str, Setting] = {}
     for setting in settings:
         if setting.key in LENGTH_KEYS and setting.value is not None:
-            merged |= {key: Setting(key, None, setting.origin) for key in LENGTH_KEYS}
+            merged |= {key: replace(setting, key=key, value=None) for key in LENGTH_KEYS}
         merged.pop(setting.key, None)  # keeps the table in the order of writing
         merged[setting.key] = setting
     return merged

@@ -10,6 +10,7 @@ import yaml
 
 from dinocli.errors import UserError
 from dinocli.recipe.keys import all_keys, all_sections
+from dinocli.recipe.schema import COMMAND_LINE
 
 # What a bare value means where a schedule's mapping could stand.
 _SHORTHANDS = {
@@ -27,6 +28,7 @@ class Setting:
     key: str
     value: Any
     origin: str
+    layer: int = COMMAND_LINE
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,68 +1,53 @@
-"""Every scheduled value, as a pure function of the step."""
+"""Scheduled values, each a pure function of the step."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeVar
 
-from dinocli.recipe.schema import Momentum, Rate, Recipe, Shape, Temperature, WeightDecay
-
-T = TypeVar("T")
-
-
-def resolved(value: T | Literal["auto"] | None) -> T:
-    """Tell the type checker that planning has replaced this `auto` or null."""
-    if value is None or value == "auto":
-        raise AssertionError("the recipe has not been resolved")
-    return value
-
-
-@dataclass(frozen=True)
-class StepValues:
-    backbone_frozen: bool
-    lr: float
-    prototype_lr: float
-    weight_decay: float
-    momentum: float
-    teacher_temperature: float
+from dinocli.recipe.schema import Shape
 
 
 def in_steps(duration: int | str, total: int) -> int:
     return duration if isinstance(duration, int) else round(float(duration[:-1]) / 100 * total)
 
 
-def _between(start: float, end: float, step: int, length: int, shape: Shape) -> float:
+@dataclass(frozen=True)
+class Ramp:
     """`start` at step 0, and `end` from the last of `length` steps on."""
-    if step >= length:
-        return end
-    progress = step / max(length - 1, 1)
-    if shape == "cosine":
-        progress = (1 - math.cos(math.pi * progress)) / 2
-    return start + (end - start) * progress
+
+    start: float
+    end: float
+    length: int
+    shape: Shape
+
+    def at(self, step: int) -> float:
+        if step >= self.length:
+            return self.end
+        progress = step / max(self.length - 1, 1)
+        if self.shape == "cosine":
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        return self.start + (self.end - self.start) * progress
 
 
-def ramp_at(ramp: Temperature | Momentum | WeightDecay, step: int, total: int) -> float:
-    return _between(resolved(ramp.start), resolved(ramp.end), step, in_steps(ramp.over, total), ramp.shape)
+@dataclass(frozen=True)
+class Schedule:
+    """The heads train alone at first. Then the rate rises for `warmup` steps, and follows `decay`."""
 
+    steps: int
+    head_warmup: int
+    head_lr: float
+    first_lr: float
+    warmup: int
+    decay: Ramp
+    weight_decay: Ramp
 
-def rate_at(rate: Rate, step: int, total: int) -> float:
-    peak: float = resolved(rate.peak)
-    warmup = in_steps(rate.warmup, total)
-    if step < warmup:
-        return rate.start + (peak - rate.start) * step / warmup
-    return _between(peak, min(rate.end, peak), step - warmup, total - warmup, rate.shape)
+    def trains_backbone(self, step: int) -> bool:
+        return step >= self.head_warmup
 
-
-def values_at(recipe: Recipe, step: int) -> StepValues:
-    """The values used by the optimiser step that follows `step` finished ones."""
-    total: int = resolved(recipe.train.steps)
-    optimizer = recipe.optimizer
-    frozen = in_steps(optimizer.head_warmup, total)
-    lr = optimizer.head_lr if step < frozen else rate_at(optimizer.lr, step - frozen, total - frozen)
-    return StepValues(
-        backbone_frozen=step < frozen,
-        lr=lr,
-        prototype_lr=lr if step >= in_steps(optimizer.freeze_prototypes, total) else 0.0,
-        weight_decay=ramp_at(optimizer.weight_decay, step, total),
-        momentum=ramp_at(recipe.teacher.momentum, step, total),
-        teacher_temperature=ramp_at(recipe.teacher.temperature, step, total),
-    )
+    def lr(self, step: int) -> float:
+        """The rate of the optimiser step that follows `step` finished ones."""
+        step -= self.head_warmup
+        if step < 0:
+            return self.head_lr
+        if step < self.warmup:
+            return self.first_lr + (self.decay.start - self.first_lr) * step / self.warmup
+        return self.decay.at(step - self.warmup)

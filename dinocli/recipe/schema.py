@@ -1,12 +1,14 @@
 """Every recipe key, with its type, default and meaning. Defaults follow the DINOv2 paper."""
 
+from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from dinocli.recipe import values as v
 
 Shape = Literal["cosine", "linear"]
+COMMAND_LINE = 10**6  # the layer above every recipe file
 
 
 class Section(BaseModel):
@@ -286,3 +288,10 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     eval: Eval = Eval()
+
+    _given: Mapping[str, int] = PrivateAttr(default_factory=dict)
+
+    @property
+    def given(self) -> Mapping[str, int]:
+        """The keys that were written, each with its layer: a recipe lies above the one that it extends."""
+        return self._given

@@ -5,14 +5,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dinocli.data.decode.options import as_tuples
-
 
 @dataclass(frozen=True)
 class Takes:
     """What a key accepts, for error messages and the key table."""
 
     words: str
+
+
+def as_tuples(value: Any) -> Any:
+    """JSON and YAML give lists where frozen settings hold tuples."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _whole(value: Any) -> Any:

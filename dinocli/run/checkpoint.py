@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from dinocli import ranks
 from dinocli.engine.learner import Learner
 from dinocli.engine.sharding import fill, whole
 from dinocli.errors import DinoError, UserError, log
-from dinocli.run.progress import Progress
+from dinocli.run.progress import CHECKS_IN_A_ROW, Progress
 from dinocli.weights import container
 from dinocli.weights.checkpoint_files import checkpoints_in, read_checkpoint, write_checkpoint
 from dinocli.weights.model import check_tensors
@@ -29,8 +30,17 @@ def save_checkpoint(folder: Path, learner: Learner, progress: Progress) -> None:
         )
     state = asdict(progress)
     tensors |= {_OUTCOMES + name: torch.tensor(values) for name, values in state.pop("outcomes").items()}
-    state["loss_scale"] = learner.execution.loss_scale if learner.hardware.precision == "fp16" else None
+    state["scaler"] = learner.optimizer.scaler.state_dict()  # empty except in fp16
     write_checkpoint(folder, progress.step, state, tensors)
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    scale = state.pop("loss_scale")
+    return state | {
+        "scaler": {"scale": scale} if scale else {},
+        "backbone_steps": state["step"] - state["skipped_steps"],
+        "collapse_streak": CHECKS_IN_A_ROW if state["collapse"] else 0,
+    }
 
 
 def restore_newest(folder: Path, learner: Learner) -> Progress:
@@ -47,9 +57,8 @@ def restore_newest(folder: Path, learner: Learner) -> Progress:
         check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in live.items()}, str(path))
         for name, tensor in live.items():
             fill(tensor, tensors[name])
-        loss_scale = state.pop("loss_scale")
-        if loss_scale and learner.hardware.precision == "fp16":
-            learner.execution.loss_scale = loss_scale
+        scaler, state = learner.optimizer.scaler, state if "scaler" in state else _from_version_1(state)
+        scaler.load_state_dict(scaler.state_dict() | state.pop("scaler"))
         return Progress(**state, outcomes=outcomes)
     raise UserError(
         f"No checkpoint in {folder} can be used, so the run cannot go on. Start a new one from its weights "

@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ from dinocli import ranks
 from dinocli.data.sources.folders import RUN_MARKER
 from dinocli.errors import UserError
 from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
-from dinocli.model.vit.architecture import Architecture
+from dinocli.plan.plan import Plan
 from dinocli.recipe.keys import flatten, to_yaml
-from dinocli.recipe.schema import Recipe
 from dinocli.weights.native import BEST, LAST
 
-VERSION = 1
+VERSION = 2
 _LOCK = ".dino-lock"
 
 
@@ -55,27 +53,21 @@ class RunFolder:
                 f"{self._record} is damaged. Restore it, or start again with --overwrite."
             ) from error
         check_version(self._record, record.get("format_version"), VERSION)
-        return record
+        return {"given": list(record.get("requested", ()))} | record  # version 1 does not list them
 
-    def write_record(
-        self,
-        requested: Recipe,
-        recipe: Recipe,
-        arch: Architecture,
-        device: str,
-        summary: dict[str, Any] | None = None,
-    ) -> None:
+    def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
         record = {
             "format_version": VERSION,
-            "requested": flatten(requested),
-            "resolved": flatten(recipe),
-            "architecture": asdict(arch),
-            "device": device,
+            "requested": flatten(plan.requested),
+            "given": sorted(plan.requested.given),
+            "resolved": flatten(plan.recipe),
+            "architecture": plan.model.arch.as_dict(),
+            "device": plan.hardware.device.type,
             "ranks": ranks.count(),
             "summary": summary,
         }
         write_text(self._record, json.dumps(record, indent=1) + "\n")
-        write_text(self.recipe, to_yaml(recipe))
+        write_text(self.recipe, to_yaml(plan.recipe))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

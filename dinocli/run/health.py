@@ -1,36 +1,17 @@
 """Signs of how training is going that need no labels."""
 
-import math
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
-from dinocli import ranks
-from dinocli.errors import log
+from dinocli.errors import DinoError, log
 from dinocli.features.embedder import Vectors
-from dinocli.methods.dinov2.balancing import Targets
-from dinocli.recipe.schedules import in_steps, resolved
-from dinocli.recipe.schema import Recipe
+from dinocli.plan.length import usual_log_every
+from dinocli.plan.plan import Plan
+from dinocli.run.progress import CHECKS_IN_A_ROW, Progress
 
-# In nats. A healthy teacher's output tells far more than this about which image it saw.
-_LEAST_INFORMATION = 0.02
-_ROWS_IN_A_ROW, _EARLIEST_STEP = 5, 20
-
-
-def teacher_health(targets: Targets, rows: Tensor) -> dict[str, Tensor]:
-    entropy, total = rows.new_zeros(()), torch.zeros_like(targets.offset)
-    winners = torch.zeros_like(total)
-    for tile in targets.probabilities(rows):
-        entropy = entropy + torch.special.entr(tile).sum()
-        total = total + tile.sum(0)
-        winners = winners.scatter(0, tile.argmax(-1), 1.0)
-    count = len(rows) * ranks.count()
-    entropy, total, winners = map(ranks.summed, (entropy, total, winners))
-    return {
-        "teacher_entropy": entropy / count,
-        "mean_entropy": torch.special.entr(total / count).sum(),
-        "prototypes_used": (winners > 0).sum(),
-    }
+# Guesses. A fresh model says the same of every image for some steps, and one bad step proves nothing.
+_EARLIEST_CHECK, _BAD_STEPS_IN_A_ROW = 20, 5
 
 
 def effective_rank(features: Vectors) -> float:
@@ -39,49 +20,50 @@ def effective_rank(features: Vectors) -> float:
     return float(torch.special.entr(singular / singular.sum().clamp_min(1e-30)).sum().exp())
 
 
-def collapse_of(figures: dict[str, float], prototypes: int) -> str | None:
-    """A collapsed teacher says the same of every image: either one prototype, or all alike."""
-    if figures["mean_entropy"] - figures["teacher_entropy"] >= _LEAST_INFORMATION:
-        return None
-    return "uniform" if figures["mean_entropy"] > math.log(prototypes) / 2 else "one prototype"
+class HealthWatch:
+    """Looks for a collapse, however seldom the run logs, and for steps that are not finite."""
 
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self._plan, self._progress = plan, progress
+        self._from_step = max(plan.schedule.head_warmup or plan.schedule.warmup, _EARLIEST_CHECK)
+        self._has_warned = False
+        self._bad_steps = 0
 
-class CollapseWatch:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        steps: int = resolved(recipe.train.steps)
-        # A fresh model says the same of every image too, until the warm-up has moved it.
-        self._from_step = in_steps(recipe.optimizer.head_warmup, steps) or in_steps(
-            recipe.optimizer.lr.warmup, steps
-        )
-        self._from_step = max(self._from_step, _EARLIEST_STEP)
-        self._streak = 0
-        self._warned = False
+    def is_due(self, step: int) -> bool:
+        steps = self._plan.steps
+        return step > self._from_step and (step % usual_log_every(steps) == 0 or step == steps)
 
-    def look(self, step: int, figures: dict[str, float]) -> str | None:
-        """The kind of collapse, while there is one. It warns the first time."""
-        kind = (
-            collapse_of(figures, resolved(self._recipe.head.prototypes)) if step > self._from_step else None
-        )
-        self._streak = self._streak + 1 if kind else 0
-        if kind is None or self._streak < _ROWS_IN_A_ROW:
-            return None
-        if not self._warned:
-            self._warned = True
+    def record(self, figures: Mapping[str, float], finite: bool, loss_scale: float, saved_step: int) -> None:
+        """Call after `progress.step` has moved on."""
+        progress = self._progress
+        progress.skipped_steps += not finite
+        progress.backbone_steps += finite and self._plan.schedule.trains_backbone(progress.step - 1)
+        if finite and self.is_due(progress.step) and self._plan.method.bounds():
+            self._check_collapse(figures)
+        # In fp16, overflow is how the loss scale finds its level.
+        self._bad_steps = 0 if finite or loss_scale > 1 else self._bad_steps + 1
+        if self._bad_steps == _BAD_STEPS_IN_A_ROW:
+            raise DinoError(
+                f"The loss or gradient was not finite for {_BAD_STEPS_IN_A_ROW} steps in a row, up to step "
+                f"{progress.step:,}. The files of step {saved_step:,} are untouched. "
+                "Resume with --precision fp32, or start again with a lower optimizer.lr."
+            )
+
+    def _check_collapse(self, figures: Mapping[str, float]) -> None:
+        progress, found = self._progress, self._plan.method.collapse(figures)
+        progress.collapse_checks += 1
+        progress.collapse_streak = progress.collapse_streak + 1 if found else 0
+        progress.collapse = found.kind if found and progress.collapse_streak >= CHECKS_IN_A_ROW else None
+        if found and progress.collapse and not self._has_warned:
+            self._has_warned = True
             log.warning(
-                f"Step {step:,}: the teacher gives every image the same output ({kind}). {self._advice(kind)}"
+                f"Step {progress.step:,}: the teacher gives every image the same output ({found.kind}). "
+                f"{found.advice}"
             )
-        return kind
 
-    def _advice(self, kind: str) -> str:
-        recipe = self._recipe
-        if kind == "one prototype":
-            if recipe.teacher.balance != "sinkhorn":
-                return "This is a collapse. Set teacher.balance=sinkhorn, or raise teacher.temperature."
-            return "This is a collapse. Raise teacher.temperature, or lower optimizer.lr."
-        if recipe.model.init is None and (recipe.model.layerscale or 1) < 0.01:
-            return (
-                "If that lasts, nothing is learned. In a short run raise model.layerscale to 1; or "
-                "lower teacher.temperature."
+    def check_trained(self) -> None:
+        if not self._progress.backbone_steps:
+            raise DinoError(
+                "No step trained the backbone, because the loss or gradient was never finite. Start again "
+                "with --precision fp32 --overwrite, and check that the images are not blank."
             )
-        return "If that lasts, nothing is learned. Lower teacher.temperature, or lower optimizer.lr."

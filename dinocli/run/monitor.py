@@ -1,4 +1,4 @@
-"""Scoring the teacher during a run: k-NN where there are labels, and the features' effective rank."""
+"""Scoring the model during a run: k-NN where there are labels, and the features' effective rank."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import starmap
 
 import numpy as np
-import numpy.typing as npt
 from torch import Tensor
 
 from dinocli.analysis.knn import knn_rankings, usable_k
@@ -21,9 +20,9 @@ from dinocli.features.embedded import Embedded
 from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
 from dinocli.plan.plan import RANK_SAMPLE, Plan
 from dinocli.run.health import effective_rank
+from dinocli.run.progress import NOT_ASKED, Outcomes
 from dinocli.weights.model import Model
 
-NOT_ASKED = -1
 _CACHE_BYTES = 2**28
 
 
@@ -35,7 +34,7 @@ def images_to_score(labelled: ImageSet, name: str, most: int | None) -> ImageSet
 @dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float]
-    outcomes: npt.NDArray[np.int8] | None  # for each labelled image: 1 right, 0 wrong, or NOT_ASKED
+    outcomes: Outcomes | None
     embedder: Embedder
     sample: ImageSet  # of the training images
     sample_vectors: Vectors
@@ -69,7 +68,7 @@ class _FixedImages:
         embedded = np.concatenate(vectors)
         if not np.isfinite(embedded).all():
             raise DinoError(
-                "The teacher's features are not finite, so the run stops. Start again with a lower "
+                "The model's features are not finite, so the run stops. Start again with a lower "
                 "optimizer.lr."
             )
         return np.concatenate(all_rows), embedded
@@ -101,7 +100,7 @@ class Monitor:
         split = single_set_split(embedded, str(plan.recipe.data.eval))
         if self._k is None:
             report(split)
-            self._k = usable_k(plan.recipe.eval.k, split)
+            self._k = usable_k(plan.k, split)
         scores = Scores.of(split, knn_rankings(split, [self._k], plan.hardware.device)[self._k])
         outcomes = np.full(len(self._labelled.images), NOT_ASKED, np.int8)
         outcomes[rows[split.queries.rows]] = scores.hits

@@ -6,9 +6,7 @@ from statistics import median
 
 from dinocli import units
 from dinocli.errors import log
-from dinocli.plan import cost
 from dinocli.plan.plan import Plan
-from dinocli.recipe.schedules import in_steps, resolved
 from dinocli.run.progress import Progress
 
 # The first steps of a kind pay for compiling and for first touching the memory.
@@ -18,10 +16,8 @@ _WARM_STEPS, _STEPS_TO_JUDGE_BY = 2, 3
 class Pace:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan, self._progress = plan, progress
-        self._frozen_until = in_steps(plan.recipe.optimizer.head_warmup, plan.steps)
-        self._frozen_cost = cost.step_flops(plan.recipe, plan.arch, True) / cost.step_flops(
-            plan.recipe, plan.arch
-        )
+        self._frozen_until, work = plan.schedule.head_warmup, plan.workload
+        self._frozen_cost = work.step_flops(trains_backbone=False) / work.step_flops()
         self._recent: deque[float] = deque(maxlen=50)
         self._steps_of_this_kind = 0
         self.evaluation_seconds = 0.0
@@ -49,13 +45,13 @@ class Pace:
     def seconds_left(self) -> float:
         step, steps = self._progress.step, self._plan.steps
         frozen = max(self._frozen_until - step, 0)
-        every: int = resolved(self._plan.recipe.train.eval_every)
+        every = self._plan.cadence.evaluate
         evaluations = max(math.ceil(steps / every) - step // every, 1)
         work = steps - step - frozen * (1 - self._frozen_cost)
         return work * median(self._recent) + evaluations * self.evaluation_seconds
 
     def images_per_second(self) -> float:
-        progress, batch = self._progress, self._plan.recipe.train.batch_size
+        progress, batch = self._progress, self._plan.batches.size
         if progress.steady_steps:
             return batch * progress.steady_steps / progress.steady_seconds
         return batch / median(self._recent) if self._recent else batch * progress.step / progress.seconds

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.run.monitor import Evaluation
+Outcomes = npt.NDArray[np.int8]  # for each labelled image: 1 right, 0 wrong, or NOT_ASKED
+NOT_ASKED = -1
+CHECKS_IN_A_ROW = 5  # that make a collapse; a guess, so that one odd batch does not
 
 
 @dataclass
@@ -15,23 +17,33 @@ class Progress:
     steady_steps: int = 0
     steady_seconds: float = 0.0
     skipped_steps: int = 0
+    backbone_steps: int = 0  # those that changed it
     collapse: str | None = None
+    collapse_checks: int = 0
+    collapse_streak: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)
-    # Each by "start", "best" and "last". Without labels there is no best.
+    # Each by "start", "shrunk", "best" and "last". Without labels there are only the first and the last.
     evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
-    outcomes: dict[str, npt.NDArray[np.int8]] = field(default_factory=dict)
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)
 
     @property
     def is_evaluated(self) -> bool:
         return self.evaluations.get("last", {}).get("step") == self.step
 
-    def record(self, evaluation: Evaluation) -> bool:
+    @property
+    def collapse_checked(self) -> bool:
+        """Whether there is an answer: a collapse, or enough checks with a healthy last one."""
+        return bool(self.collapse) or (self.collapse_checks >= CHECKS_IN_A_ROW and not self.collapse_streak)
+
+    def keep(self, name: str, figures: dict[str, float], outcomes: Outcomes | None) -> None:
+        self.evaluations[name] = {"step": self.step, **figures}
+        if outcomes is not None:
+            self.outcomes[name] = outcomes
+
+    def record(self, figures: dict[str, float], outcomes: Outcomes | None) -> bool:
         """Returns whether it is the best so far."""
-        best_so_far = self.evaluations.get("best", {}).get("knn_top1", -1)
-        is_best = evaluation.figures.get("knn_top1", -1) > best_so_far
+        is_best = figures.get("knn_top1", -1) > self.evaluations.get("best", {}).get("knn_top1", -1)
         for name, applies in (("start", self.step == 0), ("best", is_best), ("last", True)):
             if applies:
-                self.evaluations[name] = {"step": self.step, **evaluation.figures}
-                if evaluation.outcomes is not None:
-                    self.outcomes[name] = evaluation.outcomes
+                self.keep(name, figures, outcomes)
         return is_best

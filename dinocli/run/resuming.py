@@ -5,22 +5,27 @@ import shlex
 from typing import Any
 
 from dinocli import ranks
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError, log
-from dinocli.hardware import Hardware, choose_hardware
+from dinocli.hardware import choose_hardware
 from dinocli.model.vit.architecture import Architecture
-from dinocli.plan import auto
-from dinocli.recipe.keys import LENGTH_KEYS, changed, flatten, shown
+from dinocli.plan.inputs import measure_inputs
+from dinocli.plan.plan import Plan
+from dinocli.plan.planner import Inputs, Planner
+from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, changed, flatten, from_values, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.run.folder import RunFolder
 
-_HARMLESS = (
-    "description",
-    "train.log_every",
-    "train.eval_every",
-    "train.checkpoint_every",
+_HARMLESS = ("description", "train.log_every", "train.eval_every", "train.checkpoint_every")
+_ROUNDING = (
+    "train.precision",
+    "train.micro_batch_size",
+    "train.threads",
+    "train.compile",
+    "train.parallel",
     "train.activation_checkpointing",
 )
-_ROUNDING = ("train.precision", "train.micro_batch_size", "train.threads", "train.compile", "train.parallel")
 
 
 def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
@@ -31,11 +36,16 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     # A starting model's path is made absolute only while it exists, and a resume does not need it.
     if requested.model.init and os.path.abspath(requested.model.init) == first["model.init"]:
         del wanted["model.init"]
+    # These held a default only for want of a value, so that default is a change when it is given now.
+    first |= {
+        key: resolved[key] for key in INPUT_KEYS if key in requested.given and key not in record["given"]
+    }
     return {key: value for key, value in wanted.items() if value not in (first[key], resolved[key])}
 
 
 def check_same_run(requested: Recipe, record: dict[str, Any], folder: RunFolder) -> None:
     first = flatten(Recipe()) | record["requested"]
+    first |= {key: record["resolved"][key] for key in INPUT_KEYS if key not in record["given"]}
     forbidden = {
         key: value
         for key, value in _differences(requested, record).items()
@@ -52,11 +62,15 @@ def check_same_run(requested: Recipe, record: dict[str, Any], folder: RunFolder)
     raise UserError("\n".join([f"{folder.path} holds a run with another recipe:", *lines]))
 
 
-def resumed_recipe(
-    requested: Recipe, record: dict[str, Any], device: str
-) -> tuple[Recipe, Architecture, Hardware]:
-    stored, arch = changed(Recipe(), record["resolved"]), Architecture(**record["architecture"])
-    wanted = flatten(requested)
+def resumed_plan(
+    requested: Recipe,
+    record: dict[str, Any],
+    device: str,
+    decoding: DecodeOptions,
+    images: ImageSet,
+    labelled: ImageSet | None,
+) -> Plan:
+    stored, wanted = from_values(record["resolved"]), flatten(requested)
     recipe = changed(stored, {key: wanted[key] for key in _HARMLESS + _ROUNDING if wanted[key] != "auto"})
     device_type = choose_hardware(device).device.type
     changes = []
@@ -66,9 +80,14 @@ def resumed_recipe(
     if ranks.count() != record["ranks"]:
         changes.append(f"the ranks ({record['ranks']} to {ranks.count()})")
         recipe = changed(recipe, {"train.threads": wanted["train.threads"]})
-    hardware = choose_hardware(device, recipe.train.precision)
-    recipe = auto.for_hardware(recipe, arch, hardware)
-    before, after = flatten(stored), flatten(recipe)
+    plan = Planner(
+        from_values(record["requested"], dict.fromkeys(record["given"], 0)),
+        recipe,
+        Inputs(choose_hardware(device, recipe.train.precision), decoding, images, labelled),
+        Architecture(**record["architecture"]),
+        measure_inputs(recipe, images, decoding)[1],  # nothing is left to measure
+    ).plan(record["resolved"]["train.steps"])
+    before, after = flatten(stored), flatten(plan.recipe)
     changes += [
         f"{key} ({shown(before[key])} to {shown(after[key])})"
         for key in _ROUNDING
@@ -76,4 +95,4 @@ def resumed_recipe(
     ]
     if changes:
         log.warning(f"Changed {', '.join(changes)}. The result will not equal an unbroken run's bit for bit.")
-    return recipe, arch, hardware
+    return plan

@@ -14,15 +14,15 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images, find_training_images
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.engine.learner import Learner
-from dinocli.engine.sharding import check_shares
 from dinocli.errors import UserError, log
 from dinocli.hardware import choose_hardware
 from dinocli.plan import cost
-from dinocli.plan.plan import Plan, check_length, draft_plan, memory_shortfall
-from dinocli.recipe.keys import changed
-from dinocli.recipe.schedules import resolved
+from dinocli.plan.length import check_schedule
+from dinocli.plan.machine import memory_shortfall
+from dinocli.plan.plan import Plan
+from dinocli.plan.planner import Inputs
 from dinocli.recipe.schema import Recipe
-from dinocli.run.budget import fit_to_budget
+from dinocli.run.budget import TRIAL_STEPS, fit_to_budget
 from dinocli.run.checkpoint import restore_newest
 from dinocli.run.folder import RunFolder
 from dinocli.run.image_index import load_index, save_index
@@ -30,10 +30,10 @@ from dinocli.run.listeners import Listener, MetricsFile, read_metrics
 from dinocli.run.loop import Loop
 from dinocli.run.monitor import images_to_score
 from dinocli.run.progress import Progress
-from dinocli.run.resuming import check_same_run, resumed_recipe
+from dinocli.run.resuming import check_same_run, resumed_plan
+from dinocli.run.starting import fresh_planner
 from dinocli.run.summary import Summary, summarise
 from dinocli.weights.checkpoint_files import KEPT, checkpoints_in
-from dinocli.weights.loading import load_model
 
 _TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
 
@@ -77,14 +77,12 @@ class Run:
                     "resumed_from": record["summary"]["steps"],
                     **record["summary"],
                 }
-            plan, learner, progress = (
-                self._resume(record) if record else self._begin(plan or self._fresh_plan())
-            )
-            first_step = progress.step
+            learner, progress = self._resume(record) if record else self._begin(plan or self._fresh_plan())
+            plan, first_step = learner.plan, progress.step
             listeners = (
                 [MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners] if writes else []
             )
-            loop = Loop(plan, learner, progress, self.folder, listeners, self.began)
+            loop = Loop(learner, progress, self.folder, listeners, self.began)
             loop.run()
             summary = summarise(plan, progress, loop.pace.images_per_second())
             self._write_record(plan, summary)
@@ -121,70 +119,59 @@ class Run:
             self._training_images(),
             self._labelled_images() if self.requested.data.eval else None,
         )
-        init = load_model(self.requested.model.init) if self.requested.model.init else None
-        draft = draft_plan(self.requested, init, hardware, self.decoding, images, labelled)
-        check_shares(draft.recipe)
+        planner = fresh_planner(self.requested, Inputs(hardware, self.decoding, images, labelled))
         if len(set(ranks.gathered(zlib.crc32(images.text)))) > 1:
             raise UserError(
                 "The ranks see different images. Every machine needs the same files at the same paths."
             )
-        if shortfall := memory_shortfall(draft):
-            if must_fit or train.minutes:
+        plan = planner.plan(planner.steps or TRIAL_STEPS)
+        if shortfall := memory_shortfall(plan):
+            if must_fit or not planner.steps:
                 raise UserError(shortfall)
             log.warning(shortfall)
-        if train.minutes:
-            plan = fit_to_budget(draft, train.minutes, self.began)
-        else:
-            plan = draft.with_length(resolved(draft.recipe.train.steps))
-        check_length(plan)
+        if train.minutes and not planner.steps:
+            plan = fit_to_budget(planner, train.minutes, self.began)
+        check_schedule(plan.schedule)
         return plan
 
     def _resumed_plan(self, record: dict[str, Any]) -> Plan:
-        recipe, arch, hardware = resumed_recipe(self.requested, record, self.device)
-        check_shares(recipe)
-        images = load_index(self.folder.checkpoints / _TRAIN_INDEX, self._training_images)
+        indexes = self.folder.checkpoints
+        images = load_index(indexes / _TRAIN_INDEX, self._training_images)
         labelled = (
-            load_index(self.folder.checkpoints / _EVAL_INDEX, self._labelled_images)
-            if recipe.data.eval
-            else None
+            load_index(indexes / _EVAL_INDEX, self._labelled_images) if self.requested.data.eval else None
         )
-        return Plan(
-            changed(Recipe(), record["requested"]), recipe, arch, hardware, self.decoding, images, labelled
-        )
+        return resumed_plan(self.requested, record, self.device, self.decoding, images, labelled)
 
-    def _begin(self, plan: Plan) -> tuple[Plan, Learner, Progress]:
+    def _begin(self, plan: Plan) -> tuple[Learner, Progress]:
         if plan.start and Path(plan.start.first.source).resolve().parent == self.path.resolve():
             raise UserError(
                 f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
             )
-        learner = plan.first_learner()
-        if not ranks.is_first():
-            return plan, learner, Progress()
-        self._check_disk(plan)
-        self.folder.clear()
-        self._write_record(plan)
-        save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
-        if plan.labelled:
-            save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
-        return plan, learner, Progress()
+        learner = Learner(plan)
+        if ranks.is_first():
+            self._check_disk(plan)
+            self.folder.clear()
+            self._write_record(plan)
+            save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
+            if plan.labelled:
+                save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
+        return learner, Progress()
 
-    def _resume(self, record: dict[str, Any]) -> tuple[Plan, Learner, Progress]:
-        plan = self._resumed_plan(record)
-        learner = plan.first_learner()
+    def _resume(self, record: dict[str, Any]) -> tuple[Learner, Progress]:
+        learner = Learner(self._resumed_plan(record))
         progress = restore_newest(self.folder.checkpoints, learner)
-        log.info(f"Resuming {self.path} from step {progress.step:,} of {plan.steps:,}.")
-        self._write_record(plan)
-        return plan, learner, progress
+        log.info(f"Resuming {self.path} from step {progress.step:,} of {learner.plan.steps:,}.")
+        self._write_record(learner.plan)
+        return learner, progress
 
     def _write_record(self, plan: Plan, summary: Summary | None = None) -> None:
         if ranks.is_first():
-            self.folder.write_record(
-                plan.requested, plan.recipe, plan.arch, plan.hardware.device.type, summary
-            )
+            self.folder.write_record(plan, summary)
 
     def _check_disk(self, plan: Plan) -> None:
-        backbone, heads = cost.parameter_counts(plan.recipe, plan.arch)
-        needed = (KEPT + 1) * 16 * (backbone + heads) + 3 * 4 * backbone
+        backbone, heads = plan.workload.parameter_counts
+        # One more checkpoint, and one more weights file, exist while they are written.
+        needed = (KEPT + 1) * cost.CHECKPOINT_BYTES * (backbone + heads) + 3 * 4 * backbone
         reclaimed = sum(path.stat().st_size for path in checkpoints_in(self.folder.checkpoints).values())
         free = shutil.disk_usage(self.path).free + reclaimed
         if needed > free:

@@ -8,8 +8,7 @@ import numpy as np
 from dinocli import ranks
 from dinocli.analysis.scores import paired_change
 from dinocli.plan.plan import Plan
-from dinocli.run.monitor import NOT_ASKED
-from dinocli.run.progress import Progress
+from dinocli.run.progress import NOT_ASKED, Progress
 
 Summary = dict[str, Any]
 
@@ -24,15 +23,20 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
         "skipped_files": len(progress.unreadable),
         "skipped_steps": progress.skipped_steps,
         "collapse": progress.collapse,
+        "collapse_checked": progress.collapse_checked,
         "effective_rank": {name: evaluations[name]["effective_rank"] for name in ("start", "last")},
     }
     if plan.labelled is None:
         return summary
-    summary["knn"] = {name: evaluations[name]["knn_top1"] for name in ("start", "best", "last")}
+    names = [name for name in ("start", "shrunk", "best", "last") if name in evaluations]
+    summary["knn"] = {name: evaluations[name]["knn_top1"] for name in names}
     summary["best_step"] = evaluations["best"]["step"]
     summary["verdict"] = {}
-    for name in ("best", "last"):
-        before, after = progress.outcomes["start"], progress.outcomes[name]
+    pairs = {"best": ("start", "best"), "last": ("start", "last")}
+    if "shrunk" in evaluations:
+        pairs |= {"table": ("start", "shrunk"), "training": ("shrunk", "last")}
+    for name, (first, second) in pairs.items():
+        before, after = progress.outcomes[first], progress.outcomes[second]
         asked = np.flatnonzero((before != NOT_ASKED) & (after != NOT_ASKED))
         groups = plan.labelled.groups
         change = paired_change(
@@ -42,24 +46,40 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     return summary
 
 
+def headline_change(summary: Summary) -> dict[str, Any]:
+    """What training itself did. Empty without labels."""
+    verdict = summary.get("verdict", {})
+    return dict(verdict.get("training", verdict.get("last", {})))
+
+
 def verdict_sentences(summary: Summary) -> list[str]:
     """The verdict first, then what qualifies it."""
     collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
     if "knn" not in summary:
         rank = summary["effective_rank"]
-        health = collapse or ["No collapse was seen at the end."]
+        unsure = "The run was too short, or ended too unsettled, to rule out a collapse."
+        health = collapse or [
+            "No collapse was seen at the end." if summary.get("collapse_checked") else unsure
+        ]
         return [
             "Without labels, it is not known whether the features got better.",
             f"{health[0]} The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
             "These can show a failure, but not a gain, and nor can the loss.",
             "To find out, label a few hundred images and compare the models with dino knn-eval.",
         ]
-    knn, last = summary["knn"], summary["verdict"]["last"]
+    knn, verdict = summary["knn"], summary["verdict"]
+    change = headline_change(summary)
+    subject = "training took k-NN top-1" if "shrunk" in knn else "k-NN top-1 went"
     sentences = [
-        f"{last['result'].capitalize()}: k-NN top-1 went from {knn['start']:.1f} to {knn['last']:.1f}, "
-        f"{last['points']:+.1f} points (95% interval {last['low']:+.1f} to {last['high']:+.1f}, "
-        f"{last['queries']:,} queries)."
+        f"{change['result'].capitalize()}: {subject} from {knn.get('shrunk', knn['start']):.1f} to "
+        f"{knn['last']:.1f}, {change['points']:+.1f} points (95% interval {change['low']:+.1f} to "
+        f"{change['high']:+.1f}, {change['queries']:,} queries)."
     ]
+    if "shrunk" in knn:
+        sentences.append(
+            f"Before any training, shrinking the position table took it from {knn['start']:.1f} to "
+            f"{knn['shrunk']:.1f}. Together that is {verdict['last']['points']:+.1f} points."
+        )
     if summary["best_step"] == 0:
         sentences.append("Nothing beat step 0, so best.safetensors holds the starting weights.")
     else:

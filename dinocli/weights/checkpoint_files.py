@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dinocli.weights import container
 
-FORMAT, VERSION = "checkpoint", 1
+FORMAT, VERSION = "checkpoint", 2
 KEPT = 2
 
 

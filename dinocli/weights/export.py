@@ -43,9 +43,9 @@ def export_model(
     model: Model, format_name: str, path: Path, size: int, overwrite: bool = False
 ) -> dict[str, Any]:
     form = FORMATS[format_name]
-    if form.fixed_eps not in (None, model.arch.norm_eps):
+    if form.fixed_eps not in (None, model.vit.arch.norm_eps):
         raise UserError(
-            f"{model.name} has a LayerNorm ε of {model.arch.norm_eps:g}, and {form.library} always uses "
+            f"{model.name} has a LayerNorm ε of {model.vit.arch.norm_eps:g}, and {form.library} always uses "
             f"{form.fixed_eps:g}. Use --format hf or onnx."
         )
     if path.resolve() == Path(model.source).resolve():
@@ -75,9 +75,14 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
     ours = torch.cat([cls[:, None], patches], dim=1)
     try:
         theirs = form.run_exported(model, staged, pixels)
-    except (ImportError, TypeError) as error:
-        log.warning(f"The installed {form.library} is broken or too old to check with: {error}")
+    except ImportError as error:
+        log.warning(f"The installed {form.library} is broken or too old, so the export is unchecked: {error}")
         return None
+    except Exception as error:  # as likely a fault in the file as in the library
+        raise DinoError(
+            f"{form.library} could not run the exported model, so nothing was written. "
+            f"{type(error).__name__}: {error}"
+        ) from error
     difference = float((theirs - ours).abs().max())
     if not difference <= _TOLERANCE * float(ours.abs().max()):
         raise DinoError(

@@ -13,7 +13,7 @@ _PATIENCE_SECONDS = 8
 
 
 def cached_folder(repo: str) -> Path | None:
-    # The weights are fetched last, so where they are, all is.
+    # The weights are fetched last, so cached weights mean that the download finished.
     found = hub.try_to_load_from_cache(repo, WEIGHTS)
     return Path(found).parent if isinstance(found, str) and Path(found).with_name(CONFIG).exists() else None
 

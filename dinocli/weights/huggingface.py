@@ -123,7 +123,7 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def write_folder(model: Model, folder: Path, size: int) -> None:
-    arch, ours = model.arch, tensors_of(model.backbone)
+    arch, ours = model.vit.arch, tensors_of(model.backbone)
     if not arch.layerscale:  # transformers always has it, and ones change nothing
         ours |= {f"blocks.{i}.ls{n}.gamma": torch.ones(arch.width) for i in range(arch.depth) for n in (1, 2)}
     theirs: dict[str, Tensor] = {}
@@ -183,6 +183,6 @@ def run_exported(model: Model, folder: Path, pixels: Tensor) -> Tensor:
     from transformers import AutoModel
     from transformers.utils import logging
 
-    logging.disable_progress_bar()
+    logging.disable_progress_bar()  # only the command exports, so the process is ours
     tokens: Tensor = AutoModel.from_pretrained(folder).eval()(pixel_values=pixels).last_hidden_state
-    return torch.cat([tokens[:, :1], tokens[:, model.arch.prefix :]], dim=1)
+    return torch.cat([tokens[:, :1], tokens[:, model.vit.arch.prefix :]], dim=1)

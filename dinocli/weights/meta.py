@@ -1,5 +1,6 @@
 """The layout of Meta's DINOv2 code, in `.pth` files: reading and writing."""
 
+import inspect
 import json
 import math
 import pickle
@@ -119,7 +120,7 @@ def _constructor_arguments(arch: Architecture, size: int) -> dict[str, Any]:
 
 def snippet(model: Model, path: str, size: int) -> str:
     arguments = "".join(
-        f"    {name}={value!r},\n" for name, value in _constructor_arguments(model.arch, size).items()
+        f"    {name}={value!r},\n" for name, value in _constructor_arguments(model.vit.arch, size).items()
     )
     return f"""\
 import torch
@@ -137,7 +138,10 @@ features = model(pixels)
 def run_exported(model: Model, path: Path, pixels: Tensor) -> Tensor:
     from dinov2.models.vision_transformer import DinoVisionTransformer
 
-    theirs = DinoVisionTransformer(**_constructor_arguments(model.arch, pixels.shape[-1])).eval()
+    arguments = _constructor_arguments(model.vit.arch, pixels.shape[-1])
+    if unknown := arguments.keys() - inspect.signature(DinoVisionTransformer).parameters.keys():
+        raise ImportError(f"it does not take {', '.join(sorted(unknown))}")
+    theirs = DinoVisionTransformer(**arguments).eval()
     theirs.load_state_dict(torch.load(path, weights_only=True))
     tokens = theirs.forward_features(pixels)
     return torch.cat([tokens["x_norm_clstoken"][:, None], tokens["x_norm_patchtokens"]], dim=1)

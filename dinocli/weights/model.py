@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dinocli.data.decode.options import as_tuples
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError, some
-from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.transformer import Backbone, Tokens
+from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
+from dinocli.model.vit.transformer import VisionTransformer
+from dinocli.recipe.values import as_tuples
 
 
 class Model(nn.Module):
@@ -29,8 +29,15 @@ class Model(nn.Module):
         self.name = source  # what the user called it
 
     @property
-    def arch(self) -> Architecture:
+    def arch(self) -> BackboneSpec:
         return self.backbone.arch
+
+    @property
+    def vit(self) -> VisionTransformer:
+        """The backbone, for code that knows only this family."""
+        if not isinstance(self.backbone, VisionTransformer):
+            raise UserError(f"This needs a vision transformer, and {self.name} is not one.")
+        return self.backbone
 
     @property
     def width(self) -> int:
@@ -70,7 +77,7 @@ def fingerprint(model: Model) -> str:
 
 def describe(model: Model) -> dict[str, Any]:
     return {
-        "architecture": asdict(model.arch),
+        "architecture": model.arch.as_dict(),
         "preprocessing": asdict(model.preprocessing),
         "step": model.step,
     }
@@ -80,9 +87,9 @@ def preprocessing_from(values: Mapping[str, Any]) -> Preprocessing:
     return Preprocessing(**{key: as_tuples(value) for key, value in values.items()})
 
 
-def shapes_of(arch: Architecture) -> dict[str, tuple[int, ...]]:
+def shapes_of(arch: BackboneSpec) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        return {name: tuple(tensor.shape) for name, tensor in Backbone(arch).state_dict().items()}
+        return {name: tuple(tensor.shape) for name, tensor in arch.build().state_dict().items()}
 
 
 def check_tensors(
@@ -101,10 +108,10 @@ def check_tensors(
         raise UserError(f"{source} is not a whole DINOv2 backbone: {'; '.join(problems)}.")
 
 
-def backbone_from(arch: Architecture, tensors: Mapping[str, Tensor], source: str) -> Backbone:
+def backbone_from(arch: BackboneSpec, tensors: Mapping[str, Tensor], source: str) -> Backbone:
     check_tensors(tensors, shapes_of(arch), source)
     with torch.device("meta"):
-        backbone = Backbone(arch)
+        backbone = arch.build()
     # Copied, so that the model does not depend on a memory-mapped file staying as it is.
     backbone.load_state_dict(
         {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True

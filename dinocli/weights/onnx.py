@@ -20,10 +20,10 @@ def write_file(model: Model, path: Path, size: int) -> None:
     for name in ("onnx", "onnxscript"):
         optional_module(name, "Exporting to ONNX")
     grid = size // model.patch_size
-    tensors = tensors_of(model.backbone) | {"pos_embed": model.backbone.position_table(grid, grid).detach()}
+    tensors = tensors_of(model.backbone) | {"pos_embed": model.vit.position_table(grid, grid).detach()}
     if sum(tensor.nbytes for tensor in tensors.values()) > _LARGEST_FILE:
         raise UserError(f"{model.name} is over the 2 GB that one ONNX file can hold. Use --format hf.")
-    backbone = backbone_from(replace(model.arch, grid=grid), tensors, model.name)
+    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.name)
     baked = Model(backbone, replace(model.preprocessing, size=size), step=model.step).eval()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

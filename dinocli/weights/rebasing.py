@@ -25,7 +25,7 @@ def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]
             (preprocessing.mean[place] - model.mean[channel]) / model.std[channel]
         )
     tensors |= {"patch_embed.proj.weight": new, "patch_embed.proj.bias": bias}
-    backbone = backbone_from(replace(model.arch, channels=new.shape[1]), tensors, model.source)
+    backbone = backbone_from(replace(model.vit.arch, channels=new.shape[1]), tensors, model.source)
     return Model(backbone, preprocessing, model.source, model.step)
 
 
@@ -36,11 +36,11 @@ def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
     Sampled straight at a coarse grid, a released table gives positions that the model never saw.
     """
     own, grid = own_size // model.patch_size, size // model.patch_size
-    table = model.backbone.position_table(own, own)
+    table = model.vit.position_table(own, own)
     planes = table[:, 1:].unflatten(1, (own, own)).permute(0, 3, 1, 2)
     planes = F.interpolate(planes, (grid, grid), mode="bicubic", antialias=True)
     tensors = tensors_of(model.backbone) | {
         "pos_embed": torch.cat([table[:, :1], planes.flatten(2).mT], dim=1)
     }
-    backbone = backbone_from(replace(model.arch, grid=grid), tensors, model.source)
+    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.source)
     return Model(backbone, model.preprocessing, model.source, model.step)

@@ -19,8 +19,8 @@ def _tensors(model: Model, size: int) -> dict[str, Tensor]:
     }
     del tensors["mask_token"]
     # Resized here, because timm would always antialias.
-    table = model.backbone.position_table(size // model.patch_size, size // model.patch_size).detach()
-    if not model.arch.registers:
+    table = model.vit.position_table(size // model.patch_size, size // model.patch_size).detach()
+    if not model.vit.arch.registers:
         return tensors | {"pos_embed": table.contiguous()}
     # timm gives registers no position only if CLS has none either, so CLS takes its row along.
     tensors["reg_token"] = tensors.pop("register_tokens")
@@ -31,7 +31,7 @@ def _tensors(model: Model, size: int) -> dict[str, Tensor]:
 
 
 def write_folder(model: Model, folder: Path, size: int) -> None:
-    arch = model.arch
+    arch = model.vit.arch
     # The name only brings the kind of feed-forward layer; the arguments set every size.
     name = "vit_giant_patch14_dinov2" if arch.ffn == "swiglu" else "vit_small_patch14_dinov2"
     inner = arch.hidden * (2 if arch.ffn == "swiglu" else 1)
@@ -81,4 +81,4 @@ def run_exported(model: Model, folder: Path, pixels: Tensor) -> Tensor:
     import timm
 
     tokens: Tensor = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().forward_features(pixels)
-    return torch.cat([tokens[:, :1], tokens[:, model.arch.prefix :]], dim=1)
+    return torch.cat([tokens[:, :1], tokens[:, model.vit.arch.prefix :]], dim=1)

@@ -1,4 +1,6 @@
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from dinocli.data.views.crops import DRAWS, crop_box, resize
 from dinocli.data.views.masks import draw_mask, draw_mask_sizes
 from dinocli.data.views.randomness import ImageOrder
 from dinocli.recipe.schema import Masks
-from tests.helpers import batches_of, make_plan, picture
+from tests.helpers import make_plan, picture
 
 seeds = st.integers(0, 2**31)
 ASPECT = (3 / 4, 4 / 3)
@@ -56,7 +58,7 @@ def test_every_pass_holds_each_image_once(seed, images, data):
 
 
 def test_half_of_the_crops_are_masked_with_shares_spread_evenly():
-    sizes = draw_mask_sizes(np.random.default_rng(0), Masks(), 40, 1000)
+    sizes = draw_mask_sizes(np.random.default_rng(0), Masks(), 40, 2, 1000)
     np.testing.assert_allclose(np.sort(sizes[sizes > 0]), np.arange(105, 500, 10), atol=5.5)
     assert {tuple(pair) for pair in (sizes > 0).tolist()} == {(a, b) for a in (0, 1) for b in (0, 1)}
 
@@ -75,18 +77,27 @@ def test_a_mask_is_made_of_blocks(seed):
 
 
 def contents(batch):
-    arrays = (batch.global_pixels, batch.local_pixels, batch.global_looks, batch.local_looks, batch.masks)
+    large, local = batch.views.values()
+    arrays = (batch.ids, large.pixels, local.pixels, large.params, local.params, large.masks)
     return [np.asarray(array).tobytes() for array in arrays]
 
 
 def test_batches_depend_on_the_seed_and_step_alone(images):
-    inline = batches_of(make_plan(images))
+    inline = make_plan(images).training_batches()
     expected = [contents(next(inline)) for _ in range(9)]
-    with closing(batches_of(make_plan(images, workers=3), first_step=2)) as batches:
+    with closing(make_plan(images, workers=3).training_batches(first_step=2)) as batches:
         assert [contents(next(batches)) for _ in range(7)] == expected[2:]
-    for other in (expected[1], contents(next(batches_of(make_plan(images, "train.seed=1"))))):
+    for other in (expected[1], contents(next(make_plan(images, "train.seed=1").training_batches()))):
         assert all(one != two for one, two in zip(expected[0], other, strict=True))
 
 
 def test_without_ibot_nothing_is_masked(images):
-    assert not next(batches_of(make_plan(images, "loss.ibot=0"))).masks.any()
+    assert next(make_plan(images, "loss.ibot=0").training_batches()).views["global"].masks is None
+
+
+def test_a_batch_names_the_images_that_it_really_used(images):
+    shutil.copytree(images, "d")
+    plan = make_plan("d", "train.batch_size=36")
+    Path(plan.images.path(5)).write_bytes(b"")
+    ids = next(plan.training_batches()).ids
+    assert len(ids) == 36 and set(ids) == set(range(36)) - {5}

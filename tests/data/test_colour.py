@@ -10,8 +10,10 @@ from torchvision.transforms.v2 import functional as TF
 from dinocli.data.views import augment_params as columns
 from dinocli.data.views.augment_params import draw_params, gaussian, identity_params, set_jitter
 from dinocli.data.views.augmenter import Augmenter, augment_all, augment_changed
+from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.views.spec import Augmentation, ViewSpec
 from dinocli.recipe.loading import load_recipe
-from dinocli.recipe.schema import Data
+from dinocli.recipe.resolving import Resolver
 
 
 def on_arrays(augment):
@@ -31,8 +33,9 @@ def noise(count, seed=0):
 
 
 def drawn(*overrides, blur=(0.5,), solarize=(0,), images=4000):
-    crops = load_recipe("dinov2-vits14", ["crops.blur_sigma=[0.1, 2]", *overrides]).crops
-    return draw_params(np.random.default_rng(0), crops, 12, images, blur, solarize)
+    recipe = load_recipe("dinov2-vits14", ["crops.blur_sigma=[0.1, 2]", *overrides])
+    view = ViewSpec(12, (1, 1), Augmentation.resolve(Resolver(recipe), 12), blur, solarize)
+    return draw_params(np.random.default_rng(0), view, images)
 
 
 @augmenters
@@ -99,7 +102,7 @@ def test_quarter_turns_are_the_four_rotations_and_no_mirror(augment):
 
 def test_crops_are_normalised():
     (pixels, floats), mean, std = noise(2), (0.1, 0.2, 0.3), (0.5, 0.25, 2.0)
-    augmented = Augmenter(Data(mean=mean, std=std), torch.device("cpu"))(
+    augmented = Augmenter(Preprocessing(mean=mean, std=std), torch.device("cpu"))(
         pixels[None], identity_params(2, 1)[None]
     )
     torch.testing.assert_close(augmented, TF.normalize(floats, mean, std))
@@ -107,8 +110,8 @@ def test_crops_are_normalised():
 
 @augmenters
 def test_other_bands_get_their_own_brightness_and_contrast(augment):
-    crops = load_recipe("adapt", ["crops={horizontal_flip: 0, blur_sigma: [1, 1]}"]).crops
-    params = draw_params(np.random.default_rng(0), crops, 12, 20, [0], [0], bands=5)[:, 0]
+    augmentation = Augmentation.resolve(Resolver(load_recipe("adapt", ["crops.horizontal_flip=0"])), 12)
+    params = draw_params(np.random.default_rng(0), ViewSpec(12, (1, 1), augmentation), 20, bands=5)[:, 0]
     pixels = torch.cat([noise(20)[0], noise(20, 1)[0][..., :2]], dim=-1)
     assert len(np.unique(params[:, -10:])) > 100
     for ours, crop, factors in zip(

@@ -30,9 +30,7 @@ def cross_entropy(student_logits, teacher_logits, temperature):
     identity = torch.eye(student_logits.shape[-1])
     loss = PrototypeLoss(identity, temperature, torch.float32, torch.tensor(1.0))
     targets = centered(identity, temperature, torch.zeros(len(identity)))
-    return loss(
-        student_logits[:, None], teacher_logits[:, None], targets, torch.ones(len(student_logits)), 1
-    )[0]
+    return loss(student_logits[:, None], teacher_logits[:, None], targets, torch.ones(len(student_logits)), 1)
 
 
 @given(seeds, st.integers(1, 40), st.integers(1, 50), temperatures, st.floats(0.1, 30))

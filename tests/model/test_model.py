@@ -7,10 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinocli.errors import UserError
+from dinocli.execution import Execution
+from dinocli.hardware import Hardware
 from dinocli.methods.dinov2.head import Head
 from dinocli.model.stochastic_depth import draw_scales, find_kept_rows
 from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.transformer import Backbone, masked_readout
+from dinocli.model.vit.cpu_blocks import CpuBlocks
+from dinocli.model.vit.layers import Attention, AutogradBlocks
+from dinocli.model.vit.runner import choose_stack, masked_readout
 from tests import plain
 from tests.helpers import random_model
 
@@ -84,14 +88,14 @@ def test_logits_lie_within_the_gain(seed, gain, kind):
 @given(seeds, st.integers(1, 9))
 def test_a_fresh_layer_norm_standardises_each_row(seed, rows):
     torch.manual_seed(seed)
-    normed = Backbone(Architecture(32, 1, 2, 4, 2)).norm(5 * torch.randn(rows, 32) + 3)
+    normed = Architecture(32, 1, 2, 4, 2).build().norm(5 * torch.randn(rows, 32) + 3)
     torch.testing.assert_close(normed.mean(-1), torch.zeros(rows), atol=1e-5, rtol=0)
     torch.testing.assert_close(normed.var(-1, correction=0), torch.ones(rows), atol=1e-4, rtol=0)
 
 
 def test_start_values():
     torch.manual_seed(0)
-    backbone = Backbone(Architecture(192, 1, 3, 4, 8, registers=4), layerscale=1e-5).requires_grad_(False)
+    backbone = Architecture(192, 1, 3, 4, 8, registers=4).build(layerscale=1e-5).requires_grad_(False)
     block = backbone.blocks[0]
     for tensor, std in (
         (block.mlp.fc1.weight, 0.02),
@@ -135,3 +139,26 @@ def test_stochastic_depth_drops_its_share_and_each_branch_on_its_own():
 def test_impossible_sizes_say_so(build, message):
     with pytest.raises(UserError, match=message):
         build()
+
+
+class Rotary(Attention):
+    pass
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda block: setattr(block, "attn", Rotary(32, 2)),
+        lambda block: block.attn.add_module("rope", torch.nn.Identity()),
+        lambda block: block.attn.register_buffer("periods", torch.ones(4)),
+        lambda block: block.register_parameter("extra", torch.nn.Parameter(torch.ones(4))),
+        lambda block: setattr(block.attn.qkv, "bias", None),
+    ],
+)
+def test_the_cpus_blocks_take_only_what_they_compute(alter):
+    blocks, execution = random_model().backbone.body_blocks, Execution(Hardware(CPU, "fp32"))
+    assert isinstance(choose_stack(blocks, execution, 17), CpuBlocks)
+    alter(blocks[0])
+    assert isinstance(choose_stack(blocks, execution, 17), AutogradBlocks)
+    with pytest.raises(TypeError, match="does not compute"):
+        CpuBlocks(blocks, torch.float32)

@@ -21,7 +21,8 @@ def load(text, *overrides):
 def test_a_built_in_recipe_survives_being_printed_and_saved(dino, name):
     recipe = load_recipe(name)
     assert recipe.description and name in dino("recipes").stdout
-    assert load(to_yaml(recipe)) == load(dino("recipes", name).stdout) == recipe
+    for text in (to_yaml(recipe), dino("recipes", name).stdout, dino("recipes", name, "--full").stdout):
+        assert flatten(load(text)) == flatten(recipe)
 
 
 def test_extends_merges_key_by_key_and_paths_start_at_each_recipe():

@@ -1,15 +1,24 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinocli.recipe.loading import load_recipe
-from dinocli.recipe.schedules import values_at
+from tests.helpers import make_plan
 
 
-def paper(steps, *overrides):
-    return load_recipe("dinov2-vitl16", ["optimizer.lr=0.004", f"train.steps={steps}", *overrides])
+def paper(images, steps, *overrides):
+    """The scheduled values of the paper's recipe, as a function of the step."""
+    plan = make_plan(images, "optimizer.lr=0.004", f"train.steps={steps}", *overrides, recipe="dinov2-vitl16")
+    schedule, method = plan.schedule, plan.method
+    return lambda step: SimpleNamespace(
+        backbone_frozen=not schedule.trains_backbone(step),
+        lr=schedule.lr(step),
+        prototype_lr=schedule.lr(step) * (step >= method.first_step_of("cls.prototypes")),
+        weight_decay=schedule.weight_decay.at(step),
+        **method.scheduled(step),
+    )
 
 
 @pytest.mark.parametrize(
@@ -22,17 +31,15 @@ def paper(steps, *overrides):
         ("teacher_temperature", {0: 0.04, 10_000: 0.05, 30_000: 0.07, 99_999: 0.07}),
     ],
 )
-def test_the_papers_schedules(name, points):
-    recipe = paper(100_000)
-    assert {step: getattr(values_at(recipe, step), name) for step in points} == pytest.approx(
-        points, rel=1e-4
-    )
+def test_the_papers_schedules(images, name, points):
+    values_at = paper(images, 100_000)
+    assert {step: getattr(values_at(step), name) for step in points} == pytest.approx(points, rel=1e-4)
 
 
-@given(st.integers(1, 50), st.integers(0, 100))
-def test_values_stay_between_their_ends_at_any_length(steps, warmup):
-    recipe = paper(steps, f"optimizer.lr.warmup={warmup}%")
-    for values in (values_at(recipe, step) for step in range(steps)):
+@given(steps=st.integers(1, 50), warmup=st.integers(0, 100))
+def test_values_stay_between_their_ends_at_any_length(images, steps, warmup):
+    values_at = paper(images, steps, f"optimizer.lr.warmup={warmup}%")
+    for values in (values_at(step) for step in range(steps)):
         assert (
             0 <= values.lr <= 0.004
             and 0.992 <= values.momentum <= 1
@@ -40,13 +47,13 @@ def test_values_stay_between_their_ends_at_any_length(steps, warmup):
         )
 
 
-def test_a_number_is_constant_and_a_duration_may_be_steps():
-    recipe = paper(100, "teacher.momentum=0.9", "optimizer.lr.warmup=4")
-    assert {values_at(recipe, step).momentum for step in range(100)} == {0.9}
-    assert values_at(recipe, 1).lr == 0.001
+def test_a_number_is_constant_and_a_duration_may_be_steps(images):
+    values_at = paper(images, 100, "teacher.momentum=0.9", "optimizer.lr.warmup=4")
+    assert {values_at(step).momentum for step in range(100)} == {0.9}
+    assert values_at(1).lr == 0.001
 
 
-def test_the_rate_starts_its_schedule_after_the_head_warm_up():
-    recipe = paper(120, "optimizer.head_warmup=20")
-    values = [values_at(recipe, step) for step in (19, 20, 30)]
+def test_the_rate_starts_its_schedule_after_the_head_warm_up(images):
+    values_at = paper(images, 120, "optimizer.head_warmup=20")
+    values = [values_at(step) for step in (19, 20, 30)]
     assert [(each.backbone_frozen, each.lr) for each in values] == [(True, 1e-3), (False, 0), (False, 0.004)]

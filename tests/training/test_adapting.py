@@ -1,13 +1,14 @@
 import json
 import shlex
-import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import dinocli
+from dinocli.engine.learner import Learner
 from dinocli.recipe.loading import load_recipe
 from dinocli.run import budget
 from dinocli.run.health import effective_rank
@@ -37,14 +38,14 @@ def test_step_0_scores_the_given_weights_and_training_starts_from_a_shrunk_table
     assert dinocli.load_model("runs/adapt/last.safetensors").arch.grid == 2
 
 
-def test_a_ruinous_rate_is_called_worse_and_best_is_the_start(dino, images, weights):
-    ruinous = {"optimizer.lr": 30, "optimizer.layer_decay": 1, "train.steps": 20, "train.precision": "fp32"}
-    # Three colours can survive any rate, by luck of rounding. Take the first seed where they do not.
-    for seed in range(12):
-        shutil.rmtree("runs", ignore_errors=True)
-        summary = adapt(images, weights, **ruinous, **{"train.seed": seed})
-        if summary["knn"]["last"] < summary["knn"]["start"] - 25:
-            break
+def test_ruined_weights_are_called_worse_and_best_is_the_start(dino, images, weights):
+    # A rate times a decay of 1 sets every matrix to zero, so all images get the same features.
+    ruinous = {
+        "optimizer.patch_embed_lr_scale": 1,
+        "optimizer.lr": {"peak": 1e-6, "end": 1e-6},
+        "optimizer.weight_decay": 1e6,
+    }
+    summary = adapt(images, weights, **ruinous, **{"optimizer.layer_decay": 1, "teacher.momentum": 0})
     assert summary["verdict"]["last"]["result"] == "worse" and summary["best_step"] == 0
     assert_all_close(
         dinocli.load_model("runs/adapt").state_dict(), dinocli.load_model(weights).state_dict(), 0
@@ -110,13 +111,18 @@ def test_a_time_budget_becomes_steps_that_a_resume_keeps(images, monkeypatch):
     assert run.preview().steps in (14, 15)
 
 
-def test_a_time_budget_is_measured(dino, images):
-    assert (
-        json.loads(
-            dino("train", TINY, "--data", images, "--set", "train.minutes=1", "--dry-run", "--json").stdout
-        )["steps"]
-        >= 1
-    )
+def test_a_time_budget_is_measured(images, monkeypatch):
+    now, step = [0.0], Learner.step
+
+    def slow_step(*arguments):
+        now[0] += 3
+        return step(*arguments)
+
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Learner, "step", slow_step)
+    recipe = load_recipe(TINY, ["train.minutes=5", f"data.train={images}"])
+    # 300 s, less five timed steps, at 3 s a step. Saving takes a sliver of the last.
+    assert Run(recipe, Path("run"), began=0).preview().steps in (94, 95)
 
 
 @pytest.mark.parametrize(

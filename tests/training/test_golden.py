@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dinocli.data.views.batches import Batch
-from dinocli.recipe.schedules import values_at
-from tests.helpers import ROOT, assert_all_close, gradients_of, make_learner, make_plan
+from dinocli.data.views.batches import Batch, View
+from dinocli.engine.learner import Learner
+from tests.helpers import ROOT, assert_all_close, gradients_of, make_plan, part_of
 from tests.plain import PlainLearner
 
 COMMON = [
@@ -40,16 +40,24 @@ def section(golden, prefix, one_gain):
 
 
 def set_up(learner, golden, gain):
-    for role in ("student", "teacher"):
-        getattr(learner, role).load_state_dict(
-            section(golden, f"{role}.", lambda g: g[:1] if gain == "scalar" else g)
+    for role in ("student.", "teacher."):
+        live, stored = (
+            part_of(learner, role),
+            section(golden, role, lambda g: g[:1] if gain == "scalar" else g),
         )
-    for kind, center in learner.centers.items():
+        assert live.keys() == stored.keys()
+        for name, tensor in live.items():
+            tensor.copy_(stored[name])
+    for kind, center in part_of(learner, "center.").items():
         center.copy_(golden.get(f"input.{kind}_center", center))
     large, local, masks = (
         golden[f"input.{name}"].transpose(0, 1) for name in ("global_crops", "local_crops", "masks")
     )
-    return Batch(0, large, local, np.zeros(4), np.zeros(4), masks.contiguous().numpy(), [])
+    views = {
+        "global": View(large, np.zeros(4), masks.contiguous().numpy()),
+        "local": View(local, np.zeros(4)),
+    }
+    return Batch(0, np.arange(4), views)
 
 
 def expected_gradients(golden, gain):
@@ -59,27 +67,26 @@ def expected_gradients(golden, gain):
 def check_golden_step(images, variant, gain, micro_batch, device):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant], f"head.gain={gain}", device=device)
-    learner = make_learner(plan)
+    learner = Learner(plan)
     # The golden crops are already coloured and normalised.
-    learner.execution = replace(
-        learner.execution, micro_batch=micro_batch, augment=lambda crops, _: crops.flatten(0, 1).to(device)
-    )
+    learner.augment = lambda crops, _: crops.flatten(0, 1).to(device)
+    learner.execution = replace(learner.execution, micro_batch=micro_batch)
     batch = set_up(learner, golden, gain)
 
-    step = learner.gradients(batch, values_at(plan.recipe, 0))
+    step = learner.gradients(batch)
 
     terms = step.terms | {"total": step.total}
     assert_all_close(terms, {name: golden[f"expected.{name}"] for name in terms}, **TOLERANCE)
     assert_all_close(gradients_of(learner.student), expected_gradients(golden, gain), **TOLERANCE)
-    tokens = learner.teacher.backbone.tokens(golden["input.global_crops"].flatten(0, 1).to(device))._asdict()
+    tokens = learner.result().tokens(golden["input.global_crops"].flatten(0, 1).to(device))._asdict()
     assert_all_close(
         tokens, {name: golden[f"expected.teacher_{name}"].flatten(0, 1) for name in tokens}, **TOLERANCE
     )
     assert learner.step(batch)["loss"] == pytest.approx(golden["expected.total"].item(), abs=1e-5)
     if variant == "centering":
         assert_all_close(
-            learner.centers,
-            {kind: golden[f"expected.{kind}_center"] for kind in learner.centers},
+            learner.teacher.centers,
+            {kind: golden[f"expected.{kind}_center"] for kind in learner.teacher.centers},
             **TOLERANCE,
         )
 
@@ -102,7 +109,7 @@ def test_the_training_step_matches_metas_on_cuda(images, variant):
 def test_the_plain_twin_matches_metas(images, variant):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant])
-    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
+    twin = PlainLearner(plan)
     twin.augment = lambda crops, _: crops.flatten(0, 1)
     total = twin.gradients(set_up(twin, golden, "scalar"))
     torch.testing.assert_close(torch.tensor(total), golden["expected.total"], **TOLERANCE)

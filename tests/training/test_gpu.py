@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from dinocli.data.views.batches import prefetch_to_device
+from dinocli.engine.learner import Learner
 from dinocli.weights.loading import load_model
-from tests.helpers import TINY, assert_all_close, batches_of, json_lines, make_learner, make_plan
+from tests.helpers import TINY, assert_all_close, json_lines, make_plan, part_of
 from tests.training.test_step import first_gradients, similarity, trained
 
 pytestmark = pytest.mark.gpu
@@ -15,13 +16,14 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("compiled", ["false", "true"])
 def test_cuda_gives_the_cpus_gradients(images, compiled):
     plan = make_plan(images, f"train.compile={compiled}", device="cuda")
+    assert plan.execution.compiled == (compiled == "true")
     assert_all_close(first_gradients(plan), first_gradients(make_plan(images)), 1e-4, 1e-3)
 
 
 def test_three_steps_on_cuda_equal_the_cpus(images):
     plans = (make_plan(images, "teacher.balance=sinkhorn", device=device) for device in ("cuda", "cpu"))
-    on_cuda, on_cpu = (trained(make_learner(plan), plan) for plan in plans)
-    assert_all_close(on_cuda.teacher.state_dict(), on_cpu.teacher.state_dict(), 1e-5)
+    on_cuda, on_cpu = (trained(Learner(plan), plan) for plan in plans)
+    assert_all_close(part_of(on_cuda, "teacher."), part_of(on_cpu, "teacher."), 1e-5)
 
 
 def test_bf16_gives_nearly_the_same_gradients(images):
@@ -31,10 +33,10 @@ def test_bf16_gives_nearly_the_same_gradients(images):
 
 def test_fp16_finds_its_loss_scale_and_trains(images):
     plan = make_plan(images, "train.precision=fp16", "train.steps=30", device="cuda")
-    learner, batches = make_learner(plan), batches_of(plan)
-    learner.execution.loss_scale = 2.0**24
+    learner, batches = Learner(plan), plan.training_batches()
+    learner.optimizer.scaler.load_state_dict(learner.optimizer.scaler.state_dict() | {"scale": 2.0**24})
     finite = [learner.step(next(batches))["finite"] for _ in range(30)]
-    assert not finite[0] and all(finite[-3:]) and learner.execution.loss_scale > 1
+    assert not finite[0] and all(finite[-3:]) and learner.optimizer.scaler.get_scale() > 1
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
@@ -46,7 +48,7 @@ def test_a_step_never_waits_for_the_device(images, balance):
         "train.micro_batch_size=8",
         device="cuda",
     )
-    learner, batches = make_learner(plan), prefetch_to_device(batches_of(plan), plan.hardware.device)
+    learner, batches = Learner(plan), prefetch_to_device(plan.training_batches(), plan.hardware.device)
     learner.step(next(batches))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -59,9 +61,12 @@ def test_a_step_never_waits_for_the_device(images, balance):
 
 def test_batches_sent_ahead_are_the_same_batches(images):
     plan = make_plan(images, device="cuda", workers=2)
-    sent, plain = prefetch_to_device(batches_of(plan), plan.hardware.device), batches_of(make_plan(images))
+    sent, plain = (
+        prefetch_to_device(plan.training_batches(), plan.hardware.device),
+        make_plan(images).training_batches(),
+    )
     for _ in range(8):
-        assert torch.equal(next(sent).global_pixels.cpu(), next(plain).global_pixels)
+        assert torch.equal(next(sent).views["global"].pixels.cpu(), next(plain).views["global"].pixels)
     sent.close()
 
 
@@ -69,7 +74,7 @@ def test_the_micro_batch_backs_off_when_memory_really_runs_out(images):
     plan = make_plan(
         images, "crops.global.size=192", "train.batch_size=32", "loss.koleo_group=2", device="cuda"
     )
-    learner, batch = make_learner(plan), next(batches_of(plan))
+    learner, batch = Learner(plan), next(plan.training_batches())
     torch.cuda.reset_peak_memory_stats()
     learner.step(batch)
     torch.cuda.empty_cache()

@@ -13,29 +13,27 @@ from dinocli.engine.learner import Learner
 from dinocli.engine.optimizer import param_group
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
-from dinocli.plan import cost
-from dinocli.recipe.schedules import values_at
-from tests.helpers import assert_all_close, batches_of, gradients_of, make_learner, make_plan
+from dinocli.methods.base import move_towards
+from tests.helpers import assert_all_close, gradients_of, make_plan, part_of
 from tests.plain import PlainLearner
 
 
 def first_gradients(plan, learner=None):
-    learner = learner or make_learner(plan)
-    learner.gradients(next(batches_of(plan)), values_at(plan.recipe, 0))
+    learner = learner or Learner(plan)
+    learner.gradients(next(plan.training_batches()))
     return gradients_of(learner.student)
 
 
 def trained(learner, plan, steps=3):
-    batches = batches_of(plan)
+    batches = plan.training_batches()
     for _ in range(steps):
         learner.step(next(batches))
     return learner
 
 
 def assert_same_state(one, other):
-    assert_all_close(one.teacher.state_dict(), other.teacher.state_dict(), 1e-5)
-    assert_all_close(one.centers, other.centers, 1e-5)
-    assert_all_close(one.student.state_dict(), other.student.state_dict(), 1e-4)
+    for part, within in (("teacher.", 1e-5), ("center.", 1e-5), ("student.", 1e-4)):
+        assert_all_close(part_of(one, part), part_of(other, part), within)
 
 
 def similarity(one, other):
@@ -57,7 +55,7 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
         for size in (16, micro_batch)
     )
     assert_all_close(first_gradients(whole), first_gradients(sliced), 1e-5)
-    assert_same_state(trained(make_learner(whole), whole), trained(make_learner(sliced), sliced))
+    assert_same_state(trained(Learner(whole), whole), trained(Learner(sliced), sliced))
 
 
 @pytest.mark.parametrize(
@@ -92,18 +90,19 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
     for module in ("balancing", "cross_entropy"):
         monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 7)
     plan = make_plan(images, "train.micro_batch_size=4", *overrides)
-    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
-    twin.gradients(next(batches_of(plan)))
+    twin = PlainLearner(plan)
+    twin.gradients(next(plan.training_batches()))
     assert_all_close(first_gradients(plan), gradients_of(twin.student), 1e-4, 1e-4)
-    twin = PlainLearner(plan.recipe, plan.first_network(), plan.hardware)
-    assert_same_state(trained(make_learner(plan), plan), trained(twin, plan))
+    twin = PlainLearner(plan)
+    assert_same_state(trained(Learner(plan), plan), trained(twin, plan))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_gives_nearly_the_same_gradients(images, precision):
     plan = make_plan(images, f"train.precision={precision}", "loss.koleo=0")
-    learner = make_learner(plan)
-    learner.execution.loss_scale = scale = min(learner.execution.loss_scale, 64)
+    learner = Learner(plan)
+    learner.optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=64, enabled=precision == "fp16")
+    scale = learner.optimizer.scaler.get_scale()
     exact, rounded = first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner)
     assert similarity(exact, rounded) > 0.99
     assert 1e-5 < (exact["backbone.pos_embed"] - rounded["backbone.pos_embed"] / scale).abs().max() < 0.5
@@ -125,7 +124,7 @@ def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
         monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 36)
     plan = make_plan(images, "head.prototypes=999", f"teacher.balance={balance}")
     with LargestLogits() as watch:
-        make_learner(plan).step(next(batches_of(plan)), with_health=True)
+        Learner(plan).step(next(plan.training_batches()), with_health=True)
     assert watch.rows == 36
 
 
@@ -136,11 +135,11 @@ def test_the_work_done_is_the_work_counted_and_less_than_the_plain_steps(images,
         "dinocli.model.vit.cpu_blocks.cpu_has_bf16", lambda: False
     )  # the counter misses oneDNN
     counted = []
-    for learner in (make_learner(plan), PlainLearner(plan.recipe, plan.first_network(), plan.hardware)):
+    for learner in (Learner(plan), PlainLearner(plan)):
         with FlopCounterMode(display=False) as counter:
-            learner.step(next(batches_of(plan)))
+            learner.step(next(plan.training_batches()))
         counted.append(counter.get_total_flops())
-    assert counted[0] == pytest.approx(cost.step_flops(plan.recipe, plan.arch), rel=0.15)
+    assert counted[0] == pytest.approx(plan.workload.step_flops(), rel=0.15)
     assert counted[0] < 0.9 * counted[1]
 
 
@@ -158,74 +157,84 @@ def test_parameters_are_counted_exactly(images, overrides):
     plan = make_plan(images, *overrides)
     network = plan.first_network()
     sizes = tuple(sum(p.numel() for p in part.parameters()) for part in (network.backbone, network.heads))
-    assert cost.parameter_counts(plan.recipe, plan.arch) == sizes
+    assert plan.workload.parameter_counts == sizes
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
 def test_a_step_reads_nothing_back_from_the_device(images, balance):
     # Meta tensors have no values, so any read, or any tensor left on the CPU, fails.
     plan = make_plan(images, f"teacher.balance={balance}", "train.micro_batch_size=8")
-    learner = Learner(plan.recipe, plan.first_network(), Hardware(torch.device("meta"), "fp32"))
-    figures = learner.start_step(next(batches_of(plan)), with_health=True)
+    learner = Learner(
+        replace(plan, execution=replace(plan.execution, hardware=Hardware(torch.device("meta"), "fp32")))
+    )
+    figures = learner.start_step(next(plan.training_batches()), with_health=True)
     assert all(value.is_meta for value in figures.values())
 
 
 @given(momentum=st.floats(0, 1))
 def test_a_teacher_update_multiplies_the_distance_by_the_momentum(images, momentum):
-    learner = make_learner(make_plan(images))
-    for parameter in learner.teacher.parameters():
+    learner = Learner(make_plan(images))
+    for parameter in learner.teacher.network.parameters():
         parameter += 1
-    learner.update_teacher(torch.tensor(1 - momentum))
-    for teacher, student in zip(learner.teacher.parameters(), learner.student.parameters(), strict=True):
+    move_towards(
+        learner.teacher.network.parameters(), learner.student.parameters(), torch.tensor(1 - momentum)
+    )
+    for teacher, student in zip(
+        learner.teacher.network.parameters(), learner.student.parameters(), strict=True
+    ):
         torch.testing.assert_close(teacher - student, torch.full_like(teacher, momentum), atol=1e-6, rtol=0)
+
+
+def with_global(batch, **changes):
+    return replace(batch, views=batch.views | {"global": replace(batch.views["global"], **changes)})
 
 
 def test_with_no_mask_ibot_is_zero_and_the_patch_centre_stays(images):
     plan = make_plan(images)
-    learner, batch = make_learner(plan), next(batches_of(plan))
-    learner.centers["patch"].fill_(0.25)
-    assert learner.step(replace(batch, masks=np.zeros_like(batch.masks)))["ibot"] == 0
-    assert (learner.centers["patch"] == 0.25).all() and learner.centers["cls"].any()
+    learner, batch = Learner(plan), next(plan.training_batches())
+    learner.teacher.centers["patch"].fill_(0.25)
+    assert learner.step(with_global(batch, masks=np.zeros_like(batch.views["global"].masks)))["ibot"] == 0
+    assert (learner.teacher.centers["patch"] == 0.25).all() and learner.teacher.centers["cls"].any()
 
 
 def test_ibot_ignores_unmasked_patches(images):
     plan = make_plan(images)
-    batch, values = next(batches_of(plan)), values_at(plan.recipe, 0)
-    unmasked_crops = torch.from_numpy(~batch.masks.any(axis=2))
-    other = batch.global_pixels.clone()
+    batch = next(plan.training_batches())
+    view = batch.views["global"]
+    unmasked_crops = torch.from_numpy(~view.masks.any(axis=2))
+    other = view.pixels.clone()
     other[unmasked_crops] = 0
     before, after = (
-        make_learner(plan).gradients(replace(batch, global_pixels=pixels), values)
-        for pixels in (batch.global_pixels, other)
+        Learner(plan).gradients(with_global(batch, pixels=pixels)) for pixels in (view.pixels, other)
     )
-    assert len(before.teacher_rows["patch"]) == batch.masks.sum()
+    assert len(before.targets.rows["patch"]) == view.masks.sum()
     assert before.terms["ibot"] == after.terms["ibot"] and before.terms["dino"] != after.terms["dino"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_step_that_is_not_finite_changes_nothing(images, device):
     plan = make_plan(images, device=device)
-    learner = trained(make_learner(plan), plan, 2)
+    learner = trained(Learner(plan), plan, 2)
     before, augment = (
         {name: tensor.clone() for name, tensor in learner.state().items()},
-        learner.execution.augment,
+        learner.augment,
     )
-    learner.execution.augment = lambda *crops: augment(*crops) * torch.nan
-    assert not learner.step(next(batches_of(plan, 2)))["finite"]
+    learner.augment = lambda *crops: augment(*crops) * torch.nan
+    assert not learner.step(next(plan.training_batches(2)))["finite"]
     assert_all_close(learner.state(), before, 0)
 
 
 def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
     plan = make_plan(images)
-    learner = make_learner(plan)
-    augment, limit = learner.execution.augment, 4
+    learner = Learner(plan)
+    augment, limit = learner.augment, 4
 
     def scarce(pixels, params):
         if pixels.shape[1] == 3 and len(pixels) > limit:  # after the global crops have added gradients
             raise torch.OutOfMemoryError
         return augment(pixels, params)
 
-    learner.execution.augment = scarce
+    learner.augment = scarce
     assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)
     assert "micro-batches of 4" in caplog.text
     limit = 0
@@ -235,8 +244,8 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
 
 def test_frozen_blocks_and_the_embeddings_stay_and_all_above_them_moves(images):
     plan = make_plan(images, "model.frozen_blocks=1")
-    start, learner = plan.first_network().backbone.state_dict(), trained(make_learner(plan), plan)
-    for network in (learner.student, learner.teacher):
+    start, learner = plan.first_network().backbone.state_dict(), trained(Learner(plan), plan)
+    for network in (learner.student, learner.teacher.network):
         for name, tensor in network.backbone.state_dict().items():
             assert torch.equal(tensor, start[name]) != name.startswith(("blocks.1", "blocks.2", "norm")), name
 
@@ -250,10 +259,10 @@ def test_frozen_tokens_past_the_bound_are_computed_again(images, monkeypatch):
 
 def test_the_head_warm_up_leaves_the_backbone_alone(images):
     plan = make_plan(images, "optimizer.head_warmup=3")
-    start, learner = plan.first_network(), trained(make_learner(plan), plan)
-    assert_all_close(learner.teacher.backbone.state_dict(), start.backbone.state_dict(), 0)
-    assert not torch.equal(learner.student.head("cls").prototypes, start.head("cls").prototypes)
-    learner.step(next(batches_of(plan, 3)))
+    start, learner = plan.first_network(), trained(Learner(plan), plan)
+    assert_all_close(learner.result().state_dict(), start.backbone.state_dict(), 0)
+    assert not torch.equal(learner.student.heads["cls"].prototypes, start.heads["cls"].prototypes)
+    learner.step(next(plan.training_batches(3)))
     assert not torch.equal(learner.student.backbone.norm.weight, start.backbone.norm.weight)
 
 
@@ -274,5 +283,6 @@ def test_the_head_warm_up_leaves_the_backbone_alone(images):
     ],
 )
 def test_each_parameter_gets_its_rate_and_decay(images, name, scale, decays, is_prototype):
-    how = param_group(name, 12, make_plan(images).recipe.optimizer)
-    assert (how.lr_scale, how.decays, how.is_prototype) == (pytest.approx(scale), decays, is_prototype)
+    plan = make_plan(images, "model.depth=12", "head.patch_prototypes=8", "optimizer.freeze_prototypes=1")
+    how = param_group(name, plan.first_network(), plan)
+    assert (how.lr_scale, how.decays, how.first_step) == (pytest.approx(scale), decays, is_prototype)

@@ -143,3 +143,13 @@ def test_nothing_of_the_users_is_lost(dino, weights):
     assert Path("out/other").exists() and Path("out/config.json").exists()
     assert "the model itself" in dino("export", weights, "--format", "onnx", "-o", weights, status=2).stderr
     assert "16 or 20" in dino("export", weights, "--format", "hf", "-o", "new", "--size", 18, status=2).stderr
+
+
+@pytest.mark.parametrize(("fault", "status"), [(TypeError, 1), (ImportError, 0)])
+def test_only_a_library_that_will_not_import_excuses_the_check(dino, weights, monkeypatch, fault, status):
+    def fail(*_):
+        raise fault("unexpected keyword")
+
+    monkeypatch.setitem(export.FORMATS, "timm", replace(export.FORMATS["timm"], run_exported=fail))
+    result = dino("export", weights, "--format", "timm", "-o", "out", status=status)
+    assert "unexpected keyword" in result.stderr and Path("out").exists() == (status == 0)

@@ -1,7 +1,5 @@
 """From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
 
-import logging
-import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,13 +8,13 @@ import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
+from dinocli.data.decode.isolation import own_settings
 from dinocli.data.decode.options import DecodeOptions, Range
 from dinocli.data.decode.raster import Raster, Unreadable, Values, read_raster
 from dinocli.data.sources.image_set import ImageSet
 
 WHITE = 255
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a bad file gets one message, ours
 
 
 @dataclass
@@ -32,7 +30,7 @@ def read_bands(
 ) -> Raster | None:
     """The file's own values in the wanted bands, or None for a bad file."""
     try:
-        with images.open(row) as file, warnings.catch_warnings(action="ignore"):
+        with images.open(row) as file, own_settings():
             return _in_wanted_bands(read_raster(file, options, side), options)
     except UnidentifiedImageError:
         reason = "it is not an image in a known format"

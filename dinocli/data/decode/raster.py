@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cache
 from importlib.util import find_spec
 from typing import Any, BinaryIO
 
@@ -33,13 +32,10 @@ def read_raster(file: BinaryIO, options: DecodeOptions, side: float) -> Raster:
     start = file.read(26)
     if not start:
         raise Unreadable("the file is empty")
-    if start[4:12] in (b"ftypheic", b"ftypheix"):
-        _allow_heic()
     file.seek(0)
     if start[:4] in _TIFF_STARTS and (raster := _read_tiff(file, options)):
         return raster
-    Image.MAX_IMAGE_PIXELS = None  # our own limit applies
-    with Image.open(file) as image:
+    with _open_heic(file) if start[4:12] in (b"ftypheic", b"ftypheix") else Image.open(file) as image:
         _check_size(image.width, image.height, options)
         if image.format == "PNG" and start[24] == 16:
             return _read_deep_png(file, image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -68,13 +64,13 @@ def _split_alpha(values: Values, remarks: dict[str, str]) -> Raster:
     return Raster(values[..., :-1], values[..., -1:], remarks)
 
 
-@cache
-def _allow_heic() -> None:
+def _open_heic(file: BinaryIO) -> Image.Image:
     if find_spec("pillow_heif") is None:
         raise Unreadable("HEIC needs an extra: pip install pillow-heif")
-    import pillow_heif
+    from pillow_heif import HeifImageFile
 
-    pillow_heif.register_heif_opener()
+    image: Image.Image = HeifImageFile(file)  # registering it would change Pillow for the whole process
+    return image
 
 
 def _upright(values: Values, orientation: int) -> Values:

@@ -1,4 +1,4 @@
-"""Drawing each crop's look: its flips, colour changes and blur, as a row of numbers."""
+"""Drawing each crop's flips, colour changes and blur, as a row of numbers."""
 
 import math
 from collections.abc import Sequence
@@ -6,23 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.recipe.checks import used_bands
-from dinocli.recipe.schedules import resolved
-from dinocli.recipe.schema import Crops, Data
+from dinocli.data.views.spec import ViewSpec
 
 AugmentParams = npt.NDArray[np.float32]
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
-# The columns of a look.
+# The columns of that row.
 MIRROR, FLIP, TRANSPOSE, HUE_SHIFT, GREY, SOLARIZE = range(6)
 BLENDS = slice(6, 24)  # six blends of (pixel, its grey, the mean grey): three before the hue, three after
 KERNEL = slice(24, None)
 # Bands that are not RGB add a brightness and a contrast for each, after the kernel.
-
-
-def bands_without_colour(data: Data) -> int:
-    """How many bands there are, or 0 for RGB."""
-    return 0 if (data.channels, data.bands) == (3, None) else len(used_bands(data))
 
 
 def identity_params(crops: int, taps: int) -> AugmentParams:
@@ -56,22 +49,15 @@ def gaussian(sigma: npt.NDArray[np.float64], taps: int) -> npt.NDArray[np.float6
     return np.asarray(kernel / kernel.sum(axis=1, keepdims=True))
 
 
-def draw_params(
-    rng: np.random.Generator,
-    crops: Crops,
-    size: int,
-    images: int,
-    blur: Sequence[float],
-    solarize: Sequence[float],
-    bands: int = 0,
-) -> AugmentParams:
-    """[images, crops, columns]. `blur` and `solarize` hold a probability for each of an image's crops."""
+def draw_params(rng: np.random.Generator, view: ViewSpec, images: int, bands: int = 0) -> AugmentParams:
+    """[images, crops, columns]. `bands` is how many there are, or 0 for RGB."""
+    crops, size, blur, solarize = view.augmentation, view.size, view.blur, view.solarize
     count = images * len(blur)
 
     def happens(probability: float | Sequence[float]) -> npt.NDArray[np.bool_]:
         return (rng.random((images, len(blur))) < np.asarray(probability)).ravel()
 
-    sigmas: tuple[float, float] = resolved(crops.blur_sigma)
+    sigmas = crops.blur_sigma
     # 9 taps at the paper's largest σ; the reflected border must fit inside the crop.
     taps = 2 * min(math.ceil(2 * sigmas[1]), size - 1) + 1 if any(blur) else 1
     params = identity_params(count, taps)

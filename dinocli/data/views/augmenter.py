@@ -1,4 +1,4 @@
-"""Giving a batch of uint8 crops their looks, on the training device."""
+"""Applying flips, colour changes and blur to a batch of uint8 crops, on the training device."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data.views import augment_params as columns
-from dinocli.data.views.augment_params import AugmentParams, bands_without_colour, identity_params
+from dinocli.data.views.augment_params import AugmentParams, identity_params
+from dinocli.data.views.fitting import Preprocessing
 from dinocli.hardware import upload
-from dinocli.recipe.schema import Data
 
 # Every operation takes pixels [crops, channels, size, size] and its columns as [crops, n, 1, 1].
 Operation = Callable[[Tensor, Tensor], Tensor]
@@ -88,7 +88,7 @@ def to_unit_range(pixels: Tensor) -> Tensor:
 
 
 def _first_steps(pixels: Tensor, params: Tensor, is_rgb: bool) -> tuple[Tensor, Tensor]:
-    """Floats, with any changes that are made band by band; and the looks' other columns."""
+    """Floats, with any changes that are made band by band; and the other columns."""
     x = to_unit_range(pixels)
     if is_rgb:
         return x, params
@@ -123,12 +123,13 @@ def augment_changed(pixels: Tensor, params: Tensor, is_rgb: bool = True) -> Tens
 class Augmenter:
     """uint8 [images, crops, size, size, channels] → normalised [images · crops, channels, size, size]."""
 
-    def __init__(self, data: Data, device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, preprocessing: Preprocessing, device: torch.device, compiled: bool = False) -> None:
         self._mean, self._std = (
-            torch.tensor(values, device=device)[:, None, None] for values in (data.mean, data.std)
+            torch.tensor(values, device=device)[:, None, None]
+            for values in (preprocessing.mean, preprocessing.std)
         )
-        self._device, self._is_rgb = device, not bands_without_colour(data)
-        self._paint = (
+        self._device, self._is_rgb = device, (preprocessing.channels, preprocessing.bands) == (3, None)
+        self._apply = (
             torch.compile(self._normalised, dynamic=False)
             if compiled and device.type != "cpu"
             else self._normalised
@@ -140,4 +141,4 @@ class Augmenter:
 
     def __call__(self, pixels: Tensor, params: AugmentParams) -> Tensor:
         flat = params.reshape(-1, params.shape[-1])
-        return self._paint(upload(pixels.flatten(0, 1), self._device), upload(flat, self._device))
+        return self._apply(upload(pixels.flatten(0, 1), self._device), upload(flat, self._device))

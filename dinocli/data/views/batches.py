@@ -1,6 +1,6 @@
 """The batches that training sees."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,18 +14,23 @@ from torch import Tensor
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
-from dinocli.data.views.augment_params import AugmentParams, bands_without_colour, draw_params
+from dinocli.data.views.augment_params import AugmentParams, draw_params
 from dinocli.data.views.crops import DRAWS, cut_crops, smallest_useful_side
 from dinocli.data.views.masks import draw_mask, draw_mask_sizes
 from dinocli.data.views.randomness import ImageOrder, Stream, generator
+from dinocli.data.views.spec import BatchSpec
 from dinocli.data.views.workers import SharedPixels, map_in_order
 from dinocli.hardware import upload
-from dinocli.recipe.checks import used_bands
-from dinocli.recipe.schedules import resolved
-from dinocli.recipe.schema import Recipe
 
 _BATCHES_AHEAD = 2
 _STAND_IN_TRIES = 1000
+
+
+@dataclass(frozen=True)
+class View:
+    pixels: Tensor  # uint8 [images, crops, size, size, channels]
+    params: AugmentParams  # [images, crops, columns]
+    masks: npt.NDArray[np.bool_] | None = None  # [images, crops, patches]
 
 
 @dataclass(frozen=True)
@@ -33,16 +38,13 @@ class Batch:
     """Its pixels may be overwritten once the next batch is asked for."""
 
     step: int
-    global_pixels: Tensor  # uint8 [images, 2, size, size, channels]
-    local_pixels: Tensor  # uint8 [images, local crops, size, size, channels]
-    global_looks: AugmentParams
-    local_looks: AugmentParams
-    masks: npt.NDArray[np.bool_]  # [images, 2, patches]
-    issues: list[DecodeIssues]
+    ids: Indices  # the images really used, after any bad file was replaced
+    views: dict[str, View]
+    issues: Sequence[DecodeIssues] = ()
     first: int = 0  # where this rank's share starts in the step's whole batch
 
     def __len__(self) -> int:
-        return len(self.masks)
+        return len(self.ids)
 
 
 @dataclass(frozen=True)
@@ -50,104 +52,100 @@ class _Task:
     step: int
     first: int  # position in the batch
     rows: Indices
-    mask_sizes: npt.NDArray[np.int64]
+    mask_sizes: dict[str, npt.NDArray[np.int64]]  # by view
 
 
 class _Cropper:
     """A worker's share: decode, cut and resize into the shared buffers, and draw the masks."""
 
-    def __init__(
-        self, images: ImageSet, recipe: Recipe, decoding: DecodeOptions, share: slice, shared: bool
-    ) -> None:
-        self.first = share.start
-        self.images, self.recipe, self.decoding = images, recipe, decoding
-        crops, slots = recipe.crops, 1 + _BATCHES_AHEAD * shared
-        local_size: int = resolved(crops.local.size)
-        self.side = smallest_useful_side(crops, local_size)
-        self.grid = crops.global_.size // recipe.model.patch_size
-        self.global_pixels, self.local_pixels = (
-            SharedPixels(
-                slots, (share.stop - share.start, number, size, size, len(used_bands(recipe.data))), shared
+    def __init__(self, images: ImageSet, spec: BatchSpec, decoding: DecodeOptions, share: slice) -> None:
+        self.images, self.spec, self.decoding, self.first = images, spec, decoding, share.start
+        self.side = max(map(smallest_useful_side, spec.views.values()))
+        shared, count = bool(decoding.workers), share.stop - share.start
+        self.pixels = {
+            name: SharedPixels(
+                1 + _BATCHES_AHEAD * shared,
+                (count, view.count, view.size, view.size, decoding.used_bands),
+                shared,
             )
-            for number, size in ((2, crops.global_.size), (crops.local.count, local_size))
-        )
+            for name, view in spec.views.items()
+        }
 
-    def __call__(self, task: _Task) -> tuple[npt.NDArray[np.uint8], DecodeIssues]:
-        crops, issues = self.recipe.crops, DecodeIssues()
-        global_out, local_out = self.global_pixels.slot(task.step), self.local_pixels.slot(task.step)
-        masks = np.zeros((len(task.rows), 2, self.grid**2), bool)
+    def grid(self, view: str) -> int:
+        return self.spec.views[view].size // self.spec.patch_size
+
+    def __call__(self, task: _Task) -> tuple[list[int], dict[str, npt.NDArray[np.uint8]], DecodeIssues]:
+        ids, issues, views = [], DecodeIssues(), self.spec.views
+        masks = {
+            name: np.zeros((*sizes.shape, self.grid(name) ** 2), bool)
+            for name, sizes in task.mask_sizes.items()
+        }
         for index, row in enumerate(task.rows.tolist()):
             position = task.first + index
-            rng = generator(self.recipe.train.seed, Stream.GEOMETRY, task.step, position)
-            draws = rng.random((2 + crops.local.count, DRAWS))
-            for crop in np.flatnonzero(task.mask_sizes[index]):
-                masks[index, crop] = draw_mask(rng, self.grid, int(task.mask_sizes[index, crop]))
-            image = self._decode_or_replace(row, rng, issues)
-            cut_crops(image, draws[:2], crops.global_.scale, crops.aspect, global_out[position - self.first])
-            cut_crops(image, draws[2:], crops.local.scale, crops.aspect, local_out[position - self.first])
-        return np.packbits(masks, axis=-1), issues
+            rng = generator(self.spec.seed, Stream.GEOMETRY, task.step, position)
+            draws = {name: rng.random((view.count, DRAWS)) for name, view in views.items()}
+            for name, sizes in task.mask_sizes.items():
+                for crop in np.flatnonzero(sizes[index]):
+                    masks[name][index, crop] = draw_mask(rng, self.grid(name), int(sizes[index, crop]))
+            row, image = self._decode_or_replace(row, rng, issues)
+            ids.append(row)
+            for name, view in views.items():
+                out = self.pixels[name].slot(task.step)[position - self.first]
+                cut_crops(image, draws[name], view.scale, view.augmentation.aspect, out)
+        return ids, {name: np.packbits(each, axis=-1) for name, each in masks.items()}, issues
 
-    def _decode_or_replace(self, row: int, rng: np.random.Generator, issues: DecodeIssues) -> Tensor:
+    def _decode_or_replace(
+        self, row: int, rng: np.random.Generator, issues: DecodeIssues
+    ) -> tuple[int, Tensor]:
         """A bad file's place goes to an image that the seed picks, so the run stays repeatable."""
         for _ in range(_STAND_IN_TRIES):
             if self.images.path(row) not in issues.unreadable:
                 image = decode(self.images, row, self.decoding, self.side, issues)
                 if image is not None:
-                    return image
+                    return row, image
             row = int(rng.integers(len(self.images)))
-        return torch.zeros(1, 1, 1, dtype=torch.uint8)  # so many findings stop the run before it is used
+        return row, torch.zeros(1, 1, 1, dtype=torch.uint8)  # never used: so many bad files stop the run
 
 
 def training_batches(
-    images: ImageSet, recipe: Recipe, decoding: DecodeOptions, first_step: int = 0, share: slice | None = None
+    images: ImageSet,
+    spec: BatchSpec,
+    decoding: DecodeOptions,
+    first_step: int = 0,
+    share: slice | None = None,
 ) -> Generator[Batch, None, None]:
-    """The batches of a resolved recipe from one step on, without end; or one share of each."""
-    workers, size, seed, crops = (
-        decoding.workers or 0,
-        recipe.train.batch_size,
-        recipe.train.seed,
-        recipe.crops,
-    )
-    share = share or slice(0, size)
-    cropper = _Cropper(images, recipe, decoding, share, shared=workers > 0)
+    """The batches from one step on, without end; or one share of each."""
+    workers, share = decoding.workers or 0, share or slice(0, spec.size)
+    cropper = _Cropper(images, spec, decoding, share)
     each = -(-(share.stop - share.start) // max(workers, 1))
     firsts = range(share.start, share.stop, each)
-    order = ImageOrder(seed, len(images), size, images.blocks())
-
-    bands = bands_without_colour(recipe.data)
+    order = ImageOrder(spec.seed, len(images), spec.size, images.blocks())
+    bands = 0 if (decoding.channels, decoding.bands) == (3, None) else decoding.used_bands
 
     def tasks() -> Iterator[_Task]:
         for step in count(first_step):
-            rows = order.batch(step)[: share.stop]
-            sizes = draw_mask_sizes(
-                generator(seed, Stream.MASK_SIZES, step), recipe.masks, size, cropper.grid**2
-            )
-            sizes *= recipe.loss.ibot > 0
-            yield from (_Task(step, at, rows[at : at + each], sizes[at : at + each]) for at in firsts)
+            rows, rng = order.batch(step)[: share.stop], generator(spec.seed, Stream.MASK_SIZES, step)
+            sizes = {
+                name: draw_mask_sizes(rng, view.masks, spec.size, view.count, cropper.grid(name) ** 2)
+                for name, view in spec.views.items()
+                if view.masks
+            }
+            for at in firsts:
+                part = slice(at, min(at + each, share.stop))
+                yield _Task(step, at, rows[part], {name: whole[part] for name, whole in sizes.items()})
 
     with closing(map_in_order(cropper, tasks(), workers, _BATCHES_AHEAD * len(firsts))) as results:
         for step in count(first_step):
-            masks, issues = zip(*(next(results) for _ in firsts), strict=True)
-            rng = generator(seed, Stream.COLOUR, step)
-            large, local = crops.global_, crops.local
-            yield Batch(
-                step,
-                cropper.global_pixels.slot(step),
-                cropper.local_pixels.slot(step),
-                draw_params(rng, crops, large.size, size, large.blur, large.solarize, bands)[share],
-                draw_params(
-                    rng,
-                    crops,
-                    resolved(local.size),
-                    size,
-                    [local.blur] * local.count,
-                    [0] * local.count,
-                    bands,
-                )[share],
-                np.unpackbits(np.concatenate(masks), axis=-1, count=cropper.grid**2).astype(bool),
-                list(issues),
-                share.start,
-            )
+            ids, packed, issues = zip(*(next(results) for _ in firsts), strict=True)
+            rng, views = generator(spec.seed, Stream.COLOUR, step), {}
+            for name, view in spec.views.items():
+                masks = None
+                if view.masks:
+                    bits = np.concatenate([part[name] for part in packed])
+                    masks = np.unpackbits(bits, axis=-1, count=cropper.grid(name) ** 2).astype(bool)
+                params = draw_params(rng, view, spec.size, bands)[share]
+                views[name] = View(cropper.pixels[name].slot(step), params, masks)
+            yield Batch(step, np.concatenate(ids), views, issues, share.start)
 
 
 def prefetch_to_device(
@@ -162,8 +160,10 @@ def prefetch_to_device(
     def send() -> tuple[Batch, torch.cuda.Event]:
         batch = next(batches)
         with torch.cuda.stream(stream):
-            large, local = upload(batch.global_pixels, device), upload(batch.local_pixels, device)
-        return replace(batch, global_pixels=large, local_pixels=local), stream.record_event()
+            views = {
+                name: replace(view, pixels=upload(view.pixels, device)) for name, view in batch.views.items()
+            }
+        return replace(batch, views=views), stream.record_event()
 
     with closing(batches), ThreadPoolExecutor(1) as thread:
         batch, arrived = send()
@@ -171,7 +171,7 @@ def prefetch_to_device(
             following = thread.submit(send)
             working = torch.cuda.current_stream(device)
             working.wait_event(arrived)
-            batch.global_pixels.record_stream(working)
-            batch.local_pixels.record_stream(working)
+            for view in batch.views.values():
+                view.pixels.record_stream(working)
             yield batch
             batch, arrived = following.result()

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.recipe.schema import Crops
+from dinocli.data.views.spec import ViewSpec
 
 _TRIES = 10
 # A crop's uniform draws: area and aspect for each try, then top and left.
@@ -52,9 +52,7 @@ def cut_crops(
         out[index] = resize(image[top : top + rows, left : left + columns], size, size)
 
 
-def smallest_useful_side(crops: Crops, local_size: int) -> float:
+def smallest_useful_side(view: ViewSpec) -> float:
     """The side of a square image whose smallest crop still needs no enlarging."""
-    sides = [crops.global_.size / math.sqrt(crops.global_.scale[0])]
-    if crops.local.count:
-        sides.append(local_size / math.sqrt(crops.local.scale[0]))
-    return max(sides) * math.sqrt(max(crops.aspect[1], 1 / crops.aspect[0]))
+    narrowest, widest = view.augmentation.aspect
+    return view.size / math.sqrt(view.scale[0]) * math.sqrt(max(widest, 1 / narrowest))

@@ -13,15 +13,15 @@ _TRIES = 64
 
 
 def draw_mask_sizes(
-    rng: np.random.Generator, masks: Masks, images: int, patches: int
+    rng: np.random.Generator, masks: Masks, images: int, crops: int, patches: int
 ) -> npt.NDArray[np.int64]:
-    """[images, 2]: how many patches to mask in each global crop, spread evenly over the batch."""
-    masked = round(2 * images * masks.probability)
+    """[images, crops]: how many patches to mask in each crop, spread evenly over the batch."""
+    masked = round(crops * images * masks.probability)
     low, high = masks.ratio
     shares = low + (high - low) * (np.arange(masked) + rng.random(masked)) / max(masked, 1)
-    sizes = np.zeros(2 * images, np.int64)
+    sizes = np.zeros(crops * images, np.int64)
     sizes[:masked] = np.maximum(np.round(shares * patches), 1)
-    return rng.permutation(sizes).reshape(images, 2)
+    return rng.permutation(sizes).reshape(images, crops)
 
 
 def draw_mask(rng: np.random.Generator, grid: int, size: int) -> npt.NDArray[np.bool_]:

@@ -36,7 +36,7 @@ def logits_of(rows: Tensor, prototypes: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Targets:
+class Distribution:
     """softmax(rows · prototypes / temperature + offset)."""
 
     prototypes: Tensor  # [K, bottleneck], scaled by the gain, in the working precision
@@ -54,26 +54,26 @@ class Targets:
         return (scores.softmax(-1) for scores in self.scores(rows))
 
 
-def centered(prototypes: Tensor, temperature: float, center: Tensor) -> Targets:
+def centered(prototypes: Tensor, temperature: float, center: Tensor) -> Distribution:
     check_temperature(temperature)
-    return Targets(prototypes, temperature, center / -temperature)
+    return Distribution(prototypes, temperature, center / -temperature)
 
 
-def sinkhorn(prototypes: Tensor, temperature: float, rows: Tensor) -> Targets:
+def sinkhorn(prototypes: Tensor, temperature: float, rows: Tensor) -> Distribution:
     """Scaling the rows is the softmax itself, so only the columns' scales are kept, as logarithms.
 
     It spans the rows of every rank.
     """
     zeros = torch.zeros(len(prototypes), device=prototypes.device)
-    targets = Targets(prototypes, temperature, zeros)
+    targets = Distribution(prototypes, temperature, zeros)
     # logsumexp subtracts each column's own maximum. Later column sums are at least 1/K, so are safe.
     log_sums = torch.full_like(zeros, -torch.inf)
     for scores in targets.scores(rows):
         log_sums = torch.logaddexp(log_sums, scores.logsumexp(0))
-    targets = Targets(prototypes, temperature, -ranks.log_summed(log_sums))
+    targets = Distribution(prototypes, temperature, -ranks.log_summed(log_sums))
     for _ in range(SINKHORN_ROUNDS - 1):
         sums = sum((tile.sum(0) for tile in targets.probabilities(rows)), zeros)
-        targets = Targets(prototypes, temperature, targets.offset - ranks.summed(sums).log())
+        targets = Distribution(prototypes, temperature, targets.offset - ranks.summed(sums).log())
     return targets
 
 

@@ -6,12 +6,13 @@ used at once for the loss and for both gradients, then dropped.
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dinocli.errors import UserError
-from dinocli.methods.dinov2.balancing import Targets, check_temperature, logits_of, tile_rows
+from dinocli.methods.dinov2.balancing import Distribution, check_temperature, logits_of, tile_rows
 
 _CACHED_ELEMENTS = 2**18
 
@@ -59,6 +60,19 @@ def _kernel(on_cpu: bool, compiled: bool) -> Callable[..., tuple[Tensor, Tensor]
     return any_row_count
 
 
+class _Precomputed(torch.autograd.Function):
+    """A loss whose gradient in `x` is known already."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0], None, None
+
+
 class PrototypeLoss:
     """One head's losses over one optimiser step."""
 
@@ -79,13 +93,12 @@ class PrototypeLoss:
         self._kernel = _kernel(prototypes.is_cpu, compiled)
 
     def __call__(
-        self, student: Tensor, teacher: Tensor, targets: Targets, weights: Tensor, term_weight: float
-    ) -> tuple[Tensor, Tensor]:
+        self, student: Tensor, teacher: Tensor, targets: Distribution, weights: Tensor, term_weight: float
+    ) -> Tensor:
         """Σ over rows of weight · Σ over the student's crops of its mean cross-entropy with the teacher's.
 
         `student` and `teacher` are [rows, crops, bottleneck], and their crop counts may differ.
-        Returns the loss, and a scalar whose backward pass gives `student` the gradient of
-        loss · term_weight · loss_scale.
+        The gradients are computed here, so the backward pass must bring term_weight · loss_scale.
         """
         if (
             not len(student) == len(teacher) == len(weights)
@@ -114,7 +127,8 @@ class PrototypeLoss:
             loss = loss + losses @ weights[tile]
             gradient[tile] = slope @ self._working
             self._gradient += slope.flatten(0, 1).T @ rows[tile].flatten(0, 1)
-        return loss, (student * gradient).sum()
+        out: Tensor = _Precomputed.apply(student, loss, gradient)
+        return out
 
     def backward_to_prototypes(self) -> None:
         """Pass on the gradient that all tiles have added up."""

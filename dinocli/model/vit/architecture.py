@@ -1,13 +1,17 @@
-"""The numbers that define a backbone."""
+"""The numbers that define a vision transformer."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dinocli.errors import UserError, counted
+from dinocli.model.backbone import BackboneSpec
+
+if TYPE_CHECKING:
+    from dinocli.model.vit.transformer import VisionTransformer
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(BackboneSpec):
     width: int
     depth: int
     heads: int
@@ -41,14 +45,23 @@ class Architecture:
     def tokens(self, size: int) -> int:
         return self.prefix + (size // self.patch_size) ** 2
 
-    def describe(self) -> str:
-        extras = [counted(self.registers, "register")] * bool(self.registers) + ["SwiGLU"] * (
-            self.ffn == "swiglu"
+    def build(self, layerscale: float = 1.0) -> "VisionTransformer":
+        from dinocli.model.vit.transformer import VisionTransformer  # which imports this module
+
+        return VisionTransformer(self, layerscale)
+
+    def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
+        tokens, width = self.tokens(size), self.width
+        feed_forward = (2 if self.ffn == "mlp" else 3) * width * self.hidden
+        keys_and_values = 2 * width**2
+        rest = 2 * width**2 + feed_forward + 2 * tokens * width
+        return (
+            2 * tokens * self.channels * self.patch_size**2 * width,
+            2 * tokens * (keys_and_values + rest),
+            2 * (tokens * keys_and_values + wanted * rest),
         )
-        parts = [
-            f"width {self.width}",
-            f"depth {self.depth}",
-            f"{self.heads} heads",
-            f"patch {self.patch_size}",
-        ]
-        return ", ".join(parts + extras)
+
+    def describe(self) -> str:
+        parts = [super().describe(), f"{self.heads} heads", f"patch {self.patch_size}"]
+        parts += [counted(self.registers, "register")] if self.registers else []
+        return ", ".join(parts + (["SwiGLU"] if self.ffn == "swiglu" else []))

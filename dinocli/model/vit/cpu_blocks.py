@@ -13,24 +13,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.hardware import cpu_has_bf16
+from dinocli.hardware import Hardware, cpu_has_bf16
 from dinocli.model.stochastic_depth import KeptRows
-from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Block, LayerScale, Mlp
+from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Attention, Block, LayerScale, Mlp
 
 aten = torch.ops.aten
 # Given the gradient of a part's output, adds its parameters' gradients and returns its input's.
 Backward = Callable[[Tensor], Tensor]
 
 
-def suits(arch: Architecture, tokens: int, device: torch.device, dtype: torch.dtype) -> bool:
+# What this file computes: each module of a block by its exact class, and nothing else.
+_LINEAR, _NORM, _SCALE = (nn.Linear,), (nn.LayerNorm,), (LayerScale, nn.Identity)
+_KNOWN: dict[str, tuple[type, ...]] = {
+    "": (Block,),
+    **{"norm1": _NORM, "attn": (Attention,), "attn.qkv": _LINEAR, "attn.proj": _LINEAR, "ls1": _SCALE},
+    **{"norm2": _NORM, "mlp": (Mlp,), "mlp.fc1": _LINEAR, "mlp.fc2": _LINEAR, "ls2": _SCALE},
+}
+
+
+def is_known(block: nn.Module) -> bool:
+    """A subclass, a further module or a further tensor, such as rotary positions, would be left out here."""
+    for name, module in block.named_modules():
+        own = {name for name, _ in module.named_parameters(recurse=False)}
+        expected = {"weight", "bias"} if type(module) in _LINEAR + _NORM else set()
+        if type(module) not in _KNOWN.get(name, ()) or own != (
+            {"gamma"} if type(module) is LayerScale else expected
+        ):
+            return False
+    return not list(block.buffers())
+
+
+def suits(blocks: Sequence[Block], hardware: Hardware, tokens: int) -> bool:
     # In fp16 a weight times a LayerScale of 1e-5 would underflow.
-    return (
-        device.type == "cpu"
-        and dtype != torch.float16
-        and arch.ffn == "mlp"
-        and tokens <= PLAIN_ATTENTION_TOKENS
-    )
+    fits = hardware.device.type == "cpu" and hardware.precision != "fp16" and tokens <= PLAIN_ATTENTION_TOKENS
+    return fits and all(map(is_known, blocks))
 
 
 def _accumulate(parameter: Tensor, gradient: Tensor) -> None:
@@ -202,6 +218,8 @@ class CpuBlocks:
     """Runs blocks with the weights that they had when it was made. Gradients are right after `finish`."""
 
     def __init__(self, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        if not all(map(is_known, blocks)):
+            raise TypeError("CpuBlocks was given a kind of block that it does not compute.")
         self._dtype = dtype
         self._branches: list[_Branch] = []
         for block in blocks:

@@ -143,7 +143,7 @@ def run_block(block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: Kep
 
 
 class BlockStack(Protocol):
-    """A way of running neighbouring blocks, given two entries of `survivors` for each."""
+    """A way of running neighbouring blocks, given two entries of `kept_rows` for each."""
 
     def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor: ...
 

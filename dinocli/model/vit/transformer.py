@@ -2,28 +2,31 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinocli.errors import UserError
-from dinocli.hardware import upload
+from dinocli.execution import Execution
+from dinocli.hardware import Hardware, upload
+from dinocli.model.backbone import Backbone, Runner, Tokens
 from dinocli.model.stochastic_depth import KeptRows
 from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.layers import AutogradBlocks, Block, BlockStack, LayerScale, Readout, attention_weights
-
-
-class Tokens(NamedTuple):
-    cls: Tensor  # [images, width]
-    patches: Tensor  # [images, rows · columns, width], row by row
+from dinocli.model.vit.layers import (
+    PLAIN_ATTENTION_TOKENS,
+    AutogradBlocks,
+    Block,
+    BlockStack,
+    LayerScale,
+    Readout,
+    attention_weights,
+)
+from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
 
 
 def _follows_transformers(tensor: Tensor) -> bool:
-    """In float32 on a CPU we round as `transformers` does: the blocks magnify a last digit a thousandfold."""
+    """In float32 on a CPU, use the same kernels as `transformers`: the blocks magnify any rounding."""
     return tensor.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
@@ -58,7 +61,9 @@ def init_linear(module: nn.Module) -> None:
         nn.init.zeros_(module.bias)
 
 
-class Backbone(nn.Module):
+class VisionTransformer(Backbone):
+    arch: Architecture
+
     def __init__(self, arch: Architecture, layerscale: float = 1.0) -> None:
         super().__init__()
         self.arch = arch
@@ -70,6 +75,7 @@ class Backbone(nn.Module):
             self.register_tokens = nn.Parameter(torch.empty(1, arch.registers, arch.width))
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
         self.norm = nn.LayerNorm(arch.width, eps=arch.norm_eps)
+        self._inference_stack: BlockStack | None = None
         if not self.pos_embed.is_meta:
             self._initialise(layerscale)
 
@@ -132,10 +138,11 @@ class Backbone(nn.Module):
         readout: Readout | None = None,
         masks: Tensor | None = None,
         kept_rows: Sequence[KeptRows | None] | None = None,
-        stack: BlockStack | None = None,
     ) -> Tensor:
         """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
-        return self.from_tokens(self.to_tokens(pixels, masks), readout, kept_rows, stack)
+        x = self.to_tokens(pixels, masks)
+        stack = self._inference_stack if x.shape[1] <= PLAIN_ATTENTION_TOKENS else None
+        return self.from_tokens(x, readout, kept_rows, stack)
 
     def from_tokens(
         self,
@@ -144,7 +151,7 @@ class Backbone(nn.Module):
         kept_rows: Sequence[KeptRows | None] | None = None,
         stack: BlockStack | None = None,
     ) -> Tensor:
-        """`body` and `survivors` may leave out the lowest blocks, if `x` has been through them."""
+        """`stack` and `kept_rows` may leave out the lowest blocks, if `x` has been through them."""
         branches = kept_rows or [None] * (2 * self.arch.depth)
         x = (stack or AutogradBlocks(self.body_blocks))(x, branches[:-2])
         out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout))
@@ -154,19 +161,19 @@ class Backbone(nn.Module):
     def body_blocks(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block, Block)][:-1]
 
-    def freeze_lowest(self, blocks: int) -> None:
-        """The embeddings too, so that no gradient has to pass through those blocks."""
-        if blocks:
-            self.requires_grad_(False)
-            for module in (*self.blocks[blocks:], self.norm):
-                module.requires_grad_(True)
+    def runner(self, execution: Execution, frozen_blocks: int, size: int) -> Runner:
+        return VitRunner(self, execution, frozen_blocks, self.arch.tokens(size))
 
-    def tokens(self, pixels: Tensor, stack: BlockStack | None = None) -> Tokens:
-        x = self(pixels, stack=stack)
+    def prepare_for_inference(self, hardware: Hardware) -> None:
+        if hardware.precision == "bf16":  # in float32, features must round as they do in `transformers`
+            self._inference_stack = choose_stack(self.body_blocks, Execution(hardware), 1)
+
+    def tokens(self, pixels: Tensor) -> Tokens:
+        x = self(pixels)
         return Tokens(x[:, 0], x[:, self.arch.prefix :])
 
-    def cls_tokens(self, pixels: Tensor, stack: BlockStack | None = None) -> Tensor:
-        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device), stack=stack)
+    def cls_tokens(self, pixels: Tensor) -> Tensor:
+        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device))
         return out
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
@@ -178,20 +185,3 @@ class Backbone(nn.Module):
         assert isinstance(last, Block)
         q, k, _ = last.attn.split(last.attn.qkv(last.norm1(x)), 3)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
-
-
-def cls_readout(crops: int, device: torch.device) -> Readout:
-    return Readout(torch.zeros(crops, 1, dtype=torch.long, device=device), torch.arange(crops, device=device))
-
-
-def masked_readout(masks: npt.NDArray[np.bool_], prefix: int, device: torch.device) -> Readout:
-    """Every crop's CLS, then the masked patches crop by crop. `masks` is [crops, patches], on the host."""
-    counts = masks.sum(axis=1)
-    crop, patch = masks.nonzero()
-    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
-    # Rounded up, because kernels are chosen and cached by shape.
-    queries = np.zeros((len(masks), (counts.max() + 8) // 8 * 8 if len(crop) else 1), np.int64)
-    queries[crop, slot] = prefix + patch
-    stride = queries.shape[1]
-    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot])
-    return Readout(upload(queries, device), upload(rows, device))

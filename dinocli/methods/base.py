@@ -1,0 +1,135 @@
+"""What the engine asks of a training method. A method knows nothing of files or the display."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dinocli import ranks
+from dinocli.data.views.batches import Batch
+from dinocli.data.views.spec import ViewSpec
+from dinocli.execution import Execution
+from dinocli.model.backbone import Backbone, ModelSpec, Tokens
+
+# Puts one view of the batch through a backbone, and gives its tokens a slice of images at a time.
+Encode = Callable[[Backbone, str], Iterator[Tokens]]
+
+
+class Network(nn.Module):
+    """A student or a teacher: a backbone and the method's heads."""
+
+    def __init__(self, backbone: Backbone, heads: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.backbone, self.heads = backbone, nn.ModuleDict(heads)
+
+
+@dataclass(frozen=True)
+class StepContext:
+    batch: Batch
+    images: int  # in the batch, over all ranks
+    execution: Execution
+    loss_scale: Tensor  # what multiplies the loss before the backward pass; 1 except in fp16
+    encode: Encode
+
+
+class Targets:
+    """What a teacher asks of the student in one step."""
+
+    def after_backward(self) -> None:
+        """Called once, after the student's last slice."""
+
+    def health(self) -> dict[str, Tensor]:
+        """Figures for the record, and for `Method.collapse`."""
+        return {}
+
+
+T = TypeVar("T", bound=Targets)
+
+
+class Teacher(ABC, Generic[T]):
+    """A moving average, a frozen model, or a bank of stored features."""
+
+    def __init__(self, student: Network) -> None:
+        self.student = student
+
+    @abstractmethod
+    def targets(self, step: StepContext) -> T:
+        """For the whole of this rank's batch. It changes nothing, because a step may be tried again."""
+
+    def update(self, targets: T, step: int, finite: Tensor) -> None:
+        """After the optimiser. Where `finite` is false the step is void, and nothing may change."""
+        return
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint keeps."""
+        return {}
+
+    def reuse(self, checkpoint: Mapping[str, Tensor]) -> None:
+        """Take what belongs with the heads of an earlier run."""
+        return
+
+    def result(self) -> Backbone:
+        """The backbone that is scored and saved."""
+        return self.student.backbone
+
+
+@dataclass(frozen=True)
+class LossTerm(ABC, Generic[T]):
+    name: str
+    weight: float
+    views: tuple[str, ...]
+    group: int = 1  # a slice holds whole groups of this many images
+    backbone_only: bool = False  # left out while only the heads train
+
+    @abstractmethod
+    def __call__(self, tokens: Tokens, targets: T, view: str, rows: slice) -> Tensor:
+        """The part of the whole batch's loss that falls to these images. The parts are summed."""
+
+
+class Collapse(NamedTuple):
+    kind: str
+    advice: str
+
+
+class Method(ABC, Generic[T]):
+    """A method's resolved settings, as a frozen dataclass."""
+
+    views: Mapping[str, ViewSpec]
+    terms: Sequence[LossTerm[T]]
+
+    @abstractmethod
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        """Fresh ones, for tokens of this width."""
+
+    @abstractmethod
+    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> Teacher[T]: ...
+
+    def flops(self, model: ModelSpec) -> float:
+        """For one image in a step, apart from the student's backbone."""
+        return 0
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        """The method's own scheduled values, for the record."""
+        return {}
+
+    def first_step_of(self, head_parameter: str) -> int:
+        """Until then, the parameter's rate is 0."""
+        return 0
+
+    def collapse(self, health: Mapping[str, float]) -> Collapse | None:
+        return None
+
+    def bounds(self) -> dict[str, float]:
+        """The most that each figure of `Targets.health` can be."""
+        return {}
+
+
+@torch.no_grad()
+def move_towards(average: Iterable[nn.Parameter], student: Iterable[nn.Parameter], share: Tensor) -> None:
+    """One step of a moving average. Frozen parameters are equal already."""
+    for old, new in zip(average, student, strict=True):
+        if new.requires_grad:
+            ranks.own_part(old).lerp_(ranks.own_part(new), share)

@@ -1,0 +1,136 @@
+"""DINOv2 as a `Method`: its views, heads and terms, from a recipe."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from dinocli.data.views.spec import Augmentation, ViewSpec
+from dinocli.methods.base import Collapse, LossTerm, Method, Network
+from dinocli.methods.dinov2.head import Gain, Head
+from dinocli.methods.dinov2.teacher import CLS, GLOBAL, LOCAL, PATCH, DinoTargets, MovingAverage, TeacherSpec
+from dinocli.methods.dinov2.terms import Dino, Ibot, KoLeo
+from dinocli.model.backbone import ModelSpec
+from dinocli.recipe.resolving import Resolver, significant
+from dinocli.recipe.schedules import Ramp, in_steps
+
+# In nats. A guess, far below what a healthy teacher's output tells about which image it saw.
+_LEAST_INFORMATION = 0.02
+
+
+@dataclass(frozen=True)
+class DinoV2(Method[DinoTargets]):
+    views: Mapping[str, ViewSpec]
+    terms: Sequence[LossTerm[DinoTargets]]
+    teacher_spec: TeacherSpec
+    prototypes: Mapping[str, int]  # of each head
+    head_width: int
+    bottleneck: int
+    gain: Gain
+    freeze_prototypes: int
+    starts_slowly: bool  # from scratch, with a small LayerScale
+
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        return {
+            kind: Head(width, self.head_width, self.bottleneck, count, self.gain)
+            for kind, count in self.prototypes.items()
+        }
+
+    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> MovingAverage:
+        return MovingAverage(self.teacher_spec, student, copy_student())
+
+    def flops(self, model: ModelSpec) -> float:
+        view = self.views[GLOBAL]
+        wanted = 1 + view.masked_patches(model.arch.patch_size)
+        shared = 0 if view.masks else model.frozen_flops(view.size)
+        hidden = self.head_width * (model.arch.width + self.head_width + self.bottleneck)
+        row = 2 * (hidden + self.bottleneck * self.prototypes[CLS])
+        # A student's row costs three passes, and a global one has a teacher's row beside it.
+        rows = 4 * 2 * wanted + 3 * (self.views[LOCAL].count if LOCAL in self.views else 0)
+        return 2 * (model.arch.forward_flops(view.size, wanted) - shared) + row * rows
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        spec = self.teacher_spec
+        return {"momentum": spec.momentum.at(step), "teacher_temperature": spec.temperature.at(step)}
+
+    def first_step_of(self, head_parameter: str) -> int:
+        return self.freeze_prototypes if head_parameter.endswith((".prototypes", ".gain")) else 0
+
+    def bounds(self) -> dict[str, float]:
+        return {"mean_entropy": math.log(self.prototypes[CLS]), "prototypes_used": self.prototypes[CLS]}
+
+    def collapse(self, health: Mapping[str, float]) -> Collapse | None:
+        """A collapsed teacher says the same of every image: either one prototype, or all alike."""
+        if health["mean_entropy"] - health["teacher_entropy"] >= _LEAST_INFORMATION:
+            return None
+        if health["mean_entropy"] > math.log(self.prototypes[CLS]) / 2:
+            remedy = (
+                "In a short run raise model.layerscale to 1; or lower teacher.temperature."
+                if self.starts_slowly
+                else "Lower teacher.temperature, or lower optimizer.lr."
+            )
+            return Collapse("uniform", f"If that lasts, nothing is learned. {remedy}")
+        remedy = (
+            "Raise teacher.temperature, or lower optimizer.lr."
+            if self.teacher_spec.balance == "sinkhorn"
+            else "Set teacher.balance=sinkhorn, or raise teacher.temperature."
+        )
+        return Collapse("one prototype", f"This is a collapse. {remedy}")
+
+
+def _views(resolver: Resolver) -> dict[str, ViewSpec]:
+    recipe = resolver.recipe
+    large, local, patch = recipe.crops.global_, recipe.crops.local, recipe.model.patch_size
+    augmentation = Augmentation.resolve(resolver, large.size)
+    masks = recipe.masks if recipe.loss.ibot else None
+    views = {GLOBAL: ViewSpec(large.size, large.scale, augmentation, large.blur, large.solarize, masks)}
+    # The paper's 96 px beside 224, rounded up to whole patches.
+    size = resolver.auto("crops.local.size", local.size, -(-3 * large.size // (7 * patch)) * patch)
+    if local.count:
+        views[LOCAL] = ViewSpec(
+            size, local.scale, augmentation, (local.blur,) * local.count, (0,) * local.count
+        )
+    return views
+
+
+def _teacher(resolver: Resolver, steps: int) -> TeacherSpec:
+    teacher = resolver.recipe.teacher
+    temperature, momentum = teacher.temperature, teacher.momentum
+    # An average over a fifteenth of the run, which did best in short runs, up to DINO's 0.996.
+    automatic = significant(1 - min(max(15 / steps, 0.004), 0.15))
+    start = resolver.auto("teacher.momentum.start", momentum.start, automatic)
+    end = resolver.auto("teacher.momentum.end", momentum.end, start)
+    return TeacherSpec(
+        Ramp(temperature.start, temperature.end, in_steps(temperature.over, steps), temperature.shape),
+        Ramp(start, end, in_steps(momentum.over, steps), momentum.shape),
+        teacher.balance,
+        teacher.center_momentum,
+        resolver.recipe.student.temperature,
+    )
+
+
+def plan_dinov2(resolver: Resolver, images: int, steps: int) -> DinoV2:
+    recipe, views = resolver.recipe, _views(resolver)
+    head, loss = recipe.head, recipe.loss
+    # A guess of eight images to a prototype, up to the paper's 65,536.
+    automatic = 2 ** min(max(round(math.log2(images / 8)), 10), 16)
+    prototypes = {CLS: resolver.auto("head.prototypes", head.prototypes, automatic)}
+    if head.patch_prototypes and loss.ibot:
+        prototypes[PATCH] = head.patch_prototypes
+    terms = (
+        Dino("dino", loss.dino, tuple(views)),
+        Ibot("ibot", loss.ibot, (GLOBAL,)),
+        KoLeo("koleo", loss.koleo, (GLOBAL,), loss.koleo_group, backbone_only=True),
+    )
+    return DinoV2(
+        views,
+        terms,
+        _teacher(resolver, steps),
+        prototypes,
+        head.width,
+        head.bottleneck,
+        head.gain,
+        in_steps(recipe.optimizer.freeze_prototypes, steps),
+        starts_slowly=recipe.model.init is None and (recipe.model.layerscale or 1) < 0.01,
+    )

@@ -1,0 +1,65 @@
+"""Resolving a recipe's `model` section, from its own keys or from the starting weights."""
+
+from dinocli.errors import UserError, log
+from dinocli.model.backbone import BackboneSpec, ModelSpec
+from dinocli.model.vit.architecture import Architecture
+from dinocli.recipe.checks import SIZES, dimensions
+from dinocli.recipe.keys import changed, flatten, shown
+from dinocli.recipe.schema import Recipe
+from dinocli.recipe.unused import is_deliberate, overruled
+from dinocli.weights.model import Model
+
+
+def with_own_shape(recipe: Recipe) -> Recipe:
+    model = recipe.model
+    ffn = ("swiglu" if model.arch == "giant" else "mlp") if model.ffn == "auto" else model.ffn
+    shape = dict(zip(("model.width", "model.depth", "model.heads"), dimensions(model), strict=True))
+    return changed(recipe, shape | {"model.ffn": ffn})
+
+
+def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
+    arch, model = init.vit.arch, recipe.model
+    names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
+    facts = {f"model.{name}": getattr(arch, name) for name in names}
+    facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
+    if is_deliberate(recipe, "model.arch", "model.init"):
+        # A stored recipe has every size written out, and the name that the run was started with.
+        is_stored = "auto" not in (model.width, model.depth, model.heads) and (
+            recipe.given["model.arch"] <= recipe.given.get("model.width", -1)
+        )
+        if not is_stored and SIZES[model.arch] != (arch.width, arch.depth, arch.heads):
+            raise UserError(
+                f"model.arch is {model.arch}, but model.init decides the architecture, and {init.name} has "
+                f"{arch.describe()}. Give model.init other weights, such as facebook/dinov2-base, or set it "
+                "to null to train from scratch."
+            )
+    followed = overruled(recipe, facts, "model.init", init.name)
+    values, defaults = flatten(recipe), flatten(Recipe())
+    for key, fact in facts.items():
+        if values[key] not in (fact, defaults[key]):
+            log.warning(
+                f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}."
+            )
+    return followed
+
+
+def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
+    model = recipe.model
+    return Architecture(
+        *dimensions(model),
+        patch_size=model.patch_size,
+        grid=recipe.crops.global_.size // model.patch_size,
+        registers=model.registers,
+        ffn="swiglu" if model.ffn == "swiglu" else "mlp",
+        layerscale=model.layerscale is not None,
+        norm_eps=model.norm_eps,
+        channels=channels,
+    )
+
+
+def model_spec(recipe: Recipe, arch: BackboneSpec) -> ModelSpec:
+    model, depth = recipe.model, arch.depth
+    rate, rising = model.drop_path, model.drop_path_shape == "rising"
+    rates = [rate * index / max(depth - 1, 1) if rising else rate for index in range(depth)]
+    frozen = model.frozen_blocks
+    return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0)
