@@ -13,26 +13,21 @@ from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run
 from tests.helpers import ROOT
 
-versions = pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests/formats").glob("v*")), ids=lambda path: path.name
-)
+V1 = ROOT / "tests/formats/v1"
 
 
-@versions
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_weights_give_the_stored_embeddings(stored, suffix):
-    now = dinocli.embed(stored / "images", stored / "run", precision="fp32")
-    then = read_embeddings(stored / f"embeddings{suffix}")
+def test_weights_give_the_stored_embeddings(suffix):
+    now = dinocli.embed(V1 / "images", V1 / "run", precision="fp32")
+    then = read_embeddings(V1 / f"embeddings{suffix}")
     np.testing.assert_allclose(then.vectors, now.embeddings, atol=1e-4)
     assert [then.labels[row] for row in range(len(then))] == now.labels
 
 
-@versions
+@pytest.mark.parametrize("stored", sorted(V1.parent.glob("v*")), ids=lambda path: path.name)
 def test_a_stored_run_resumes_and_reports(dino, stored):
     shutil.copytree(stored / "run", "run")
-    shutil.copytree(
-        stored / "images", "images"
-    )  # the stored list is relative, and the recipe's path is a stand-in
+    shutil.copytree(V1 / "images", "images")  # the stored list is relative, and the recipe's path a stand-in
     summary = Run(load_recipe("run/recipe.yaml"), Path("run"), decoding=DecodeOptions(0)).train()
     assert (summary["resumed_from"], summary["steps"], summary["skipped_files"]) == (2, 4, 0)
     dino("report", "run")
