@@ -40,7 +40,7 @@ def make_plan(folder, recipe, overrides):
     requested = load_recipe(recipe, ["head.prototypes=65536", "train.steps=100000", *overrides])
     images = find_images([folder])
     repeated = images.take(np.arange(max(len(images), requested.train.batch_size)) % len(images))
-    return Planner.fresh(requested, Inputs(choose_hardware("cuda"), DecodeOptions(), repeated)).plan(100000)
+    return Planner.fresh(requested, Inputs(choose_hardware("cuda"), DecodeOptions(), repeated)).plan()
 
 
 def measure(kind, plan, profile=False):

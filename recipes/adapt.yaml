@@ -1,4 +1,4 @@
-description: Make released DINOv2 better on your own images. Start here.
+description: Go on training released DINOv2 on your own images, with its own loss.
 model:
   init: facebook/dinov2-small
   shrink_position_table: true

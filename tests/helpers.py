@@ -48,7 +48,7 @@ def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
     requested = load_recipe(recipe, overrides)
     hardware = choose_hardware(device, requested.train.precision)
     planner = fresh_planner(requested, Inputs(hardware, DecodeOptions(workers), find_images([str(images)])))
-    return planner.plan(planner.steps)
+    return planner.plan()
 
 
 def random_model(seed=0, preprocessing=None, **changes):

@@ -13,6 +13,7 @@ from dinocli.data.views.augmenter import Augmenter
 from dinocli.data.views.randomness import Stream, generator
 from dinocli.engine.optimizer import param_group
 from dinocli.model.stochastic_depth import draw_scales
+from dinocli.recipe.schedules import in_steps
 
 
 def tokens(backbone, pixels, masks=None, scales=None):
@@ -184,7 +185,11 @@ class PlainLearner:
             torch.nn.utils.clip_grad_norm_(clipped, settings.clip)
         for group in self.optimizer.param_groups:
             how = group["how"]
-            group["lr"] = how.lr_scale * schedule.lr(batch.step) * (batch.step >= how.first_step)
+            group["lr"] = (
+                how.lr_scale
+                * schedule.lr(batch.step)
+                * (batch.step >= in_steps(how.held_for, self.plan.steps))
+            )
             group["weight_decay"] = schedule.weight_decay.at(batch.step) * how.decays
         self.optimizer.step()
         with torch.no_grad():

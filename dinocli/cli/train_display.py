@@ -54,7 +54,7 @@ class Display(Listener):
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)
         self._losses: list[float] = []
         self._scores: list[float] = []
-        self._evaluation: tuple[int, int] | None = None
+        self._waiting_for: str | None = None
         self._seconds_left: float | None = None
         self._is_due = Throttle()
         self._live: Live | None = None
@@ -78,7 +78,7 @@ class Display(Listener):
             self._live.stop()
 
     def stepped(self, row: Row, seconds_left: float) -> None:
-        self._latest, self._seconds_left = self._latest | row, seconds_left
+        self._latest, self._seconds_left, self._waiting_for = self._latest | row, seconds_left, None
         self._recent.append((row["images_per_second"], row["data_wait"]))
         if self._live is None and self._is_due():
             terms = "  ".join(f"{name} {value}" for name, value in self._loss_terms())
@@ -93,17 +93,23 @@ class Display(Listener):
         if "loss" in row:
             self._losses.append(row["loss"])
             return
-        self._latest, self._evaluation = self._latest | row, None
+        self._latest, self._waiting_for = self._latest | row, None
         if "knn_top1" in row:
             self._scores.append(row["knn_top1"])
         if self._live is None:
             score = f"  k-NN top-1 {row['knn_top1']:.1f}" if "knn_top1" in row else ""
             log.info(f"step {row['step']:,}{score}  effective rank {row['effective_rank']:.0f}")
 
+    def preparing(self, done: int, total: int) -> None:
+        self._busy("looking at the images", done, total)
+
     def evaluating(self, done: int, total: int) -> None:
-        self._evaluation = done, total
+        self._busy("evaluating", done, total)
+
+    def _busy(self, work: str, done: int, total: int) -> None:
+        self._waiting_for = f"{work}, {done / total:.0%}"
         if self._live is None and self._is_due():
-            log.info(f"step {self._latest['step']:,}  evaluating: {done:,} of {total:,} images")
+            log.info(f"step {self._latest['step']:,}  {work}: {done:,} of {total:,}")
 
     def _speed(self) -> tuple[str, str]:
         speeds, waits = zip(*list(self._recent), strict=True)
@@ -111,14 +117,15 @@ class Display(Listener):
         return f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}", f"{fmean(waits):.0%}"
 
     def _loss_terms(self) -> list[tuple[str, str]]:
+        terms = self._plan.method.terms
         return [
-            (term.name, f"{self._latest[term.name]:.3f}") for term in self._plan.method.terms if term.weight
+            (term.name, f"{self._latest[term.name]:.3f}") for term in terms if term.weight and len(terms) > 1
         ]
 
     def _status(self) -> str:
         step, plan = self._latest["step"], self._plan
-        if self._evaluation:
-            return f"evaluating, {self._evaluation[0] / self._evaluation[1]:.0%}"
+        if self._waiting_for:
+            return self._waiting_for
         if step == plan.steps:
             return "done"
         if self._seconds_left is None:

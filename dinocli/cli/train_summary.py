@@ -13,7 +13,8 @@ from dinocli.recipe.keys import shown
 from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Recipe
 from dinocli.run.run import Run
-from dinocli.run.summary import Summary, verdict_sentences
+from dinocli.run.summary import Summary
+from dinocli.run.verdict import verdict_sentences
 from dinocli.weights.native import LAST
 
 
@@ -21,15 +22,17 @@ def plan_table(plan: Plan, folder: Path) -> Table:
     facts, recipe = plan.describe(), plan.recipe
     counts = facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
+    used = f", of which {facts['images_used']:,} are used" if facts["images_used"] < facts["images"] else ""
+    about = f"{units.duration(60 * plan.minutes)}: about " if plan.minutes else ""
     several = f"{facts['ranks']} ranks ({recipe.train.parallel}), each like " if facts["ranks"] > 1 else ""
     rows: dict[str, object] = {
         "Run": folder,
-        "Images": f"{facts['images']:,}{scored}",
-        "Length": f"{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
+        "Images": f"{facts['images']:,}{used}{scored}",
+        "Length": f"{about}{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
         f"{facts['passes']:,.1f} passes",
         "Model": f"{plan.model.arch.describe()}; from {recipe.model.init or 'scratch'}",
-        "Parameters": f"{units.millions(counts['backbone'])} in the backbone, "
-        f"{units.millions(counts['heads'])} in the head",
+        "Parameters": f"{units.millions(counts['backbone'])} in the backbone"
+        + (f", {units.millions(counts['heads'])} in the head" if counts["heads"] else ""),
         "Crops": " and ".join(f"{view.count} × {view.size} px" for view in plan.batches.views.values()),
         "Hardware": f"{several}{plan.hardware.name}, {plan.hardware.precision}, "
         f"{counted(facts['workers'], 'worker')}",
@@ -45,6 +48,8 @@ def _score_table(summary: Summary) -> Table:
     for heading in ("Step", "k-NN top-1", "From start", "95% interval"):
         table.add_column(heading, justify="right")
     table.add_column("")
+    if (versus := summary.get("versus_start")) and versus["size"] != versus["start_size"]:
+        table.add_row(f"start, at {versus['start_size']} px", "", f"{versus['knn']['before']:.1f}")
     table.add_row("start", "0", f"{summary['knn']['start']:.1f}")
     for name, step in (("shrunk", 0), ("best", summary["best_step"]), ("last", summary["steps"])):
         if name not in summary["knn"]:
@@ -63,7 +68,7 @@ def _as_argument(path: Path) -> str:
 
 def _command_to_train_further(recipe: Recipe, run: Run) -> str:
     folder, data = _as_argument(run.path), recipe.data
-    settings = [f"model.init={folder}/{LAST}", "head.reuse=true"]
+    settings = [f"model.init={folder}/{LAST}", *(["head.reuse=true"] if recipe.method == "dinov2" else [])]
     if recipe.model.init:  # its settings already suit trained weights
         words = [f"{folder}/{run.folder.recipe.name}", "--set", "optimizer.head_warmup=0"]
     else:
@@ -77,21 +82,19 @@ def _command_to_train_further(recipe: Recipe, run: Run) -> str:
 def _next_commands(recipe: Recipe, run: Run) -> list[str]:
     folder, data = _as_argument(run.path), recipe.data
     start: list[object] = []
-    # The starting model is compared as the run scored it, where options can say how.
+    # The starting model is compared as it is, where options can give it the same pixels.
     if (
         recipe.model.init
         and (data.channels, data.bands) == (3, None)
         and not (data.range and isinstance(data.range[0], tuple))
     ):
-        start = [
-            "--size",
-            recipe.crops.global_.size,
-            *(["--range", *data.range] if data.range else []),
-            "--model",
-            recipe.model.init,
-        ]
+        start = [*(["--range", *data.range] if data.range else []), "--model", recipe.model.init]
     return [
-        *([command("dino", "knn-eval", data.eval, *start, "--model", folder)] if data.eval else []),
+        *(
+            [command("dino", "knn-eval", data.eval or "LABELLED", *start, "--model", folder)]
+            if data.eval or start
+            else []
+        ),
         command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
         command("dino", "export", folder, "--format", "hf", "-o", f"{folder}/hf"),
     ]
@@ -119,9 +122,9 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
     if "knn" in summary:
         console.print("", _score_table(summary), "")
     verdict, *remarks = verdict_sentences(summary)
-    console.print(verdict, style="bold", soft_wrap=True)
+    console.print(printable(verdict), style="bold", soft_wrap=True)
     for remark in remarks:
-        console.print(remark, soft_wrap=True)
+        console.print(printable(remark), soft_wrap=True)
     if mode.quiet:
         return
     if run.folder.report.exists():

@@ -124,5 +124,5 @@ def crops(
 
     settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
     requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output)
-    plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan(1)
+    plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
     _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)

@@ -11,7 +11,7 @@ from dinocli.data.views.batches import Batch
 from dinocli.engine.optimizer import Optimizer
 from dinocli.engine.sharding import place, whole
 from dinocli.engine.step import Augment, Encoder, Gradients, compute_gradients
-from dinocli.errors import UserError, log
+from dinocli.errors import DinoError, UserError, log
 from dinocli.methods.base import Network
 from dinocli.model.backbone import Backbone
 from dinocli.model.stochastic_depth import GROUP
@@ -30,14 +30,14 @@ class Learner:
         self.optimizer = Optimizer(self.student, plan)
         self.augment: Augment = Augmenter(plan.preprocessing, device, plan.execution.compiled)
 
+    @torch.no_grad()
     def _copy_student(self) -> Network:
         """Laid out before it gets memory, so that a sharded copy is never whole on a device."""
         with torch.device("meta"):
             network = self.plan.fresh_network().requires_grad_(False)
         place(network, self.execution)
-        for own, students in zip(
-            network.state_dict().values(), self.student.state_dict().values(), strict=True
-        ):
+        tensors = ([*each.parameters(), *each.buffers()] for each in (network, self.student))
+        for own, students in zip(*tensors, strict=True):
             ranks.own_part(own).copy_(ranks.own_part(students))
         return network
 
@@ -65,7 +65,20 @@ class Learner:
                     )
             except torch.OutOfMemoryError:
                 del encoder
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._stop_compiling(error)
+                continue
             self._back_off()  # outside the handler, whose traceback holds the memory
+
+    def _stop_compiling(self, error: Exception) -> None:
+        cause = str(error).strip().splitlines()[0]
+        if ranks.count() > 1 or not self.execution.compiled:
+            raise DinoError(
+                f"torch could not compile the step. Resume with train.compile=false. ({cause})"
+            ) from error
+        log.warning(f"torch could not compile the step, so the run goes on uncompiled. ({cause})")
+        self.execution = replace(self.execution, compiled=False)
+        self.augment = Augmenter(self.plan.preprocessing, self.plan.hardware.device)
 
     def _back_off(self) -> None:
         half = self.execution.micro_batch // 2

@@ -9,6 +9,7 @@ from torch import Tensor
 from dinocli import ranks
 from dinocli.methods.base import Network
 from dinocli.plan.plan import Plan
+from dinocli.recipe.schedules import Duration
 
 # AdamW's state, by its names in a checkpoint.
 _STORED_AS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}
@@ -18,14 +19,14 @@ _STORED_AS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}
 class ParamGroup:
     lr_scale: float
     decays: bool
-    first_step: int = 0
+    held_for: Duration = 0
 
 
 def param_group(name: str, network: Network, plan: Plan) -> ParamGroup:
     part, _, rest = name.partition(".")
     decays = network.get_parameter(name).ndim > 1  # not biases, norms or LayerScale
     if part == "heads":
-        return ParamGroup(1.0, decays, plan.method.first_step_of(rest))
+        return ParamGroup(1.0, decays, plan.method.held_for(rest))
     layers_above = plan.model.arch.depth + 1 - network.backbone.layer_of(rest)
     further = plan.optimizer.patch_embed_lr_scale if rest.startswith("patch_embed.") else 1.0
     return ParamGroup(plan.optimizer.layer_decay**layers_above * further, decays)
@@ -70,14 +71,17 @@ class Optimizer:
         finite = (loss + norm).isfinite()
         lr, weight_decay = self._plan.schedule.lr(step), self._plan.schedule.weight_decay.at(step)
         for group in self._adamw.param_groups:
-            group["lr"] = lr * group["lr_scale"] if step >= group["first_step"] else 0.0
+            is_held = step < self._plan.schedule.course.steps_in(group["held_for"], step)
+            group["lr"] = 0.0 if is_held else lr * group["lr_scale"]
             group["weight_decay"] = weight_decay if group["decays"] else 0.0
-        # On CUDA this flag cancels the step without the host having to read it. The scaler sets its own.
+        self.scaler.unscale_(self._adamw)
+        # On CUDA this flag cancels the step without the host having to read it.
         on_device = self._device.type in ("cuda", "meta")
         self._adamw.found_inf = (~finite).float() if on_device else None  # type: ignore[attr-defined]
-        if on_device or self.scaler.is_enabled() or finite:
-            self.scaler.step(self._adamw)
-            self.scaler.update()
+        if on_device or finite:
+            self._adamw.step()
+        self.scaler.update()
+        self.scaler.update(self.loss_scale().clamp(min=1))  # below that, gradients would vanish unnoticed
         self._adamw.zero_grad()
         return norm, finite
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from dinocli import ranks
 from dinocli.data.views.batches import Batch
 from dinocli.data.views.spec import ViewSpec
 from dinocli.execution import Execution
+from dinocli.hardware import Hardware
 from dinocli.model.backbone import Backbone, ModelSpec, Tokens
+from dinocli.recipe.schedules import Course, Duration
 
 # Puts one view of the batch through a backbone, and gives its tokens a slice of images at a time.
 Encode = Callable[[Backbone, str], Iterator[Tokens]]
@@ -35,6 +37,35 @@ class StepContext:
     encode: Encode
 
 
+@dataclass(frozen=True)
+class Basis:
+    """What is settled before a method plans its own settings."""
+
+    model: ModelSpec
+    size: int
+    quarter_turns: bool
+    images: int
+    course: Course
+    start_size: int  # the starting model's own
+    at_home: float  # from 0 to 1: how well the starting model tells these images apart already
+
+
+# From a backbone and normalised crops to a row of numbers for each crop.
+Read = Callable[[Backbone, Tensor, Hardware], Tensor]
+
+
+class Passes(ABC):
+    """Passes over all of the run's images. The rows follow `Batch.ids`, and every rank gets them all."""
+
+    @abstractmethod
+    def over_views(self, view: ViewSpec, number: int, read: Read) -> Tensor:
+        """[images, crops, numbers] from the model as it is now. Each `number` draws other crops."""
+
+    @abstractmethod
+    def of_start(self) -> Tensor:
+        """[images, width]: the starting model's CLS tokens at its own size, and 0 for a bad file."""
+
+
 class Targets:
     """What a teacher asks of the student in one step."""
 
@@ -54,6 +85,17 @@ class Teacher(ABC, Generic[T]):
 
     def __init__(self, student: Network) -> None:
         self.student = student
+
+    def is_ready(self, step: int) -> bool:
+        return True
+
+    def prepare(self, passes: Passes) -> None:
+        """Called before a step that it is not ready for. It changes nothing until its passes are over."""
+        return
+
+    def flops_to_come(self) -> float:
+        """Of the preparations that are left."""
+        return 0
 
     @abstractmethod
     def targets(self, step: StepContext) -> T:
@@ -99,6 +141,7 @@ class Method(ABC, Generic[T]):
 
     views: Mapping[str, ViewSpec]
     terms: Sequence[LossTerm[T]]
+    share_for_evaluations: ClassVar[float] = 0.1  # of a run's work; a guess
 
     @abstractmethod
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -115,8 +158,19 @@ class Method(ABC, Generic[T]):
         """The method's own scheduled values, for the record."""
         return {}
 
-    def first_step_of(self, head_parameter: str) -> int:
-        """Until then, the parameter's rate is 0."""
+    def held_for(self, head_parameter: str) -> Duration:
+        """For so long at the start, the parameter's rate is 0."""
+        return 0
+
+    def rate_scale(self) -> float:
+        """Multiplies the peak rate where that is auto."""
+        return 1
+
+    def images_used(self, images: int) -> int:
+        return images
+
+    def preparation_flops(self, model: ModelSpec) -> float:
+        """Of all that the teacher prepares in the run."""
         return 0
 
     def collapse(self, health: Mapping[str, float]) -> Collapse | None:

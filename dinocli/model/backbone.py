@@ -1,6 +1,7 @@
 """What training and embedding ask of a backbone. A family of backbones subclasses these three."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,6 +67,10 @@ class Backbone(nn.Module):
 
     def cls_tokens(self, pixels: Tensor) -> Tensor:
         return self.tokens(pixels).cls
+
+    def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
+        """After so many blocks, each through the final norm. The last of `depths` is the whole depth."""
+        yield self.tokens(pixels)
 
     def runner(self, execution: Execution, frozen_blocks: int, size: int) -> "Runner":
         """For one step, whose largest crops have this size."""

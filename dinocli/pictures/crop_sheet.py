@@ -24,7 +24,7 @@ def shown_bands(data: Data) -> list[int]:
 
 
 def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
-    images, decoding = plan.images, replace(plan.decoding, workers=0)
+    images, decoding = plan.used_images, replace(plan.decoding, workers=0)
     count = min(count, len(images))
     spec, preprocessing = replace(plan.batches, size=count), plan.preprocessing
     batch = next(training_batches(images, spec, decoding))

@@ -14,9 +14,10 @@ from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
-from dinocli.run.summary import headline_change, verdict_sentences
+from dinocli.run.verdict import overall_result, verdict_sentences
 
-SKIPPED_SHOWN = 200
+SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
+_NOT_CHARTED = {"step", "epoch", "seconds"}
 _CHARTS = {
     "k-NN top-1": {"": "knn_top1"},
     "Loss": {"": "loss"},
@@ -54,25 +55,52 @@ def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
     if summary is None or not step:
         return '<div class="verdict"><p><b>No verdict yet: only step 0 has been evaluated.</b></p></div>'
     verdict, *remarks = verdict_sentences(summary)
-    tone = headline_change(summary).get("result", "").replace(" ", "-")
+    tone = overall_result(summary).replace(" ", "-")
     when = "" if finished else f"So far, at step {step:,}. "
-    words = f"<p><b>{when}{_text(verdict)}</b></p><p>{_text(' '.join(remarks))}</p>"
+    words = f"<p><b>{when}{_text(verdict)}</b></p>" + "".join(f"<p>{_text(remark)}</p>" for remark in remarks)
     return f'<div class="verdict {_text(tone)}">{words}</div>'
 
 
+def _classes(summary: dict[str, Any]) -> str:
+    classes = sorted(summary.get("classes", {}).items(), key=lambda item: -abs(item[1]["points"]))
+    if not classes:
+        return ""
+    rows = "".join(
+        f'<tr class="{_text(each["result"].replace(" ", "-"))}"><td>{_text(name)}</td>'
+        f"<td>{each['queries']:,}</td>"
+        f"<td>{each['before']:.1f}</td><td>{each['after']:.1f}</td><td>{each['points']:+.1f}</td>"
+        f"<td>{each['low']:+.1f} to {each['high']:+.1f}</td></tr>"
+        for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
+    )
+    before = "the starting model as it is" if "versus_start" in summary else "step 0"
+    most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
+    headings = "".join(
+        f"<th>{word}</th>" for word in ("Class", "Queries", "Before", "After", "Change", "95% interval")
+    )
+    return (
+        f'<h2>Classes</h2><p class="soft">k-NN top-1 of {before}, and of the last weights. '
+        f"A clear change is in colour.{most}</p><table><tr>{headings}</tr>{rows}</table>"
+    )
+
+
 def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
-    steps = recipe["train.steps"]
-    unused = [term for term in ("dino", "ibot", "koleo") if not recipe[f"loss.{term}"]]
+    steps = max(recipe["train.steps"], max((row["step"] for row in rows), default=0))
 
     def points(key: str) -> list[tuple[float, float]]:
         if key == "ln_k":
-            return [(step, math.log(recipe["head.prototypes"])) for step in (0, steps)]
-        return [(row["step"], row[key]) for row in rows if row.get(key) is not None and key not in unused]
+            return [
+                (step, math.log(recipe["head.prototypes"])) for step in (0, steps) if points("mean_entropy")
+            ]
+        return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
 
-    figures = (
-        chart(title, {name: points(key) for name, key in keys.items()}, steps)
-        for title, keys in _CHARTS.items()
-    )
+    known = _NOT_CHARTED.union(*(keys.values() for keys in _CHARTS.values()))
+    others = {key: {"": key} for row in rows for key in row if key not in known}
+    figures = []
+    for title, keys in (_CHARTS | others).items():
+        series = {name: points(key) for name, key in keys.items()}
+        varies = any(len({value for _, value in line}) > 1 for line in series.values())
+        if varies and (title == "Loss" or series != {"": points("loss")}):  # a lone term is the loss again
+            figures.append(chart(title, series, steps))
     return f'<h2>Curves</h2><p class="soft">By step.</p><div class="charts">{"".join(figures)}</div>'
 
 
@@ -113,7 +141,7 @@ def _features(gallery: dict[str, Any]) -> str:
     return (
         '<h2>Patch features</h2><p class="soft">The first three principal components as colour. '
         f"Each row has its own PCA, so compare shapes between rows, and colours within one.</p>{maps}"
-        "<h2>Nearest neighbours</h2>"
+        "<h2>Nearest neighbours, before and after</h2>"
         '<p class="soft">Among a fixed sample of the training images, nearest first.</p>'
         f'<div class="pairs">{neighbours}</div>'
     )
@@ -157,6 +185,7 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
         if "crops" in gallery
         else ""
     )
+    latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
     name = _text(folder.path.resolve().name)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -166,7 +195,8 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
 <style>{read_text(Path(__file__).with_name("report.css"))}</style>
 <h1>{name}</h1>
 <p class="soft">{state}. Started from {_text(recipe["model.init"] or "scratch")}. dino {__version__}.</p>
-{_verdict(summary or gallery.get("summary"), bool(summary), steps if summary else gallery.get("step", 0))}
+{_verdict(latest, bool(summary), evaluated)}
+{_classes(latest) if latest and evaluated else ""}
 {_charts(rows, recipe)}
 {_features(gallery)}
 {crops}

@@ -43,12 +43,12 @@ def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
     return followed
 
 
-def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
+def fresh_architecture(recipe: Recipe, size: int, channels: int) -> Architecture:
     model = recipe.model
     return Architecture(
         *dimensions(model),
         patch_size=model.patch_size,
-        grid=recipe.crops.global_.size // model.patch_size,
+        grid=size // model.patch_size,
         registers=model.registers,
         ffn="swiglu" if model.ffn == "swiglu" else "mlp",
         layerscale=model.layerscale is not None,
@@ -57,9 +57,8 @@ def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
     )
 
 
-def model_spec(recipe: Recipe, arch: BackboneSpec) -> ModelSpec:
+def model_spec(recipe: Recipe, arch: BackboneSpec, frozen: int) -> ModelSpec:
     model, depth = recipe.model, arch.depth
     rate, rising = model.drop_path, model.drop_path_shape == "rising"
     rates = [rate * index / max(depth - 1, 1) if rising else rate for index in range(depth)]
-    frozen = model.frozen_blocks
     return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0)

@@ -43,6 +43,7 @@ def _is_open(recipe: Recipe, name: str) -> bool:
 
 
 def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) -> tuple[Recipe, Preprocessing]:
+    """The caller sets the size."""
     data = recipe.data
     check_bands(data)
     values: dict[str, Any] = {"range": data.range, "mean": data.mean, "std": data.std}
@@ -52,9 +53,7 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
         values["range"] = scale = as_tuples(measure_range(samples)) if data.range == "auto" else data.range
         moments = dict(zip(("mean", "std"), as_tuples(measure_moments(samples, scale)), strict=True))
         values |= {name: moments[name] for name in wanted}
-    preprocessing = Preprocessing(
-        recipe.crops.global_.size, channels=data.channels, bands=data.bands, **values
-    )
+    preprocessing = Preprocessing(channels=data.channels, bands=data.bands, **values)
     return changed(recipe, {f"data.{name}": value for name, value in values.items()}), preprocessing
 
 

@@ -15,6 +15,7 @@ from dinocli.execution import Execution, can_compile
 from dinocli.hardware import Hardware
 from dinocli.model.stochastic_depth import GROUP
 from dinocli.plan import cost
+from dinocli.plan.budget import SHORTEST_STEP
 from dinocli.plan.cost import Workload
 from dinocli.plan.plan import Plan
 from dinocli.recipe.resolving import Resolver
@@ -27,8 +28,6 @@ _NUMBERS_IN_CACHE = 800_000
 _SHARE_OF_MEMORY, _SHARE_OF_UNIFIED_MEMORY = 0.7, 0.4
 # Compiling takes a minute or two (`python -m benchmarks.gpu` prints it). A guess at when that is repaid.
 _SECONDS_THAT_REPAY_COMPILING = 600
-# A guess at the time to launch a step's kernels, however small the model.
-_SHORTEST_CUDA_STEP = 0.05
 
 
 def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps: int) -> Execution:
@@ -41,10 +40,10 @@ def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps
         threads=resolver.auto("train.threads", train.threads, threads),
         micro_batch=resolver.auto("train.micro_batch_size", train.micro_batch_size, micro_batch),
     )
-    step_seconds = max(cost.guessed_seconds(work.step_flops(), hardware, 1), _SHORTEST_CUDA_STEP)
+    step_seconds = max(cost.guessed_seconds(work.step_flops(), hardware, 1), SHORTEST_STEP)
     seconds = 60 * train.minutes if train.minutes else steps * step_seconds
     wanted = _worth_compiling(work, execution, seconds) if train.compile == "auto" else train.compile
-    compiled = wanted and all(ranks.gathered(can_compile(hardware.device)))
+    compiled = all(ranks.gathered(wanted and can_compile(hardware.device)))
     return replace(execution, compiled=resolver.set("train.compile", compiled))
 
 

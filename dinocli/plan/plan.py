@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.batches import Batch, training_batches
 from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.views.randomness import fixed_sample
 from dinocli.data.views.spec import BatchSpec
 from dinocli.execution import Execution
 from dinocli.hardware import Hardware
@@ -18,9 +20,10 @@ from dinocli.methods.base import Method, Network
 from dinocli.model.backbone import ModelSpec
 from dinocli.plan import cost
 from dinocli.plan.start import Start
-from dinocli.recipe.keys import flatten
+from dinocli.recipe.keys import changed, flatten
 from dinocli.recipe.schedules import Schedule
 from dinocli.recipe.schema import Recipe
+from dinocli.weights.model import Model
 
 RANK_SAMPLE = 512  # the training images whose features give the effective rank
 
@@ -36,11 +39,12 @@ class OptimizerSpec:
 
 @dataclass(frozen=True)
 class Cadence:
-    """Steps between rows of the record, evaluations and checkpoints."""
+    """Steps between rows of the record, evaluations, checkpoints and snapshots."""
 
     log: int
     evaluate: int
     checkpoint: int
+    snapshot: int | None
 
 
 @dataclass(frozen=True)
@@ -61,28 +65,53 @@ class Plan:
     images: ImageSet
     labelled: ImageSet | None
     k: int
+    minutes: float | None  # while the clock decides the length
     start: Start | None  # None from scratch, and on a resume
 
     @property
     def steps(self) -> int:
-        return self.schedule.steps
+        return self.schedule.course.steps
 
     @property
     def hardware(self) -> Hardware:
         return self.execution.hardware
 
+    @cached_property
+    def used_images(self) -> ImageSet:
+        used = self.method.images_used(len(self.images))
+        return (
+            self.images
+            if used == len(self.images)
+            else self.images.take(fixed_sample(len(self.images), used))
+        )
+
     @property
     def images_scored(self) -> int:
-        return images_scored(self.images, self.labelled)
+        return images_scored(len(self.used_images), self.labelled)
 
     @property
     def workload(self) -> cost.Workload:
         return cost.Workload(self.model, self.method, self.batches.size)
 
+    def other_baselines(self) -> dict[str, Model]:
+        """What is scored beside step 0: the starting weights at their own size, and with a shrunk table."""
+        if self.start is None or self.labelled is None:
+            return {}
+        own = {"own": self.start.own} if self.start.own.size != self.preprocessing.size else {}
+        return own | ({"shrunk": self.start.first} if self.start.is_shrunk else {})
+
+    def recipe_as_run(self) -> Recipe:
+        """With the course so far, so that it repeats a run in minutes."""
+        course = self.schedule.course
+        return changed(
+            self.recipe,
+            {"train.steps": course.steps, "train.course": course.entries if course.is_timed else []},
+        )
+
     def training_batches(self, first_step: int = 0) -> Generator[Batch, None, None]:
         """This rank's share of each."""
         return training_batches(
-            self.images, self.batches, self.decoding, first_step, ranks.share_of(self.batches.size)
+            self.used_images, self.batches, self.decoding, first_step, ranks.share_of(self.batches.size)
         )
 
     def fresh_network(self) -> Network:
@@ -107,10 +136,11 @@ class Plan:
         requested, resolved = flatten(self.requested), flatten(self.recipe)
         return {
             "images": len(self.images),
+            "images_used": len(self.used_images),
             "eval_images": len(self.labelled) if self.labelled else 0,
             "steps": self.steps,
             "batch_size": self.batches.size,
-            "passes": self.steps * self.batches.size / len(self.images),
+            "passes": self.steps * self.batches.size / len(self.used_images),
             "parameters": {"backbone": backbone, "heads": heads},
             "device": str(self.hardware.device),
             "ranks": ranks.count(),
@@ -119,6 +149,6 @@ class Plan:
         }
 
 
-def images_scored(images: ImageSet, labelled: ImageSet | None) -> int:
+def images_scored(images: int, labelled: ImageSet | None) -> int:
     """In one evaluation."""
-    return min(len(images), RANK_SAMPLE) + (len(labelled) if labelled else 0)
+    return min(images, RANK_SAMPLE) + (len(labelled) if labelled else 0)

@@ -1,6 +1,8 @@
 """From a recipe to a `Plan`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
@@ -8,20 +10,26 @@ from dinocli.data.views.fitting import Preprocessing
 from dinocli.data.views.spec import BatchSpec
 from dinocli.errors import log
 from dinocli.hardware import Hardware
+from dinocli.methods.base import Basis, Method
 from dinocli.methods.dinov2.method import plan_dinov2
+from dinocli.methods.refine.method import plan_refine
 from dinocli.model.backbone import BackboneSpec
-from dinocli.plan import architecture, length
+from dinocli.plan import architecture, budget, length
 from dinocli.plan.cost import Workload
 from dinocli.plan.inputs import inherit_inputs, measure_inputs
 from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
-from dinocli.plan.start import EarlierHeads, Start, prepare_start
+from dinocli.plan.start import EarlierHeads, Start, frozen_blocks, prepare_start
+from dinocli.plan.survey import size_for_length, small_size, survey
 from dinocli.recipe.checks import check_geometry
 from dinocli.recipe.keys import changed
 from dinocli.recipe.resolving import Resolver
+from dinocli.recipe.schedules import Course
 from dinocli.recipe.schema import Recipe
 from dinocli.recipe.unused import check_unused, overruled
 from dinocli.weights.model import Model
+
+_METHODS: dict[str, Callable[[Resolver, Basis], Method[Any]]] = {"dinov2": plan_dinov2, "refine": plan_refine}
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,10 @@ class Planner:
     inputs: Inputs
     arch: BackboneSpec
     preprocessing: Preprocessing
+    frozen_blocks: int
+    quarter_turns: bool
     start: Start | None = None
+    at_home: float = 0
 
     @classmethod
     def fresh(
@@ -56,34 +67,90 @@ class Planner:
         recipe, preprocessing = measure_inputs(shaped, inputs.images, inputs.decoding)
         if init and earlier:
             recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
-        if init and not earlier and recipe.optimizer.head_warmup in (0, "0%"):
+        if init and not earlier and recipe.method == "dinov2" and recipe.optimizer.head_warmup in (0, "0%"):
             log.warning(
                 "This run starts from trained weights with a fresh head and no head warm-up, which usually "
                 "wrecks them. Use `extends: adapt`, or set optimizer.head_warmup."
             )
-        if (batch := recipe.train.batch_size) > (count := len(inputs.images)):
-            log.warning(f"train.batch_size is {batch:,}, more than there are images. Using {count:,}.")
-            recipe = changed(recipe, {"train.batch_size": count})
-        start = prepare_start(recipe, preprocessing, init, earlier) if init else None
-        arch = start.first.arch if start else architecture.fresh_architecture(recipe, len(preprocessing.mean))
-        return cls(requested, recipe, inputs, arch, preprocessing, start)
+        recipe = _with_fitting_batch(recipe, len(inputs.images))
+        if init is None:
+            return cls.settled(requested, recipe, inputs, preprocessing)
+        return cls._from_weights(requested, recipe, inputs, preprocessing, init, earlier)
 
-    @property
-    def steps(self) -> int | None:
-        return length.steps_of(self.recipe, len(self.inputs.images))
+    @classmethod
+    def _from_weights(
+        cls,
+        requested: Recipe,
+        recipe: Recipe,
+        inputs: Inputs,
+        preprocessing: Preprocessing,
+        init: Model,
+        earlier: EarlierHeads | None,
+    ) -> "Planner":
+        size, turns, at_home = recipe.crops.global_.size, recipe.crops.quarter_turns, 0.0
+        frozen, decoding = (
+            frozen_blocks(recipe, init),
+            preprocessing.applied_to(replace(inputs.decoding, range=None)),
+        )
+        if size == "auto" or turns == "auto" or recipe.method == "refine":
+            small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).first
+            seen = survey(small, inputs.images, decoding, inputs.hardware)
+            turns, at_home = not seen.has_an_up if turns == "auto" else turns, seen.at_home
+        if size == "auto":  # at home, a smaller size loses more than a short run wins back
+            size = (
+                init.size
+                if at_home
+                else size_for_length(recipe, init, inputs.images, decoding, inputs.hardware)
+            )
+        choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
+        recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
+        start = prepare_start(recipe, preprocessing, init, earlier)
+        return cls(requested, recipe, inputs, start.first.arch, preprocessing, frozen, turns, start, at_home)
 
-    def plan(self, steps: int, evaluations: int | None = None) -> Plan:
-        recipe, inputs, resolver = self.recipe, self.inputs, Resolver(self.recipe)
+    @classmethod
+    def settled(
+        cls,
+        requested: Recipe,
+        recipe: Recipe,
+        inputs: Inputs,
+        preprocessing: Preprocessing,
+        arch: BackboneSpec | None = None,
+    ) -> "Planner":
+        """From scratch or from a stored run, where nothing is left for starting weights to decide."""
+        size, frozen, turns = (
+            recipe.crops.global_.size,
+            recipe.model.frozen_blocks,
+            recipe.crops.quarter_turns,
+        )
+        assert size != "auto" and frozen != "auto" and turns != "auto"
+        arch = arch or architecture.fresh_architecture(recipe, size, len(preprocessing.mean))
+        return cls(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)
+
+    def plan(self, elapsed: float = 0) -> Plan:
+        """`elapsed` is the seconds that a length in minutes has lost already."""
+        train = self.recipe.train
+        if steps := length.steps_of(self.recipe, len(self.inputs.images)):
+            return self.plan_for(Course(list(train.course or [(0, steps)]), is_timed=bool(train.course)))
+        seconds, steps = 60 * (train.minutes or 0) - elapsed, 1000
+        for _ in range(3):  # the steps and the other work depend on each other, and soon settle
+            plan = self.plan_for(Course([(0, steps)], is_timed=True))
+            steps = budget.first_estimate(seconds, plan)
+        return self.plan_for(Course([(0, steps)], is_timed=True))
+
+    def plan_for(self, course: Course) -> Plan:
+        recipe, inputs, resolver, steps = self.recipe, self.inputs, Resolver(self.recipe), course.steps
         for key, value in {"train.steps": steps, "train.epochs": None, "train.minutes": None}.items():
             resolver.set(key, value)
-        model = architecture.model_spec(recipe, self.arch)
-        method = plan_dinov2(resolver, len(inputs.images), steps)
+        model, size = architecture.model_spec(recipe, self.arch, self.frozen_blocks), self.preprocessing.size
+        start_size = self.start.own.size if self.start else size
+        basis = Basis(model, size, self.quarter_turns, len(inputs.images), course, start_size, self.at_home)
+        method = _METHODS[recipe.method](resolver, basis)
         work = Workload(model, method, recipe.train.batch_size)
         check_shares(work)
         execution = plan_execution(resolver, work, inputs.hardware, steps)
-        schedule = length.plan_schedule(resolver, steps)
-        scored = images_scored(inputs.images, inputs.labelled)
-        evaluations = evaluations or length.evaluations(recipe, work, steps, scored)
+        schedule = length.plan_schedule(resolver, course, method.rate_scale())
+        scored = images_scored(method.images_used(len(inputs.images)), inputs.labelled)
+        evaluations = length.evaluations(recipe, work, steps, scored * self.arch.forward_flops(size))
         cadence = length.plan_cadence(resolver, work, execution, steps, evaluations)
         optimizer, workers = recipe.optimizer, inputs.decoding.workers
         decoding = replace(
@@ -113,5 +180,15 @@ class Planner:
             images=inputs.images,
             labelled=inputs.labelled,
             k=recipe.eval.k,
+            minutes=None if recipe.train.steps or recipe.train.epochs else recipe.train.minutes,
             start=self.start,
         )
+
+
+def _with_fitting_batch(recipe: Recipe, images: int) -> Recipe:
+    if recipe.train.batch_size <= images:
+        return recipe
+    log.warning(
+        f"train.batch_size is {recipe.train.batch_size:,}, more than there are images. Using {images:,}."
+    )
+    return changed(recipe, {"train.batch_size": images})

@@ -1,6 +1,6 @@
 """Starting from trained weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +32,7 @@ class EarlierHeads:
 
 @dataclass(frozen=True)
 class Start:
+    own: Model  # the given weights at their own size: what the user would use instead
     baseline: Model  # what step 0 scores: the given weights, as anyone would use them at this size
     first: Model  # what training begins with
     reused: dict[str, Tensor] | None  # an earlier run's heads and what goes with them
@@ -41,16 +42,25 @@ class Start:
         return self.first is not self.baseline
 
 
-def prepare_start(
-    recipe: Recipe, preprocessing: Preprocessing, init: Model, earlier: EarlierHeads | None
-) -> Start:
-    places = channel_places(recipe.data, init)
-    if recipe.model.frozen_blocks and len(set(places)) < len(used_bands(recipe.data)):
+def frozen_blocks(recipe: Recipe, init: Model) -> int:
+    wanted = recipe.model.frozen_blocks
+    has_new_bands = len(set(channel_places(recipe.data, init))) < len(used_bands(recipe.data))
+    if wanted == "auto":  # a third: the lowest blocks see edges and textures, which any image has
+        return 0 if has_new_bands else init.arch.depth // 3
+    if wanted and has_new_bands:
         raise UserError(
             f"The bands that are new to {init.name} start at zero, and model.frozen_blocks would keep "
             "them there. Set it to 0."
         )
-    baseline = first = with_input(init, preprocessing, places)
+    return wanted
+
+
+def prepare_start(
+    recipe: Recipe, preprocessing: Preprocessing, init: Model, earlier: EarlierHeads | None
+) -> Start:
+    baseline = first = with_input(init, preprocessing, channel_places(recipe.data, init))
+    own = Model(baseline.backbone, replace(preprocessing, size=init.size), init.source, init.step)
+    own.name = baseline.name = init.name
     if recipe.model.shrink_position_table and baseline.size < init.size:
         first = with_smaller_table(baseline, init.size, baseline.size)
-    return Start(baseline, first, earlier.tensors if earlier else None)
+    return Start(own, baseline, first, earlier.tensors if earlier else None)

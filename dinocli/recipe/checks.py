@@ -1,7 +1,7 @@
 """Rules that span several keys. They run on a loaded recipe, and again once `auto` is resolved."""
 
 from dinocli.errors import UserError, some
-from dinocli.recipe.keys import LENGTH_KEYS
+from dinocli.recipe.keys import LENGTH_KEYS, flatten
 from dinocli.recipe.schema import Data, Model, Recipe
 
 # width, depth, heads
@@ -11,6 +11,12 @@ SIZES = {
     "base": (768, 12, 12),
     "large": (1024, 24, 16),
     "giant": (1536, 40, 24),
+}
+_NEED_TRAINED_WEIGHTS = {
+    "method": "refine",
+    "model.frozen_blocks": "auto",
+    "crops.global.size": "auto",
+    "crops.quarter_turns": "auto",
 }
 
 
@@ -36,7 +42,7 @@ def nearest_multiples(size: int, patch: int) -> str:
 
 def check_geometry(recipe: Recipe) -> None:
     width, depth, heads = dimensions(recipe.model)
-    if recipe.model.frozen_blocks >= depth:
+    if recipe.model.frozen_blocks != "auto" and recipe.model.frozen_blocks >= depth:
         raise Conflict(
             f"model.frozen_blocks is {recipe.model.frozen_blocks}, which leaves none of the {depth} blocks "
             f"to train. {depth // 2} would do.",
@@ -51,10 +57,10 @@ def check_geometry(recipe: Recipe) -> None:
         )
     patch, crops = recipe.model.patch_size, recipe.crops
     sizes = {"crops.global.size": crops.global_.size}
-    if crops.local.count and crops.local.size != "auto":
+    if crops.local.count:
         sizes["crops.local.size"] = crops.local.size
     for key, size in sizes.items():
-        if size % patch:
+        if size != "auto" and size % patch:
             raise Conflict(
                 f"{key} is {size}, which the patch size {patch} does not divide. "
                 f"{nearest_multiples(size, patch)} would do.",
@@ -92,6 +98,19 @@ def check_recipe(recipe: Recipe) -> None:
         check_bands(recipe.data)
         if recipe.head.reuse:
             raise Conflict("head.reuse needs an earlier run as model.init.", "head.reuse")
+        values = flatten(recipe)
+        for key, value in _NEED_TRAINED_WEIGHTS.items():
+            if values[key] == value:
+                raise Conflict(f"{key}={value} needs trained weights as model.init.", key, "model.init")
+    if recipe.method == "refine" and (recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")):
+        raise Conflict(
+            "method=refine trains no head, so it takes neither head.reuse nor optimizer.head_warmup.",
+            "method",
+            "head.reuse",
+            "optimizer.head_warmup",
+        )
+    if recipe.train.course and recipe.train.course[-1][1] != recipe.train.steps:
+        raise Conflict("train.course does not end at train.steps. Remove it.", "train.course")
     if not (recipe.train.epochs or recipe.train.steps or recipe.train.minutes):
         raise Conflict("the run has no length. Set train.epochs, train.steps or train.minutes.", *LENGTH_KEYS)
     if not recipe.loss.dino and not (recipe.loss.ibot and recipe.masks.probability):

@@ -12,6 +12,7 @@ from dinocli.recipe.schema import Recipe, Section
 from dinocli.recipe.values import Takes
 
 LENGTH_KEYS = ("train.epochs", "train.steps", "train.minutes")
+DINOV2_KEYS = "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes"
 # Unless they are given, these follow the starting weights or the images.
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
 
@@ -96,7 +97,15 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 def to_yaml(recipe: Recipe, left_open: Iterable[str] = ()) -> str:
     """Keys in `left_open` become comments, so that a copy does not set them."""
-    flat = {key: value for key, value in flatten(recipe).items() if value or key not in LENGTH_KEYS}
+    # The other method's keys would only mislead.
+    other = tuple(DINOV2_KEYS.split()) if recipe.method == "refine" else "refine."
+    defaults = flatten(Recipe())
+    flat = {
+        key: value
+        for key, value in flatten(recipe).items()
+        if (value or key not in (*LENGTH_KEYS, "train.course"))
+        and not (key.startswith(other) and value == defaults[key])
+    }
     text = yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     for key in left_open:
         name = key.rpartition(".")[2]

@@ -14,11 +14,12 @@ from pydantic import ValidationError
 from dinocli.errors import UserError
 from dinocli.files import read_text
 from dinocli.recipe.checks import Conflict, check_recipe
-from dinocli.recipe.keys import LENGTH_KEYS, all_keys, from_values, shown, takes
+from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, all_keys, flatten, from_values, shown, takes
 from dinocli.recipe.parsing import Setting, parse_override, parse_recipe
 from dinocli.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 256 * 1024
+_PRINTED_IN_FULL = {*INPUT_KEYS, "data.full_decode", "model.norm_eps", "optimizer.clip_by"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -89,6 +90,11 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
         except UserError as error:
             raise UserError(f"{setting.origin}: {error}") from error
         inherited = [item for item in _read(parent, (*children, path)) if item.key != "description"]
+    keys = {setting.key for setting in own}
+    if keys >= _PRINTED_IN_FULL and "method" not in keys:
+        # Version 1 printed these keys whether or not they were set, and read their defaults as unset.
+        defaults = flatten(Recipe())
+        own = [each for each in own if each.key not in INPUT_KEYS or each.value != defaults[each.key]]
     layer = 1 + max((setting.layer for setting in inherited), default=-1)
     return inherited + [replace(setting, layer=layer) for setting in own]
 
@@ -119,6 +125,7 @@ def _merge(settings: Iterable[Setting]) -> dict[str, Setting]:
     for setting in settings:
         if setting.key in LENGTH_KEYS and setting.value is not None:
             merged |= {key: replace(setting, key=key, value=None) for key in LENGTH_KEYS}
+            merged.pop("train.course", None)  # it belonged to another length
         merged.pop(setting.key, None)  # keeps the table in the order of writing
         merged[setting.key] = setting
     return merged

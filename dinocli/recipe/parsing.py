@@ -103,9 +103,9 @@ def _entry(key: str, node: yaml.Node, origin: str, where: Callable[[yaml.Node], 
 
 
 def _value(key: str, node: yaml.Node, origin: str, depth: int = 0) -> Any:
-    # Only `data.range` has lists in a list, and they are pairs; so aliases cannot blow a value up.
+    # Only two keys have lists in a list, and those are pairs; so aliases cannot blow a value up.
     if isinstance(node, yaml.SequenceNode) and (
-        depth == 0 or (key, depth, len(node.value)) == ("data.range", 1, 2)
+        depth == 0 or (key in ("data.range", "train.course") and (depth, len(node.value)) == (1, 2))
     ):
         return [_value(key, item, origin, depth + 1) for item in node.value]
     if not isinstance(node, yaml.ScalarNode):

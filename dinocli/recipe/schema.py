@@ -41,8 +41,8 @@ class Model(Section):
     """Trained weights to start from. They decide the architecture, and the defaults of `data`."""
     shrink_position_table: v.Flag = False
     """For crops below those weights' own size, start from a smoothly shrunk position table."""
-    frozen_blocks: v.Few = 0
-    """How many of the lowest blocks do not train, with the embeddings. It makes a step cheaper."""
+    frozen_blocks: v.AutoFew = 0
+    """The lowest blocks that do not train, with the embeddings. Auto is a third, or 0 for new bands."""
     arch: Literal["tiny", "small", "base", "large", "giant"] = "small"
     """Gives the width, depth, heads and feed-forward kind that are left on auto."""
     width: v.AutoSmall = "auto"
@@ -68,8 +68,8 @@ class Model(Section):
 
 
 class GlobalCrops(Section):
-    size: v.Small = 224
-    """Pixels along a side. It becomes the trained model's own size."""
+    size: v.AutoSmall = 224
+    """Pixels along a side, and the trained model's own size. Auto is 8 patches, or that of `model.init`."""
     scale: v.Areas = (0.32, 1.0)
     """The share of the image's area."""
     blur: v.ShareEach = (1.0, 0.1)
@@ -111,8 +111,8 @@ class Crops(Section):
     """Probability of a mirror image."""
     vertical_flip: v.Share = 0.0
     """Probability of a flip from top to bottom."""
-    quarter_turns: v.Flag = False
-    """Turn each crop by 0, 90, 180 or 270 degrees."""
+    quarter_turns: v.AutoFlag = False
+    """Turn each crop by 0, 90, 180 or 270 degrees. Auto does so where `model.init` sees no "up"."""
     jitter: Jitter = Jitter()
     greyscale: v.Share = 0.2
     """Probability of removing the colour."""
@@ -178,8 +178,8 @@ class WeightDecay(Section):
 class Rate(Section):
     peak: v.AutoRate = "auto"
     """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
-    rule: Literal["dinov2", "dino", "adapt"] = "dinov2"
-    """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or 0.00006·√(batch/32), less in long runs."""
+    rule: Literal["dinov2", "dino", "adapt", "refine"] = "dinov2"
+    """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or as the recipe of that name describes."""
     start: v.NonNegative = 0.0
     """Where the warm-up starts."""
     end: v.NonNegative = 1e-6
@@ -215,6 +215,27 @@ class Loss(Section):
     """KoLeo looks for neighbours within consecutive groups of this many images."""
 
 
+class Refine(Section):
+    images: v.AutoCount = "auto"
+    """How many of the images are used. Auto is as many as the run can pass over six times, up to 16,384."""
+    rounds: v.AutoSmall = "auto"
+    """How often the readout is solved. Auto is 1 to 5, as the length allows."""
+    components: v.Small = 400
+    """Principal components that the readout chooses from."""
+    directions: v.Small = 128
+    """Directions in the readout."""
+    ridge: v.Positive = 0.3
+    """Added to the covariance between views, as a share of its mean eigenvalue."""
+    keep: v.AutoShare = "auto"
+    """The starting model's own share of the targets. Auto is 0, unless it knows such images well."""
+    temperature: v.Positive = 0.1
+    """Divides the cosines with the bank, for the target and the student alike."""
+    student_scale: v.Areas = (0.4, 1.0)
+    """The share of the image's area in the student's crop."""
+    student_jitter: v.Share = 0.5
+    """The student's colour jitter, as a share of `crops.jitter`."""
+
+
 class Optimizer(Section):
     lr: Rate = Rate()
     weight_decay: WeightDecay = WeightDecay()
@@ -242,7 +263,9 @@ class Train(Section):
     steps: v.MaybeCount = None
     """The length in optimiser steps."""
     minutes: v.MaybePositive = None
-    """The length as a time budget, evaluations included. A few timed steps turn it into steps."""
+    """The length by the clock, with start-up and evaluations."""
+    course: v.CourseEntries = ()
+    """Written by a run in minutes: the length that it expected from each step on. It repeats that run."""
     batch_size: v.Count = 256
     """Images in an optimiser step."""
     micro_batch_size: v.AutoCount = "auto"
@@ -265,6 +288,8 @@ class Train(Section):
     """Steps between evaluations. Auto allows up to 10, within about a tenth of the run's work."""
     checkpoint_every: v.AutoCount = "auto"
     """Steps between checkpoints. Every evaluation saves one too."""
+    keep_every: v.MaybeCount = None
+    """Steps between snapshots of the weights, which stay in `snapshots/`."""
 
 
 class Eval(Section):
@@ -277,6 +302,8 @@ class Eval(Section):
 class Recipe(Section):
     description: v.Text = ""
     """One line for `dino recipes`."""
+    method: Literal["dinov2", "refine"] = "dinov2"
+    """`refine` reads its own section, and not `masks`, `head`, `student`, `teacher` or `loss`."""
     data: Data = Data()
     model: Model = Model()
     crops: Crops = Crops()
@@ -285,6 +312,7 @@ class Recipe(Section):
     student: Student = Student()
     teacher: Teacher = Teacher()
     loss: Loss = Loss()
+    refine: Refine = Refine()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     eval: Eval = Eval()

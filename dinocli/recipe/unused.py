@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dinocli.errors import UserError, log
-from dinocli.recipe.keys import changed, flatten, shown
+from dinocli.recipe.keys import DINOV2_KEYS, changed, flatten, shown
 from dinocli.recipe.schema import COMMAND_LINE, Recipe
 
 
@@ -19,13 +19,14 @@ def _layer(recipe: Recipe, *keys: str) -> int:
 def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """The keys that have no effect, each with the keys that make it so. A final dot means a section."""
     model, crops, optimizer, values = recipe.model, recipe.crops, recipe.optimizer, flatten(recipe)
+    yield DINOV2_KEYS if recipe.method == "refine" else "refine.", "method"
     for switch, keys in {
         "loss.dino": "crops.local.",
         "loss.ibot": "masks. head.patch_prototypes",
         "loss.koleo": "loss.koleo_group",
         "masks.probability": "masks.ratio loss.ibot head.patch_prototypes",
         "crops.local.count": "crops.local.",
-        "crops.jitter.probability": "crops.jitter.",
+        "crops.jitter.probability": "crops.jitter. refine.student_jitter",
         "model.init": "model.shrink_position_table",
         "model.drop_path": "model.drop_path_shape",
         "optimizer.head_warmup": "optimizer.head_lr",
@@ -48,7 +49,7 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "auto",
     ):
         yield "model.arch", "model.width model.depth model.heads"
-    if model.frozen_blocks:
+    if model.frozen_blocks not in (0, "auto"):
         yield "optimizer.patch_embed_lr_scale", "model.frozen_blocks"
     if optimizer.lr.peak != "auto":
         yield "optimizer.lr.rule", "optimizer.lr.peak"

@@ -1,6 +1,7 @@
 """The kinds of value that recipe keys take, each with the words that describe it."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -63,6 +64,7 @@ Duration = Annotated[
 
 AutoCount = Annotated[Count | Auto, Takes("a whole number from 1 to 1e9, or auto")]
 AutoSmall = Annotated[Small | Auto, Takes("a whole number from 1 to 16384, or auto")]
+AutoFew = Annotated[Few | Auto, Takes("a whole number from 0 to 1024, or auto")]
 AutoRate = Annotated[NonNegative | Auto, Takes("a number from 0, or auto")]
 AutoShare = Annotated[Share | Auto, Takes("a number from 0 to 1, or auto")]
 AutoFlag = Annotated[bool | Auto, Takes("true, false or auto")]
@@ -102,3 +104,19 @@ Bands = Annotated[
     Annotated[tuple[Small, ...], _some] | None, _listed, Takes("a list of band numbers from 1, or null")
 ]
 RgbBands = Annotated[tuple[Small, Small, Small] | None, _listed, Takes("three band numbers from 1, or null")]
+
+
+def _a_course(entries: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+    if (entries and entries[0][0]) or any(
+        not old[0] < new[0] < min(old[1], new[1]) for old, new in pairwise(entries)
+    ):
+        raise ValueError("the steps do not rise from 0, each within the lengths before and after it")
+    return entries
+
+
+CourseEntries = Annotated[
+    tuple[tuple[Natural, Count], ...],
+    _listed,
+    AfterValidator(_a_course),
+    Takes("a list of [step, length], rising from step 0"),
+]

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from dinocli.errors import UserError
 from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
 from dinocli.plan.plan import Plan
 from dinocli.recipe.keys import flatten, to_yaml
+from dinocli.weights.checkpoint_files import checkpoints_in
 from dinocli.weights.native import BEST, LAST
 
 VERSION = 2
@@ -30,6 +31,14 @@ class RunFolder:
         self.report, self.gallery = path / "report.html", path / "report-data.json"
         self.checkpoints = path / "checkpoints"
         self._record = path / RUN_MARKER
+
+    def snapshot(self, step: int) -> Path:
+        return self.path / "snapshots" / f"step-{step:08}.safetensors"
+
+    def drop_checkpoints(self, kept: Container[int]) -> None:
+        for step, path in checkpoints_in(self.checkpoints).items():
+            if step not in kept:
+                path.unlink()
 
     def check_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -56,18 +65,19 @@ class RunFolder:
         return {"given": list(record.get("requested", ()))} | record  # version 1 does not list them
 
     def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
+        recipe = plan.recipe_as_run()
         record = {
             "format_version": VERSION,
             "requested": flatten(plan.requested),
             "given": sorted(plan.requested.given),
-            "resolved": flatten(plan.recipe),
+            "resolved": flatten(recipe),
             "architecture": plan.model.arch.as_dict(),
             "device": plan.hardware.device.type,
             "ranks": ranks.count(),
             "summary": summary,
         }
         write_text(self._record, json.dumps(record, indent=1) + "\n")
-        write_text(self.recipe, to_yaml(plan.recipe))
+        write_text(self.recipe, to_yaml(recipe))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,7 +94,7 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Give --out another folder."
             ) from error
         try:
-            for folder in (self.path, self.checkpoints):
+            for folder in (self.path, self.checkpoints, self.snapshot(0).parent):
                 for leftover in folder.glob(PARTIAL_PREFIX + "*"):
                     shutil.rmtree(leftover)
             yield
@@ -93,6 +103,10 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing that the user put beside it."""
-        ours = [*self.checkpoints.glob("step-*.safetensors"), *self.checkpoints.glob("images-*.npz")]
+        ours = [
+            *self.path.glob("snapshots/step-*.safetensors"),
+            *self.checkpoints.glob("step-*.safetensors"),
+            *self.checkpoints.glob("images-*.npz"),
+        ]
         for path in (self.last, self.best, *ours, self.metrics, self.report, self.gallery):
             path.unlink(missing_ok=True)

@@ -25,13 +25,15 @@ class HealthWatch:
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan, self._progress = plan, progress
-        self._from_step = max(plan.schedule.head_warmup or plan.schedule.warmup, _EARLIEST_CHECK)
         self._has_warned = False
         self._bad_steps = 0
 
     def is_due(self, step: int) -> bool:
-        steps = self._plan.steps
-        return step > self._from_step and (step % usual_log_every(steps) == 0 or step == steps)
+        steps = self._plan.schedule.course.total(step - 1)
+        frozen, warmup = self._plan.schedule.warmups(steps)
+        return step > max(frozen or warmup, _EARLIEST_CHECK) and (
+            step % usual_log_every(steps) == 0 or step == steps
+        )
 
     def record(self, figures: Mapping[str, float], finite: bool, loss_scale: float, saved_step: int) -> None:
         """Call after `progress.step` has moved on."""

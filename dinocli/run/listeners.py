@@ -24,6 +24,9 @@ class Listener:
     def logged(self, row: Row) -> None:
         """A row for the record: a training step's, or an evaluation's."""
 
+    def preparing(self, done: int, total: int) -> None:
+        """Images seen so far in a pass that the teacher makes."""
+
     def evaluating(self, done: int, total: int) -> None:
         """Images embedded so far in one evaluation."""
 

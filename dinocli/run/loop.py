@@ -1,7 +1,7 @@
 """The outer loop: step, record, evaluate if due, save if due."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -11,8 +11,10 @@ from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.views.batches import Batch, prefetch_to_device
 from dinocli.data.views.workers import WorkerDied
 from dinocli.engine.learner import Learner
+from dinocli.engine.passes import ImagePasses
 from dinocli.errors import Stopped, UserError
 from dinocli.run.checkpoint import save_checkpoint
+from dinocli.run.evaluating import evaluate
 from dinocli.run.folder import RunFolder
 from dinocli.run.health import HealthWatch
 from dinocli.run.listeners import Listener, Row
@@ -45,21 +47,22 @@ class Loop:
         plan = learner.plan
         self._plan, self._learner, self._progress = plan, learner, progress
         self._folder, self._listeners = folder, listeners
-        self._bad_files = BadFiles(len(plan.images), plan.decoding)
+        self._bad_files = BadFiles(len(plan.used_images), plan.decoding)
         self._monitor = Monitor(plan, self._bad_files)
         self._health = HealthWatch(plan, progress)
         self._clock_zero = began - progress.seconds
         self._saved_step = progress.step
-        self.pace = Pace(plan, progress)
+        self.pace = Pace(learner, progress)
 
     def run(self) -> None:
-        plan, progress = self._plan, self._progress
+        plan, progress, first_step = self._plan, self._progress, self._progress.step
         for listener in self._listeners:
             listener.started(plan, progress.step)
         batches = prefetch_to_device(plan.training_batches(progress.step), plan.hardware.device)
         with deferred_stop() as self._stop, closing(batches):
             try:
                 while True:
+                    self._prepare_if_due()
                     if self._is_due(plan.cadence.evaluate) and not progress.is_evaluated:
                         self._evaluate()
                         self._save()
@@ -72,12 +75,30 @@ class Loop:
             except (_Interrupted, WorkerDied, UserError) as error:
                 self._save_before_leaving(error)
                 raise
-            _write(self._model(), self._folder.last)
+            if progress.step == first_step:  # the kill may have come between the checkpoint and this file
+                _write(self._model(), self._folder.last)
         self._bad_files.report()
         self._health.check_trained()
 
     def _is_due(self, every: int) -> bool:
-        return self._progress.step % every == 0 or self._progress.step == self._plan.steps
+        step, course = self._progress.step, self._plan.schedule.course
+        # By the clock, the end may come just after a round number, and one of the two is enough.
+        is_near_the_end = course.is_timed and step > 0 and course.total(step) - step < every / 2
+        return step == course.steps or (step % every == 0 and not is_near_the_end)
+
+    def _reporter(self, event: Callable[[Listener, int, int], None]) -> Callable[[int, int], None]:
+        def report(done: int, total: int) -> None:
+            self._check_for_stop()
+            for listener in self._listeners:
+                event(listener, done, total)
+
+        return report
+
+    def _prepare_if_due(self) -> None:
+        step, teacher = self._progress.step, self._learner.teacher
+        if step < self._plan.steps and not teacher.is_ready(step):
+            report = self._reporter(lambda listener, done, total: listener.preparing(done, total))
+            teacher.prepare(ImagePasses(self._learner, self._bad_files, report))
 
     def _check_for_stop(self) -> None:
         # A signal reaches each rank at another moment, or only some. They must stop at the same place.
@@ -104,14 +125,15 @@ class Loop:
         waited = time.monotonic() - start
         for issues in chain.from_iterable(ranks.gathered(batch.issues)):
             self._bad_files.add(issues)
-        is_logged = number in (1, plan.steps) or number % plan.cadence.log == 0
+        is_logged = number in (1, plan.schedule.course.total(batch.step)) or number % plan.cadence.log == 0
         figures = self._learner.step(batch, with_health=is_logged or self._health.is_due(number))
         finite, seconds = bool(figures.pop("finite")), time.monotonic() - start
         self._progress.step = number
         self.pace.record(seconds)
+        self.pace.follow_the_clock(time.monotonic() - self._clock_zero)
         row: Row = {
             "step": number,
-            "epoch": number * plan.batches.size / len(plan.images),
+            "epoch": number * plan.batches.size / len(plan.used_images),
             **figures,
             "lr": plan.schedule.lr(batch.step),
             "weight_decay": plan.schedule.weight_decay.at(batch.step),
@@ -125,43 +147,33 @@ class Loop:
         if is_logged:
             self._log(row)
         self._health.record(figures, finite, self._learner.optimizer.scaler.get_scale(), self._saved_step)
+        if plan.cadence.snapshot and number % plan.cadence.snapshot == 0:
+            _write(self._model(), self._folder.snapshot(number))
 
     def _log(self, row: Row) -> None:
         for listener in self._listeners:
             listener.logged(row)
 
     def _evaluate(self) -> None:
-        plan, progress, model = self._plan, self._progress, self._model()
-        start = plan.start if progress.step == 0 else None
-        # Shrinking the position table changes the score, and training must not get the credit.
-        is_shrunk = start is not None and start.is_shrunk and plan.labelled is not None
-        done, total = 0, plan.images_scored * (1 + is_shrunk)
-
-        def advance(images: int) -> None:
-            nonlocal done
-            done += images
-            self._check_for_stop()
-            for listener in self._listeners:
-                listener.evaluating(done, total)
-
-        shrunk = self._monitor.evaluate(model, advance) if is_shrunk else None
-        model = Model(start.baseline.backbone, model.preprocessing, step=0) if start else model
+        progress = self._progress
+        report = self._reporter(lambda listener, done, total: listener.evaluating(done, total))
+        evaluation, best = evaluate(self._plan, self._monitor, progress, self._model(), report)
         began = time.monotonic()
-        evaluation = self._monitor.evaluate(model, advance)
-        if shrunk:
-            progress.keep("shrunk", shrunk.figures, shrunk.outcomes)
-        if progress.record(evaluation.figures, evaluation.outcomes):
-            _write(model, self._folder.best)
-        self.pace.evaluation_seconds = time.monotonic() - began
+        if best:
+            _write(best, self._folder.best)
         self._log({"step": progress.step, **evaluation.figures})
         progress.unreadable |= self._bad_files.reasons
         for listener in self._listeners:
             listener.evaluated(evaluation, progress)
+        progress.durations["evaluation"] += time.monotonic() - began
 
     def _save(self) -> None:
-        progress = self._progress
-        progress.seconds = time.monotonic() - self._clock_zero
+        plan, progress, began = self._plan, self._progress, time.monotonic()
+        progress.seconds = began - self._clock_zero
         progress.unreadable |= self._bad_files.reasons
+        progress.course = list(plan.schedule.course.entries) if plan.minutes else []
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
         _write(self._model(), self._folder.last)
-        self._saved_step = progress.step
+        if plan.minutes and ranks.is_first():
+            self._folder.write_record(plan)
+        self._saved_step, progress.durations["save"] = progress.step, time.monotonic() - began

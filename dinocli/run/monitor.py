@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from itertools import starmap
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dinocli.analysis.knn import knn_rankings, usable_k
+from dinocli.analysis.linear import linear_ranking
 from dinocli.analysis.scores import Scores
-from dinocli.analysis.split import report, single_set_rows, single_set_split
+from dinocli.analysis.split import EvalSplit, report, single_set_rows, single_set_split
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.image_set import ImageSet, Indices
-from dinocli.data.views.fitting import fitted_batches
+from dinocli.data.views.fitting import Frame, fitted_batches
 from dinocli.data.views.randomness import fixed_sample
-from dinocli.errors import DinoError
+from dinocli.errors import DinoError, UserError
 from dinocli.features.embedded import Embedded
 from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
 from dinocli.plan.plan import RANK_SAMPLE, Plan
@@ -32,9 +34,35 @@ def images_to_score(labelled: ImageSet, name: str, most: int | None) -> ImageSet
 
 
 @dataclass(frozen=True)
+class Scored:
+    """One model on the labelled images."""
+
+    split: EvalSplit
+    queries: Indices  # their places among the labelled images
+    images: int
+    knn: Scores
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"knn_top1": self.knn.summary()["top1"]}
+
+    def outcomes(self, scores: Scores | None = None) -> Outcomes:
+        outcomes = np.full(self.images, NOT_ASKED, np.int8)
+        outcomes[self.queries] = (scores or self.knn).hits
+        return outcomes
+
+    def probe(self, device: torch.device) -> Outcomes | None:
+        """None where there are too few images or groups to hold some out."""
+        try:
+            return self.outcomes(Scores.of(self.split, linear_ranking(self.split, device)[0]))
+        except UserError:
+            return None
+
+
+@dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float]
-    outcomes: Outcomes | None
+    scored: Scored | None
     embedder: Embedder
     sample: ImageSet  # of the training images
     sample_vectors: Vectors
@@ -45,7 +73,7 @@ class _FixedImages:
 
     def __init__(self, images: ImageSet, bad_files: BadFiles) -> None:
         self.images, self._bad_files = images, bad_files
-        self._kept: list[tuple[Indices, Tensor]] | None = None
+        self._kept: dict[Frame, list[tuple[Indices, Tensor]]] = {}
 
     def _batches(self, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
         frame, kept = embedder.frame, []
@@ -57,11 +85,13 @@ class _FixedImages:
                 yield rows, pixels
                 if small:
                     kept.append((rows, pixels.clone()))
-        self._kept = kept or None
+        self._kept = {frame: kept}
 
     def embed(self, embedder: Embedder, advance: Callable[[int], None]) -> tuple[Indices, Vectors]:
         all_rows, vectors = [np.empty(0, np.int64)], [np.empty((0, *embedder.shape), np.float32)]
-        for rows, batch in starmap(embedder.together, self._kept or self._batches(embedder)):
+        for rows, batch in starmap(
+            embedder.together, self._kept.get(embedder.frame) or self._batches(embedder)
+        ):
             all_rows.append(rows)
             vectors.append(batch)
             advance(len(rows))
@@ -76,32 +106,31 @@ class _FixedImages:
 
 class Monitor:
     def __init__(self, plan: Plan, bad_training_files: BadFiles) -> None:
-        self._plan = plan
-        self._sample = _FixedImages(
-            plan.images.take(fixed_sample(len(plan.images), RANK_SAMPLE)), bad_training_files
-        )
-        self._labelled = plan.labelled and _FixedImages(
-            plan.labelled, BadFiles(len(plan.labelled), plan.decoding)
-        )
+        self._plan, images = plan, plan.used_images
+        self._sample = _FixedImages(images.take(fixed_sample(len(images), RANK_SAMPLE)), bad_training_files)
+        labelled = plan.labelled
+        self._labelled = _FixedImages(labelled, BadFiles(len(labelled), plan.decoding)) if labelled else None
         self._k: int | None = None
 
+    def _embedder(self, model: Model) -> Embedder:
+        return Embedder(model, FeatureSpec(), self._plan.hardware, self._plan.decoding)
+
     def evaluate(self, model: Model, advance: Callable[[int], None]) -> Evaluation:
-        plan = self._plan
-        embedder = Embedder(model, FeatureSpec(), plan.hardware, plan.decoding)
+        embedder = self._embedder(model)
         rows, vectors = self._sample.embed(embedder, advance)
-        figures, sample = (
-            {"effective_rank": effective_rank(vectors)},
-            (self._sample.images.take(rows), vectors),
+        scored = self.score(model, advance) if self._labelled else None
+        figures = {"effective_rank": effective_rank(vectors), **(scored.figures if scored else {})}
+        return Evaluation(figures, scored, embedder, self._sample.images.take(rows), vectors)
+
+    def score(self, model: Model, advance: Callable[[int], None]) -> Scored:
+        plan, labelled = self._plan, self._labelled
+        assert labelled is not None
+        rows, vectors = labelled.embed(self._embedder(model), advance)
+        split = single_set_split(
+            Embedded.of(labelled.images.take(rows), vectors, {}), str(plan.recipe.data.eval)
         )
-        if not self._labelled:
-            return Evaluation(figures, None, embedder, *sample)
-        rows, vectors = self._labelled.embed(embedder, advance)
-        embedded = Embedded.of(self._labelled.images.take(rows), vectors, {})
-        split = single_set_split(embedded, str(plan.recipe.data.eval))
         if self._k is None:
             report(split)
             self._k = usable_k(plan.k, split)
-        scores = Scores.of(split, knn_rankings(split, [self._k], plan.hardware.device)[self._k])
-        outcomes = np.full(len(self._labelled.images), NOT_ASKED, np.int8)
-        outcomes[rows[split.queries.rows]] = scores.hits
-        return Evaluation(figures | {"knn_top1": scores.summary()["top1"]}, outcomes, embedder, *sample)
+        ranking = knn_rankings(split, [self._k], plan.hardware.device)[self._k]
+        return Scored(split, rows[split.queries.rows], len(labelled.images), Scores.of(split, ranking))

@@ -1,5 +1,6 @@
 """What a run remembers besides its weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,8 +22,11 @@ class Progress:
     collapse: str | None = None
     collapse_checks: int = 0
     collapse_streak: int = 0
+    course: list[tuple[int, int]] = field(default_factory=list)  # only while the clock decides the length
+    durations: dict[str, float] = field(default_factory=dict)  # of the latest evaluation, probe and save
     unreadable: dict[str, str] = field(default_factory=dict)
-    # Each by "start", "shrunk", "best" and "last". Without labels there are only the first and the last.
+    # Each by "start" and "last", and with labels by "best" and the plan's other baselines. The linear
+    # probe's outcomes have ".linear" after the name.
     evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
 
@@ -35,7 +39,7 @@ class Progress:
         """Whether there is an answer: a collapse, or enough checks with a healthy last one."""
         return bool(self.collapse) or (self.collapse_checks >= CHECKS_IN_A_ROW and not self.collapse_streak)
 
-    def keep(self, name: str, figures: dict[str, float], outcomes: Outcomes | None) -> None:
+    def keep(self, name: str, figures: Mapping[str, float], outcomes: Outcomes | None) -> None:
         self.evaluations[name] = {"step": self.step, **figures}
         if outcomes is not None:
             self.outcomes[name] = outcomes

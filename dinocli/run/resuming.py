@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from typing import Any
 
 from dinocli import ranks
@@ -9,15 +10,21 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError, log
 from dinocli.hardware import choose_hardware
-from dinocli.model.vit.architecture import Architecture
 from dinocli.plan.inputs import measure_inputs
 from dinocli.plan.plan import Plan
 from dinocli.plan.planner import Inputs, Planner
 from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, changed, flatten, from_values, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.run.folder import RunFolder
+from dinocli.weights.native import architecture_from
 
-_HARMLESS = ("description", "train.log_every", "train.eval_every", "train.checkpoint_every")
+_HARMLESS = (
+    "description",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.keep_every",
+)
 _ROUNDING = (
     "train.precision",
     "train.micro_batch_size",
@@ -80,13 +87,15 @@ def resumed_plan(
     if ranks.count() != record["ranks"]:
         changes.append(f"the ranks ({record['ranks']} to {ranks.count()})")
         recipe = changed(recipe, {"train.threads": wanted["train.threads"]})
-    plan = Planner(
+    plan = Planner.settled(
         from_values(record["requested"], dict.fromkeys(record["given"], 0)),
         recipe,
         Inputs(choose_hardware(device, recipe.train.precision), decoding, images, labelled),
-        Architecture(**record["architecture"]),
         measure_inputs(recipe, images, decoding)[1],  # nothing is left to measure
-    ).plan(record["resolved"]["train.steps"])
+        architecture_from(record["architecture"]),
+    ).plan()
+    if stored.train.course:  # a run in minutes goes on by the clock
+        plan = replace(plan, minutes=record["requested"]["train.minutes"])
     before, after = flatten(stored), flatten(plan.recipe)
     changes += [
         f"{key} ({shown(before[key])} to {shown(after[key])})"

@@ -22,7 +22,6 @@ from dinocli.plan.machine import memory_shortfall
 from dinocli.plan.plan import Plan
 from dinocli.plan.planner import Inputs
 from dinocli.recipe.schema import Recipe
-from dinocli.run.budget import TRIAL_STEPS, fit_to_budget
 from dinocli.run.checkpoint import restore_newest
 from dinocli.run.folder import RunFolder
 from dinocli.run.image_index import load_index, save_index
@@ -86,6 +85,10 @@ class Run:
             loop.run()
             summary = summarise(plan, progress, loop.pace.images_per_second())
             self._write_record(plan, summary)
+            if writes:  # only `head.reuse` reads a finished run's checkpoints
+                self.folder.drop_checkpoints(
+                    (plan.steps, summary.get("best_step", plan.steps)) if learner.student.heads else ()
+                )
             for listener in listeners:
                 listener.finished()
         return {"run": str(self.path), "resumed_from": first_step, **summary}
@@ -124,13 +127,11 @@ class Run:
             raise UserError(
                 "The ranks see different images. Every machine needs the same files at the same paths."
             )
-        plan = planner.plan(planner.steps or TRIAL_STEPS)
+        plan = planner.plan(time.monotonic() - self.began)
         if shortfall := memory_shortfall(plan):
-            if must_fit or not planner.steps:
+            if must_fit:
                 raise UserError(shortfall)
             log.warning(shortfall)
-        if train.minutes and not planner.steps:
-            plan = fit_to_budget(planner, train.minutes, self.began)
         check_schedule(plan.schedule)
         return plan
 
@@ -160,6 +161,8 @@ class Run:
     def _resume(self, record: dict[str, Any]) -> tuple[Learner, Progress]:
         learner = Learner(self._resumed_plan(record))
         progress = restore_newest(self.folder.checkpoints, learner)
+        if progress.course:
+            learner.plan.schedule.course.entries = [(step, total) for step, total in progress.course]
         log.info(f"Resuming {self.path} from step {progress.step:,} of {learner.plan.steps:,}.")
         self._write_record(learner.plan)
         return learner, progress

@@ -1,4 +1,4 @@
-"""What a finished run has to say for itself."""
+"""What a run has to say for itself, as the object that `--json` prints."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,84 +6,81 @@ from typing import Any
 import numpy as np
 
 from dinocli import ranks
-from dinocli.analysis.scores import paired_change
+from dinocli.analysis.scores import paired_change, percent
+from dinocli.data.sources.image_set import ImageSet
 from dinocli.plan.plan import Plan
-from dinocli.run.progress import NOT_ASKED, Progress
+from dinocli.run.progress import NOT_ASKED, Outcomes, Progress
+from dinocli.weights.native import BEST, LAST
 
 Summary = dict[str, Any]
 
 
+def _compared(
+    labelled: ImageSet, before: Outcomes, after: Outcomes, label: int | None = None
+) -> dict[str, Any]:
+    """Over the queries that both were asked, or over those of one class."""
+    asked = (before != NOT_ASKED) & (after != NOT_ASKED)
+    asked = np.flatnonzero(asked if label is None else asked & (labelled.labels.codes == label))
+    hits, groups = (before[asked] == 1, after[asked] == 1), labelled.groups
+    change = paired_change(*hits, groups.codes[asked] if groups.used else None)
+    scores = {"before": percent(hits[0]), "after": percent(hits[1])}
+    return {"result": change.verdict, "queries": len(asked), **asdict(change), **scores}
+
+
+def _versus_start(plan: Plan, labelled: ImageSet, progress: Progress) -> dict[str, Any]:
+    outcomes, size, start_size = (
+        progress.outcomes,
+        plan.preprocessing.size,
+        int(progress.evaluations["own"]["size"]),
+    )
+    knn, linear = _compared(labelled, outcomes["own"], outcomes["last"]), None
+    if {"own.linear", "last.linear"} <= outcomes.keys():
+        linear = _compared(labelled, outcomes["own.linear"], outcomes["last.linear"])
+    clear = {change["result"] for change in (knn, linear) if change} - {"no clear change"}
+    return {
+        "result": "mixed" if len(clear) > 1 else next(iter(clear), "no clear change"),
+        "size": size,
+        "start_size": start_size,
+        "cheaper_by": plan.model.arch.forward_flops(start_size) / plan.model.arch.forward_flops(size),
+        "knn": knn,
+        "linear": linear,
+    }
+
+
 def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summary:
-    evaluations = progress.evaluations
+    evaluations, outcomes, labelled = progress.evaluations, progress.outcomes, plan.labelled
     summary: Summary = {
-        "steps": plan.steps,
+        "steps": progress.step,
         "ranks": ranks.count(),
         "images_per_second": images_per_second,
         "seconds": progress.seconds,
         "skipped_files": len(progress.unreadable),
         "skipped_steps": progress.skipped_steps,
         "collapse": progress.collapse,
-        "collapse_checked": progress.collapse_checked,
+        "collapse_checked": progress.collapse_checked if plan.method.bounds() else None,
         "effective_rank": {name: evaluations[name]["effective_rank"] for name in ("start", "last")},
+        "stands_for": LAST if labelled is None else BEST,
     }
-    if plan.labelled is None:
+    if labelled is None:
         return summary
     names = [name for name in ("start", "shrunk", "best", "last") if name in evaluations]
     summary["knn"] = {name: evaluations[name]["knn_top1"] for name in names}
     summary["best_step"] = evaluations["best"]["step"]
-    summary["verdict"] = {}
     pairs = {"best": ("start", "best"), "last": ("start", "last")}
     if "shrunk" in evaluations:
         pairs |= {"table": ("start", "shrunk"), "training": ("shrunk", "last")}
-    for name, (first, second) in pairs.items():
-        before, after = progress.outcomes[first], progress.outcomes[second]
-        asked = np.flatnonzero((before != NOT_ASKED) & (after != NOT_ASKED))
-        groups = plan.labelled.groups
-        change = paired_change(
-            before[asked] == 1, after[asked] == 1, groups.codes[asked] if groups.used else None
-        )
-        summary["verdict"][name] = {"result": change.verdict, "queries": len(asked), **asdict(change)}
+    summary["verdict"] = {
+        name: _compared(labelled, outcomes[first], outcomes[second])
+        for name, (first, second) in pairs.items()
+    }
+    if "own" in evaluations:
+        summary["versus_start"] = _versus_start(plan, labelled, progress)
+    before, after = outcomes.get("own", outcomes["start"]), outcomes["last"]
+    codes, counts = np.unique(
+        labelled.labels.codes[(before != NOT_ASKED) & (after != NOT_ASKED)], return_counts=True
+    )
+    summary["largest_class"] = float(100 * counts.max() / counts.sum())
+    summary["classes"] = {
+        labelled.labels.names[code]: _compared(labelled, before, after, code) for code in codes
+    }
     return summary
-
-
-def headline_change(summary: Summary) -> dict[str, Any]:
-    """What training itself did. Empty without labels."""
-    verdict = summary.get("verdict", {})
-    return dict(verdict.get("training", verdict.get("last", {})))
-
-
-def verdict_sentences(summary: Summary) -> list[str]:
-    """The verdict first, then what qualifies it."""
-    collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
-    if "knn" not in summary:
-        rank = summary["effective_rank"]
-        unsure = "The run was too short, or ended too unsettled, to rule out a collapse."
-        health = collapse or [
-            "No collapse was seen at the end." if summary.get("collapse_checked") else unsure
-        ]
-        return [
-            "Without labels, it is not known whether the features got better.",
-            f"{health[0]} The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
-            "These can show a failure, but not a gain, and nor can the loss.",
-            "To find out, label a few hundred images and compare the models with dino knn-eval.",
-        ]
-    knn, verdict = summary["knn"], summary["verdict"]
-    change = headline_change(summary)
-    subject = "training took k-NN top-1" if "shrunk" in knn else "k-NN top-1 went"
-    sentences = [
-        f"{change['result'].capitalize()}: {subject} from {knn.get('shrunk', knn['start']):.1f} to "
-        f"{knn['last']:.1f}, {change['points']:+.1f} points (95% interval {change['low']:+.1f} to "
-        f"{change['high']:+.1f}, {change['queries']:,} queries)."
-    ]
-    if "shrunk" in knn:
-        sentences.append(
-            f"Before any training, shrinking the position table took it from {knn['start']:.1f} to "
-            f"{knn['shrunk']:.1f}. Together that is {verdict['last']['points']:+.1f} points."
-        )
-    if summary["best_step"] == 0:
-        sentences.append("Nothing beat step 0, so best.safetensors holds the starting weights.")
-    else:
-        sentences.append(
-            "The best step was picked on these same labels, so its score is a little optimistic."
-        )
-    return sentences + collapse

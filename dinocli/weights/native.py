@@ -1,14 +1,22 @@
 """Our weights file: a backbone under Meta's tensor names, with its architecture and preprocessing."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from dinocli.errors import UserError
+from dinocli.model.backbone import BackboneSpec
 from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
 from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
 
 FORMAT, VERSION = "weights", 1
 BEST, LAST = "best.safetensors", "last.safetensors"
+
+
+def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
+    """From a weights file or a run's record."""
+    return Architecture(**stored)
 
 
 def save_weights(model: Model, path: Path) -> None:
@@ -19,7 +27,7 @@ def load_weights(path: Path) -> Model:
     header, tensors = container.load(path, FORMAT, VERSION)
     try:
         arch, preprocessing = (
-            Architecture(**header["architecture"]),
+            architecture_from(header["architecture"]),
             preprocessing_from(header["preprocessing"]),
         )
     except (KeyError, TypeError) as error:

@@ -51,7 +51,7 @@ def test_a_run_leaves_its_files_and_reports_its_scores(dino, split_images):
         dino("knn-eval", split_images, "-m", run / "last.safetensors", "--precision", "fp32", "--json").stdout
     )
     assert scored["models"][0]["results"][0]["top1"] == scores[6]
-    assert len(list(run.glob("checkpoints/step-*"))) == 2
+    assert (run / "checkpoints/step-00000006.safetensors").exists()
 
 
 def test_the_stored_recipe_has_no_auto_and_repeats_the_run(dino, images):
@@ -83,7 +83,7 @@ def test_the_next_commands_work_when_pasted(dino, images):
     assert Path("my [red] run's/hf/config.json").exists()
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_recipes() if not name.startswith("adapt")])
+@pytest.mark.parametrize("name", [name for name in builtin_recipes() if load_recipe(name).model.init is None])
 def test_a_dry_run_prints_the_plan_and_writes_nothing(dino, images, name):
     result = dino("train", name, "--data", images, "--dry-run")
     assert all(

@@ -123,3 +123,9 @@ def test_mismatched_shapes_say_so():
         cross_entropy(unit(0, 3, 4), unit(0, 2, 4), 0.1)
     with pytest.raises(UserError, match="do not fit"):
         cross_entropy(unit(0, 3, 4), unit(0, 3, 5), 0.1)
+
+
+def test_a_loss_whose_gradient_is_precomputed_cannot_be_scaled_afterwards():
+    loss = cross_entropy(unit(0, 3, 4).requires_grad_(), unit(1, 3, 4), 0.1)
+    with pytest.raises(RuntimeError, match="may not scale"):
+        (loss / 2).backward()

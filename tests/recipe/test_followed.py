@@ -17,7 +17,7 @@ from dinocli.recipe.keys import all_keys, flatten
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run
 from dinocli.weights.native import save_weights
-from tests.helpers import TINY, make_plan, random_model
+from tests.helpers import ROOT, TINY, make_plan, random_model
 from tests.training.test_resume import arguments_for, crash_at
 
 # Another value for each key that is not a number, a flag or a choice of words.
@@ -45,11 +45,20 @@ OTHER_VALUES = {
     "train.steps": 77,
     "train.minutes": 2,
     "train.compile": True,
+    "train.course": [[0, 50], [9, 100]],
+    "train.keep_every": 5,
+    "method": "refine",
+    "model.frozen_blocks": 1,
+    "crops.quarter_turns": True,
+    "refine.images": 33,
+    "refine.keep": 0.4,
     "eval.max_images": 9,
 }
 
 
 def other_value(key, value):
+    if value in ("refine", "auto") and key in ("method", "crops.quarter_turns"):
+        return {"method": "dinov2", "crops.quarter_turns": False}[key]
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     words = getattr(all_keys()[key].annotation, "__args__", ())
@@ -73,14 +82,13 @@ def what_is_followed(plan):
     return facts | sets | {"start": start}
 
 
-@pytest.mark.parametrize("start", ["scratch", "adapt"])
+@pytest.mark.parametrize("start", ["scratch", "adapt", "refine"])
 def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start, monkeypatch):
     monkeypatch.setattr("dinocli.plan.machine.can_compile", lambda _: True)
-    monkeypatch.setattr("dinocli.run.run.fit_to_budget", lambda planner, *_: planner.plan(55))
     base = {"data": {"train": str(images), "eval": str(images)}, "train": {"steps": 100, "precision": "fp32"}}
     base |= {"extends": TINY}
-    if start == "adapt":
-        base |= {"extends": "adapt", "model": {"init": str(weights)}, "crops": {"global": {"size": 8}}}
+    if start != "scratch":
+        base |= {"extends": start, "model": {"init": str(weights)}, "crops": {"global": {"size": 8}}}
     Path("base.yaml").write_text(json.dumps(base))
     save_weights(random_model(1), Path("other.safetensors"))
     shutil.copytree(images, "d")
@@ -100,7 +108,7 @@ def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start,
             refused.append(key)
     # One is a line of text. From scratch, the other chooses the bands that pictures show.
     assert ignored == ["description", *(["data.rgb_bands"] if start == "scratch" else [])]
-    assert ("masks.ratio" in refused) == (start == "adapt") and len(refused) < 30
+    assert ("masks.ratio" in refused) == (start != "scratch") and "train.seed" not in refused
 
 
 @pytest.mark.parametrize("setting", ["model.arch=base", "model.arch=small", "model.patch_size=14"])
@@ -170,3 +178,9 @@ def test_reused_heads_keep_their_shape_and_leave_their_centre_unused_without_cen
 def test_options_for_images_are_refused_where_there_are_none(dino, images, weights, command, option):
     dino("embed", images, "-m", weights, "-o", "e.npz")
     assert "embedded already" in dino(command, "e.npz", *option, status=2).stderr
+
+
+def test_a_recipe_that_version_1_printed_keeps_its_meaning(images, unusual):
+    stored = str(ROOT / "tests/formats/v1/run/recipe.yaml")
+    assert make_plan(images, "model.init=unusual.safetensors", recipe=stored).preprocessing == unusual
+    assert make_plan(images, "data.bands=[3, 2, 1]", recipe=stored).preprocessing.mean != Preprocessing().mean

@@ -15,7 +15,8 @@ def paper(images, steps, *overrides):
     return lambda step: SimpleNamespace(
         backbone_frozen=not schedule.trains_backbone(step),
         lr=schedule.lr(step),
-        prototype_lr=schedule.lr(step) * (step >= method.first_step_of("cls.prototypes")),
+        prototype_lr=schedule.lr(step)
+        * (step >= schedule.course.steps_in(method.held_for("cls.prototypes"), step)),
         weight_decay=schedule.weight_decay.at(step),
         **method.scheduled(step),
     )

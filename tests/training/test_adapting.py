@@ -1,19 +1,14 @@
 import json
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import dinocli
-from dinocli.engine.learner import Learner
-from dinocli.recipe.loading import load_recipe
-from dinocli.run import budget
 from dinocli.run.health import effective_rank
 from dinocli.run.listeners import read_metrics
-from dinocli.run.run import Run
 from dinocli.weights.checkpoint_files import read_checkpoint
 from tests.helpers import TINY, assert_all_close, make_plan
 
@@ -51,7 +46,7 @@ def test_ruined_weights_are_called_worse_and_best_is_the_start(dino, images, wei
         dinocli.load_model("runs/adapt").state_dict(), dinocli.load_model(weights).state_dict(), 0
     )
     text = dino("train", "runs/adapt/recipe.yaml", "--out", "runs/adapt").stdout
-    assert "Worse:" in text and "holds the starting weights" in text
+    assert "Worse than the starting model" in text and "holds the starting weights" in text
 
 
 def test_without_labels_the_verdict_says_what_is_not_known(dino, images):
@@ -98,31 +93,6 @@ def test_auto_values_follow_the_length(images, steps, rate, momentum, warmup):
         momentum,
         warmup,
     )
-
-
-def test_a_time_budget_becomes_steps_that_a_resume_keeps(images, monkeypatch):
-    monkeypatch.setattr(budget, "_seconds_a_step", lambda *_: 6.0)
-    monkeypatch.setattr(budget, "_seconds_an_image", lambda *_: 15 / 36)
-    run = Run(
-        load_recipe(TINY, ["train.minutes=2", "train.eval_every=1000", f"data.train={images}"]), Path("run")
-    )
-    assert run.train()["steps"] in (14, 15)  # 120 s, less two evaluations of 15 s
-    monkeypatch.setattr(budget, "_seconds_a_step", None)
-    assert run.preview().steps in (14, 15)
-
-
-def test_a_time_budget_is_measured(images, monkeypatch):
-    now, step = [0.0], Learner.step
-
-    def slow_step(*arguments):
-        now[0] += 3
-        return step(*arguments)
-
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(Learner, "step", slow_step)
-    recipe = load_recipe(TINY, ["train.minutes=5", f"data.train={images}"])
-    # 300 s, less five timed steps, at 3 s a step. Saving takes a sliver of the last.
-    assert Run(recipe, Path("run"), began=0).preview().steps in (94, 95)
 
 
 @pytest.mark.parametrize(

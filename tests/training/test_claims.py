@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import dinocli
-from dinocli.run.summary import verdict_sentences
-from tests.helpers import TINY, save
+from dinocli.engine.learner import Learner
+from dinocli.run.verdict import verdict_sentences
+from tests.helpers import TINY, make_plan, save
 from tests.training.test_adapting import adapt
 from tests.training.test_resume import arguments_for, crash_at, start
 
@@ -54,11 +56,11 @@ def test_the_shrunk_tables_share_is_not_credited_to_training(dino, images, weigh
     knn, verdict = summary["knn"], summary["verdict"]
     assert knn["shrunk"] == knn["last"] and verdict["training"]["points"] == 0
     assert verdict["table"] == verdict["last"]
-    # However much the table gained, the first sentence is about training.
+    # However much the table gained, training's own change is the one that is judged.
     gained = {"result": "better", "points": 9.0}
     summary["verdict"] |= {name: verdict[name] | gained for name in ("table", "last")}
-    first, second, *_ = verdict_sentences(summary)
-    assert first.startswith("No clear change: training took") and "position table" in second
+    (sentence,) = [each for each in verdict_sentences(summary) if "training took" in each]
+    assert sentence.startswith("No clear change") and "position table" in sentence
     assert "table shrunk" in dino("train", "runs/adapt/recipe.yaml", "--out", "runs/adapt").stdout
 
 
@@ -67,3 +69,12 @@ def test_recomputing_blocks_on_a_resume_draws_the_notice_about_rounding(dino, im
     result = dino(*arguments_for(images, ["train.activation_checkpointing=true"]), "--json")
     assert "activation_checkpointing (false to true)" in result.stderr and "bit for bit" in result.stderr
     assert json.loads(result.stdout)["resumed_from"] == 2
+
+
+def test_the_fp16_loss_scale_never_falls_below_one(images):
+    plan = make_plan(images, "train={precision: fp16, batch_size: 2}")
+    learner, batch = Learner(plan), next(plan.training_batches())
+    learner.optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=2)
+    learner.augment = lambda pixels, _: pixels.flatten(0, 1).permute(0, 3, 1, 2) * torch.nan
+    assert not any(learner.step(batch)["finite"] for _ in range(3))
+    assert learner.optimizer.scaler.get_scale() == 1

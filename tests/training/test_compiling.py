@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from dinocli.model.vit.layers import run_block
 from tests.helpers import TINY, assert_all_close, make_plan, run_dino
 from tests.test_library import process_settings
 from tests.training.test_step import first_gradients
@@ -31,3 +32,16 @@ def test_without_a_compiler_the_run_goes_on_and_records_it(images):
     result = run_dino("train", TINY, "--data", images, "--set", "train.compile=true", env=environment)
     assert result.returncode == 0 and "goes on with train.compile=false" in result.stderr, result.stderr
     assert json.loads(Path("runs/tiny/dino-run.json").read_text())["resolved"]["train.compile"] is False
+
+
+def test_a_step_that_will_not_compile_is_repeated_uncompiled(images, monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("no such instruction")
+
+    monkeypatch.setattr("dinocli.plan.machine.can_compile", lambda _: True)
+    monkeypatch.setattr(
+        "dinocli.model.vit.runner._block_runner", lambda *_: torch.compile(run_block, backend=broken)
+    )
+    gradients = first_gradients(make_plan(images, *SMALL, "train.compile=true"))
+    assert_all_close(gradients, first_gradients(make_plan(images, *SMALL)), 0)
+    assert "goes on uncompiled" in caplog.text

@@ -42,6 +42,7 @@ class ConvNet(Backbone):
     def __init__(self, arch):
         super().__init__()
         self.arch = arch
+        self.register_buffer("damping", torch.tensor(0.5), persistent=False)
         self.stem = nn.Conv2d(arch.channels, arch.width, arch.patch_size, arch.patch_size)
         self.blocks = nn.ModuleList(
             nn.Conv2d(arch.width, arch.width, 3, padding=1) for _ in range(arch.depth)
@@ -50,7 +51,7 @@ class ConvNet(Backbone):
     def tokens(self, pixels):
         x = self.stem(pixels)
         for block in self.blocks:
-            x = x + F.gelu(block(x))
+            x = x + self.damping * F.gelu(block(x))
         patches = x.flatten(2).mT
         return Tokens(patches.mean(1), patches)
 
@@ -142,3 +143,10 @@ def test_they_resume_to_the_same_bits(images):
 def test_what_the_backbone_cannot_do_is_refused(images):
     with pytest.raises(UserError, match="activation_checkpointing"):
         train(toy_plan(images, 5, "train.activation_checkpointing=true"), "run")
+
+
+def test_the_backbone_trains_by_dinov2_too_and_its_teacher_gets_its_buffers(images):
+    plan = make_plan(images, "loss.ibot=0", "train.precision=bf16")
+    learner = Learner(replace(plan, model=ModelSpec(ConvSpec(), 0, (0, 0))))
+    assert learner.step(next(plan.training_batches()))["finite"]
+    assert learner.result().damping == 0.5

@@ -285,4 +285,4 @@ def test_the_head_warm_up_leaves_the_backbone_alone(images):
 def test_each_parameter_gets_its_rate_and_decay(images, name, scale, decays, is_prototype):
     plan = make_plan(images, "model.depth=12", "head.patch_prototypes=8", "optimizer.freeze_prototypes=1")
     how = param_group(name, plan.first_network(), plan)
-    assert (how.lr_scale, how.decays, how.first_step) == (pytest.approx(scale), decays, is_prototype)
+    assert (how.lr_scale, how.decays, how.held_for) == (pytest.approx(scale), decays, is_prototype)

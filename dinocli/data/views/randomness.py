@@ -19,6 +19,7 @@ class Stream(IntEnum):
     MASK_SIZES = 4
     DROPS = 5
     SAMPLES = 6
+    PASSES = 7
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

@@ -18,7 +18,7 @@ class Augmentation:
     blur_sigma: tuple[float, float]
 
     @classmethod
-    def resolve(cls, resolver: Resolver, size: int) -> "Augmentation":
+    def resolve(cls, resolver: Resolver, size: int, quarter_turns: bool = False) -> "Augmentation":
         crops = resolver.recipe.crops
         # The paper's 0.1 to 2 at 224 px, in proportion, within the bounds that the key takes.
         low, high = (max(significant(sigma * size / 224), 0.001) for sigma in (0.1, min(2, 22400 / size)))
@@ -26,7 +26,7 @@ class Augmentation:
             crops.aspect,
             crops.horizontal_flip,
             crops.vertical_flip,
-            crops.quarter_turns,
+            quarter_turns,
             crops.jitter,
             crops.greyscale,
             resolver.auto("crops.blur_sigma", crops.blur_sigma, (low, high)),

@@ -61,16 +61,18 @@ def _kernel(on_cpu: bool, compiled: bool) -> Callable[..., tuple[Tensor, Tensor]
 
 
 class _Precomputed(torch.autograd.Function):
-    """A loss whose gradient in `x` is known already."""
+    """A loss for which the gradient of loss · factor in `x` is known already."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
+    def forward(ctx: Any, x: Tensor, loss: Tensor, gradient: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient, factor)
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0], None, None
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
+        gradient, factor = ctx.saved_tensors
+        torch._assert_async(incoming == factor, "A term may not scale this loss. Scale its shares.")
+        return gradient, None, None, None
 
 
 class PrototypeLoss:
@@ -127,7 +129,7 @@ class PrototypeLoss:
             loss = loss + losses @ weights[tile]
             gradient[tile] = slope @ self._working
             self._gradient += slope.flatten(0, 1).T @ rows[tile].flatten(0, 1)
-        out: Tensor = _Precomputed.apply(student, loss, gradient)
+        out: Tensor = _Precomputed.apply(student, loss, gradient, self._loss_scale * term_weight)
         return out
 
     def backward_to_prototypes(self) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import nn
 
 from dinocli.data.views.spec import Augmentation, ViewSpec
-from dinocli.methods.base import Collapse, LossTerm, Method, Network
+from dinocli.methods.base import Basis, Collapse, LossTerm, Method, Network
 from dinocli.methods.dinov2.head import Gain, Head
 from dinocli.methods.dinov2.teacher import CLS, GLOBAL, LOCAL, PATCH, DinoTargets, MovingAverage, TeacherSpec
 from dinocli.methods.dinov2.terms import Dino, Ibot, KoLeo
 from dinocli.model.backbone import ModelSpec
 from dinocli.recipe.resolving import Resolver, significant
-from dinocli.recipe.schedules import Ramp, in_steps
+from dinocli.recipe.schedules import Course, Duration, Ramp
 
 # In nats. A guess, far below what a healthy teacher's output tells about which image it saw.
 _LEAST_INFORMATION = 0.02
@@ -28,7 +28,7 @@ class DinoV2(Method[DinoTargets]):
     head_width: int
     bottleneck: int
     gain: Gain
-    freeze_prototypes: int
+    freeze_prototypes: Duration
     starts_slowly: bool  # from scratch, with a small LayerScale
 
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -54,7 +54,7 @@ class DinoV2(Method[DinoTargets]):
         spec = self.teacher_spec
         return {"momentum": spec.momentum.at(step), "teacher_temperature": spec.temperature.at(step)}
 
-    def first_step_of(self, head_parameter: str) -> int:
+    def held_for(self, head_parameter: str) -> Duration:
         return self.freeze_prototypes if head_parameter.endswith((".prototypes", ".gain")) else 0
 
     def bounds(self) -> dict[str, float]:
@@ -79,14 +79,14 @@ class DinoV2(Method[DinoTargets]):
         return Collapse("one prototype", f"This is a collapse. {remedy}")
 
 
-def _views(resolver: Resolver) -> dict[str, ViewSpec]:
+def _views(resolver: Resolver, basis: Basis) -> dict[str, ViewSpec]:
     recipe = resolver.recipe
     large, local, patch = recipe.crops.global_, recipe.crops.local, recipe.model.patch_size
-    augmentation = Augmentation.resolve(resolver, large.size)
+    augmentation = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
     masks = recipe.masks if recipe.loss.ibot else None
-    views = {GLOBAL: ViewSpec(large.size, large.scale, augmentation, large.blur, large.solarize, masks)}
+    views = {GLOBAL: ViewSpec(basis.size, large.scale, augmentation, large.blur, large.solarize, masks)}
     # The paper's 96 px beside 224, rounded up to whole patches.
-    size = resolver.auto("crops.local.size", local.size, -(-3 * large.size // (7 * patch)) * patch)
+    size = resolver.auto("crops.local.size", local.size, -(-3 * basis.size // (7 * patch)) * patch)
     if local.count:
         views[LOCAL] = ViewSpec(
             size, local.scale, augmentation, (local.blur,) * local.count, (0,) * local.count
@@ -94,27 +94,27 @@ def _views(resolver: Resolver) -> dict[str, ViewSpec]:
     return views
 
 
-def _teacher(resolver: Resolver, steps: int) -> TeacherSpec:
+def _teacher(resolver: Resolver, course: Course) -> TeacherSpec:
     teacher = resolver.recipe.teacher
     temperature, momentum = teacher.temperature, teacher.momentum
     # An average over a fifteenth of the run, which did best in short runs, up to DINO's 0.996.
-    automatic = significant(1 - min(max(15 / steps, 0.004), 0.15))
+    automatic = significant(1 - min(max(15 / course.steps, 0.004), 0.15))
     start = resolver.auto("teacher.momentum.start", momentum.start, automatic)
     end = resolver.auto("teacher.momentum.end", momentum.end, start)
     return TeacherSpec(
-        Ramp(temperature.start, temperature.end, in_steps(temperature.over, steps), temperature.shape),
-        Ramp(start, end, in_steps(momentum.over, steps), momentum.shape),
+        Ramp(temperature.start, temperature.end, temperature.over, temperature.shape, course),
+        Ramp(start, end, momentum.over, momentum.shape, course),
         teacher.balance,
         teacher.center_momentum,
         resolver.recipe.student.temperature,
     )
 
 
-def plan_dinov2(resolver: Resolver, images: int, steps: int) -> DinoV2:
-    recipe, views = resolver.recipe, _views(resolver)
+def plan_dinov2(resolver: Resolver, basis: Basis) -> DinoV2:
+    recipe, views = resolver.recipe, _views(resolver, basis)
     head, loss = recipe.head, recipe.loss
     # A guess of eight images to a prototype, up to the paper's 65,536.
-    automatic = 2 ** min(max(round(math.log2(images / 8)), 10), 16)
+    automatic = 2 ** min(max(round(math.log2(basis.images / 8)), 10), 16)
     prototypes = {CLS: resolver.auto("head.prototypes", head.prototypes, automatic)}
     if head.patch_prototypes and loss.ibot:
         prototypes[PATCH] = head.patch_prototypes
@@ -126,11 +126,11 @@ def plan_dinov2(resolver: Resolver, images: int, steps: int) -> DinoV2:
     return DinoV2(
         views,
         terms,
-        _teacher(resolver, steps),
+        _teacher(resolver, basis.course),
         prototypes,
         head.width,
         head.bottleneck,
         head.gain,
-        in_steps(recipe.optimizer.freeze_prototypes, steps),
+        recipe.optimizer.freeze_prototypes,
         starts_slowly=recipe.model.init is None and (recipe.model.layerscale or 1) < 0.01,
     )

@@ -21,7 +21,7 @@ class Dino(LossTerm[DinoTargets]):
             student, teacher, pairs_each = tokens.cls[:, None], teacher.flip(1).flatten(0, 1)[:, None], 1
         else:
             student, pairs_each = tokens.cls.unflatten(0, (images, -1)), 2
-        shares = student.new_full((len(student),), pairs_each / (targets.step.images * pairs))
+        shares = teacher.new_full((len(student),), pairs_each / (targets.step.images * pairs))
         return targets.cross_entropy(CLS, student, teacher, shares, self.weight)
 
 

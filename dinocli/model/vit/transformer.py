@@ -1,7 +1,8 @@
 """The vision transformer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -175,6 +176,15 @@ class VisionTransformer(Backbone):
     def cls_tokens(self, pixels: Tensor) -> Tensor:
         out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device))
         return out
+
+    def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
+        x, blocks = self.to_tokens(pixels), [block for block in self.blocks if isinstance(block, Block)]
+        for first, last in pairwise([0, *depths]):
+            x = choose_stack(blocks[first:last], Execution(hardware), x.shape[1])(
+                x, [None] * 2 * (last - first)
+            )
+            normed = self.norm(x)
+            yield Tokens(normed[:, 0], normed[:, self.arch.prefix :])
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""

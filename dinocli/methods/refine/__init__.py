@@ -1,0 +1,1 @@
+"""Refine: find what tells the images apart in a trained backbone, then teach it to the CLS token."""

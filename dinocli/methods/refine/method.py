@@ -1,0 +1,98 @@
+"""Refine as a `Method`: its views and its bank, from a recipe."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from torch import nn
+
+from dinocli.data.views.spec import Augmentation, ViewSpec
+from dinocli.errors import UserError, log
+from dinocli.methods.base import Basis, LossTerm, Method, Network
+from dinocli.methods.refine.bank import Bank, BankSpec, BankTargets, Neighbours
+from dinocli.model.backbone import ModelSpec
+from dinocli.recipe.resolving import Resolver
+
+STUDENT = "student"
+# Looking at an image costs about as much as training on it once, so each should be trained on several times.
+_PASSES, _FEWEST_CHOSEN = 6, 512
+# A look holds 2 × 8 × width numbers for each image: 400 MB for ViT-S at the automatic cap.
+_MOST_CHOSEN, _MOST_IMAGES = 2**14, 2**16
+_FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
+# Guesses: later looks may add this share to the steps' work.
+_SHARE_FOR_LATER_LOOKS, _MOST_ROUNDS = 0.2, 5
+
+
+@dataclass(frozen=True)
+class Refine(Method[BankTargets]):
+    views: Mapping[str, ViewSpec]
+    terms: Sequence[LossTerm[BankTargets]]
+    bank: BankSpec
+    start_size: int
+    share_for_evaluations: ClassVar[float] = 0.02  # its runs are short, and every step counts
+
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        return {}
+
+    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> Bank:
+        return Bank(self.bank, student)
+
+    def images_used(self, images: int) -> int:
+        return self.bank.images
+
+    def rate_scale(self) -> float:
+        """The more of the start is kept, the less there is to learn."""
+        return max(1 - self.bank.keep, 0.1)
+
+    def preparation_flops(self, model: ModelSpec) -> float:
+        kept = self.bank.images * model.arch.forward_flops(self.start_size) if self.bank.keep else 0
+        return kept + self.bank.rounds * self.bank.look_flops(model.arch)
+
+
+def _images(resolver: Resolver, basis: Basis) -> int:
+    recipe = resolver.recipe
+    batch = recipe.train.batch_size
+    automatic = min(max(basis.course.steps * batch // _PASSES, _FEWEST_CHOSEN), _MOST_CHOSEN)
+    images = resolver.auto("refine.images", recipe.refine.images, min(max(automatic, batch), basis.images))
+    if images > basis.images:
+        log.warning(f"refine.images is {images:,}, more than there are. Using {basis.images:,}.")
+        images = resolver.set("refine.images", basis.images)
+    if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
+        raise UserError(
+            f"refine takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than train.batch_size. "
+            f"refine.images comes to {images:,}."
+        )
+    return images
+
+
+def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
+    recipe, steps = resolver.recipe, basis.course.steps
+    settings, crops = recipe.refine, recipe.crops.global_
+    strong = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
+    strengths = strong.jitter.model_dump(exclude={"probability"})
+    jitter = strong.jitter.model_copy(
+        update={name: strength * settings.student_jitter for name, strength in strengths.items()}
+    )
+    images = _images(resolver, basis)
+    bank = BankSpec(
+        images,
+        1,
+        ViewSpec(basis.size, crops.scale, strong, crops.blur, crops.solarize),
+        settings.components,
+        settings.directions,
+        settings.ridge,
+        resolver.auto("refine.keep", settings.keep, round(basis.at_home, 2)),
+        settings.temperature,
+        basis.course,
+    )
+    work = steps * recipe.train.batch_size * basis.model.student_flops(basis.size, 1, trains=True)
+    later = int(_SHARE_FOR_LATER_LOOKS * work / bank.look_flops(basis.model.arch))
+    rounds = resolver.auto("refine.rounds", settings.rounds, min(1 + later, _MOST_ROUNDS))
+    if rounds > steps and not basis.course.is_timed:
+        raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
+    return Refine(
+        {STUDENT: ViewSpec(basis.size, settings.student_scale, replace(strong, jitter=jitter, greyscale=0))},
+        (Neighbours("neighbours", 1.0, (STUDENT,)),),
+        replace(bank, rounds=rounds),
+        basis.start_size,
+    )

@@ -1,0 +1,46 @@
+"""An evaluation in a run: what is scored at this step, and what is kept of it."""
+
+import time
+from collections.abc import Callable
+
+from dinocli.plan.plan import Plan
+from dinocli.run.monitor import Evaluation, Monitor, Scored
+from dinocli.run.progress import Progress
+from dinocli.weights.model import Model
+
+
+def evaluate(
+    plan: Plan, monitor: Monitor, progress: Progress, model: Model, report: Callable[[int, int], None]
+) -> tuple[Evaluation, Model | None]:
+    """Returns the evaluation, and the model if it is the best so far. A stop on the way changes nothing."""
+    start = plan.start if progress.step == 0 else None
+    baselines = plan.other_baselines() if start else {}
+    done, total = 0, plan.images_scored + len(baselines) * len(plan.labelled or ())
+
+    def advance(images: int) -> None:
+        nonlocal done
+        done += images
+        report(done, total)
+
+    others = {name: monitor.score(baseline, advance) for name, baseline in baselines.items()}
+    model = Model(start.baseline.backbone, model.preprocessing, step=0) if start else model
+    began = time.monotonic()
+    evaluation = monitor.evaluate(model, advance)
+    progress.durations["evaluation"], scored = time.monotonic() - began, evaluation.scored
+    if start and scored:
+        own = others.pop("own", scored)
+        progress.keep("own", own.figures | {"size": start.own.size}, own.outcomes())
+        _probe(own, "own", plan, progress)
+    elif scored and progress.step == plan.steps and "own" in progress.evaluations:
+        _probe(scored, "last", plan, progress)
+    for name, other in others.items():
+        progress.keep(name, other.figures, other.outcomes())
+    is_best = progress.record(evaluation.figures, scored.outcomes() if scored else None)
+    return evaluation, model if is_best else None
+
+
+def _probe(scored: Scored, name: str, plan: Plan, progress: Progress) -> None:
+    began = time.monotonic()
+    if (outcomes := scored.probe(plan.hardware.device)) is not None:
+        progress.outcomes[f"{name}.linear"] = outcomes
+    progress.durations["probe"] = time.monotonic() - began

@@ -1,0 +1,100 @@
+"""A run's summary in words, for the terminal and the report alike."""
+
+from typing import Any
+
+from dinocli.errors import some
+from dinocli.run.summary import Summary
+
+_CLASSES_NAMED = 3
+
+
+def _change(change: dict[str, Any]) -> str:
+    return f"{change['points']:+.1f} points, 95% interval {change['low']:+.1f} to {change['high']:+.1f}"
+
+
+def overall_result(summary: Summary) -> str:
+    """Empty without labels."""
+    if "versus_start" in summary:
+        return str(summary["versus_start"]["result"])
+    verdict = summary.get("verdict", {})
+    return str(verdict.get("training", verdict.get("last", {})).get("result", ""))
+
+
+def _without_labels(summary: Summary) -> list[str]:
+    rank = summary["effective_rank"]
+    health = ""
+    if summary.get("collapse_checked") is not None and not summary["collapse"]:
+        unsure = "The run was too short, or ended too unsettled, to rule out a collapse. "
+        health = "No collapse was seen at the end. " if summary["collapse_checked"] else unsure
+    return [
+        "Without labels, it is not known whether the features got better.",
+        f"{health}The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
+        "That can show a failure, but not a gain, and nor can the loss.",
+        "To find out, sort about a hundred images into a folder for each class, and compare the models "
+        "on them with dino knn-eval. A hundred can show a change of about ten points.",
+    ]
+
+
+def _against_the_start(versus: dict[str, Any]) -> list[str]:
+    scores = [
+        f"{name} {change['before']:.1f} to {change['after']:.1f} ({_change(change)})"
+        for name, change in (("k-NN", versus["knn"]), ("linear probe", versus["linear"]))
+        if change
+    ]
+    opening = {"better": "Better than", "worse": "Worse than", "mixed": "Mixed, against"}.get(
+        versus["result"], "No clear change from"
+    )
+    sentences = [f"{opening} the starting model as it is, at {versus['start_size']} px: {'; '.join(scores)}."]
+    if versus["size"] != versus["start_size"]:
+        ratio, way = max((versus["cheaper_by"], "cheaper"), (1 / versus["cheaper_by"], "dearer"))
+        sentences.append(f"At {versus['size']} px, this model is {ratio:.1f} times {way} to run.")
+    return sentences
+
+
+def _classes(summary: Summary) -> list[str]:
+    classes = summary.get("classes", {})
+    ordered = sorted(classes, key=lambda name: -abs(classes[name]["points"]))
+    sentences = []
+    for result, verb in (("better", "Gained"), ("worse", "Lost")):
+        names = [
+            f"{name} ({classes[name]['points']:+.0f})"
+            for name in ordered
+            if classes[name]["result"] == result
+        ]
+        sentences += [f"{verb} in k-NN: {some(names, _CLASSES_NAMED)}."] if names else []
+    if "largest_class" in summary:
+        sentences.append(f"Always naming the largest class would score {summary['largest_class']:.1f}.")
+    return [" ".join(sentences)] if sentences else []
+
+
+def _training(summary: Summary) -> list[str]:
+    knn, verdict = summary["knn"], summary["verdict"]
+    change, before = verdict.get("training", verdict["last"]), knn.get("shrunk", knn["start"])
+    sentence = (
+        f"{change['result'].capitalize()}: training took k-NN top-1 from {before:.1f} to {knn['last']:.1f} "
+        f"({_change(change)}, {change['queries']:,} queries)."
+    )
+    if "shrunk" in knn:
+        sentence += (
+            f" Before that, shrinking the position table took it from {knn['start']:.1f} to {before:.1f}."
+        )
+    return [sentence]
+
+
+def _which_file(summary: Summary) -> str:
+    if summary["best_step"] == summary["steps"]:
+        return "The run's folder stands for best.safetensors, which is the same as last.safetensors."
+    if summary["best_step"] == 0:
+        holds = "which holds the starting weights, because nothing beat step 0"
+    else:
+        holds = f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
+    return f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {holds}."
+
+
+def verdict_sentences(summary: Summary) -> list[str]:
+    """The verdict first, then what qualifies it."""
+    collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
+    if "knn" not in summary:
+        return [*_without_labels(summary), *collapse, "The run's folder stands for last.safetensors."]
+    versus = _against_the_start(summary["versus_start"]) if "versus_start" in summary else []
+    return [*versus, *_training(summary), *_classes(summary), *collapse, _which_file(summary)]
