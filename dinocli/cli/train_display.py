@@ -81,10 +81,10 @@ class Display(Listener):
         self._latest, self._seconds_left, self._waiting_for = self._latest | row, seconds_left, None
         self._recent.append((row["images_per_second"], row["data_wait"]))
         if self._live is None and self._is_due():
-            terms = "  ".join(f"{name} {value}" for name, value in self._loss_terms())
+            terms = "".join(f"  {name} {value}" for name, value in self._loss_terms())
             speed, wait = self._speed()
             log.info(
-                f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}  {terms}  lr "
+                f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}{terms}  lr "
                 f"{row['lr']:.2e}  "
                 f"{speed} images/s  data wait {wait}  {units.duration(seconds_left)} left"
             )

@@ -72,7 +72,7 @@ class Planner:
                 "This run starts from trained weights with a fresh head and no head warm-up, which usually "
                 "wrecks them. Use `extends: adapt`, or set optimizer.head_warmup."
             )
-        recipe = _with_fitting_batch(recipe, len(inputs.images))
+        recipe = _within_the_images(recipe, len(inputs.images))
         if init is None:
             return cls.settled(requested, recipe, inputs, preprocessing)
         return cls._from_weights(requested, recipe, inputs, preprocessing, init, earlier)
@@ -185,10 +185,12 @@ class Planner:
         )
 
 
-def _with_fitting_batch(recipe: Recipe, images: int) -> Recipe:
-    if recipe.train.batch_size <= images:
-        return recipe
-    log.warning(
-        f"train.batch_size is {recipe.train.batch_size:,}, more than there are images. Using {images:,}."
-    )
-    return changed(recipe, {"train.batch_size": images})
+def _within_the_images(recipe: Recipe, images: int) -> Recipe:
+    for key, count in {
+        "train.batch_size": recipe.train.batch_size,
+        "refine.images": recipe.refine.images,
+    }.items():
+        if count != "auto" and count > images:
+            log.warning(f"{key} is {count:,}, more than there are images. Using {images:,}.")
+            recipe = changed(recipe, {key: images})
+    return recipe

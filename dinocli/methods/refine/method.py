@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import nn
 
 from dinocli.data.views.spec import Augmentation, ViewSpec
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError
 from dinocli.methods.base import Basis, LossTerm, Method, Network
 from dinocli.methods.refine.bank import Bank, BankSpec, BankTargets, Neighbours
 from dinocli.model.backbone import ModelSpec
@@ -54,9 +54,6 @@ def _images(resolver: Resolver, basis: Basis) -> int:
     batch = recipe.train.batch_size
     automatic = min(max(basis.course.steps * batch // _PASSES, _FEWEST_CHOSEN), _MOST_CHOSEN)
     images = resolver.auto("refine.images", recipe.refine.images, min(max(automatic, batch), basis.images))
-    if images > basis.images:
-        log.warning(f"refine.images is {images:,}, more than there are. Using {basis.images:,}.")
-        images = resolver.set("refine.images", basis.images)
     if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
         raise UserError(
             f"refine takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than train.batch_size. "
