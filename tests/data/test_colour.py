@@ -34,7 +34,9 @@ def noise(count, seed=0):
 
 def drawn(*overrides, blur=(0.5,), solarize=(0,), images=4000):
     recipe = load_recipe("dinov2-vits14", ["crops.blur_sigma=[0.1, 2]", *overrides])
-    view = ViewSpec(12, (1, 1), Augmentation.resolve(Resolver(recipe), 12), blur, solarize)
+    view = ViewSpec(
+        12, (1, 1), Augmentation.resolve(Resolver(recipe), 12, recipe.crops.quarter_turns), blur, solarize
+    )
     return draw_params(np.random.default_rng(0), view, images)
 
 
@@ -110,7 +112,9 @@ def test_crops_are_normalised():
 
 @augmenters
 def test_other_bands_get_their_own_brightness_and_contrast(augment):
-    augmentation = Augmentation.resolve(Resolver(load_recipe("adapt", ["crops.horizontal_flip=0"])), 12)
+    augmentation = Augmentation.resolve(
+        Resolver(load_recipe("adapt", ["crops.horizontal_flip=0"])), 12, False
+    )
     params = draw_params(np.random.default_rng(0), ViewSpec(12, (1, 1), augmentation), 20, bands=5)[:, 0]
     pixels = torch.cat([noise(20)[0], noise(20, 1)[0][..., :2]], dim=-1)
     assert len(np.unique(params[:, -10:])) > 100

@@ -18,7 +18,7 @@ class Augmentation:
     blur_sigma: tuple[float, float]
 
     @classmethod
-    def resolve(cls, resolver: Resolver, size: int, quarter_turns: bool = False) -> "Augmentation":
+    def resolve(cls, resolver: Resolver, size: int, quarter_turns: bool) -> "Augmentation":
         crops = resolver.recipe.crops
         # The paper's 0.1 to 2 at 224 px, in proportion, within the bounds that the key takes.
         low, high = (max(significant(sigma * size / 224), 0.001) for sigma in (0.1, min(2, 22400 / size)))
