@@ -32,7 +32,7 @@ _LEAST_SPREAD = 1e-5  # above what bf16's rounding gives for one image twice
 
 @dataclass(frozen=True)
 class Survey:
-    at_home: float  # one minus the mean cosine between images, or 0 where that is small
+    at_home: float  # one minus the mean cosine between images, or 0 unless they are like photos
     has_an_up: bool
 
 
@@ -83,4 +83,6 @@ def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Ha
     moves = turned - plain
     # Less what chance alone would give so small a sample.
     shift = float(moves.mean(0).square().sum() - moves.var(0).sum() / len(moves))
-    return ranks.broadcast(Survey(spread if spread > _SPREAD_AT_HOME else 0, shift / spread > _MOST_SHIFT))
+    has_an_up = shift / spread > _MOST_SHIFT
+    # Released models learned from upright photos. Satellite tiles spread as widely, but have much to gain.
+    return ranks.broadcast(Survey(spread if has_an_up and spread > _SPREAD_AT_HOME else 0, has_an_up))
