@@ -64,9 +64,7 @@ class Remembered(Targets):
     images: int
 
 
-class Memory(Teacher):
-    """Each image has a stored vector, which slowly fades."""
-
+class Memory(Teacher):  # each image has a stored vector, which slowly fades
     def __init__(self, student):
         super().__init__(student)
         self.bank = torch.randn(36, 4, generator=torch.Generator().manual_seed(0)) + 3
