@@ -4,12 +4,14 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.finding import find_images, refuse_unused_columns
 from dinocli.features.embedded import embed_all
 from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
+from dinocli.features.ranges import decodings_for
 from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
@@ -49,14 +51,19 @@ def embed(
     precision: str = "auto",
     workers: int = 0,
     strict: bool = False,
-    range: tuple[float, float] | None = None,
+    range: tuple[float, float] | Literal["auto"] | None = None,
     full_decode: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
     features = FeatureSpec(pool, (size, size) if isinstance(size, int) else size, fit, l2)
-    decoding = DecodeOptions(workers, strict, range, full_decode)
-    hardware, found = choose_hardware(device, precision), find_images(_names(images))
+    decoding = DecodeOptions(workers, strict, None if range == "auto" else range, full_decode)
+    columns = Columns(path_column, label_column)
+    refuse_unused_columns(_names(images), columns)
+    hardware, found = choose_hardware(device, precision), find_images(_names(images), columns)
     loaded = model if isinstance(model, Model) else load_model(model)
+    (decoding,) = decodings_for([loaded], decoding, found if range == "auto" else None)
     embedded = embed_all(Embedder(loaded, features, hardware, decoding, batch_size), found)
     return Embeddings(
         embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]

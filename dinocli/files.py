@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dinocli.errors import DinoError, UserError
@@ -40,8 +41,12 @@ def staging_folder(target: Path) -> Iterator[Path]:
 def publish(staged: Path, target: Path) -> None:
     with staged.open("rb+") as file:
         os.fsync(file.fileno())
-    # Some writers make private files; the folder shows what this user normally shares.
-    staged.chmod(target.parent.stat().st_mode & 0o664)
+    # Some writers make private files. A replaced file keeps its mode, and a new one gets the umask's.
+    model = target if target.exists() else staged.with_name(PARTIAL_PREFIX + "mode")
+    if model != target:
+        model.touch()
+    with suppress(OSError):  # some network and FAT file systems have no modes
+        staged.chmod(stat.S_IMODE(model.stat().st_mode))
     staged.replace(target)
 
 

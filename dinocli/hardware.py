@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,11 +16,13 @@ import numpy.typing as npt
 import psutil
 import torch
 
-from dinocli.errors import UserError
+from dinocli.errors import UserError, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
+from dinocli.limits import cpu_quota, usable_cores, usable_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MEMORY_FOR_EACH_WORKER = 2**30  # a guess, which leaves room for the run itself
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Hardware:
     def memory(self) -> int:
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
-        return psutil.virtual_memory().total
+        return usable_memory()
 
     def memory_in_use(self) -> int:
         """The peak so far on CUDA. Elsewhere the resident size, which stays near its peak."""
@@ -55,7 +59,14 @@ class Hardware:
     def automatic_workers(self) -> int:
         cores = usable_cores() // ranks_on_this_machine()
         # On a CPU the model is the bottleneck, and a worker would stall one of its threads.
-        return cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
+        wanted = cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
+        return min(wanted, usable_memory() // ranks_on_this_machine() // _MEMORY_FOR_EACH_WORKER)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class of error for it."""
+    words = "MPS backend out of memory|Invalid buffer size|DefaultCPUAllocator"
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search(words, str(error)))
 
 
 @contextmanager
@@ -73,11 +84,6 @@ def torch_settings_restored() -> Iterator[None]:
             torch.cuda.set_device(device)
 
 
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-
-
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     chosen = _choose_device(device)
     if precision == "auto":
@@ -86,7 +92,8 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         raise UserError(f"There is no precision {precision}. Use auto, fp32, bf16 or fp16.")
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    if ranks_on_this_machine() > 1:
+    # Torch counts the machine's cores, whatever a container's quota.
+    if ranks_on_this_machine() > 1 or (cpu_quota() and "OMP_NUM_THREADS" not in os.environ):
         torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // ranks_on_this_machine())))
     return Hardware(chosen, precision)
 
@@ -94,6 +101,8 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
 def _choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if name == "cpu":
+            _warn_of_an_unused_card()
     if not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", name):
         raise UserError(f"There is no device {name}. Use auto, cpu, cuda, cuda:N or mps.")
     if name == "mps" and not torch.backends.mps.is_available():
@@ -108,8 +117,33 @@ def _choose_device(name: str) -> torch.device:
                 f"Each rank needs a CUDA device of its own, and there are {found}. Start fewer ranks."
             )
     if index >= found:
-        raise UserError(f"--device {name}: torch finds {found} CUDA devices here. Use --device auto.")
+        advice = (not found and _why_the_card_is_unused()) or "Use --device auto."
+        raise UserError(f"--device {name}: torch finds {found} CUDA devices here. {advice}")
     return torch.device("cuda", index)
+
+
+def _why_the_card_is_unused() -> str:
+    """Empty where there is no NVIDIA card, or the user has hidden it."""
+    program = shutil.which("nvidia-smi")
+    if program is None or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return ""
+    try:
+        query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return "NVIDIA's driver is installed, but nvidia-smi gets no answer from a card."
+    card, _, driver = answer.partition("\n")[0].rpartition(", ")
+    cause = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return card and (
+        f"Torch cannot use the {card}: its driver is {driver}, and this torch {cause}. Update the driver, or "
+        "install the torch that suits it, as https://pytorch.org/get-started/locally/ shows."
+    )
+
+
+@cache
+def _warn_of_an_unused_card() -> None:
+    if reason := _why_the_card_is_unused():
+        log.warning(f"{reason} Going on with the CPU; --device cpu does so in silence.")
 
 
 def _fastest_precision(device: torch.device) -> str:

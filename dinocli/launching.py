@@ -12,6 +12,14 @@ from collections.abc import Sequence
 from dinocli.errors import DinoError, UserError
 
 STORE_VARIABLE, _PARENT_VARIABLE = "DINO_RENDEZVOUS_FILE", "DINO_LAUNCHER_PID"
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def stop_signals() -> list[int]:
+    """Those that ask a command to stop. Under nohup, a closed terminal does not."""
+    return [
+        each for each in _STOP_SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
+    ]
 
 
 def wanted_ranks() -> int:
@@ -30,6 +38,11 @@ def must_launch(ranks: int | None) -> bool:
     """Whether this process should start the ranks, rather than be one."""
     if wanted_ranks() > 1 and ranks not in (None, wanted_ranks()):
         raise UserError(f"--ranks is {ranks}, but the launcher started {wanted_ranks()}. Leave --ranks out.")
+    if (ranks or 1) > 1 and sys.platform == "win32":
+        raise UserError(
+            "--ranks does not work on Windows, where torch has no NCCL and ranks cannot be asked to save. "
+            "Leave it out, or run in WSL 2."
+        )
     if _PARENT_VARIABLE in os.environ:
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
     return wanted_ranks() == 1 and (ranks or 1) > 1
@@ -69,7 +82,7 @@ def launch(ranks: int, arguments: Sequence[str], reads_input: bool) -> int:
             for process in processes:
                 process.send_signal(number)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             signal.signal(number, forward)
         try:
             return _supervise(processes)
@@ -82,7 +95,7 @@ def launch(ranks: int, arguments: Sequence[str], reads_input: bool) -> int:
 def _supervise(processes: Sequence["subprocess.Popen[bytes]"]) -> int:
     while (status := processes[0].poll()) is None:
         for rank, process in enumerate(processes[1:], 1):
-            if process.poll() in (0, 128 + signal.SIGINT, 128 + signal.SIGTERM):
+            if process.poll() in (0, *(128 + number for number in _STOP_SIGNALS)):
                 continue  # it ended in good order, and the first may still be writing
             if process.returncode is not None:
                 raise _died(rank, process.returncode)

@@ -8,6 +8,7 @@ model:
 crops:
   global: {size: auto, scale: [0.3, 1.0], blur: 0, solarize: 0}
   quarter_turns: auto
+  rotation: auto
 optimizer:
   lr: {peak: auto, rule: refine, warmup: 3%}
   weight_decay: 0.04

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.finding import find_training_images
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.hardware import choose_hardware
 from dinocli.model.vit.architecture import Architecture
@@ -47,7 +47,9 @@ def write_classes(folder, each, seed=0):
 def make_plan(images, *overrides, recipe=TINY, device="cpu", workers=0):
     requested = load_recipe(recipe, overrides)
     hardware = choose_hardware(device, requested.train.precision)
-    planner = fresh_planner(requested, Inputs(hardware, DecodeOptions(workers), find_images([str(images)])))
+    planner = fresh_planner(
+        requested, Inputs(hardware, DecodeOptions(workers), find_training_images([str(images)]))
+    )
     return planner.plan()
 
 

@@ -8,8 +8,8 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = (
-    "errors files units launching hardware ranks execution recipe data model weights features analysis "
-    "methods plan engine run pictures api cli __main__"
+    "errors files units limits launching hardware ranks execution recipe data model weights features "
+    "analysis methods plan engine run pictures api cli __main__"
 )
 SOURCES = sorted(path for path in (ROOT / "dinocli").rglob("*.py") if path != ROOT / "dinocli/__init__.py")
 

@@ -4,15 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from dinocli.analysis.scores import Scores, paired_change
+from dinocli.analysis.cautions import warn_of_the_sets, warn_unless_above_guessing
+from dinocli.analysis.change import paired_change
+from dinocli.analysis.scores import Scores, largest_class
 from dinocli.analysis.sets import ProgressBar, Sets, check_alike
-from dinocli.analysis.split import EvalSplit, report
+from dinocli.analysis.split import EvalSplit
 from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, provenance
 from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli.features.ranges import decodings_for
 from dinocli.hardware import Hardware
 from dinocli.recipe.values import as_tuples
+from dinocli.weights import DEFAULT_MODEL
 from dinocli.weights.loading import load_model
 
 # For each setting of a classifier, such as k: that setting, and how it scored.
@@ -29,19 +34,28 @@ class EmbedOptions:
     pool: str | None = None
     fit: str | None = None
     batch_size: int | None = None
+    measures_range: bool = False
 
-    def embedder(self, model: str | None, like: Embedded | None = None) -> Embedder:
+    def embedders(
+        self, names: Sequence[str], images: ImageSet, like: Embedded | None = None
+    ) -> list[Embedder]:
+        """All are loaded first, so that a mistyped name does not wait behind another model's work."""
         known = like.made_with if like else {}
         size = self.size or (tuple(known["size"]) if known else None)
         features = FeatureSpec(
             self.pool or known.get("pool", "cls"), size, self.fit or known.get("fit", "crop")
         )
         decoding = replace(self.decoding, range=self.decoding.range or as_tuples(known.get("range")))
-        embedder = Embedder(
-            load_model(model or known.get("model")), features, self.hardware, decoding, self.batch_size
+        models = [load_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
+        decodings = decodings_for(
+            models, decoding, images if self.measures_range and not decoding.range else None
         )
-        check_alike(known, provenance(embedder), "The file", "the images")
-        return embedder
+        embedders = [
+            Embedder(model, features, self.hardware, each, self.batch_size)
+            for model, each in zip(models, decodings, strict=True)
+        ]
+        check_alike(known, provenance(embedders[0]), "The file", "the images")
+        return embedders
 
 
 def compare(
@@ -52,14 +66,12 @@ def compare(
             "An embeddings file belongs to one model. To compare models, give images for both sets."
         )
     like = sets.files[0] if sets.files else None
-    # All are loaded first, so that a mistyped name does not wait behind another model's work.
-    names: Sequence[str | None] = models or [None]
-    embedders = [embedding.embedder(name, like) if sets.has_images else None for name in names]
+    embedders = embedding.embedders(models, sets.images[0], like) if sets.images else [None]
     entries: list[dict[str, Any]] = []
     for embedder in embedders:
         split = sets.split(embedder, progress)
         if not entries:
-            report(split)
+            warn_of_the_sets(split, embedding.hardware.device)
         outcomes = classify(split)
         scores, made_with = outcomes[0][1], split.references.source.made_with
         if not entries:
@@ -73,6 +85,7 @@ def compare(
             "per_class": scores.per_class(),
             "confusions": scores.confusions(),
         }
+        warn_unless_above_guessing(entry["model"], scores.summary()["top1"], largest_class(scores.truth))
         if entries and len(baseline.hits) == len(scores.hits):
             groups = split.queries.groups
             change = paired_change(baseline.hits, scores.hits, groups.codes if groups.used else None)
@@ -82,6 +95,7 @@ def compare(
         "references": len(split.references),
         "queries": len(split.queries),
         "classes": len(split.classes),
+        "largest_class": largest_class(split.query_classes),
         "protocol": split.description,
         "groups": split.queries.groups.used,
         "shared_files": split.shared_files,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dinocli import ranks
+from dinocli.analysis.cautions import warn_of_small_classes
 from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
 from dinocli.data.sources.image_set import Indices
 from dinocli.errors import UserError, counted, log
@@ -25,6 +26,8 @@ def usable_k(k: int, split: EvalSplit) -> int:
     available = len(split.references) - (split.description == LEAVE_ONE_OUT)
     if k > available:
         log.warning(f"k is {k:,}, but a query has only {counted(available, 'reference')}. All of them vote.")
+    else:
+        warn_of_small_classes(k, split)
     return min(k, available)
 
 

@@ -1,5 +1,6 @@
 """A linear probe: logistic regression on frozen features."""
 
+from collections.abc import Callable
 from statistics import median_low
 
 import numpy as np
@@ -70,7 +71,9 @@ def assign_folds(labels: Indices, groups: Indices) -> Indices:
     return np.asarray((order.argsort() % FOLDS)[units])
 
 
-def _fitted(features: Tensor, labels: Indices, groups: Indices) -> tuple[Probe, float]:
+def _fitted(
+    features: Tensor, labels: Indices, groups: Indices, advance: Callable[[int], None]
+) -> tuple[Probe, float]:
     """C is chosen on a fifth of these rows, and the probe is then fitted on them all."""
     targets = torch.from_numpy(labels).to(features.device)
     held = torch.from_numpy(assign_folds(labels, groups) == 0).to(features.device)
@@ -79,13 +82,24 @@ def _fitted(features: Tensor, labels: Indices, groups: Indices) -> tuple[Probe, 
             "The references are one image or one group, so none can be held out to choose the regularisation."
         )
     trial = Probe(features[~held], targets[~held])
-    right = {c: int((trial.fit(c).ranking(features[held])[:, 0] == targets[held]).sum()) for c in CANDIDATES}
+    right = {}
+    for c in CANDIDATES:
+        right[c] = int((trial.fit(c).ranking(features[held])[:, 0] == targets[held]).sum())
+        advance(1)
     chosen = max(right, key=right.__getitem__)
-    return Probe(features, targets).fit(chosen), chosen
+    probe = Probe(features, targets).fit(chosen)
+    advance(1)
+    return probe, chosen
 
 
-def linear_ranking(split: EvalSplit, device: torch.device) -> tuple[Indices, float]:
-    """Each query's likeliest classes, and the C that was used."""
+def fits_needed(split: EvalSplit) -> int:
+    return (len(CANDIDATES) + 1) * (FOLDS if split.description == LEAVE_ONE_OUT else 1)
+
+
+def linear_ranking(
+    split: EvalSplit, device: torch.device, advance: Callable[[int], None] = lambda _: None
+) -> tuple[Indices, float]:
+    """Each query's likeliest classes, and the C that was used. `advance` counts the fits."""
     references, labels = split.references, split.reference_classes
     groups = references.groups.codes.astype(np.int64)
 
@@ -106,9 +120,13 @@ def linear_ranking(split: EvalSplit, device: torch.device) -> tuple[Indices, flo
                 "the queries."
             )
         rows = np.flatnonzero(~barred)
-        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])
+        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows], advance)
         return probe.ranking(torch.from_numpy(split.queries.vectors()).to(device)).cpu().numpy(), chosen
 
+    # A file that is listed twice stays in one fold, as a group does.
+    files = split.barriers[0][0]
+    repeated = (groups < 0) & (np.bincount(files)[files] > 1)
+    groups = np.where(repeated, groups.max() + 1 + files, groups)
     folds, ranking, choices = assign_folds(labels, groups), np.empty((len(references), 5), np.int64), []
     if folds.max() < 2:
         raise UserError(
@@ -116,7 +134,7 @@ def linear_ranking(split: EvalSplit, device: torch.device) -> tuple[Indices, flo
         )
     for fold in np.unique(folds):
         rows, asked = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
-        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows])
+        probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows], advance)
         ranking[asked] = probe.ranking(vectors(asked)).cpu().numpy()
         choices.append(chosen)
     return ranking, median_low(choices)

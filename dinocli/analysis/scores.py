@@ -1,6 +1,5 @@
-"""Accuracies from ranked guesses, and whether two sets of guesses really differ."""
+"""Accuracies from ranked guesses."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ from dinocli.analysis.split import EvalSplit
 from dinocli.data.sources.image_set import Indices
 
 Hits = npt.NDArray[np.bool_]
-_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -59,34 +57,6 @@ def percent(hits: Hits) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
-@dataclass(frozen=True)
-class Change:
-    """A change of top-1 in points, with its 95% interval."""
-
-    points: float
-    low: float
-    high: float
-
-    @property
-    def verdict(self) -> str:
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "no clear change"
-
-
-def paired_change(before: Hits, after: Hits, groups: npt.NDArray[np.int32] | None = None) -> Change:
-    """Bonett and Price's interval for paired proportions: Wald's, with one more query changed each way."""
-    changes = after.astype(np.float64) - before
-    count = len(changes) + 2
-    gained, lost = (int((changes > 0).sum()) + 1) / count, (int((changes < 0).sum()) + 1) / count
-    variance = (gained + lost - (gained - lost) ** 2) / count
-    if groups is not None:
-        variance = max(variance, _clustered_variance(changes, groups))
-    margin = _Z_95 * math.sqrt(variance)
-    low, high = max(gained - lost - margin, -1), min(gained - lost + margin, 1)
-    return Change(100 * float(changes.mean()), 100 * low, 100 * high)
-
-
-def _clustered_variance(changes: npt.NDArray[np.float64], groups: npt.NDArray[np.int32]) -> float:
-    """Queries of one group tend to change together, so they are less evidence than their number."""
-    _, clusters = np.unique(np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_inverse=True)
-    sums = np.bincount(clusters, changes - changes.mean())
-    return float((sums**2).sum() / len(changes) ** 2 * len(sums) / max(len(sums) - 1, 1))
+def largest_class(truth: Indices) -> float:
+    """What always naming it would score."""
+    return float(100 * np.bincount(truth).max() / len(truth))

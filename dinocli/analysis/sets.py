@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from dinocli.analysis.cautions import warn_of_rows_left_out
 from dinocli.analysis.split import (
     EvalSplit,
     Labelled,
+    check_references,
     make_split,
     rows_in_role,
     single_set_rows,
     single_set_split,
 )
-from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.errors import UserError, counted, log
+from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, Selection, differences, embed_all
 from dinocli.features.embedder import Advance, Embedder
 from dinocli.features.files import checked, holds_embeddings, read_embeddings
@@ -28,8 +31,12 @@ PIPE = "standard input"
 ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
 
 
-def _open(name: str) -> Labelled:
-    return read_embeddings(Path(name)) if holds_embeddings(name) else find_images([name])
+def _open(name: str, columns: Columns) -> Labelled:
+    if not holds_embeddings(name):
+        return find_images([name], columns)
+    embedded = read_embeddings(Path(name))
+    say_how_understood(name, embedded.labels, embedded.splits, embedded.groups)
+    return embedded
 
 
 def _from_pipe() -> Embedded:
@@ -45,16 +52,18 @@ def _from_pipe() -> Embedded:
 class Sets:
     """Read and checked once, then embedded by each model in turn."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], columns: Columns) -> None:
+        refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
         self.names = list(names) or [PIPE]
-        self._items = [_open(name) for name in names] or [_from_pipe()]
+        self._items = [_open(name, columns) for name in names] or [_from_pipe()]
         for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
             if len(self._items) == 1:
                 rows = np.union1d(*single_set_rows(items, name)[:2])
             else:
                 rows = rows_in_role(items, name, as_queries=index == 1)
-            if unlabelled := int((items.labels.codes < 0).sum()):
-                log.warning(f"Left out {counted(unlabelled, 'image')} of {name} with no label.")
+                if not index:
+                    check_references(items.labels.take(rows), name)
+            warn_of_rows_left_out(items, rows, name)
             if isinstance(items, ImageSet):  # so that only what is scored is embedded
                 self._items[index] = items.take(rows)
 
@@ -63,8 +72,8 @@ class Sets:
         return [items for items in self._items if isinstance(items, Embedded)]
 
     @property
-    def has_images(self) -> bool:
-        return len(self.files) < len(self._items)
+    def images(self) -> list[ImageSet]:
+        return [items for items in self._items if isinstance(items, ImageSet)]
 
     def split(self, embedder: Embedder | None, progress: ProgressBar) -> EvalSplit:
         embedded = []

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
-from dinocli.data.sources.splits import TRAIN, query_split, rows_of
-from dinocli.errors import UserError, counted, log, some
+from dinocli.data.sources.splits import TRAIN, query_role, refuse_typos, role_of, rows_of
+from dinocli.errors import UserError, some
 from dinocli.features.embedded import Embedded, Selection
 from dinocli.features.search import Barrier
 
@@ -21,7 +21,15 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
     if not len(rows):
         raise UserError(
             f"{name} has no labels. Put each class in a folder of its own, or give a table with a "
-            "`label` column."
+            "`label` column, or name another with --label-column."
+        )
+    refuse_typos(items.splits, name)
+    classes = items.labels.counts()
+    named_so = [label for label in classes if role_of(label)]
+    if len(set(map(role_of, named_so))) > 1:
+        raise UserError(
+            f"The classes of {name} would include {some(named_so)}, which name splits. Give each split a "
+            "folder for each class, or give a table with `label` and `split` columns."
         )
     return rows
 
@@ -30,24 +38,34 @@ def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
     """The labelled rows: of the split that suits the role if the set has both, or else all."""
     rows = labelled_rows(items, name)
     splits = items.splits.take(rows)
-    held_out = query_split(splits)
+    held_out = query_role(splits)
     if held_out is None or not len(rows_of(splits, TRAIN)):
         return rows
     return rows[rows_of(splits, held_out if as_queries else TRAIN)]
+
+
+def check_references(labels: Column, name: str) -> None:
+    if len(classes := labels.counts()) == 1:
+        raise UserError(
+            f"{name}: the references have one class, {some(classes)}, so any model would name it every "
+            "time. Scoring needs two classes at least, each in a folder of its own or named in a table."
+        )
 
 
 def single_set_rows(items: Labelled, name: str) -> tuple[Indices, Indices, str]:
     """References, queries, and how they were chosen."""
     references, queries = rows_in_role(items, name, False), rows_in_role(items, name, True)
     if not np.array_equal(references, queries):
+        check_references(items.labels.take(references), name)
         return references, queries, f"{TRAIN} against {items.splits[int(queries[0])]}"
-    splits = {items.splits.names[code] for code in np.unique(items.splits.codes[references]) if code >= 0}
-    if len(splits) > 1:
+    splits = items.splits.take(references).counts()
+    if len({role_of(split) or split for split in splits}) > 1:
         raise UserError(
             f"{name} has the splits {some(sorted(splits), 5)}. Name one {TRAIN}, and one val or test."
         )
     if len(references) < 2:
         raise UserError(f"{name} has one labelled image, so there is nothing to compare it with.")
+    check_references(items.labels.take(references), name)
     return references, queries, LEAVE_ONE_OUT
 
 
@@ -68,10 +86,6 @@ class EvalSplit:
     @property
     def query_classes(self) -> Indices:
         return self.queries.labels.recoded(self.classes)
-
-
-def _present(column: Column) -> set[str]:
-    return {column.names[code] for code in np.unique(column.codes) if code >= 0}
 
 
 def same_files(references: Selection, queries: Selection) -> Barrier:
@@ -110,12 +124,13 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
         barriers.append(
             (queries.groups.recoded(queries.groups.names), references.groups.recoded(queries.groups.names))
         )
-    known, asked = _present(references.labels), _present(queries.labels)
+    known, asked = set(references.labels.counts()), set(queries.labels.counts())
     if not known & asked:
         raise UserError(
             f"The references ({some(sorted(known))}) and the queries ({some(sorted(asked))}) share no class. "
             "Classes are matched by name."
         )
+    check_references(references.labels, "Among the images that could be read")
     shared *= description != LEAVE_ONE_OUT
     return EvalSplit(
         references, queries, description, sorted(known | asked), barriers, shared, sorted(asked - known)
@@ -125,17 +140,3 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
 def single_set_split(embedded: Embedded, name: str) -> EvalSplit:
     references, queries, description = single_set_rows(embedded, name)
     return make_split(Selection(embedded, references), Selection(embedded, queries), description)
-
-
-def report(split: EvalSplit) -> None:
-    if split.unknown_classes:
-        count = int(np.isin(split.query_classes, split.reference_classes, invert=True).sum())
-        log.warning(
-            f"The references lack the class of {counted(count, 'query', 'queries')} "
-            f"({some(split.unknown_classes)}). They count as wrong."
-        )
-    if split.shared_files:
-        log.warning(
-            f"The same file is in both sets for {counted(split.shared_files, 'query', 'queries')}. "
-            f"No file is scored against itself."
-        )

@@ -1,6 +1,5 @@
 """The `dino` command. Heavy imports wait inside the commands, so that help is quick."""
 
-import os
 import signal
 import sys
 import time
@@ -28,8 +27,9 @@ from dinocli.cli import (
 )
 from dinocli.cli.console import mode, say, show_notices
 from dinocli.cli.shared import with_shared_options
+from dinocli.cli.streams import guard_streams
 from dinocli.errors import DinoError, Stopped
-from dinocli.launching import own_rank
+from dinocli.launching import own_rank, stop_signals
 
 
 class _Group(TyperGroup):
@@ -38,6 +38,14 @@ class _Group(TyperGroup):
 
 
 class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """An option takes a fixed number of values, so `--range auto` gets its second here."""
+        words: list[str] = []
+        for word in args:
+            words += ["--range", "auto"] if word == "--range=auto" else [word]
+            words += ["auto"] * (words[-2:] == ["--range", "auto"])
+        return super().parse_args(ctx, words)
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_flag_types(super().get_params(ctx))
 
@@ -85,9 +93,6 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
             sys.stdout.flush()
-        except BrokenPipeError:
-            # The reader has all it wants. Without this, Python fails again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except typer.Exit:
             raise
         except KeyboardInterrupt as stop:
@@ -143,5 +148,10 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 def main() -> None:
     # As an exception, so that half-written files are cleared away.
-    signal.signal(signal.SIGTERM, _stop)
-    app(prog_name="dino")
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, _stop)
+    guard_streams()
+    try:
+        app(prog_name="dino")
+    finally:
+        sys.stdout.flush()

@@ -42,12 +42,12 @@ def embed(
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
-    from dinocli.data.sources.finding import find_images
     from dinocli.features.embedded import provenance
     from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
     from dinocli.features.files import check_target, write_embeddings
     from dinocli.features.files.content import Content
     from dinocli.features.files.text import stream_jsonl
+    from dinocli.features.ranges import decodings_for
     from dinocli.ranks import is_first, joined
     from dinocli.weights.loading import load_model
 
@@ -58,8 +58,10 @@ def embed(
     if output is not None:
         check_target(output, images)
     features = FeatureSpec(pool.value, parse_size(size), fit.value, l2)
-    hardware, found = runtime.hardware(), find_images(images)
-    embedder = Embedder(load_model(model), features, hardware, runtime.decoding(), batch_size)
+    hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
+    loaded = load_model(model)
+    (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
+    embedder = Embedder(loaded, features, hardware, decoding, batch_size)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
         joined(hardware.device),

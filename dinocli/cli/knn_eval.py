@@ -50,8 +50,8 @@ def knn_eval(
             )
         return [({"k": k}, Scores.of(split, rankings[used])) for k, used in usable.items()]
 
-    sets = Sets([name for name in (reference, query) if name is not None])
-    if not sets.has_images:
+    sets = Sets([name for name in (reference, query) if name is not None], runtime.columns)
+    if not sets.images:
         image_options.refuse_without_images(runtime, bool(models))
     result = {"temperature": temperature, **compare(sets, models or [], embedding, vote, progress_bar)}
     if as_json:

@@ -28,7 +28,7 @@ def linear_eval(
 ) -> None:
     """Score features by logistic regression on labelled images."""
     from dinocli.analysis.comparing import compare
-    from dinocli.analysis.linear import FOLDS, linear_ranking
+    from dinocli.analysis.linear import FOLDS, fits_needed, linear_ranking
     from dinocli.analysis.scores import Scores
     from dinocli.analysis.sets import Sets
     from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
@@ -36,11 +36,12 @@ def linear_eval(
     embedding = image_options.with_runtime(runtime)
 
     def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
-        ranking, c = linear_ranking(split, embedding.hardware.device)
+        with progress_bar("Fitting", fits_needed(split)) as advance:
+            ranking, c = linear_ranking(split, embedding.hardware.device, advance)
         return [({"C": c}, Scores.of(split, ranking))]
 
-    sets = Sets([reference, query] if query else [reference])
-    if not sets.has_images:
+    sets = Sets([reference, query] if query else [reference], runtime.columns)
+    if not sets.images:
         image_options.refuse_without_images(runtime, bool(models))
     result = compare(sets, models or [], embedding, probe, progress_bar)
     if result["protocol"] == LEAVE_ONE_OUT:

@@ -44,7 +44,6 @@ def neighbors(
     """Find the most similar images in an embeddings file, or its near-duplicates."""
     from dinocli.analysis.neighbors import duplicate_groups, neighbours
     from dinocli.analysis.sets import check_alike
-    from dinocli.data.sources.finding import find_images
     from dinocli.features.embedded import embed_all
     from dinocli.features.files import holds_embeddings, read_embeddings
 
@@ -69,7 +68,8 @@ def neighbors(
                 f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet."
             )
         embedding = image_options.with_runtime(runtime)
-        images, embedder = find_images(queries), embedding.embedder(model, collection)
+        images = runtime.find_images(queries)
+        (embedder,) = embedding.embedders([model] if model else [], images, collection)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)
     if asked and not (collection.made_with and asked.made_with):

@@ -2,7 +2,7 @@
 
 import os
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -90,14 +90,24 @@ Strict = Annotated[
     bool, typer.Option("--strict", help="Stop at a bad file, rather than skip it.", rich_help_panel=_IMAGES)
 ]
 Range = Annotated[
-    tuple[float, float] | None,
+    tuple[str, str] | None,
     typer.Option(
         "--range",
-        metavar="LO HI",
-        help="The pixel values that mean black and white.",
+        metavar="LO HI|auto",
+        help="The pixel values that mean black and white. Auto measures them.",
         rich_help_panel=_IMAGES,
     ),
 ]
+
+
+def _column(holding: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"A table's column of {holding}.", rich_help_panel=_IMAGES)
+
+
+PathColumn = Annotated[str | None, _column("images")]
+LabelColumn = Annotated[str | None, _column("labels")]
+SplitColumn = Annotated[str | None, _column("splits: train, val or test")]
+GroupColumn = Annotated[str | None, _column("groups, such as patients")]
 FullDecode = Annotated[
     bool,
     typer.Option(

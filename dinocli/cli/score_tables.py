@@ -59,6 +59,8 @@ def _confusions(models: list[Entry]) -> Table:
 
 
 def show_scores(result: dict[str, Any], setting: str) -> None:
+    from dinocli.analysis.change import interval_in_words
+
     models = result["models"]
     counts = f"{counted(result['queries'], 'query', 'queries')}, {counted(result['references'], 'reference')}"
     grouped = "; no votes within a group" if result["groups"] else ""
@@ -69,8 +71,7 @@ def show_scores(result: dict[str, Any], setting: str) -> None:
             line = Text.assemble(
                 printable(f"{entry['model']} against {models[0]['model']}: "),
                 (change["result"], VERDICT_COLOURS[change["result"]]),
-                f", {change['points']:+.1f} points (95% interval {change['low']:+.1f} to "
-                f"{change['high']:+.1f})",
+                f", {change['points']:+.1f} points ({interval_in_words(change, '95% interval ')})",
             )
             out.print(*[""] * (entry is models[1]), line, sep="\n", soft_wrap=True)
     for table in (_weakest(models), _confusions(models)):

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,13 @@ import typer
 
 from dinocli.cli import options
 from dinocli.data.decode.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions
+from dinocli.data.sources.columns import Columns
 from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
 
 if TYPE_CHECKING:
     from dinocli.analysis.comparing import EmbedOptions
+    from dinocli.data.sources.image_set import ImageSet
     from dinocli.hardware import Hardware
 
 
@@ -31,19 +33,43 @@ class RuntimeOptions:
     full_decode: options.FullDecode = False
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS
     max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE
+    path_column: options.PathColumn = None
+    label_column: options.LabelColumn = None
+    split_column: options.SplitColumn = None
+    group_column: options.GroupColumn = None
 
     def __post_init__(self) -> None:
         self.decoding()  # refuses a bad value before any work
 
+    @property
+    def measures_range(self) -> bool:
+        return self.scale == ("auto", "auto")
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.path_column, self.label_column, self.split_column, self.group_column)
+
+    def find_images(self, sources: Sequence[str], for_labels: bool = False) -> "ImageSet":
+        from dinocli.data.sources.finding import find_images, refuse_unused_columns
+
+        refuse_unused_columns(sources, self.columns)
+        return find_images(sources, self.columns, for_labels)
+
     def decoding(self) -> DecodeOptions:
+        try:
+            scale = None if self.scale is None or self.measures_range else tuple(map(float, self.scale))
+        except ValueError as error:
+            raise UserError("--range takes two numbers, such as 0 4095, or the word auto.") from error
         return DecodeOptions(
-            self.workers, self.strict, self.scale, self.full_decode, self.max_pixels, self.max_bad_share
+            self.workers, self.strict, scale, self.full_decode, self.max_pixels, self.max_bad_share
         )
 
     def recipe_keys(self) -> dict[str, Any]:
         """The options that were given and that a recipe holds too."""
         precision = self.precision != "auto" and self.precision.value
-        keys = {"data.range": self.scale, "data.full_decode": self.full_decode, "train.precision": precision}
+        scale = "auto" if self.measures_range else self.decoding().range
+        keys = {f"data.{role}_column": name for role, name in asdict(self.columns).items()}
+        keys |= {"data.range": scale, "data.full_decode": self.full_decode, "train.precision": precision}
         return {key: value for key, value in keys.items() if value}
 
     def hardware(self) -> "Hardware":
@@ -68,7 +94,13 @@ class ImageOptions:
 
         pool, fit = self.pool and self.pool.value, self.fit and self.fit.value
         return EmbedOptions(
-            runtime.hardware(), runtime.decoding(), parse_size(self.size), pool, fit, self.batch_size
+            runtime.hardware(),
+            runtime.decoding(),
+            parse_size(self.size),
+            pool,
+            fit,
+            self.batch_size,
+            runtime.measures_range,
         )
 
     def refuse_without_images(self, runtime: RuntimeOptions, has_model: bool) -> None:
@@ -83,7 +115,7 @@ class ImageOptions:
             "fit": self.fit,
             "precision": runtime.precision not in ("auto", "fp32"),
         }
-        if names := [f"--{name}" for name, value in given.items() if value]:
+        if names := [f"--{name}" for name, value in given.items() if value] + runtime.columns.options:
             raise UserError(
                 f"{', '.join(names)} would apply to images, and everything here is embedded already. "
                 "Give such options to dino embed."

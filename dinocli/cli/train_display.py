@@ -22,7 +22,7 @@ from dinocli.plan.plan import Plan
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Listener, Row, read_metrics
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _WIDTH = 100
 _SCHEDULES = {
     "lr": ("lr", ".2e"),
@@ -37,7 +37,8 @@ def sparkline(values: list[float], width: int) -> str:
     size = max(1, math.ceil(len(values) / width))
     means = [fmean(values[first : first + size]) for first in range(0, len(values), size)]
     low, high = min(means, default=0), max(means, default=0)
-    return "".join(_BARS[round((mean - low) / ((high - low) or 1) * (len(_BARS) - 1))] for mean in means)
+    bars = _ASCII_BARS if err.options.ascii_only else _BARS
+    return "".join(bars[round((mean - low) / ((high - low) or 1) * (len(bars) - 1))] for mean in means)
 
 
 def _figures(*pairs: tuple[str, str]) -> Text:

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dinocli import units
+from dinocli.analysis.change import interval_in_words
 from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted
 from dinocli.plan.plan import Plan
@@ -55,7 +56,7 @@ def _score_table(summary: Summary) -> Table:
         if name not in summary["knn"]:
             continue
         change = summary["verdict"]["table" if name == "shrunk" else name]
-        interval, result = f"{change['low']:+.1f} to {change['high']:+.1f}", change["result"]
+        interval, result = interval_in_words(change), change["result"]
         judged = (f"{change['points']:+.1f}", interval, Text(result, VERDICT_COLOURS[result]))
         label, is_start = "table shrunk" if name == "shrunk" else name, name == "best" and not step
         table.add_row(label, f"{step:,}", f"{summary['knn'][name]:.1f}", *(() if is_start else judged))

@@ -33,12 +33,11 @@ LongerSide = Annotated[
 ]
 
 
-def _find(names: list[str], output: Path) -> "ImageSet":
-    from dinocli.data.sources.finding import find_images
+def _find(names: list[str], output: Path, runtime: RuntimeOptions) -> "ImageSet":
     from dinocli.pictures.sheet import check_picture_path
 
     check_picture_path(output)
-    images = find_images(names)
+    images = runtime.find_images(names)
     same_name = (path for path in images.paths() if os.path.basename(path) == output.name)
     if output.exists() and any(os.path.realpath(path) == str(output.resolve()) for path in same_name):
         raise UserError(f"{output} is one of the images, and would be overwritten. Choose another path.")
@@ -53,12 +52,17 @@ def _some(images: "ImageSet", limit: int) -> "ImageSet":
     return images.take(np.unique(np.linspace(0, len(images) - 1, limit).round().astype(np.int64)))
 
 
-def _embedders(models: list[str] | None, runtime: RuntimeOptions) -> list["Embedder"]:
+def _embedders(models: list[str] | None, runtime: RuntimeOptions, images: "ImageSet") -> list["Embedder"]:
     from dinocli.features.embedder import Embedder, FeatureSpec
+    from dinocli.features.ranges import decodings_for
     from dinocli.weights.loading import load_model
 
     loaded = list(map(load_model, models)) if models else [load_model()]
-    return [Embedder(model, FeatureSpec(), runtime.hardware(), runtime.decoding()) for model in loaded]
+    decodings = decodings_for(loaded, runtime.decoding(), images if runtime.measures_range else None)
+    return [
+        Embedder(model, FeatureSpec(), runtime.hardware(), decoding)
+        for model, decoding in zip(loaded, decodings, strict=True)
+    ]
 
 
 def _save(sheet: "Image.Image", output: Path) -> None:
@@ -84,9 +88,8 @@ def pca(
     """Patch features as colour. Like parts get like colours across the images."""
     from dinocli.pictures.model_sheets import pca_sheet
 
-    _save(
-        pca_sheet(_some(_find(images, output), limit), _embedders(models, runtime), size, foreground), output
-    )
+    found = _find(images, output, runtime)
+    _save(pca_sheet(_some(found, limit), _embedders(models, runtime, found), size, foreground), output)
 
 
 def attention(
@@ -101,7 +104,8 @@ def attention(
     """Where the last block's CLS token looks, head by head."""
     from dinocli.pictures.model_sheets import attention_sheet
 
-    _save(attention_sheet(_some(_find(images, output), limit), _embedders(models, runtime), size), output)
+    found = _find(images, output, runtime)
+    _save(attention_sheet(_some(found, limit), _embedders(models, runtime, found), size), output)
 
 
 def crops(
@@ -123,6 +127,8 @@ def crops(
     from dinocli.run.starting import fresh_planner
 
     settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
-    requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output)
+    requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output, runtime)
+    if requested.method == "refine":  # which takes no batch of one
+        requested = load_recipe(recipe, overrides or (), settings | {"train.batch_size": 2})
     plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
     _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)

@@ -12,6 +12,7 @@ from dinocli.engine.optimizer import Optimizer
 from dinocli.engine.sharding import place, whole
 from dinocli.engine.step import Augment, Encoder, Gradients, compute_gradients
 from dinocli.errors import DinoError, UserError, log
+from dinocli.hardware import is_out_of_memory
 from dinocli.methods.base import Network
 from dinocli.model.backbone import Backbone
 from dinocli.model.stochastic_depth import GROUP
@@ -63,11 +64,13 @@ class Learner:
                     return compute_gradients(
                         self.plan, self.student, self.teacher, encoder, self.optimizer.loss_scale()
                     )
-            except torch.OutOfMemoryError:
-                del encoder
             except torch._dynamo.exc.TorchDynamoException as error:
                 self._stop_compiling(error)
                 continue
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                del encoder
             self._back_off()  # outside the handler, whose traceback holds the memory
 
     def _stop_compiling(self, error: Exception) -> None:
@@ -91,7 +94,7 @@ class Learner:
             )
         smaller = half // GROUP * GROUP or half  # whole groups keep the shapes static
         self.execution = replace(self.execution, micro_batch=smaller)
-        torch.cuda.empty_cache()
+        (torch.mps if self.plan.hardware.device.type == "mps" else torch.cuda).empty_cache()
         log.warning(f"The device ran out of memory. Going on with micro-batches of {smaller}.")
 
     def start_step(self, batch: Batch, with_health: bool = False) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dinocli import __version__, units
+from dinocli.analysis.change import interval_in_words
 from dinocli.errors import UserError, counted
 from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
@@ -69,7 +70,7 @@ def _classes(summary: dict[str, Any]) -> str:
         f'<tr class="{_text(each["result"].replace(" ", "-"))}"><td>{_text(name)}</td>'
         f"<td>{each['queries']:,}</td>"
         f"<td>{each['before']:.1f}</td><td>{each['after']:.1f}</td><td>{each['points']:+.1f}</td>"
-        f"<td>{each['low']:+.1f} to {each['high']:+.1f}</td></tr>"
+        f"<td>{interval_in_words(each)}</td></tr>"
         for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
     )
     before = "the starting model as it is" if "versus_start" in summary else "step 0"

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from dinocli.data.sources.not_data import SHEET_MARK
 from dinocli.errors import UserError
 from dinocli.files import whole_file
 
@@ -74,8 +75,10 @@ def check_picture_path(path: Path) -> None:
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = SHEET_MARK
     with whole_file(path) as staged:
-        picture.save(staged, _FORMATS[path.suffix.lower()], quality=92)
+        picture.save(staged, _FORMATS[path.suffix.lower()], quality=92, exif=exif)
 
 
 def data_uri(picture: Image.Image, form: str = "JPEG") -> str:

@@ -49,9 +49,12 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
     values: dict[str, Any] = {"range": data.range, "mean": data.mean, "std": data.std}
     wanted = [name for name in ("mean", "std") if _is_open(recipe, name)]
     if wanted or data.range == "auto":
-        samples = sample_pixels(images, replace(decoding, channels=data.channels, bands=data.bands))
-        values["range"] = scale = as_tuples(measure_range(samples)) if data.range == "auto" else data.range
-        moments = dict(zip(("mean", "std"), as_tuples(measure_moments(samples, scale)), strict=True))
+        decoding = replace(decoding, channels=data.channels, bands=data.bands, range=None)
+        samples = sample_pixels(images, decoding)
+        values["range"] = scale = measure_range(samples, decoding) if data.range == "auto" else data.range
+        moments = dict(
+            zip(("mean", "std"), as_tuples(measure_moments(samples, decoding, scale)), strict=True)
+        )
         values |= {name: moments[name] for name in wanted}
     preprocessing = Preprocessing(channels=data.channels, bands=data.bands, **values)
     return changed(recipe, {f"data.{name}": value for name, value in values.items()}), preprocessing

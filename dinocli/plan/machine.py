@@ -6,13 +6,14 @@ import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 
-import psutil
 import torch
 
 from dinocli import ranks, units
 from dinocli.errors import UserError
 from dinocli.execution import Execution, can_compile
 from dinocli.hardware import Hardware
+from dinocli.launching import ranks_on_this_machine
+from dinocli.limits import usable_memory
 from dinocli.model.stochastic_depth import GROUP
 from dinocli.plan import cost
 from dinocli.plan.budget import SHORTEST_STEP
@@ -49,13 +50,17 @@ def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps
 
 def _micro_batch(work: Workload, execution: Execution) -> int:
     batch, hardware, arch = max(1, work.batch_size // ranks.count()), execution.hardware, work.model.arch
-    if hardware.device.type == "cpu":
-        first = next(iter(work.method.views.values()))
-        numbers = first.count * arch.tokens(first.size) * arch.width
-        return min(batch, 2 ** max(0, round(math.log2(_NUMBERS_IN_CACHE / numbers))))
-    room = _SHARE_OF_MEMORY * hardware.memory() - cost.PEAK_BYTES * work.parameters_on_a_device(execution)
+    is_cpu = hardware.device.type == "cpu"
+    memory = hardware.memory() // (ranks_on_this_machine() if is_cpu else 1)
+    room = _SHARE_OF_MEMORY * memory - cost.PEAK_BYTES * work.parameters_on_a_device(execution)
     room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
     fits = max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
+    if is_cpu:
+        first = next(iter(work.method.views.values()))
+        numbers = first.count * arch.tokens(first.size) * arch.width
+        return min(
+            batch, 2 ** max(0, min(round(math.log2(_NUMBERS_IN_CACHE / numbers)), fits.bit_length() - 1))
+        )
     if fits >= batch or fits < GROUP:
         return batch if fits >= batch else 1 << (fits.bit_length() - 1)
     # Equal slices of whole groups keep every shape the same, so blocks compile once.
@@ -102,7 +107,7 @@ def memory_shortfall(plan: Plan) -> str | None:
         ),
         (
             plan.batches.size * plan.model.arch.channels * pixels // ranks.count(),
-            psutil.virtual_memory().total,
+            usable_memory(),
             "One batch's crops",
             "Lower train.batch_size or the crop sizes.",
         ),
@@ -111,7 +116,8 @@ def memory_shortfall(plan: Plan) -> str | None:
             together * work.activation_bytes(plan.hardware, execution.checkpointing) // 2,
             memory,
             f"The activations of the {together} images that the loss takes together",
-            "Set train.activation_checkpointing=true, or lower loss.koleo_group or the crop sizes.",
+            "Set train.activation_checkpointing=true, or lower the crop sizes, loss.koleo_group or "
+            "train.batch_size.",
         ),
     ]
     for needed, available, what, advice in needs:

@@ -20,6 +20,7 @@ _SHORTHANDS = {
     "optimizer.lr": ("peak",),
 }
 _TEXT_KEYS = {"extends", "description", "data.train", "data.eval", "model.init"}
+_TEXT_KEYS |= {f"data.{role}_column" for role in ("path", "label", "split", "group")}
 _NULL = "tag:yaml.org,2002:null"
 
 

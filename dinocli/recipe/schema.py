@@ -20,6 +20,14 @@ class Data(Section):
     """The images to train on. `--data` replaces it."""
     eval: v.MaybeSource = None
     """Labelled images, scored by k-NN through the run. `--eval-data` replaces it."""
+    path_column: v.MaybeColumn = None
+    """The column of images in each table. Null looks for the usual names, as do the next three."""
+    label_column: v.MaybeColumn = None
+    """The column of labels in `data.eval`."""
+    split_column: v.MaybeColumn = None
+    """The column of splits in each table."""
+    group_column: v.MaybeColumn = None
+    """The column of groups in `data.eval`."""
     channels: v.Small = 3
     """Bands in each file. 3 is an ordinary picture, 1 is grey, and more needs TIFFs."""
     bands: v.Bands = None
@@ -113,6 +121,8 @@ class Crops(Section):
     """Probability of a flip from top to bottom."""
     quarter_turns: v.AutoFlag = False
     """Turn each crop by 0, 90, 180 or 270 degrees. Auto does so where `model.init` sees no "up"."""
+    rotation: v.AutoAngle = 0.0
+    """Tilt each crop by up to this, either way. Auto is 45 with quarter turns, so any angle; else 0."""
     jitter: Jitter = Jitter()
     greyscale: v.Share = 0.2
     """Probability of removing the colour."""

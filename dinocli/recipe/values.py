@@ -67,6 +67,7 @@ AutoSmall = Annotated[Small | Auto, Takes("a whole number from 1 to 16384, or au
 AutoFew = Annotated[Few | Auto, Takes("a whole number from 0 to 1024, or auto")]
 AutoRate = Annotated[NonNegative | Auto, Takes("a number from 0, or auto")]
 AutoShare = Annotated[Share | Auto, Takes("a number from 0 to 1, or auto")]
+AutoAngle = Annotated[Annotated[float, Field(ge=0, le=180)] | Auto, Takes("degrees from 0 to 180, or auto")]
 AutoFlag = Annotated[bool | Auto, Takes("true, false or auto")]
 AutoDuration = Annotated[Duration | Auto, Takes("steps, a share of the run such as 10%, or auto")]
 MaybeCount = Annotated[Count | None, Takes("a whole number from 1 to 1e9, or null")]
@@ -74,6 +75,7 @@ MaybePositive = Annotated[Positive | None, Takes("a number above 0, or null")]
 
 Source = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 MaybeSource = Annotated[Source | None, Takes("a path, or null")]
+MaybeColumn = Annotated[Source | None, Takes("a column's name, or null")]
 MaybeModel = Annotated[Source | None, Takes("a model, or null")]
 Sources = Annotated[tuple[Source, ...], _listed, Takes("a path, or a list of paths")]
 

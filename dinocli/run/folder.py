@@ -1,6 +1,7 @@
 """A run's folder: what is in it, and who may write there."""
 
 import json
+import os
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ class RunFolder:
         self.best, self.last = path / BEST, path / LAST
         self.report, self.gallery = path / "report.html", path / "report-data.json"
         self.checkpoints = path / "checkpoints"
-        self._record = path / RUN_MARKER
+        self.record_file = path / RUN_MARKER
 
     def snapshot(self, step: int) -> Path:
         return self.path / "snapshots" / f"step-{step:08}.safetensors"
@@ -43,7 +44,7 @@ class RunFolder:
     def check_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
-        if self.path.exists() and not self._record.exists():
+        if self.path.exists() and not self.record_file.exists():
             others = [entry for entry in self.path.iterdir() if not entry.name.startswith(".")]
             if others:
                 raise UserError(
@@ -53,21 +54,22 @@ class RunFolder:
 
     def record(self) -> dict[str, Any] | None:
         """What was asked for, what it was resolved to and, once finished, the summary."""
-        if not self._record.exists():
+        if not self.record_file.exists():
             return None
         try:
-            record = dict(json.loads(read_text(self._record)))
+            record = dict(json.loads(read_text(self.record_file)))
         except (ValueError, TypeError) as error:
             raise UserError(
-                f"{self._record} is damaged. Restore it, or start again with --overwrite."
+                f"{self.record_file} is damaged. Restore it, or start again with --overwrite."
             ) from error
-        check_version(self._record, record.get("format_version"), VERSION)
+        check_version(self.record_file, record.get("format_version"), VERSION)
         return {"given": list(record.get("requested", ()))} | record  # version 1 does not list them
 
     def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
         recipe = plan.recipe_as_run()
         record = {
             "format_version": VERSION,
+            "folder": os.path.abspath(self.path),
             "requested": flatten(plan.requested),
             "given": sorted(plan.requested.given),
             "resolved": flatten(recipe),
@@ -76,7 +78,7 @@ class RunFolder:
             "ranks": ranks.count(),
             "summary": summary,
         }
-        write_text(self._record, json.dumps(record, indent=1) + "\n")
+        write_text(self.record_file, json.dumps(record, indent=1) + "\n")
         write_text(self.recipe, to_yaml(recipe))
 
     @contextmanager
@@ -101,12 +103,12 @@ class RunFolder:
         finally:
             lock.release()
 
-    def clear(self) -> None:
-        """Remove what a run wrote, and nothing that the user put beside it."""
+    def results(self) -> list[Path]:
+        """What a run wrote, apart from its record and recipe, and nothing that the user put beside it."""
         ours = [
             *self.path.glob("snapshots/step-*.safetensors"),
             *self.checkpoints.glob("step-*.safetensors"),
             *self.checkpoints.glob("images-*.npz"),
         ]
-        for path in (self.last, self.best, *ours, self.metrics, self.report, self.gallery):
-            path.unlink(missing_ok=True)
+        files = (self.last, self.best, *ours, self.metrics, self.report, self.gallery)
+        return [path for path in files if path.exists()]

@@ -3,14 +3,16 @@
 import json
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from dinocli.data.sources.image_set import Column, ImageSet
+from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
+from dinocli.data.sources.shards import ANY_COLUMN
 from dinocli.errors import UserError, counted, log, some
 from dinocli.files import whole_file
+from dinocli.run.moving import after_moves, moved_folders
 
 _COLUMNS = ("containers", "labels", "splits", "groups")
 
@@ -34,6 +36,7 @@ def _places(images: ImageSet, sources: Sequence[str]) -> set[str]:
 def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
     columns: dict[str, Column] = {name: getattr(images, name) for name in _COLUMNS}
     notes = {
+        "sources": list(sources),
         "names": {name: column.names for name, column in columns.items()},
         "dates": {place: _changed_at(place) for place in _places(images, sources)},
     }
@@ -48,8 +51,24 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
         )
 
 
-def load_index(path: Path, list_again: Callable[[], ImageSet]) -> ImageSet:
-    """The stored list. Folders are listed again only if their dates changed, to name the differences."""
+def _moved(images: ImageSet, moves: Mapping[str, str]) -> ImageSet:
+    moved = ImageSetBuilder()
+    for row, path in enumerate(images.paths()):
+        container, group = images.containers[row], images.groups[row]
+        if container:  # a sample's group is named after its shard
+            container, group = after_moves(container, moves), group and after_moves(group, moves)
+        label, split, member = images.labels[row], images.splits[row], int(images.members[row])
+        moved.add(after_moves(path, moves), label, split, group, container, member)
+    return moved.build()
+
+
+def load_index(
+    path: Path, then: Sequence[str], now: Sequence[str], list_again: Callable[[], ImageSet], may_write: bool
+) -> ImageSet:
+    """The stored list. Folders are listed again only if their dates changed, to name the differences.
+
+    `then` and `now` are the sources, which differ after a move.
+    """
     try:
         with np.load(path) as arrays:
             notes = json.loads(arrays["notes"].tobytes())
@@ -64,9 +83,19 @@ def load_index(path: Path, list_again: Callable[[], ImageSet]) -> ImageSet:
         raise UserError(
             f"{path} is missing or damaged, so the run cannot go on. Start again with --overwrite."
         ) from error
-    if all(_changed_at(place) == date for place, date in notes["dates"].items()):
-        return images
-    _name_changes(images, list_again())
+    then = notes.get("sources", then)  # version 1 lacks them
+    moves = moved_folders(then, now) if list(then) != list(now) else {}
+    images = _moved(images, moves) if moves else images
+    if any(_changed_at(after_moves(place, moves)) != date for place, date in notes["dates"].items()):
+        current = list_again()
+        if moves and 2 * len(set(images.paths()).intersection(current.paths())) < len(images):
+            raise UserError(
+                f"{some(now)} does not hold the images that the run began with, in {some(then)}. Give their "
+                "new place, or give --out another folder."
+            )
+        _name_changes(images, current)
+    if moves and may_write:
+        save_index(path, images, now)
     return images
 
 
@@ -81,7 +110,7 @@ def _name_changes(stored: ImageSet, current: ImageSet) -> None:
             path for path, old, new in kept if any(one[old] != other[new] for one, other in columns)
         },
         "moved within an archive": {
-            path for path, old, new in kept if stored.members[old] != current.members[new]
+            path for path, old, new in kept if (stored.members[old] ^ current.members[new]) & ANY_COLUMN
         },
     }
     changes = "; ".join(

@@ -112,6 +112,7 @@ class Loop:
         message = "Stopped before the first step."
         if self._progress.evaluations:  # before that there is nothing to lose
             self._save()
+            ranks.gathered(None)  # a launcher ends every rank once one has left, so all wait for the file
             message = f"Stopped and saved at step {self._progress.step:,}. The same command resumes."
         if self._stop.signal is not None:
             raise Stopped(self._stop.signal, message) from error

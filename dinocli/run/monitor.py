@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinocli.analysis.cautions import warn_of_rows_left_out, warn_of_the_sets
 from dinocli.analysis.knn import knn_rankings, usable_k
 from dinocli.analysis.linear import linear_ranking
 from dinocli.analysis.scores import Scores
-from dinocli.analysis.split import EvalSplit, report, single_set_rows, single_set_split
+from dinocli.analysis.split import EvalSplit, single_set_rows, single_set_split
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.fitting import Frame, fitted_batches
@@ -30,6 +31,7 @@ _CACHE_BYTES = 2**28
 
 def images_to_score(labelled: ImageSet, name: str, most: int | None) -> ImageSet:
     sides = single_set_rows(labelled, name)[:2]
+    warn_of_rows_left_out(labelled, np.union1d(*sides), name)
     return labelled.take(np.union1d(*(rows[fixed_sample(len(rows), most or len(rows))] for rows in sides)))
 
 
@@ -130,7 +132,7 @@ class Monitor:
             Embedded.of(labelled.images.take(rows), vectors, {}), str(plan.recipe.data.eval)
         )
         if self._k is None:
-            report(split)
+            warn_of_the_sets(split, plan.hardware.device)
             self._k = usable_k(plan.k, split)
         ranking = knn_rankings(split, [self._k], plan.hardware.device)[self._k]
         return Scored(split, rows[split.queries.rows], len(labelled.images), Scores.of(split, ranking))

@@ -4,14 +4,15 @@ import shutil
 import time
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dinocli import ranks, units
 from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.sources.finding import find_images, find_training_images
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.finding import find_images, find_training_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.engine.learner import Learner
 from dinocli.errors import UserError, log
@@ -28,8 +29,11 @@ from dinocli.run.image_index import load_index, save_index
 from dinocli.run.listeners import Listener, MetricsFile, read_metrics
 from dinocli.run.loop import Loop
 from dinocli.run.monitor import images_to_score
+from dinocli.run.moving import follow_a_move
 from dinocli.run.progress import Progress
+from dinocli.run.replacing import EarlierRun
 from dinocli.run.resuming import check_same_run, resumed_plan
+from dinocli.run.signals import deferred_stop
 from dinocli.run.starting import fresh_planner
 from dinocli.run.summary import Summary, summarise
 from dinocli.weights.checkpoint_files import KEPT, checkpoints_in
@@ -57,19 +61,29 @@ class Run:
             )
         self.folder = RunFolder(self.path)
         self.folder.check_usable()
+        self._replaced = EarlierRun(self.folder)
 
     def preview(self) -> Plan:
         """The plan, with nothing written."""
         record = self._earlier_run()
         resumable = record is not None and self.folder.checkpoints.exists()
-        return self._resumed_plan(record) if record and resumable else self._fresh_plan(must_fit=False)
+        return (
+            self._resumed_plan(record, may_write=False)
+            if record and resumable
+            else self._fresh_plan(must_fit=False)
+        )
 
     def train(self, listeners: Sequence[Listener] = ()) -> Summary:
         # A fresh run is planned before its folder exists, so that a mistake leaves nothing behind.
         plan = None if ranks.broadcast(self.path.exists()) else self._fresh_plan()
         writes = ranks.is_first()
-        with self.folder.locked() if writes else nullcontext():
-            record = ranks.broadcast(self._earlier_run() if writes else None)
+        with ExitStack() as stack:
+            if writes:
+                stack.enter_context(self.folder.locked())
+                stack.enter_context(self._replaced.guarded())
+            record, self.requested = ranks.broadcast(
+                (self._earlier_run() if writes else None, self.requested)
+            )
             if record and record["summary"]:
                 return {
                     "run": str(self.path),
@@ -79,10 +93,13 @@ class Run:
             learner, progress = self._resume(record) if record else self._begin(plan or self._fresh_plan())
             plan, first_step = learner.plan, progress.step
             listeners = (
-                [MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners] if writes else []
+                [self._replaced, MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners]
+                if writes
+                else []
             )
             loop = Loop(learner, progress, self.folder, listeners, self.began)
             loop.run()
+            stack.enter_context(deferred_stop())  # the rest takes a moment, and leaves a finished run
             summary = summarise(plan, progress, loop.pace.images_per_second())
             self._write_record(plan, summary)
             if writes:  # only `head.reuse` reads a finished run's checkpoints
@@ -105,15 +122,22 @@ class Run:
             or any(row["step"] for row in read_metrics(self.folder.metrics))
         ):
             return None
+        self.requested, record = follow_a_move(self.requested, record, self.path)
         check_same_run(self.requested, record, self.folder)
         return record
 
     def _training_images(self) -> ImageSet:
-        return find_training_images(self.requested.data.train)
+        data = self.requested.data
+        columns = Columns(path=data.path_column, split=data.split_column)
+        refuse_unused_columns([*data.train, *filter(None, [data.eval])], columns)
+        for_scoring = Columns(label=data.label_column, group=data.group_column)
+        refuse_unused_columns([data.eval] if data.eval else [], for_scoring, "as data.eval")
+        return find_training_images(data.train, columns)
 
     def _labelled_images(self) -> ImageSet:
-        name = str(self.requested.data.eval)
-        return images_to_score(find_images([name]), name, self.requested.eval.max_images)
+        data, name = self.requested.data, str(self.requested.data.eval)
+        columns = Columns(data.path_column, data.label_column, data.split_column, data.group_column)
+        return images_to_score(find_images([name], columns), name, self.requested.eval.max_images)
 
     def _fresh_plan(self, must_fit: bool = True) -> Plan:
         train = self.requested.train
@@ -135,12 +159,15 @@ class Run:
         check_schedule(plan.schedule)
         return plan
 
-    def _resumed_plan(self, record: dict[str, Any]) -> Plan:
-        indexes = self.folder.checkpoints
-        images = load_index(indexes / _TRAIN_INDEX, self._training_images)
-        labelled = (
-            load_index(indexes / _EVAL_INDEX, self._labelled_images) if self.requested.data.eval else None
+    def _resumed_plan(self, record: dict[str, Any], may_write: bool) -> Plan:
+        indexes, data, then = self.folder.checkpoints, self.requested.data, record["paths_were"]
+        images = load_index(
+            indexes / _TRAIN_INDEX, then["data.train"], data.train, self._training_images, may_write
         )
+        labelled = None
+        if data.eval:
+            sources = [then["data.eval"]], [data.eval]
+            labelled = load_index(indexes / _EVAL_INDEX, *sources, self._labelled_images, may_write)
         return resumed_plan(self.requested, record, self.device, self.decoding, images, labelled)
 
     def _begin(self, plan: Plan) -> tuple[Learner, Progress]:
@@ -151,7 +178,7 @@ class Run:
         learner = Learner(plan)
         if ranks.is_first():
             self._check_disk(plan)
-            self.folder.clear()
+            self._replaced.set_aside()
             self._write_record(plan)
             save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
             if plan.labelled:
@@ -159,7 +186,7 @@ class Run:
         return learner, Progress()
 
     def _resume(self, record: dict[str, Any]) -> tuple[Learner, Progress]:
-        learner = Learner(self._resumed_plan(record))
+        learner = Learner(self._resumed_plan(record, may_write=ranks.is_first()))
         progress = restore_newest(self.folder.checkpoints, learner)
         if progress.course:
             learner.plan.schedule.course.entries = [(step, total) for step, total in progress.course]

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until the run can save."""
+"""Holding back Ctrl-C, SIGTERM and SIGHUP until the run can save."""
 
 import signal
 import threading
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from dinocli.errors import Stopped
+from dinocli.launching import stop_signals
 
 
 class StopRequest:
@@ -23,7 +24,7 @@ class StopRequest:
 @contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
     request = StopRequest()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request.receive) for number in numbers}
     try:
         yield request

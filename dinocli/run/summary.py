@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from dinocli import ranks
-from dinocli.analysis.scores import paired_change, percent
+from dinocli.analysis.cautions import warn_unless_above_guessing
+from dinocli.analysis.change import paired_change
+from dinocli.analysis.scores import largest_class, percent
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.plan.plan import Plan
 from dinocli.run.progress import NOT_ASKED, Outcomes, Progress
@@ -76,11 +78,10 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     if "own" in evaluations:
         summary["versus_start"] = _versus_start(plan, labelled, progress)
     before, after = outcomes.get("own", outcomes["start"]), outcomes["last"]
-    codes, counts = np.unique(
-        labelled.labels.codes[(before != NOT_ASKED) & (after != NOT_ASKED)], return_counts=True
-    )
-    summary["largest_class"] = float(100 * counts.max() / counts.sum())
+    truth = labelled.labels.codes[(before != NOT_ASKED) & (after != NOT_ASKED)].astype(np.int64)
+    summary["largest_class"] = largest_class(truth)
+    warn_unless_above_guessing("The trained model", summary["knn"]["last"], summary["largest_class"])
     summary["classes"] = {
-        labelled.labels.names[code]: _compared(labelled, before, after, code) for code in codes
+        labelled.labels.names[code]: _compared(labelled, before, after, code) for code in np.unique(truth)
     }
     return summary

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dinocli.analysis.change import interval_in_words
 from dinocli.errors import some
 from dinocli.run.summary import Summary
 
@@ -9,7 +10,7 @@ _CLASSES_NAMED = 3
 
 
 def _change(change: dict[str, Any]) -> str:
-    return f"{change['points']:+.1f} points, 95% interval {change['low']:+.1f} to {change['high']:+.1f}"
+    return f"{change['points']:+.1f} points, {interval_in_words(change, '95% interval ')}"
 
 
 def overall_result(summary: Summary) -> str:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
-from dinocli.data.views.crops import DRAWS, crop_box, resize
+from dinocli.data.views.crops import DRAWS, crop_box, resize, tilted_crop
 from dinocli.data.views.masks import draw_mask, draw_mask_sizes
 from dinocli.data.views.randomness import ImageOrder
 from dinocli.recipe.schema import Masks
@@ -101,3 +101,20 @@ def test_a_batch_names_the_images_that_it_really_used(images):
     Path(plan.images.path(5)).write_bytes(b"")
     ids = next(plan.training_batches()).ids
     assert len(ids) == 36 and set(ids) == set(range(36)) - {5}
+
+
+@pytest.mark.parametrize("degrees", [0, 30, -45, 90])
+@pytest.mark.parametrize("size", [40, 20])
+def test_a_tilted_crop_is_pillows(degrees, size):
+    image = picture(0, (100, 80))
+    ours = tilted_crop(torch.from_numpy(np.array(image)), (15, 35, 40, 40), degrees, size)
+    turned = image.rotate(degrees, Image.Resampling.BICUBIC, center=(55, 35))
+    theirs = turned.resize((size, size), Image.Resampling.BICUBIC, box=(35, 15, 75, 55))
+    assert np.abs(ours.numpy().astype(int) - np.array(theirs)).mean() < 1
+
+
+@pytest.mark.parametrize(("turns", "degrees"), [(True, 45), (False, 0)])
+def test_automatic_rotation_follows_the_quarter_turns(images, turns, degrees):
+    plans = [make_plan(images, f"crops={{quarter_turns: {turns}, rotation: {each}}}") for each in ("auto", 0)]
+    auto, upright = (next(plan.training_batches()).views["global"].pixels for plan in plans)
+    assert plans[0].recipe.crops.rotation == degrees and torch.equal(auto, upright) != turns

@@ -88,7 +88,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"file,label\na.jpg,x\n", "no `path` column, only: file, label"),
+        (b"scan,label\na.jpg,x\n", "no `path` column, only: scan, label"),
         (b"path,label\na.jpg,x\n,y\n", "line 3: the path is missing"),
         (b"path,label\na.jpg,x,y\n", "line 2: there are more cells"),
         (b'path,label\n"a.jpg,x\nb.jpg,y\n', "not a valid table"),
@@ -111,3 +111,8 @@ def test_a_source_without_images_is_refused(source, message):
     touch("d/x.doc")
     with pytest.raises(UserError, match=message):
         rows(source)
+
+
+def test_two_encodings_of_an_accent_are_one_name():
+    Path("t.csv").write_text("path,label\na.jpg,cafe\u0301\nb.jpg,caf\u00e9\nc.jpg,tea", encoding="utf-8")
+    assert find_images(["t.csv"]).labels.codes.tolist() == [0, 0, 1]

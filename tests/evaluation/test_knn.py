@@ -10,7 +10,7 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from dinocli.analysis.scores import paired_change
+from dinocli.analysis.change import paired_change
 from dinocli.features.files import FORMATS
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model

@@ -114,7 +114,7 @@ def test_the_step_equals_the_plain_loss(images, weights, device):
     bank, view, twin = learner.teacher, batch.views["student"], learner.plan.first_network().to(device)
     torch.testing.assert_close(bank.vectors.norm(dim=1).cpu(), torch.ones(36))
     cls, _ = plain.tokens(twin.backbone, learner.augment(view.pixels, view.params))
-    student = F.normalize(cls - bank.center, dim=1) @ bank.rotation
+    student = F.normalize(cls - cls.mean(0), dim=1) @ bank.rotation
     target = (bank.vectors[batch.ids] @ bank.vectors.T / 0.1).softmax(1)
     loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean()
     loss.backward()

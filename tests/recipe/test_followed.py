@@ -53,6 +53,8 @@ OTHER_VALUES = {
     "refine.images": 33,
     "refine.keep": 0.4,
     "eval.max_images": 9,
+    "crops.rotation": 20,
+    **{f"data.{role}_column": "name" for role in ("path", "label", "split", "group")},
 }
 
 

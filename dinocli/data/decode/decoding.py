@@ -1,20 +1,20 @@
 """From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
 
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
+from dinocli.data.decode import tiff
 from dinocli.data.decode.isolation import own_settings
-from dinocli.data.decode.options import DecodeOptions, Range
-from dinocli.data.decode.raster import Raster, Unreadable, Values, read_raster
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.pictures import read_picture
+from dinocli.data.decode.raster import Raster, Unreadable, thinned
+from dinocli.data.decode.scaling import to_8_bits
 from dinocli.data.sources.image_set import ImageSet
-
-WHITE = 255
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass
@@ -25,13 +25,13 @@ class DecodeIssues:
     remarks: dict[str, tuple[str, str]] = field(default_factory=dict)  # kind → path, text
 
 
-def read_bands(
+def read_raster(
     images: ImageSet, row: int, options: DecodeOptions, side: float, issues: DecodeIssues
 ) -> Raster | None:
-    """The file's own values in the wanted bands, or None for a bad file."""
+    """The file's own values, or None for a bad file."""
     try:
         with images.open(row) as file, own_settings():
-            return _in_wanted_bands(read_raster(file, options, side), options)
+            return _checked(_read(file, options, side), options)
     except UnidentifiedImageError:
         reason = "it is not an image in a known format"
     except Exception as error:  # the parsers raise many kinds on damaged files
@@ -44,53 +44,34 @@ def decode(
     images: ImageSet, row: int, options: DecodeOptions, side: float, issues: DecodeIssues
 ) -> Tensor | None:
     """uint8 [height, width, channels], or None for a bad file. A JPEG may be reduced, down to `side`."""
-    raster = read_bands(images, row, options, side, issues)
+    raster = read_raster(images, row, options, side, issues)
     if raster is None:
         return None
-    pixels = raster.values
-    if pixels.dtype != np.uint8 or options.range is not None:
-        pixels = to_8_bits(pixels, options.range, raster.remarks)
-    if raster.alpha is not None:
-        opacity = np.clip(raster.alpha / np.float32(_full_scale(raster.alpha)), 0, 1)
-        pixels = (pixels * opacity + WHITE * (1 - opacity)).round().astype(np.uint8)
+    with np.errstate(all="ignore"):
+        pixels = to_8_bits(raster, options)
     for kind, text in raster.remarks.items():
         issues.remarks.setdefault(kind, (images.path(row), text))
-    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+    return torch.from_numpy(pixels)
 
 
-def _in_wanted_bands(raster: Raster, options: DecodeOptions) -> Raster:
+def _read(file: BinaryIO, options: DecodeOptions, side: float) -> Raster:
+    start = file.read(26)
+    if not start:
+        raise Unreadable("the file is empty")
+    file.seek(0)
+    raster = tiff.read_tiff(file, options) if start[:4] in tiff.STARTS else None
+    return raster or read_picture(file, start, options, side)
+
+
+def _checked(raster: Raster, options: DecodeOptions) -> Raster:
     values, found = raster.values, raster.values.shape[2]
     if values.dtype.kind not in "uif" or not values.size:
         raise Unreadable(f"it holds no picture, but {values.size} values of type {values.dtype}")
-    if (found, options.channels) == (1, 3):
-        values = values.repeat(3, axis=2)
-    elif (found, options.channels) == (3, 1):
-        if (values[..., 0] != values[..., 1]).any() or (values[..., 0] != values[..., 2]).any():
+    if (found, options.channels) == (3, 1):
+        if np.ptp(thinned(values), axis=2).any():
             raster.remarks["colour"] = "is in colour. It is turned grey, as are all such files."
-        grey = (values @ _LUMA)[..., None]
-        values = (grey if values.dtype.kind == "f" else grey.round()).astype(values.dtype)
-    elif found != options.channels:
+    elif found != options.channels and (found, options.channels) != (1, 3):
         raise Unreadable(
             f"it has {found} bands where {options.channels} are expected; a recipe's data.channels sets that"
         )
-    raster.values = values[..., np.array(options.bands) - 1] if options.bands else values
     return raster
-
-
-def _full_scale(values: Values) -> int:
-    return 1 if values.dtype.kind == "f" else int(np.iinfo(values.dtype).max)
-
-
-def to_8_bits(values: Values, given: Range | None, remarks: dict[str, str]) -> npt.NDArray[np.uint8]:
-    """Each band is scaled before it is rounded, so a dim one keeps its detail."""
-    black, white = np.array(given or (0, _full_scale(values)), np.float32).reshape(-1, 2).T
-    with np.errstate(all="ignore"):
-        scaled = np.nan_to_num((values.astype(np.float32) - black) * (WHITE / (white - black)), copy=False)
-    advice = "Set the values that mean black and white with --range LO HI, or data.range in a recipe."
-    if 0 < scaled.max() <= 16:
-        remarks["dark"] = (
-            f"comes out nearly black: it reaches {np.nanmax(values):g} of {white.max():g}. {advice}"
-        )
-    elif np.mean((scaled < -1) | (scaled > WHITE + 1)) > 0.25:
-        remarks["clipped"] = f"is clipped: much of it is outside {black.min():g} to {white.max():g}. {advice}"
-    return np.asarray(scaled.clip(0, WHITE, out=scaled).round(), np.uint8)

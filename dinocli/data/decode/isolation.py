@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a worker must not be born while another thread is decoding
@@ -17,11 +17,19 @@ if hasattr(os, "register_at_fork"):  # a worker must not be born while another t
 @contextmanager
 def own_settings() -> Iterator[None]:
     """Our pixel limit applies, a cut file is an error, and a bad file gets one message: ours."""
-    logger = logging.getLogger("tifffile")
+    loggers = [logging.getLogger(name) for name in ("tifffile", "imagecodecs")]
+    ours: list[tuple[object, str, object]] = [
+        (Image, "MAX_IMAGE_PIXELS", None),
+        (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+        (PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),  # colour profiles can be large
+        *((logger, "disabled", True) for logger in loggers),
+    ]
     with _lock, warnings.catch_warnings(action="ignore"):
-        theirs = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, logger.disabled
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, logger.disabled = None, False, True
+        theirs = [(owner, name, getattr(owner, name)) for owner, name, _ in ours]
         try:
+            for setting in ours:
+                setattr(*setting)
             yield
         finally:
-            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, logger.disabled = theirs
+            for setting in theirs:
+                setattr(*setting)

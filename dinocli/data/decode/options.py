@@ -22,6 +22,7 @@ class DecodeOptions:
     max_bad_share: float = DEFAULT_MAX_BAD_SHARE
     channels: int = 3  # in each file
     bands: tuple[int, ...] | None = None  # those used, counted from 1
+    fill: tuple[float, ...] = (0.5,)  # for nodata: the mean of each band that is used, from 0 to 1
 
     @property
     def used_bands(self) -> int:

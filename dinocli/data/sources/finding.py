@@ -3,25 +3,26 @@
 import glob
 import io
 import os
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
-from dinocli.data.sources.archives import add_parquet, add_tar, add_zip
-from dinocli.data.sources.folders import IMAGE_EXTENSIONS, add_folder, extension, shards_in
-from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
+import numpy as np
+
+from dinocli.data.sources.archives import add_archives, is_archive
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.file_names import extension, is_image
+from dinocli.data.sources.folders import add_folder, shards_in
+from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
 from dinocli.data.sources.lists import add_lines, add_list, add_table
 from dinocli.data.sources.shards import expand_braces
-from dinocli.data.sources.splits import TRAIN, rows_of
+from dinocli.data.sources.splits import TRAIN, UNLABELLED, refuse_typos, role_of, rows_of
 from dinocli.errors import UserError, counted, log, some
 
-_READERS: dict[str, Callable[[ImageSetBuilder, str], None]] = {
-    "txt": add_list,
-    "csv": add_table,
-    "tsv": add_table,
-    "zip": add_zip,
-    "tar": add_tar,
-    "parquet": add_parquet,
-}
+_READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}
+_COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_NO_NAMES = Columns()
 
 
 def _matches(pattern: str) -> list[str]:
@@ -38,50 +39,100 @@ def _matches(pattern: str) -> list[str]:
     return paths
 
 
+def _files_of(source: str) -> list[str]:
+    """The files that a pattern or a folder of shards stands for; otherwise the source itself."""
+    if source == "-" or os.path.isfile(source):
+        return [source]
+    return (shards_in(source) or [source]) if os.path.isdir(source) else _matches(source)
+
+
 def _add(images: ImageSetBuilder, source: str) -> None:
     if source == "-":
-        add_lines(images, io.StringIO(sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")))
-    elif os.path.isdir(source) and not shards_in(source):
+        add_lines(images, io.StringIO(sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape"), None))
+    elif os.path.isdir(source):
         add_folder(images, source)
-    elif not os.path.isfile(source):
-        for path in shards_in(source) if os.path.isdir(source) else _matches(source):
-            _add(images, path)
     elif extension(source) in _READERS:
         _READERS[extension(source)](images, source)
-    elif extension(source) in IMAGE_EXTENSIONS:
+    elif is_image(source):
         images.add(source)
-    else:
-        kinds = ", ".join("." + kind for kind in _READERS)
+    elif source.lower().endswith(_COMPRESSED_TARS):
         raise UserError(
-            f"Cannot take images from {source}. Give a folder, an image, or a file ending in {kinds}."
+            f"{source} is compressed as a whole, so its images cannot be read in place. Unpack it, and give "
+            f"the folder: mkdir unpacked && tar -xf {shlex.quote(source)} -C unpacked"
+        )
+    else:
+        raise UserError(
+            f"Cannot take images from {source}. Give a folder, an image, or a file ending in .txt, .csv, "
+            ".tsv, .zip, .tar, .parquet."
         )
 
 
-def find_images(sources: Sequence[str]) -> ImageSet:
-    images = ImageSetBuilder()
-    for source in sources:
-        before = len(images)
-        _add(images, source)
+def _listed(sources: Sequence[str], columns: Columns) -> ImageSetBuilder:
+    images = ImageSetBuilder(columns)
+    files = ((source, path) for source in sources for path in _files_of(source))
+    # Archives are taken together, because their places among each other can name their splits.
+    for _, run in groupby(files, lambda pair: is_archive(pair[1]) or pair[0]):
+        before, (names, paths) = len(images), zip(*run, strict=True)
+        if is_archive(paths[0]):
+            add_archives(images, paths)
+        else:
+            for path in paths:
+                _add(images, path)
         if len(images) == before:
-            raise UserError(f"There are no images in {'standard input' if source == '-' else source}.")
+            raise UserError(f"There are no images in {'standard input' if names[0] == '-' else names[0]}.")
     if not len(images):
         raise UserError("No images were given.")
-    return images.build()
+    return images
 
 
-def find_training_images(sources: Sequence[str]) -> ImageSet:
-    """Like `find_images`, without the images that a split holds out."""
-    images = find_images(sources)
-    others = [name for name in images.splits.names if name != TRAIN]
-    if not others or (len(others) == 1 and images.containers.used and TRAIN not in images.splits.names):
-        return images  # shards that are all named `test` were chosen on purpose
-    rows = (images.splits.recoded(others) < 0).nonzero()[0]
-    if not len(rows_of(images.splits, TRAIN)):
+def refuse_unused_columns(sources: Sequence[str], columns: Columns, place: str = "here") -> None:
+    files = (path for source in sources for path in _files_of(source))
+    if columns.options and not any(extension(path) in ("csv", "tsv", "parquet") for path in files):
         raise UserError(
-            f"{some(sources)} has splits ({some(others)}), but none is named {TRAIN}. Rename one."
+            f"{', '.join(columns.options)} would apply to a table of images, and none is given {place}."
         )
-    log.info(
-        f"Training on the {TRAIN} split alone, without the {counted(len(images) - len(rows), 'image')} "
-        f"of {some(others)}."
-    )
+
+
+def say_how_understood(source: str, labels: Column, splits: Column, groups: Column) -> None:
+    classes, parts = labels.counts(), splits.counts()
+    if not classes and not parts:
+        return
+    facts = [counted(len(labels.codes), "image")]
+    if parts:
+        facts[0] += f" ({some((f'{name} {count:,}' for name, count in parts.items()), 5)})"
+    named = some((f"{name} {count:,}" for name, count in classes.items()), 4)
+    facts.append(f"{counted(len(classes), 'class', 'classes')} ({named})" if classes else "no labels")
+    facts += [counted(len(groups.counts()), "group")] if groups.used else []
+    log.info(f"{source}: {', '.join(facts)}.")
+
+
+def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
+    listed = _listed(sources, columns)
+    images = listed.build()
+    if for_labels:
+        say_how_understood(some(sources), images.labels, images.splits, images.groups)
+        for doubt in dict.fromkeys(listed.doubts):
+            log.warning(doubt)
+    return images
+
+
+def find_training_images(sources: Sequence[str], columns: Columns = _NO_NAMES) -> ImageSet:
+    """Like `find_images`, without the images that a split holds out."""
+    images, source = find_images(sources, columns, for_labels=False), some(sources)
+    refuse_typos(images.splits, source)
+    others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
+    if not others:
+        return images
+    rows = np.flatnonzero(images.splits.recoded(others) < 0)
+    if not len(rows_of(images.splits, TRAIN)):
+        # Shards that are all named `test`, or only `val` and `test`, were chosen on purpose.
+        if all(map(role_of, others)) and (len(others) > 1 or images.containers.used):
+            log.warning(f"{source} has no {TRAIN} split, so training uses all of {some(others)}.")
+            return images
+        if not len(rows) or not all(map(role_of, others)):
+            raise UserError(f"{source} has splits ({some(others)}), but none is named {TRAIN}. Rename one.")
+    is_alone = len(rows) == len(rows_of(images.splits, TRAIN))
+    kept = "the train split alone" if is_alone else "those in the train split or in none"
+    left_out = f"the {counted(len(images) - len(rows), 'image')} of {some(others)}"
+    log.info(f"Training on {counted(len(rows), 'image')} of {source}: {kept}, without {left_out}.")
     return images.take(rows)

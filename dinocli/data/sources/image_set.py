@@ -1,6 +1,7 @@
 """A list of images, held in a few flat arrays so that workers share it without copying."""
 
 import os
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 import numpy.typing as npt
 
+from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.shards import ROW_BITS, read_member
 from dinocli.errors import UserError, log
 
@@ -42,6 +44,11 @@ class Column:
     def __getitem__(self, row: int) -> Annotation:
         return self.names[self.codes[row]] if self.codes[row] >= 0 else None
 
+    def counts(self) -> dict[str, int]:
+        """Rows of each name that occurs, in the names' sorted order."""
+        totals = np.bincount(self.codes[self.codes >= 0], minlength=len(self.names)).tolist()
+        return {name: total for name, total in sorted(zip(self.names, totals, strict=True)) if total}
+
     def take(self, rows: Indices) -> "Column":
         return Column(self.codes[rows], self.names)
 
@@ -54,10 +61,16 @@ class Column:
 class ColumnBuilder:
     def __init__(self) -> None:
         self._codes = array("i")
-        self._names: dict[str, int] = {}
+        self._names: list[str] = []
+        self._known: dict[str, int] = {}
 
     def add(self, value: Annotation) -> None:
-        self._codes.append(self._names.setdefault(value, len(self._names)) if value else -1)
+        if value and value not in self._known:
+            # macOS writes é as two characters, and it is still the same name.
+            code = self._known.setdefault(unicodedata.normalize("NFC", value), len(self._names))
+            self._names += [value] * (code == len(self._names))
+            self._known[value] = code
+        self._codes.append(self._known[value] if value else -1)
 
     def build(self) -> Column:
         return Column(np.frombuffer(self._codes, np.int32), tuple(self._names))
@@ -117,6 +130,8 @@ class ImageSet:
 
 @dataclass
 class ImageSetBuilder:
+    columns: Columns = field(default_factory=Columns)  # to take from tables
+    doubts: list[str] = field(default_factory=list)  # about the labels, for commands that use them
     _text: bytearray = field(default_factory=bytearray)
     _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
     _members: "array[int]" = field(default_factory=lambda: array("q"))

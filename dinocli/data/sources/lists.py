@@ -1,28 +1,17 @@
 """Reading lists of paths and label tables."""
 
-import csv
 import io
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from dinocli.data.sources.columns import Columns, doubts_about
+from dinocli.data.sources.file_names import is_image
 from dinocli.data.sources.image_set import COLUMNS, ImageSetBuilder
-from dinocli.errors import UserError, some
+from dinocli.data.sources.splits import TRAIN, role_of
+from dinocli.data.sources.tables import Table
+from dinocli.errors import UserError, log, some
 from dinocli.files import read_text
-
-_DELIMITERS = ",;\t"
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
-_NUMBER = re.compile(r"[-+]?[0-9.]+")
-
-
-def guard_cell(text: str) -> str:
-    """Keep a spreadsheet from running text as a formula. `unguard_cell` undoes it."""
-    return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def unguard_cell(text: str) -> str:
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def _locate(written: str, folder: str) -> str:
@@ -46,52 +35,51 @@ def add_list(images: ImageSetBuilder, path: str) -> None:
     add_lines(images, read_text(Path(path)).split("\n"), os.path.dirname(path))
 
 
-def _header(line: str, delimiter: str) -> list[str]:
-    return [
-        name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    ]
+def _table(path: str, text: str, columns: Columns) -> Table:
+    def known(cells: Sequence[str]) -> int:
+        if any(map(is_image, cells)) or not columns.candidates("path", cells):
+            return 0
+        return 1 + sum(bool(columns.candidates(role, cells)) for role in COLUMNS)
+
+    return Table(io.StringIO(text), path, known)
 
 
-def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line number, by lower-case column name."""
-    text = io.StringIO(read_text(Path(path)))
-    start, first = next(
-        ((n, line) for n, line in enumerate(text, 1) if line.strip(' \n"' + _DELIMITERS)), (1, " ")
-    )
-    reader = None
-    try:
-        delimiter = max(
-            _DELIMITERS, key=lambda mark: ("path" in _header(first, mark), len(_header(first, mark)))
-        )
-        header = _header(first, delimiter)
-        if "path" not in header:
-            raise UserError(
-                f"{path}, line {start}: the header has no `path` column, only: "
-                f"{some(header, 6) or 'nothing'}. "
-                "The first row must name the columns: path, and any of label, split and group."
-            )
-        for name in ("path", *COLUMNS):
-            if header.count(name) > 1:
-                raise UserError(f"{path}, line {start}: there are two `{name}` columns. Remove one.")
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for row in reader:
-            cells = [unguard_cell(cell.strip()) for cell in row]
-            if any(cells[len(header) :]):
-                raise UserError(
-                    f"{path}, line {start + reader.line_num}: there are more cells than columns. "
-                    f"Put quotes round any text that holds {delimiter!r}."
-                )
-            if any(cells) and [cell.lower() for cell in cells] != header:
-                yield start + reader.line_num, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        line = start + (reader.line_num if reader else 0)
-        raise UserError(f"{path}, line {line}: this is not a valid table ({error}).") from error
+def _column_of_splits(table: Table, taken: Iterable[int | None]) -> int | None:
+    """Such a column goes by many names (subset, set, usage), and its values give it away."""
+    values: dict[int, set[str]] = {at: set() for at in set(range(len(table.header))) - set(taken)}
+    for _, cells in table.rows() if values else ():
+        for at, seen in values.items():
+            if len(seen) < 10 and at < len(cells):
+                seen.add(cells[at])
+    found = [at for at, seen in values.items() if TRAIN in map(role_of, seen) and len(seen) < 10]
+    if len(found) > 1:
+        names = some(table.header[at] for at in found)
+        raise UserError(f"{table.name} has several columns of splits ({names}). Choose with --split-column.")
+    return found[0] if found else None
 
 
 def add_table(images: ImageSetBuilder, path: str) -> None:
-    folder = os.path.dirname(path)
-    for line, record in _records(path):
-        if not record.get("path") or "\0" in record["path"]:
+    text, folder = read_text(Path(path)), os.path.dirname(path)
+    table = _table(path, text, images.columns)
+    header, where = table.header, f"{path}, line {table.line}"
+    places = {role: images.columns.place(role, header, where) for role in ("path", *COLUMNS)}
+    if places["path"] is None or any(is_image(cell) for cells in table.above for cell in cells):
+        raise UserError(
+            f"{where}: the header has no `path` column, only: {some(header, 6) or 'nothing'}. The first row "
+            "must name the columns. Say which one holds the images' paths with --path-column."
+        )
+    if places["split"] is None:
+        places["split"] = _column_of_splits(_table(path, text, images.columns), places.values())
+    used = {role: at for role, at in places.items() if at is not None}
+    if renamed := [
+        f"`{header[at]}` is the {role}" for role, at in used.items() if header[at].lower() != role
+    ]:
+        log.info(f"In {path}, {', '.join(renamed)}.")
+    unused = [heading for at, heading in enumerate(header) if at not in used.values()]
+    images.doubts += doubts_about(path, unused, "group" in used)
+    for line, cells in table.rows():
+        record = {role: cells[at] for role, at in used.items()}
+        if not record["path"] or "\0" in record["path"]:
             raise UserError(f"{path}, line {line}: the path is missing. Fill it in, or remove the row.")
         split = record.get("split", "").lower()
         images.add(_locate(record["path"], folder), record.get("label"), split, record.get("group"))

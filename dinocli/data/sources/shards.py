@@ -1,6 +1,5 @@
 """Images inside zip, tar and Parquet files, read in place by their position."""
 
-import json
 import os
 import re
 import tarfile
@@ -10,8 +9,9 @@ from typing import Any
 
 from dinocli.errors import UserError, optional_module
 
-# A Parquet image's position is its row group and its row within that.
-ROW_BITS = 32
+# A Parquet image's position is its column, its row group and its row within that.
+ROW_BITS, _GROUP_BITS = 32, 20
+ANY_COLUMN = (1 << (ROW_BITS + _GROUP_BITS)) - 1  # a mask that takes the column out
 # Parquet is read a row group at a time, so shuffling keeps to a window of this many groups.
 GROUP_WINDOW = 16
 
@@ -29,7 +29,13 @@ def read_member(container: str, member: int) -> bytes:
                 tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape").size
             )
     group, row = divmod(member, 1 << ROW_BITS)
-    return _row_group(container, group, version)[row].as_py() or b""
+    if (content := _row_group(container, group, version)[row].as_py()) is None:
+        raise ValueError("its row holds no bytes, perhaps only a path")
+    return bytes(content)
+
+
+def parquet_position(column: int, group: int, row: int) -> int:
+    return ((((column + 1) << _GROUP_BITS) + group) << ROW_BITS) + row
 
 
 @lru_cache(maxsize=16)
@@ -39,8 +45,12 @@ def _open_zip(path: str, version: tuple[int, int]) -> zipfile.ZipFile:
 
 @lru_cache(maxsize=GROUP_WINDOW + 4)
 def _row_group(path: str, group: int, version: tuple[int, int]) -> Any:
+    column, group = divmod(group, 1 << _GROUP_BITS)
     with optional_module("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
-        return file.read_row_group(group, ["image.bytes"], use_threads=False).flatten().column(0)
+        # The lists of version 1 runs name no column.
+        field = file.schema_arrow.field(column - 1 if column else "image")
+        name = f"{field.name}.bytes" if field.type.num_fields else field.name
+        return file.read_row_group(group, [name], use_threads=False).flatten().column(0)
 
 
 def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
@@ -53,6 +63,12 @@ def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
                     labels[sample_key(member.name)] = file.read(1024).decode("utf-8-sig", "replace").strip()
                 elif member.isfile():
                     offsets[member.name.removeprefix("./")] = member.offset_data
+            end = archive.offset
+        with open(path, "rb") as whole:
+            # tarfile takes a missing or damaged header for the end, which really is a block of zeros.
+            whole.seek(end)
+            if whole.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"it is cut off or damaged at byte {end:,}")
     except (tarfile.TarError, OSError) as error:
         raise UserError(f"Cannot read {path} as an uncompressed tar file: {error}.") from error
     return offsets, labels
@@ -61,35 +77,6 @@ def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
 def sample_key(name: str) -> str:
     folder, slash, file = name.removeprefix("./").rpartition("/")
     return folder + slash + file.partition(".")[0]
-
-
-def parquet_samples(path: str) -> list[tuple[int, str | None]]:
-    """Each row's position and label."""
-    parquet = optional_module("pyarrow.parquet", "Parquet")
-    try:
-        file = parquet.ParquetFile(path)
-        schema = file.schema_arrow
-        labels = (
-            file.read(["label"])["label"].to_pylist()
-            if "label" in schema.names
-            else [None] * file.metadata.num_rows
-        )
-    except (ValueError, OSError) as error:
-        raise UserError(f"Cannot read {path} as a Parquet file: {error}") from error
-    if "image.bytes" not in (column.path for column in file.schema):
-        raise UserError(f"{path} has no `image` column with `bytes`, as Hugging Face image data sets have.")
-    info = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-    # A class label is a number, which the file's metadata names; -1 is no label.
-    names: dict[int | None, str] = dict(enumerate(info.get("features", {}).get("label", {}).get("names", [])))
-    positions = (
-        (group << ROW_BITS) + row
-        for group in range(file.num_row_groups)
-        for row in range(file.metadata.row_group(group).num_rows)
-    )
-    return [
-        (position, names.get(label) if names or label is None else str(label))
-        for position, label in zip(positions, labels, strict=True)
-    ]
 
 
 def expand_braces(pattern: str) -> list[str]:

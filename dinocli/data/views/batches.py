@@ -91,7 +91,7 @@ class _Cropper:
             ids.append(row)
             for name, view in views.items():
                 out = self.pixels[name].slot(task.step)[position - self.first]
-                cut_crops(image, draws[name], view.scale, view.augmentation.aspect, out)
+                cut_crops(image, draws[name], view, rng, out)
         return ids, {name: np.packbits(each, axis=-1) for name, each in masks.items()}, issues
 
     def _decode_or_replace(

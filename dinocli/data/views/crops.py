@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -38,18 +39,38 @@ def crop_box(
     return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
 
 
+def tilted_crop(image: Tensor, box: tuple[int, int, int, int], degrees: float, size: int) -> Tensor:
+    """The box, turned about its centre. Beyond the image's edge it shows the image's mirror."""
+    top, left, rows, columns = box
+    down, across, reach = top + rows / 2, left + columns / 2, math.hypot(rows, columns) / 2
+    top, left = max(0, math.floor(down - reach)), max(0, math.floor(across - reach))
+    near = image[top : math.ceil(down + reach), left : math.ceil(across + reach)]
+    height, width, _ = near.shape
+    if (shrink := size / math.sqrt(rows * columns)) < 1:  # sampling alone would alias
+        near = resize(near, math.ceil(height * shrink), math.ceil(width * shrink))
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    transform = [
+        [cos * columns / width, -sin * rows / width, 2 * (across - left) / width - 1],
+        [sin * columns / height, cos * rows / height, 2 * (down - top) / height - 1],
+    ]
+    grid = F.affine_grid(torch.tensor([transform]), [1, 1, size, size], align_corners=False)
+    crop = F.grid_sample(near.permute(2, 0, 1)[None].float(), grid, "bicubic", "reflection", False)
+    return crop[0].permute(1, 2, 0).round_().clamp_(0, 255).byte()
+
+
 def cut_crops(
-    image: Tensor,
-    draws: npt.NDArray[np.float64],
-    scale: tuple[float, float],
-    aspect: tuple[float, float],
-    out: Tensor,
+    image: Tensor, draws: npt.NDArray[np.float64], view: ViewSpec, rng: np.random.Generator, out: Tensor
 ) -> None:
     """Fill `out`, [crops, size, size, channels], with one crop for each row of `draws`."""
-    size = out.shape[1]
+    size, most = view.size, view.augmentation.rotation
     for index, row in enumerate(draws.tolist()):
-        top, left, rows, columns = crop_box(row, image.shape[0], image.shape[1], scale, aspect)
-        out[index] = resize(image[top : top + rows, left : left + columns], size, size)
+        top, left, rows, columns = box = crop_box(
+            row, image.shape[0], image.shape[1], view.scale, view.augmentation.aspect
+        )
+        if most:
+            out[index] = tilted_crop(image, box, rng.uniform(-most, most), size)
+        else:
+            out[index] = resize(image[top : top + rows, left : left + columns], size, size)
 
 
 def smallest_useful_side(view: ViewSpec) -> float:

@@ -36,7 +36,8 @@ class Preprocessing:
     bands: tuple[int, ...] | None = None  # those that the model takes, counted from 1
 
     def applied_to(self, decoding: DecodeOptions) -> DecodeOptions:
-        return replace(decoding, range=decoding.range or self.range, channels=self.channels, bands=self.bands)
+        scale = decoding.range or self.range
+        return replace(decoding, range=scale, channels=self.channels, bands=self.bands, fill=self.mean)
 
     def steps_before_normalising(self) -> str:
         """What another program must do to a file's values, in words; empty for ordinary pictures."""

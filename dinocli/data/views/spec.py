@@ -16,6 +16,7 @@ class Augmentation:
     jitter: Jitter
     greyscale: float
     blur_sigma: tuple[float, float]
+    rotation: float  # degrees either way
 
     @classmethod
     def resolve(cls, resolver: Resolver, size: int, quarter_turns: bool) -> "Augmentation":
@@ -30,6 +31,7 @@ class Augmentation:
             crops.jitter,
             crops.greyscale,
             resolver.auto("crops.blur_sigma", crops.blur_sigma, (low, high)),
+            resolver.auto("crops.rotation", crops.rotation, 45.0 * quarter_turns),
         )
 
 

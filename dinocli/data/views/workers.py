@@ -1,5 +1,6 @@
 """Running a job over a stream of tasks in worker processes, with results in order."""
 
+import copy
 import ctypes
 import gc
 import math
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from dinocli.errors import DinoError
+from dinocli.launching import stop_signals
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -43,6 +45,10 @@ class SharedPixels:
         return ring[number % len(ring)]
 
 
+class _Worker(multiprocessing.Process):
+    terminate = multiprocessing.Process.kill  # it ignores SIGTERM, by which a broken pool ends its workers
+
+
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -54,11 +60,9 @@ def _start(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
     gc.freeze()  # collecting the parent's CUDA tensors here would crash
-    # Ctrl-C and launchers signal the whole process group, and the parent must be left to save first.
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Terminals and schedulers signal every process, and the parent needs its workers until it has saved.
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -75,7 +79,9 @@ def map_in_order(
         yield from map(job, tasks)
         return
     tasks = iter(tasks)
-    pool = ProcessPoolExecutor(workers, initializer=_start, initargs=(job,))
+    context: Any = copy.copy(multiprocessing.get_context())
+    context.Process = _Worker
+    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(job,))
     try:
         pending: deque[Future[Result]] = deque(pool.submit(_run, task) for task in islice(tasks, ahead))
         while pending:

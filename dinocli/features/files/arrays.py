@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dinocli.data.sources.image_set import COLUMNS, Indices
-from dinocli.data.sources.lists import guard_cell, unguard_cell
+from dinocli.data.sources.tables import guard_cell, unguard_cell
 from dinocli.features.embedded import Embedded
 from dinocli.features.files.content import Content, column_of, read_header
 from dinocli.features.files.text import open_text

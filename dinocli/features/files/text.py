@@ -3,15 +3,17 @@
 import csv
 import json
 import math
+import re
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.image_set import COLUMNS, ColumnBuilder
-from dinocli.data.sources.lists import guard_cell, unguard_cell
+from dinocli.data.sources.tables import Table, guard_cell
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded
 from dinocli.features.embedder import Vectors
@@ -62,7 +64,8 @@ def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Emb
         try:
             vector = np.array(record["embedding"], np.float32)
         except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{name}, line {line}: there is no embedding made of numbers.") from error
+            cause = f" ({error})" if isinstance(error, ValueError) else ""
+            raise UserError(f"{name}, line {line}: there is no embedding made of numbers{cause}.") from error
         if paths and vector.shape != shape:
             raise UserError(
                 f"{name}, line {line}: the embedding's shape is {vector.shape}, and the first was {shape}."
@@ -97,27 +100,38 @@ def read_jsonl(path: Path) -> Embedded:
         return parse_jsonl(file, str(path))
 
 
+def _value_columns(header: Sequence[str]) -> list[tuple[int, int]]:
+    """Each number's place in the embedding, and in the row."""
+    matches = (re.fullmatch(r"e([0-9]{1,6})", heading.lower()) for heading in header)
+    return sorted((int(match[1]), at) for at, match in enumerate(matches) if match)
+
+
+def _table(file: IO[str], path: Path) -> Table:
+    return Table(
+        file, str(path), lambda cells: len(_value_columns(cells)) * (_FIRST_VALUE in map(str.lower, cells))
+    )
+
+
 def is_embedding_table(path: Path) -> bool:
     with open_text(path, "r") as file:
-        return _FIRST_VALUE in file.readline(4096).replace('"', "").replace(";", ",").split(",")
+        return _FIRST_VALUE in map(str.lower, _table(file, path).header)
+
+
+def _records(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
+    header, where = table.header, f"{table.name}, line {table.line}"
+    numbers = _value_columns(header)
+    if not numbers or [number for number, _ in numbers] != list(range(len(numbers))):
+        raise UserError(
+            f"{where}: the embedding's columns must be e0, e1 and so on, each once, as UTF-8 text."
+        )
+    places = {role: Columns().place(role, header, where) for role in ("path", *COLUMNS)}
+    for line, cells in table.rows():
+        # A spreadsheet that parts cells by semicolons writes a decimal comma.
+        values = [cells[at].replace(",", ".").replace("\N{MINUS SIGN}", "-") for _, at in numbers]
+        record = {role: cells[at] for role, at in places.items() if at is not None}
+        yield line, {**record, "embedding": values}
 
 
 def read_csv(path: Path) -> Embedded:
     with open_text(path, "r") as file:
-        reader = csv.reader(file)
-        header = next(reader)
-        if _FIRST_VALUE not in header:
-            raise UserError(
-                f"{path} has no column {_FIRST_VALUE}. Embeddings must be separated by commas, as dino "
-                "embed writes them."
-            )
-        first = header.index(_FIRST_VALUE)
-        records = (
-            (
-                reader.line_num,
-                dict(zip(header, map(unguard_cell, row[:first]), strict=False), embedding=row[first:]),
-            )
-            for row in reader
-            if any(row)
-        )
-        return _collect(records, str(path))
+        return _collect(_records(_table(file, path)), str(path))

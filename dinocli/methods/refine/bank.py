@@ -1,6 +1,7 @@
 """The teacher: a bank with one vector for each image, solved anew in each round."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,6 @@ from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.recipe.schedules import Course
 
 _DEPTHS_READ = 4  # evenly spaced: blocks 3, 6, 9 and 12 of twelve
-_CENTER_MOMENTUM = 0.9  # DINO's
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class BankTargets(Targets):
     bank: "Bank"
     ids: Tensor
     images: int  # in the batch, over all ranks
-    cls_sum: Tensor  # of the student's tokens so far
 
 
 class Bank(Teacher[BankTargets]):
@@ -56,8 +55,7 @@ class Bank(Teacher[BankTargets]):
         self.spec, width, device = spec, student.backbone.arch.width, next(student.parameters()).device
         # Each row is the readout, then the starting model's features if any are kept. It has length 1.
         self.vectors = torch.zeros(spec.images, spec.directions + (width if spec.keep else 0), device=device)
-        # The student's CLS token, less the centre, goes through the rotation to meet the bank.
-        self.center = torch.zeros(width, device=device)
+        # The student's CLS token, once centred, goes through the rotation to meet the bank.
         self.rotation = torch.zeros(width, self.vectors.shape[1], device=device)
         self._rounds_done = torch.zeros((), dtype=torch.int64)
 
@@ -74,41 +72,47 @@ class Bank(Teacher[BankTargets]):
             kept = passes.of_start()
             vectors[:, spec.directions :] = spec.keep**0.5 * F.normalize(kept - kept.mean(0), dim=1)
         features = passes.over_views(spec.look, done, read_layers)
-        cls = features[..., -len(self.center) :].mean(1)
+        cls = features[..., -len(self.rotation) :].mean(1)
         readout = solve_readout(features, spec.components, spec.directions, spec.ridge)
         vectors[:, : readout.shape[1]] = (1 - spec.keep) ** 0.5 * readout
-        center = cls.mean(0)
         # Machines may round differently, and the signs of the directions are arbitrary.
-        solved = ranks.broadcast((vectors, center, nearest_rotation(cls - center, vectors)))
-        for live, new in zip((self.vectors, self.center, self.rotation), solved, strict=True):
+        solved = ranks.broadcast((vectors, nearest_rotation(cls - cls.mean(0), vectors)))
+        for live, new in zip((self.vectors, self.rotation), solved, strict=True):
             live.copy_(new)
         self._rounds_done += 1
 
     def targets(self, step: StepContext) -> BankTargets:
         ids = upload(step.batch.ids, self.vectors.device)
-        return BankTargets(self, ids, step.images, torch.zeros_like(self.center))
-
-    def update(self, targets: BankTargets, step: int, finite: Tensor) -> None:
-        moved = self.center.lerp(ranks.summed(targets.cls_sum) / targets.images, 1 - _CENTER_MOMENTUM)
-        self.center.copy_(torch.where(finite, moved, self.center))
+        return BankTargets(self, ids, step.images)
 
     def state(self) -> dict[str, Tensor]:
         return {
             "bank.vectors": self.vectors,
-            "bank.center": self.center,
             "bank.rotation": self.rotation,
             "bank.rounds": self._rounds_done,
         }
+
+
+class _Centred(torch.autograd.Function):
+    """Less the mean over all ranks' rows. The gradient is centred in the same way."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        return rows - ranks.summed(rows.mean(0)) / ranks.count()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _Centred.forward(context, gradient)
 
 
 class Neighbours(LossTerm[BankTargets]):
     """The student, from one view, should find the same images near as the image's own vector does."""
 
     def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
-        bank, cls = targets.bank, tokens.cls.float()
-        targets.cls_sum += cls.detach().sum(0)
+        # By the batch's own mean: early steps shift all tokens together, faster than a running mean follows.
+        bank, cls = targets.bank, _Centred.apply(tokens.cls.float())
         # Scaled before the rotation, so that what it leaves out must shrink: k-NN sees the whole token.
-        student = F.normalize(cls - bank.center, dim=1) @ bank.rotation
+        student = F.normalize(cls, dim=1) @ bank.rotation
         scores, wanted = (
             each @ bank.vectors.T / bank.spec.temperature
             for each in (student, bank.vectors[targets.ids[rows]])

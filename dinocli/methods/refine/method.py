@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from torch import nn
 
+from dinocli import ranks
 from dinocli.data.views.spec import Augmentation, ViewSpec
 from dinocli.errors import UserError
 from dinocli.methods.base import Basis, LossTerm, Method, Network
@@ -87,9 +88,12 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
     rounds = resolver.auto("refine.rounds", settings.rounds, min(1 + later, _MOST_ROUNDS))
     if rounds > steps and not basis.course.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
+    if recipe.train.batch_size < 2:
+        raise UserError("refine centres each batch on its own mean, so train.batch_size must be 2 or more.")
+    share, uneven = divmod(recipe.train.batch_size, ranks.count())  # the planner refuses uneven shares
     return Refine(
         {STUDENT: ViewSpec(basis.size, settings.student_scale, replace(strong, jitter=jitter, greyscale=0))},
-        (Neighbours("neighbours", 1.0, (STUDENT,)),),
+        (Neighbours("neighbours", 1.0, (STUDENT,), group=share if not uneven else 1),),
         replace(bank, rounds=rounds),
         basis.start_size,
     )

@@ -1,0 +1,88 @@
+"""Reading ordinary picture files. Pillow does it, but for 16-bit PNGs and those with faulty metadata."""
+
+import math
+import struct
+from importlib.util import find_spec
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.raster import PAGES, Raster, Unreadable, Values, check_size, strips, upright
+
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_FAULTY = "has faulty metadata. Its pixels are used as they are stored, in all such files."
+
+
+def read_picture(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> Raster:
+    """A JPEG may come reduced, but not below `side`."""
+    try:
+        return _read(file, start, options, side)
+    except (OSError, ValueError, SyntaxError) as error:
+        if not start.startswith(_PNG_START):
+            raise
+        # Pillow gives up on a bad text or profile chunk, where libpng checks only what the pixels need.
+        try:
+            return _read_png(file, start, options, 1, {"metadata": _FAULTY})
+        except Exception:
+            raise error from None
+
+
+def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> Raster:
+    with _open_heic(file) if start[4:12] in (b"ftypheic", b"ftypheix") else Image.open(file) as image:
+        check_size(image.width, image.height, options)
+        remarks = {"pages": PAGES} if image.format != "MPO" and getattr(image, "is_animated", False) else {}
+        if image.format == "PNG" and start[24] == 16:  # Pillow would keep only the high byte of colour
+            return _read_png(file, start, options, _orientation(image, remarks), remarks)
+        if not options.full_decode and math.isfinite(side):
+            image.draft(None, (math.ceil(side), math.ceil(side)))
+        image.load()
+        values, has_alpha = upright(_values(image), _orientation(image, remarks)), image.has_transparency_data
+        return Raster.with_alpha(values, remarks) if has_alpha else Raster(values, None, remarks)
+
+
+def _orientation(image: Image.Image, remarks: dict[str, str]) -> object:
+    try:
+        # The base class's method, since PNG's own decodes all the pixels first.
+        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+        return exif.get(ExifTags.Base.Orientation, 1)
+    except Exception:  # the parser raises many kinds
+        remarks["metadata"] = _FAULTY
+        return 1
+
+
+def _values(image: Image.Image) -> Values:
+    if image.has_transparency_data:
+        mode = "LA" if image.mode == "LA" else "RGBA"
+    else:
+        mode = {"1": "L", "L": "L", "F": "F", "I": "I"}.get(image.mode, "RGB")
+    # Pillow holds a 16-bit PGM as I.
+    kind = {"I": np.uint16, "F": np.float32}.get(mode, np.uint8)
+    values = np.empty((image.height, image.width, len(mode)), kind)
+    parts = strips(image.height, image.width)
+    for rows in parts:
+        strip = image.crop((0, rows.start, image.width, rows.stop)) if len(parts) > 1 else image
+        values[rows] = np.atleast_3d(np.asarray(strip if strip.mode == mode else strip.convert(mode)))
+    return values
+
+
+def _open_heic(file: BinaryIO) -> Image.Image:
+    if find_spec("pillow_heif") is None:
+        raise Unreadable("HEIC needs an extra: pip install pillow-heif")
+    from pillow_heif import HeifImageFile
+
+    image: Image.Image = HeifImageFile(file)  # registering it would change Pillow for the whole process
+    return image
+
+
+def _read_png(
+    file: BinaryIO, start: bytes, options: DecodeOptions, orientation: object, remarks: dict[str, str]
+) -> Raster:
+    import imagecodecs
+
+    width, height = struct.unpack(">II", start[16:24])
+    check_size(width, height, options)
+    file.seek(0)
+    values = upright(np.atleast_3d(imagecodecs.png_decode(file.read())), orientation)
+    return Raster.with_alpha(values, remarks) if values.shape[2] in (2, 4) else Raster(values, None, remarks)

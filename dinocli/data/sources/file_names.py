@@ -1,0 +1,68 @@
+"""What a file's name says of it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from dinocli.errors import counted, log, some
+
+IMAGE_EXTENSIONS = frozenset(
+    (
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "webp",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "avif",
+        "heic",
+        "heif",
+        "ppm",
+        "pgm",
+    )
+)
+ARCHIVE_EXTENSIONS = ("tar", "parquet", "zip", "gz", "tgz", "bz2", "xz")
+# Roboflow saves each augmented copy of a picture as NAME.rf.HASH.jpg.
+_AUGMENTED_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
+
+
+def extension(name: str) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return suffix.lower() if stem else ""
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+def is_image(name: str) -> bool:
+    return extension(name) in IMAGE_EXTENSIONS
+
+
+def original_of(name: str) -> str | None:
+    """What the augmented copies of one picture share."""
+    match = ".rf." in name and _AUGMENTED_COPY.search(name)
+    return match[1] if match else None
+
+
+def only_images(source: str | None, names: Iterable[str]) -> Iterator[str]:
+    passed_over: Counter[str] = Counter()
+    for name in names:
+        kind = extension(name.rpartition("/")[2])
+        if kind in IMAGE_EXTENSIONS:
+            yield name
+        else:
+            passed_over["." + kind if kind else "no extension"] += 1
+    if passed_over and source:
+        kinds = some(kind for kind, _ in passed_over.most_common())
+        notice = (
+            f"Passed over {counted(passed_over.total(), 'file')} in {source} for the extension ({kinds})."
+        )
+        if any(f".{kind}" in passed_over for kind in ARCHIVE_EXTENSIONS):
+            log.warning(f"{notice} To read an archive, name the archive itself.")
+        else:
+            log.info(notice)
