@@ -230,7 +230,7 @@ class Refine(Section):
     """How many of the images are used. Auto is as many as the run can pass over six times, up to 16,384."""
     rounds: v.AutoSmall = "auto"
     """How often the readout is solved. Auto is 1 to 5, as the length allows."""
-    components: v.Small = 400
+    components: v.Small = 800
     """Principal components that the readout chooses from."""
     directions: v.Small = 128
     """Directions in the readout."""

@@ -33,6 +33,14 @@ LAYOUTS = {
     "with suffixes": {"Train Set/cat/1.jpg": TRAINED, "TestData/cat/2.jpg": TESTED},
     "images inside": {"train/images/cat/1.jpg": TRAINED, "test/images/2.jpg": (None, "test")},
     "classes first": {"cat/train/1.jpg": TRAINED, "cat/test/2.jpg": TESTED},
+    "two editions": {
+        "small/x/Training/cat/1.jpg": ("small", "training"),
+        "small/x/Test/cat/2.jpg": ("small", "test"),
+        "full/Training/cat/3.jpg": ("full", "training"),
+        "full/Test/cat/4.jpg": ("full", "test"),
+    },
+    "a nested copy": {"train/cat/1.jpg": TRAINED, "test/cat/2.jpg": TESTED, "x/test/cat/2.jpg": (None, "x")},
+    "one heap": {"VOC/2012/JPEGImages/1.jpg": (None, None), "VOC/2012/SegmentationClass/1.png": None},
     "no splits": {"bullet_train/1.jpg": ("bullet_train", None), "test_tube/2.jpg": ("test_tube", None)},
     "valid is a class": {"valid/1.jpg": ("valid", None), "invalid/2.jpg": ("invalid", None)},
     "masks are a class": {"with_mask/1.jpg": ("with_mask", None), "no_mask/2.jpg": ("no_mask", None)},
@@ -103,7 +111,7 @@ def test_classes_that_may_lie_deeper_draw_a_warning(caplog, middle):
     touch(*(f"d/{kind}/{middle}{label}/1.jpg" for kind in ("colour", "grey") for label in "ab"))
     touch(*(f"d/{kind}/test/a/1.jpg" for kind in ("colour", "grey") if middle))
     find_images(["d"])
-    assert "further down (a, b), give colour in it" in caplog.text
+    assert "further down (a, b) are the classes, give d/colour or" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["pca.png", "red/mine.jpg", "try 2.webp"])
@@ -256,3 +264,23 @@ def test_rows_outside_the_splits_are_named(dino, weights, images, split, status,
     Path("t.csv").write_text("\n".join(["path,label,split", *lines]))
     assert message in dino("knn-eval", "t.csv", "-m", weights, "-q", status=status).stderr
     dino("train", TINY, "--data", "t.csv", "--dry-run", status=status)
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (["CXR_png/1.png", "ManualMask/left/1.png"], "may hold masks (ManualMask)"),
+        (["images_part_1/1.jpg", "images_part_2/2.jpg"], "only parts of a download"),
+        (["benign/SOB/p1/1.png", "benign/SOB/p2/1.png", "malignant/SOB/p3/1.png"], "`group` column"),
+    ],
+)
+def test_folders_that_may_be_no_classes_draw_a_warning(caplog, paths, message):
+    touch(*(f"d/{path}" for path in paths))
+    find_images(["d"])
+    assert message in caplog.text
+
+
+def test_a_table_of_ids_names_the_cause():
+    Path("t.csv").write_text("image,label\nISIC_001,nv")
+    with pytest.raises(UserError, match="holds IDs"):
+        rows("t.csv")

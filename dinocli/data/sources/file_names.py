@@ -64,5 +64,7 @@ def only_images(source: str | None, names: Iterable[str]) -> Iterator[str]:
         )
         if any(f".{kind}" in passed_over for kind in ARCHIVE_EXTENSIONS):
             log.warning(f"{notice} To read an archive, name the archive itself.")
+        elif passed_over.keys() & {".csv", ".tsv"}:
+            log.info(f"{notice} To take labels or splits from a table, name the table itself.")
         else:
             log.info(notice)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from dinocli.data.sources.file_names import original_of
 from dinocli.data.sources.image_set import Annotation
-from dinocli.data.sources.not_data import Folder, Listing, only_says_images
+from dinocli.data.sources.not_data import Folder, Listing, may_hold_masks, only_says_images
 from dinocli.data.sources.splits import TRAIN, UNLABELLED, role_of, split_in_name, words_of
 from dinocli.errors import some
 
 # Beside train and test, these name no class either.
 _OTHER_SPLITS = {*UNLABELLED, "extra", "pred", "predict", "prediction", "inference", "query"}
+_PARTS = {"part", "batch", "chunk", "shard", "fold"}
 _FILLERS = {"set", "data", "dataset", "images", "split"}
 
 
@@ -22,9 +23,10 @@ class Layout:
         self._below = listing.subfolders()
         self._top = self._unwrapped()
         self._splits = self._splits_in(self._top)
-        # Where the split comes second, as in cat/train and cat/test.
-        inner = {name: self._splits_in((*self._top, name)) for name in self._inside(self._top)}
-        self._inner = inner if not self._splits and all(inner.values()) else {}
+        # Splits may also come further down, as in cat/train and cat/test.
+        self._inner = {
+            at: self._splits_in(at) for at, names in self._below.items() if any(map(split_in_name, names))
+        }
         self._skipped = self._wrappers_in_splits()
 
     def _inside(self, folder: Folder) -> set[str]:
@@ -87,31 +89,40 @@ class Layout:
             return None, None
         if self._splits:
             label, split = next(iter(parts[self._skipped[parts[0]] :]), None), self._splits[parts[0]]
-            return label if split and not _says_unlabelled(label or "") else None, split
-        split = self._inner[parts[0]][parts[1]] if self._inner and len(parts) > 1 else None
-        return None if parts[0].lower() in UNLABELLED else parts[0], split
+            is_class = split and label and not _says_unlabelled(label)
+            # Another folder beside the splits may hold a second copy of them.
+            return label if is_class and (role_of(split or "") or not role_of(label or "")) else None, split
+        depths = (depth for depth in range(len(folder)) if self._inner.get(folder[:depth]))
+        split = next((self._inner[folder[:depth]][folder[depth]] for depth in depths), None)
+        is_one_heap = self._breadth(self._top) == 1 and only_says_images(parts[-1])
+        return None if parts[0].lower() in UNLABELLED or is_one_heap else parts[0], split
+
+    def _fork(self, folder: Folder) -> Folder | None:
+        """The first place below a class where the tree parts into anything but splits."""
+        inside = sorted(self._inside(folder))
+        if len(inside) > 1 and not self._inner.get(folder):
+            return folder
+        return next(filter(None, (self._fork((*folder, name)) for name in inside)), None)
 
     def doubts(self, source: str) -> list[str]:
-        """Where the classes could as well be the folders further down."""
-        if self._splits:
-            trained = [name for name, split in self._splits.items() if role_of(split or "") == TRAIN]
-            parents = [(*self._top, name) for name in trained if self._skipped[name] == 1][:1]
-        else:
-            parents = [self._top]
-        for parent in parents:
-            classes = sorted(self._inside(parent))
-            deeper = {name: (*parent, name) for name in classes}
-            if self._inner:
-                deeper = {
-                    name: max(((*at, split) for split in sorted(self._inside(at))), key=self._breadth)
-                    for name, at in deeper.items()
-                }
-            if forks := [at for at in deeper.values() if self._breadth(at) > 1]:
-                inside, fork = some(sorted(self._inside(forks[0]))), "/".join(forks[0][: len(parent) + 1])
+        """Where the folders that are taken for classes may be something else."""
+        trained = sorted(name for name, split in self._splits.items() if role_of(split or "") == TRAIN)
+        parent = (*self._top, *trained[:1])
+        for _ in range(self._skipped[trained[0]] - 1 if trained else 0):
+            parent += tuple(self._inside(parent))
+        if self._splits and not trained:
+            return []
+        classes = sorted(self._inside(parent))
+        taken = f"The classes of {source} are taken to be {some(classes)}."
+        for name in classes:
+            if not may_hold_masks(name) and (fork := self._fork((*parent, name))):
+                inside, path = some(sorted(self._inside(fork))), "/".join((source.rstrip("/"), *parent, name))
                 return [
-                    f"The classes of {source} are taken to be {some(classes)}. If they are the folders "
-                    f"further down ({inside}), give {fork} in it, or a table."
+                    f"{taken} If the folders further down ({inside}) are the classes, give {path} or a "
+                    "table. If they are groups, such as patients, give a table with a `group` column."
                 ]
+        if len(classes) > 1 and all(_PARTS & set(words_of(name)) for name in classes):
+            return [f"{taken} If those are only parts of a download, give a table of labels."]
         return []
 
 

@@ -77,9 +77,19 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         log.info(f"In {path}, {', '.join(renamed)}.")
     unused = [heading for at, heading in enumerate(header) if at not in used.values()]
     images.doubts += doubts_about(path, unused, "group" in used)
+    first = len(images)
     for line, cells in table.rows():
         record = {role: cells[at] for role, at in used.items()}
         if not record["path"] or "\0" in record["path"]:
             raise UserError(f"{path}, line {line}: the path is missing. Fill it in, or remove the row.")
+        if (
+            len(images) == first
+            and not is_image(record["path"])
+            and not os.path.isfile(_locate(record["path"], folder))
+        ):
+            raise UserError(
+                f"{path}, line {line}: `{record['path']}` is not the path of an image. If the column "
+                "holds IDs, add one with each file's path from the table's folder, with its extension."
+            )
         split = record.get("split", "").lower()
         images.add(_locate(record["path"], folder), record.get("label"), split, record.get("group"))

@@ -70,6 +70,12 @@ def only_says_images(folder: str) -> bool:
     return bool(re.fullmatch(_IMAGE_WORD, re.sub(r"[\W_]", "", folder.lower())))
 
 
+def may_hold_masks(folder: str) -> bool:
+    words = words_of(folder)
+    is_class = {"with", "without", "no", "non", "face"} & set(words)
+    return not is_class and bool(re.search(r"masks?$|segmentations?|groundtruth|annotations", "".join(words)))
+
+
 def _mask_folders(names: set[str]) -> Iterator[str]:
     """`masks` beside `images`, or `train_masks` beside `train`. `with_mask` and `no_mask` are classes."""
     letters = {name: _letters(name) for name in names}
@@ -104,6 +110,8 @@ def without_masks(listing: Listing, source: str) -> Listing:
             f"Left out {counted(len(listing) - len(kept), 'mask')} in {source} ({some(names)}). To use them "
             "as images, give their own folder or a list of paths."
         )
+    if unsure := sorted(filter(may_hold_masks, {part for folder, _ in kept.runs for part in folder})):
+        log.warning(f"{source} has folders that may hold masks ({some(unsure)}). They are used as images.")
     return kept
 
 
