@@ -44,7 +44,7 @@ def embed(
     *,
     pool: str = "cls",
     size: int | tuple[int, int] | None = None,
-    fit: str = "crop",
+    fit: str | None = None,
     l2: bool = False,
     batch_size: int | None = None,
     device: str = "auto",

@@ -42,9 +42,7 @@ class EmbedOptions:
         """All are loaded first, so that a mistyped name does not wait behind another model's work."""
         known = like.made_with if like else {}
         size = self.size or (tuple(known["size"]) if known else None)
-        features = FeatureSpec(
-            self.pool or known.get("pool", "cls"), size, self.fit or known.get("fit", "crop")
-        )
+        features = FeatureSpec(self.pool or known.get("pool", "cls"), size, self.fit or known.get("fit"))
         decoding = replace(self.decoding, range=self.decoding.range or as_tuples(known.get("range")))
         models = [load_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
         decodings = decodings_for(

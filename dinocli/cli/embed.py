@@ -32,7 +32,7 @@ def embed(
     ] = None,
     pool: Annotated[options.Pools, typer.Option(metavar="KIND", help=options.POOL_HELP)] = options.Pools.cls,
     size: options.Size = None,
-    fit: Annotated[options.Fits, typer.Option(metavar="KIND", help=options.FIT_HELP)] = options.Fits.crop,
+    fit: options.Fit = None,
     l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
     batch_size: options.BatchSize = None,
     ranks: options.Ranks = None,
@@ -57,7 +57,7 @@ def embed(
         output = None
     if output is not None:
         check_target(output, images)
-    features = FeatureSpec(pool.value, parse_size(size), fit.value, l2)
+    features = FeatureSpec(pool.value, parse_size(size), fit and fit.value, l2)
     hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
     loaded = load_model(model)
     (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)

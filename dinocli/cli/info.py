@@ -25,15 +25,17 @@ def info(
             }
         )
         return
-    arch = loaded.vit.arch
+    arch, inputs = loaded.vit.arch, loaded.preprocessing
     facts: dict[str, object] = {
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",
         "Backbone": arch.describe(),
-        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}, position "
-        f"table {arch.grid} × {arch.grid}",
+        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
+        + ("" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"),
         "Parameters": units.millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
+        "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
+        "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items()),
         "Before that": loaded.preprocessing.steps_before_normalising(),
         "Fingerprint": fingerprint(loaded),
     }

@@ -130,7 +130,7 @@ MaxBadShare = Annotated[
 
 POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."
 FIT_HELP = "crop the centre, squash the whole image, or pad it."
-MODEL_HELP = "A run, a .safetensors or .pth file, or a Hugging Face id or folder."
+MODEL_HELP = "A run, a weights or checkpoint file, or a Hugging Face or timm id or folder."
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 OneModel = Annotated[
     str | None, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP, show_default=DEFAULT_MODEL)
@@ -155,7 +155,7 @@ Query = Annotated[
 ScoredPool = Annotated[
     Pools | None, typer.Option(metavar="KIND", help="cls, mean or cls+mean.", show_default="cls")
 ]
-ScoredFit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="crop")]
+Fit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="the model's own")]
 
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")

@@ -85,7 +85,7 @@ class ImageOptions:
 
     size: options.Size = None
     pool: options.ScoredPool = None
-    fit: options.ScoredFit = None
+    fit: options.Fit = None
     batch_size: options.BatchSize = None
 
     def with_runtime(self, runtime: RuntimeOptions) -> "EmbedOptions":

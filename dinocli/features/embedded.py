@@ -65,6 +65,8 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
         "step": model.step,
         "weights": fingerprint(model),
         "size": [embedder.frame.height, embedder.frame.width],
+        "fit": embedder.frame.fit,
+        "resizing": [embedder.frame.resample, embedder.frame.share],
         "mean": list(model.mean),
         "std": list(model.std),
         "range": embedder.decoding.range,
@@ -77,8 +79,9 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         return []
     found = [
         f"{key} {first.get(key)} and {second.get(key)}"
-        for key in ("pool", "size", "fit", "mean", "std", "range", "bands")
+        for key in ("pool", "size", "fit", "mean", "std", "range", "bands", "resizing")
         if as_tuples(first.get(key)) != as_tuples(second.get(key))
+        and (key != "resizing" or (key in first and key in second))  # older files lack it
     ]
     if first.get("weights") != second.get("weights"):
         found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")

@@ -18,7 +18,7 @@ from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.augmenter import to_unit_range
-from dinocli.data.views.fitting import FITS, Frame, fitted_batches
+from dinocli.data.views.fitting import FITS, fitted_batches
 from dinocli.errors import DinoError, UserError
 from dinocli.hardware import Hardware, upload
 from dinocli.recipe.checks import nearest_multiples
@@ -36,12 +36,12 @@ class FeatureSpec:
 
     pool: str = "cls"
     size: tuple[int, int] | None = None  # height, width; None is the model's own
-    fit: str = "crop"
+    fit: str | None = None  # None is the model's own
     l2: bool = False
 
     def __post_init__(self) -> None:
         for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):
-            if value not in known:
+            if value is not None and value not in known:
                 raise UserError(f"There is no {name} {value}. Use one of: {', '.join(known)}.")
 
 
@@ -89,7 +89,7 @@ class Embedder:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
         self.model, self.features, self.hardware = model, features, hardware
-        self.frame = Frame(height, width, features.fit, model.mean)
+        self.frame = model.preprocessing.frame(height, width, features.fit)
         self.grid = (height // model.patch_size, width // model.patch_size)
         workers = hardware.automatic_workers() if decoding.workers is None else decoding.workers
         self.decoding = model.preprocessing.applied_to(replace(decoding, workers=workers))

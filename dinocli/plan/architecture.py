@@ -3,6 +3,7 @@
 from dinocli.errors import UserError, log
 from dinocli.model.backbone import BackboneSpec, ModelSpec
 from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.rotary import ROTARY_BASE
 from dinocli.recipe.checks import SIZES, dimensions
 from dinocli.recipe.keys import changed, flatten, shown
 from dinocli.recipe.schema import Recipe
@@ -22,6 +23,7 @@ def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
     names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
+    facts["model.positions"] = "rotary" if arch.rotary_base else "table"
     if is_deliberate(recipe, "model.arch", "model.init"):
         # A stored recipe has every size written out, and the name that the run was started with.
         is_stored = "auto" not in (model.width, model.depth, model.heads) and (
@@ -40,6 +42,8 @@ def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
             log.warning(
                 f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}."
             )
+    if arch.rotary_base:  # there is no table
+        return overruled(followed, {"model.shrink_position_table": False}, "model.init", init.name)
     return followed
 
 
@@ -54,6 +58,7 @@ def fresh_architecture(recipe: Recipe, size: int, channels: int) -> Architecture
         layerscale=model.layerscale is not None,
         norm_eps=model.norm_eps,
         channels=channels,
+        rotary_base=ROTARY_BASE if model.positions == "rotary" else None,
     )
 
 

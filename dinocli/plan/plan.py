@@ -67,6 +67,7 @@ class Plan:
     k: int
     minutes: float | None  # while the clock decides the length
     start: Start | None  # None from scratch, and on a resume
+    origin: dict[str, str]  # of the starting weights
 
     @property
     def steps(self) -> int:
@@ -97,7 +98,7 @@ class Plan:
         """What is scored beside step 0: the starting weights at their own size, and with a shrunk table."""
         if self.start is None or self.labelled is None:
             return {}
-        own = {"own": self.start.own} if self.start.own.size != self.preprocessing.size else {}
+        own = {"own": self.start.own} if self.start.own.preprocessing != self.preprocessing else {}
         return own | ({"shrunk": self.start.first} if self.start.is_shrunk else {})
 
     def recipe_as_run(self) -> Recipe:

@@ -182,6 +182,7 @@ class Planner:
             k=recipe.eval.k,
             minutes=None if recipe.train.steps or recipe.train.epochs else recipe.train.minutes,
             start=self.start,
+            origin=self.start.own.origin if self.start else {},
         )
 
 

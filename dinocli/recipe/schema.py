@@ -61,6 +61,8 @@ class Model(Section):
     """Attention heads. They must divide the width."""
     patch_size: v.Small = 14
     """Pixels along a patch's side. It must divide the crop sizes."""
+    positions: Literal["table", "rotary"] = "table"
+    """A learned table as in DINOv2, or DINOv3's rotary positions, with no bias on the keys."""
     registers: v.Few = 0
     """Register tokens."""
     ffn: Literal["auto", "mlp", "swiglu"] = "auto"

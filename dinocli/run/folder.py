@@ -74,6 +74,7 @@ class RunFolder:
             "given": sorted(plan.requested.given),
             "resolved": flatten(recipe),
             "architecture": plan.model.arch.as_dict(),
+            "origin": plan.origin,
             "device": plan.hardware.device.type,
             "ranks": ranks.count(),
             "summary": summary,

@@ -30,11 +30,6 @@ class _Interrupted(Exception):
     """Raised only between steps, where the state is whole."""
 
 
-def _write(model: Model, path: Path) -> None:
-    if ranks.is_first():
-        save_weights(model, path)
-
-
 class Loop:
     def __init__(
         self,
@@ -76,7 +71,7 @@ class Loop:
                 self._save_before_leaving(error)
                 raise
             if progress.step == first_step:  # the kill may have come between the checkpoint and this file
-                _write(self._model(), self._folder.last)
+                self._write(self._model(), self._folder.last)
         self._bad_files.report()
         self._health.check_trained()
 
@@ -117,6 +112,11 @@ class Loop:
         if self._stop.signal is not None:
             raise Stopped(self._stop.signal, message) from error
 
+    def _write(self, model: Model, path: Path) -> None:
+        model.origin = self._plan.origin
+        if ranks.is_first():
+            save_weights(model, path)
+
     def _model(self) -> Model:
         return Model(self._learner.result(), self._plan.preprocessing, step=self._progress.step)
 
@@ -149,7 +149,7 @@ class Loop:
             self._log(row)
         self._health.record(figures, finite, self._learner.optimizer.scaler.get_scale(), self._saved_step)
         if plan.cadence.snapshot and number % plan.cadence.snapshot == 0:
-            _write(self._model(), self._folder.snapshot(number))
+            self._write(self._model(), self._folder.snapshot(number))
 
     def _log(self, row: Row) -> None:
         for listener in self._listeners:
@@ -161,7 +161,7 @@ class Loop:
         evaluation, best = evaluate(self._plan, self._monitor, progress, self._model(), report)
         began = time.monotonic()
         if best:
-            _write(best, self._folder.best)
+            self._write(best, self._folder.best)
         self._log({"step": progress.step, **evaluation.figures})
         progress.unreadable |= self._bad_files.reasons
         for listener in self._listeners:
@@ -174,7 +174,7 @@ class Loop:
         progress.unreadable |= self._bad_files.reasons
         progress.course = list(plan.schedule.course.entries) if plan.minutes else []
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
-        _write(self._model(), self._folder.last)
+        self._write(self._model(), self._folder.last)
         if plan.minutes and ranks.is_first():
             self._folder.write_record(plan)
         self._saved_step, progress.durations["save"] = progress.step, time.monotonic() - began

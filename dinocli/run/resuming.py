@@ -94,6 +94,7 @@ def resumed_plan(
         measure_inputs(recipe, images, decoding)[1],  # nothing is left to measure
         architecture_from(record["architecture"]),
     ).plan()
+    plan = replace(plan, origin=record.get("origin", {}))
     if stored.train.course:  # a run in minutes goes on by the clock
         plan = replace(plan, minutes=record["requested"]["train.minutes"])
     before, after = flatten(stored), flatten(plan.recipe)

@@ -46,10 +46,17 @@ def load(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str,
         header = json.loads(metadata[_KEY])
         found, found_version = header["format"], header["format_version"]
     except (KeyError, TypeError, ValueError) as error:
-        raise Damaged(
-            f"{path} was not written by dino. For a Hugging Face model, give its folder."
-        ) from error
+        raise Damaged(f"{path} was not written by dino.") from error
     if found != kind:
         raise UserError(f"{path} is a {found} file, not a {kind} file. Give the run's folder.")
     check_version(path, found_version, version)
     return header, tensors
+
+
+def is_ours(path: Path) -> bool:
+    """A damaged file counts as ours, so that `load` says what is wrong with it."""
+    try:
+        with safe_open(path, "pt") as file:
+            return _KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return True

@@ -1,5 +1,6 @@
 """Writing a model in another library's format, and checking the result with that library."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from dinocli.weights.model import Model
 
 # Of the largest feature. Rounding stays far below it, and a misplaced tensor far above.
 _TOLERANCE = 1e-3
+_LISTED_LICENCES = ("apache-2.0", "mit", "cc-by", "cc0", "bsd", "gpl", "agpl", "other")
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,15 @@ class Format:
     write: Callable[[Model, Path, int], None]
     run_exported: Callable[[Model, Path, Tensor], Tensor]
     snippet: Callable[[Model, str, int], str]
-    fixed_eps: float | None = None
+    fixed_eps: bool = False
 
 
 FORMATS = {
     "hf": Format(
         "transformers", True, huggingface.write_folder, huggingface.run_exported, huggingface.snippet
     ),
-    "timm": Format("timm", True, timm.write_folder, timm.run_exported, timm.snippet, 1e-6),
-    "dinov2": Format("dinov2", False, meta.write_pth, meta.run_exported, meta.snippet, 1e-6),
+    "timm": Format("timm", True, timm.write_folder, timm.run_exported, timm.snippet, fixed_eps=True),
+    "dinov2": Format("dinov2", False, meta.write_pth, meta.run_exported, meta.snippet, fixed_eps=True),
     "onnx": Format("onnxruntime", False, onnx.write_file, onnx.run_exported, onnx.snippet),
 }
 
@@ -43,10 +45,13 @@ def export_model(
     model: Model, format_name: str, path: Path, size: int, overwrite: bool = False
 ) -> dict[str, Any]:
     form = FORMATS[format_name]
-    if form.fixed_eps not in (None, model.vit.arch.norm_eps):
+    arch = model.vit.arch
+    if format_name == "dinov2" and (arch.rotary_base or arch.ffn_width):
+        raise UserError(f"Meta's DINOv2 code has no model like {model.name}. Use --format hf, timm or onnx.")
+    if form.fixed_eps and arch.norm_eps != (theirs := 1e-5 if arch.rotary_base else 1e-6):
         raise UserError(
-            f"{model.name} has a LayerNorm ε of {model.vit.arch.norm_eps:g}, and {form.library} always uses "
-            f"{form.fixed_eps:g}. Use --format hf or onnx."
+            f"{model.name} has a LayerNorm ε of {arch.norm_eps:g}, and {form.library} always uses "
+            f"{theirs:g} for its kind. Use --format hf or onnx."
         )
     if path.resolve() == Path(model.source).resolve():
         raise UserError(f"{path} is the model itself. Choose another path.")
@@ -96,18 +101,26 @@ def _model_card(model: Model, form: Format, name: str, size: int) -> str:
     origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
     scaling = steps and f" Before that, {steps}."
+    family, licence = "DINOv3" if model.vit.arch.rotary_base else "DINOv2", model.origin.get("licence")
+    front = ""
+    if licence:
+        front = f"license: {json.dumps(licence)}\n"
+        if not licence.startswith(_LISTED_LICENCES):  # the hub takes only names from its list
+            front = f"license: other\nlicense_name: {json.dumps(licence)}\n"
+    facts = ", ".join(f"{key} `{value}`" for key, value in model.origin.items())
+    source = f"It comes from other weights, whose licence applies to it ({facts}).\n" if facts else ""
     return f"""\
 ---
-library_name: {form.library}
+{front}library_name: {form.library}
 pipeline_tag: image-feature-extraction
-tags: [dinov2, self-supervised]
+tags: [{family.lower()}, self-supervised]
 ---
 
-# A DINOv2 backbone
+# A {family} backbone
 
 A vision transformer ({model.arch.describe()}), {origin} with dinocli {__version__}.
 It gives {model.width} numbers for an image, and as many for each patch. It has no classifier.
-
+{source}
 It takes {size} × {size} pixels, normalised with mean {model.mean} and std {model.std}.{scaling}
 
 ```python

@@ -1,4 +1,4 @@
-"""The `transformers` layout of DINOv2, with and without registers: reading and writing."""
+"""Writing a folder that `transformers` loads, as DINOv2 or as DINOv3."""
 
 import json
 from collections.abc import Mapping
@@ -8,22 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.views.fitting import CROP_SHARE, Preprocessing
 from dinocli.errors import UserError
-from dinocli.files import read_text
 from dinocli.model.vit.architecture import Architecture
-from dinocli.weights.container import read_tensors, write_tensors
-from dinocli.weights.model import (
-    Model,
-    backbone_from,
-    check_tensors,
-    preprocessing_from,
-    shapes_of,
-    tensors_of,
-)
+from dinocli.weights.container import write_tensors
+from dinocli.weights.folders import CONFIG, PROCESSOR, WEIGHTS
+from dinocli.weights.model import Model, tensors_of
+from dinocli.weights.processors import PILLOW_FILTERS, note_of
+from dinocli.weights.rebasing import with_table_for
 
-CONFIG, WEIGHTS, PROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
-_CLASSES = {"dinov2": "Dinov2Model", "dinov2_with_registers": "Dinov2WithRegistersModel"}
+_CLASSES = {
+    "dinov2": "Dinov2Model",
+    "dinov2_with_registers": "Dinov2WithRegistersModel",
+    "dinov3_vit": "DINOv3ViTModel",
+}
 _PARTS = {
     "cls_token": "embeddings.cls_token",
     "mask_token": "embeddings.mask_token",
@@ -38,84 +35,67 @@ _PARTS = {
     "mlp.w3.": "mlp.weights_out.",
     "norm.": "layernorm.",
 }
+_V3_PARTS = {
+    **{
+        name: _PARTS[name]
+        for name in ("cls_token", "mask_token", "register_tokens", "ls1.gamma", "ls2.gamma")
+    },
+    "patch_embed.proj.": "embeddings.patch_embeddings.",
+    "blocks.": "layer.",
+    "attn.proj.": "attention.o_proj.",
+    "mlp.fc1.": "mlp.up_proj.",
+    "mlp.fc2.": "mlp.down_proj.",
+    "mlp.w3.": "mlp.down_proj.",
+}
+_FUSED = {"attn.qkv": [f"attention.attention.{part}" for part in ("query", "key", "value")]}
+_V3_FUSED = {
+    "attn.qkv": [f"attention.{part}_proj" for part in "qkv"],
+    "mlp.w12": ["mlp.gate_proj", "mlp.up_proj"],
+}
 
 
-def _their_names(name: str) -> list[str]:
-    """One name, or three for the fused query-key-value projection."""
-    for ours, theirs in _PARTS.items():
-        name = name.replace(ours, theirs)
-    if "attn.qkv" not in name:
-        return [name]
-    return [name.replace("attn.qkv", f"attention.attention.{part}") for part in ("query", "key", "value")]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}).") from error
-
-
-def read_architecture(folder: Path, source: str) -> Architecture:
-    config = _read_json(folder / CONFIG)
-    kind = config.get("model_type")
-    if kind not in _CLASSES:
-        found = f"a {kind} model" if kind else "not a transformers model"
-        raise UserError(f"{source} is {found}. Only DINOv2 models, with or without registers, can be loaded.")
-    for key, wanted in {"hidden_act": "gelu", "mlp_ratio": 4, "qkv_bias": True}.items():
-        if config.get(key, wanted) != wanted:
-            raise UserError(f"{source} has {key} = {config[key]}, and only {wanted} is supported.")
-    try:
-        return Architecture(
-            width=config["hidden_size"],
-            depth=config["num_hidden_layers"],
-            heads=config["num_attention_heads"],
-            patch_size=config["patch_size"],
-            grid=config["image_size"] // config["patch_size"],
-            registers=config["num_register_tokens"] if kind == "dinov2_with_registers" else 0,
-            ffn="swiglu" if config.get("use_swiglu_ffn") else "mlp",
-            norm_eps=config.get("layer_norm_eps", 1e-6),
-            channels=config.get("num_channels", 3),
+def renamed(
+    tensors: Mapping[str, Tensor], parts: Mapping[str, str], fused: Mapping[str, list[str]]
+) -> dict[str, Tensor]:
+    """With each fused tensor cut into its pieces."""
+    theirs: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        for ours, replacement in parts.items():
+            name = name.replace(ours, replacement)
+        names = next(
+            ([name.replace(key, each) for each in fused[key]] for key in fused if key in name), [name]
         )
-    except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise UserError(f"The {CONFIG} of {source} has a missing or wrong value ({error}).") from error
+        theirs |= {each: piece.clone() for each, piece in zip(names, tensor.chunk(len(names)), strict=True)}
+    return theirs
 
 
-def _read_preprocessing(folder: Path, channels: int) -> Preprocessing:
-    processor = _read_json(folder / PROCESSOR) if (folder / PROCESSOR).exists() else {}
-    crop, default = processor.get("crop_size") or Preprocessing.size, Preprocessing()
-    settings = {
-        "size": crop["height"] if isinstance(crop, dict) else crop,
-        "mean": processor.get("image_mean", default.mean),
-        "std": processor.get("image_std", default.std),
-        "channels": channels,
-    }
-    if len(settings["mean"]) != channels:
+def _as_dinov2(ours: dict[str, Tensor], arch: Architecture) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if arch.ffn_width and (arch.ffn == "swiglu" or arch.hidden % arch.width):
         raise UserError(
-            f"The model in {folder} takes {channels} channels, and its {PROCESSOR} has no mean for each."
+            f"transformers' DINOv2 has no feed-forward width of {arch.hidden}. Use --format timm or onnx."
         )
-    return preprocessing_from(settings | processor.get("dinocli", {}))
-
-
-def load_folder(folder: Path, source: str) -> Model:
-    arch = read_architecture(folder, source)
-    if not (folder / WEIGHTS).exists():
-        raise UserError(f"{source} has no {WEIGHTS}. Save the model again with save_pretrained, in one file.")
-    _, theirs = read_tensors(folder / WEIGHTS)
-    shapes = shapes_of(arch)
-    names = {name: _their_names(name) for name in shapes}
-    expected = {
-        part: (shapes[name][0] // len(parts), *shapes[name][1:])
-        for name, parts in names.items()
-        for part in parts
+    config = {
+        "model_type": "dinov2_with_registers" if arch.registers else "dinov2",
+        "mlp_ratio": arch.hidden // arch.width if arch.ffn_width else 4,
+        "hidden_act": "gelu",
+        "qkv_bias": True,
+        "use_swiglu_ffn": arch.ffn == "swiglu",
     }
-    check_tensors(theirs, expected, source)
-    tensors = {name: torch.cat([theirs[part] for part in parts]) for name, parts in names.items()}
-    return Model(
-        backbone_from(arch, tensors, source),
-        _read_preprocessing(folder, arch.channels),
-        str(folder / WEIGHTS),
-    )
+    return renamed(ours, _PARTS, _FUSED), config
+
+
+def _as_dinov3(ours: dict[str, Tensor], arch: Architecture) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    ours = {"register_tokens": torch.zeros(1, 0, arch.width), **ours, "mask_token": ours["mask_token"][None]}
+    config = {
+        "model_type": "dinov3_vit",
+        "intermediate_size": arch.hidden,
+        "hidden_act": "silu" if arch.ffn == "swiglu" else "gelu",
+        "use_gated_mlp": arch.ffn == "swiglu",
+        "rope_theta": float(arch.rotary_base or 0),
+        "key_bias": False,
+    }
+    theirs = renamed(ours, _V3_PARTS, _V3_FUSED)
+    return {name: each for name, each in theirs.items() if not name.endswith("k_proj.bias")}, config
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -123,37 +103,32 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def write_folder(model: Model, folder: Path, size: int) -> None:
-    arch, ours = model.vit.arch, tensors_of(model.backbone)
+    if model.vit.arch.antialias:  # transformers would resize the table without
+        model = with_table_for(model, size)
+    arch, ours, inputs = model.vit.arch, tensors_of(model.backbone), model.preprocessing
     if not arch.layerscale:  # transformers always has it, and ones change nothing
         ours |= {f"blocks.{i}.ls{n}.gamma": torch.ones(arch.width) for i in range(arch.depth) for n in (1, 2)}
-    theirs: dict[str, Tensor] = {}
-    for name, tensor in ours.items():
-        names = _their_names(name)
-        theirs |= {part: piece.clone() for part, piece in zip(names, tensor.chunk(len(names)), strict=True)}
+    theirs, config = (_as_dinov3 if arch.rotary_base else _as_dinov2)(ours, arch)
     write_tensors(folder / WEIGHTS, theirs, {"format": "pt"})
-    kind = "dinov2_with_registers" if arch.registers else "dinov2"
-    config = {
-        "architectures": [_CLASSES[kind]],
-        "model_type": kind,
+    config |= {
+        "architectures": [_CLASSES[config["model_type"]]],
         "hidden_size": arch.width,
         "num_hidden_layers": arch.depth,
         "num_attention_heads": arch.heads,
         "patch_size": arch.patch_size,
         "image_size": arch.grid * arch.patch_size,
         "num_channels": arch.channels,
-        "mlp_ratio": 4,
-        "hidden_act": "gelu",
-        "qkv_bias": True,
-        "use_swiglu_ffn": arch.ffn == "swiglu",
         "layer_norm_eps": arch.norm_eps,
+        "dinocli_origin": model.origin,
     }
     write_json(folder / CONFIG, config | ({"num_register_tokens": arch.registers} if arch.registers else {}))
+    side = inputs.resized_side(size)
     processor = {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": arch.channels == 3,
         "do_resize": True,
-        "size": {"shortest_edge": round(size / CROP_SHARE)},
-        "resample": 3,
+        "size": {"shortest_edge": side} if inputs.fit == "crop" else {"height": side, "width": side},
+        "resample": PILLOW_FILTERS[inputs.resample],
         "do_center_crop": True,
         "crop_size": {"height": size, "width": size},
         "do_rescale": True,
@@ -162,8 +137,7 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
         "image_mean": model.mean,
         "image_std": model.std,
     }
-    ours_alone = {name: getattr(model.preprocessing, name) for name in ("range", "channels", "bands")}
-    write_json(folder / PROCESSOR, processor | {"dinocli": ours_alone})
+    write_json(folder / PROCESSOR, processor | note_of(inputs))
 
 
 def snippet(model: Model, path: str, size: int) -> str:

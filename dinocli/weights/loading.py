@@ -5,12 +5,13 @@ from pathlib import Path
 
 from dinocli.errors import UserError, log
 from dinocli.weights import DEFAULT_MODEL
-from dinocli.weights.huggingface import CONFIG, load_folder
-from dinocli.weights.meta import load_pth
+from dinocli.weights.container import is_ours
+from dinocli.weights.folders import CONFIG, WEIGHT_FILES, load_folder
 from dinocli.weights.model import Model
 from dinocli.weights.native import BEST, LAST, load_weights
+from dinocli.weights.single_files import load_file
 
-_READERS = {".safetensors": load_weights, ".pth": load_pth, ".pt": load_pth}
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar")
 
 
 def load_model(name: str | None = None) -> Model:
@@ -32,19 +33,35 @@ def _load(name: str) -> Model:
     if os.path.isdir(path):
         return _load_from_folder(path)
     if os.path.isfile(path):
-        if path.suffix.lower() not in _READERS:
+        if path.suffix.lower() == ".safetensors" and is_ours(path):
+            return load_weights(path)
+        is_first_choice = path.name == next(
+            (each for each in WEIGHT_FILES if path.with_name(each).exists()), ""
+        )
+        if is_first_choice and path.with_name(CONFIG).exists():
+            return load_folder(path.parent, name)
+        if path.suffix.lower() not in _SUFFIXES:
             raise UserError(
-                f"{name} is not a model. Give a run, a .safetensors or .pth file, or a Hugging Face model."
+                f"{name} is not a model. Give a run, a model's folder or id, or a file ending in "
+                f"{', '.join(_SUFFIXES)}."
             )
-        return _READERS[path.suffix.lower()](path)
+        return load_file(path)
     # `runs/typo` has the form of a hub id too, but is not one, and should not be sent anywhere.
     owner = name.partition("/")[0]
-    if name.count("/") != 1 or path.suffix in _READERS or owner == "runs" or os.path.isdir(owner):
+    if (
+        name.partition("@")[0].count("/") != 1
+        or path.suffix in _SUFFIXES
+        or owner == "runs"
+        or os.path.isdir(owner)
+    ):
         advice = f" A Hugging Face id has the form {DEFAULT_MODEL}." if "/" not in name else ""
         raise UserError(f"There is no model file or folder {name}.{advice}")
     from dinocli.weights.hub import fetch  # the hub client is slow to import
 
-    return load_folder(fetch(name), name)
+    folder = fetch(name)
+    model = load_folder(folder, name)
+    model.origin = model.origin | {"model": name.partition("@")[0], "commit": folder.name}
+    return model
 
 
 def _load_from_folder(folder: Path) -> Model:

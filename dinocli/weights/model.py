@@ -14,6 +14,8 @@ from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.model.vit.transformer import VisionTransformer
 from dinocli.recipe.values import as_tuples
 
+RESIZING_FIELDS = ("fit", "crop_share", "resample")
+
 
 class Model(nn.Module):
     """Call it on normalised pixels, [images, channels, height, width], for `cls` and `patches`."""
@@ -27,6 +29,7 @@ class Model(nn.Module):
         self.source = source  # the file that was read
         self.step = step  # None for weights that were not trained here
         self.name = source  # what the user called it
+        self.origin: dict[str, str] = {}  # what is known of the released weights: model, commit, licence
 
     @property
     def arch(self) -> BackboneSpec:
@@ -76,10 +79,14 @@ def fingerprint(model: Model) -> str:
 
 
 def describe(model: Model) -> dict[str, Any]:
+    """What version 1 of the weights has no field for is left out where it is the default."""
+    values, defaults = asdict(model.preprocessing), asdict(Preprocessing())
+    unset = [name for name in RESIZING_FIELDS if values[name] == defaults[name]]
     return {
         "architecture": model.arch.as_dict(),
-        "preprocessing": asdict(model.preprocessing),
+        "preprocessing": {name: value for name, value in values.items() if name not in unset},
         "step": model.step,
+        **({"origin": model.origin} if model.origin else {}),
     }
 
 
@@ -105,7 +112,7 @@ def check_tensors(
             problems.append(f"{name} has the shape {list(tensors[name].shape)}, not {list(shape)}")
             break
     if problems:
-        raise UserError(f"{source} is not a whole DINOv2 backbone: {'; '.join(problems)}.")
+        raise UserError(f"{source} is not a whole DINO backbone: {'; '.join(problems)}.")
 
 
 def backbone_from(arch: BackboneSpec, tensors: Mapping[str, Tensor], source: str) -> Backbone:

@@ -8,9 +8,17 @@ from dinocli.errors import UserError
 from dinocli.model.backbone import BackboneSpec
 from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
-from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
+from dinocli.weights.model import (
+    RESIZING_FIELDS,
+    Model,
+    backbone_from,
+    describe,
+    preprocessing_from,
+    tensors_of,
+)
 
-FORMAT, VERSION = "weights", 1
+FORMAT, VERSION = "weights", 2
+_SINCE_VERSION_2 = {"rotary_base", "ffn_width", "antialias", *RESIZING_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 
@@ -20,7 +28,10 @@ def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
 
 
 def save_weights(model: Model, path: Path) -> None:
-    container.save(path, FORMAT, VERSION, describe(model), tensors_of(model.backbone))
+    """In the oldest version that holds it, so that earlier releases read what they can."""
+    header = describe(model)
+    version = 2 if _SINCE_VERSION_2 & {*header["architecture"], *header["preprocessing"]} else 1
+    container.save(path, FORMAT, version, header, tensors_of(model.backbone))
 
 
 def load_weights(path: Path) -> Model:
@@ -32,4 +43,6 @@ def load_weights(path: Path) -> Model:
         )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has a damaged header ({error}).") from error
-    return Model(backbone_from(arch, tensors, str(path)), preprocessing, str(path), header.get("step"))
+    model = Model(backbone_from(arch, tensors, str(path)), preprocessing, str(path), header.get("step"))
+    model.origin = header.get("origin", {})
+    return model

@@ -3,14 +3,14 @@
 import json
 import logging
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from dinocli.errors import UserError, optional_module
-from dinocli.weights.model import Model, backbone_from, describe, tensors_of
+from dinocli.weights.model import Model, describe
+from dinocli.weights.rebasing import with_table_for
 
 INPUT, OUTPUTS = "pixel_values", ["cls", "patches"]
 _LARGEST_FILE = 2**31 - 2**26
@@ -19,12 +19,9 @@ _LARGEST_FILE = 2**31 - 2**26
 def write_file(model: Model, path: Path, size: int) -> None:
     for name in ("onnx", "onnxscript"):
         optional_module(name, "Exporting to ONNX")
-    grid = size // model.patch_size
-    tensors = tensors_of(model.backbone) | {"pos_embed": model.vit.position_table(grid, grid).detach()}
-    if sum(tensor.nbytes for tensor in tensors.values()) > _LARGEST_FILE:
+    if sum(tensor.nbytes for tensor in model.parameters()) > _LARGEST_FILE:
         raise UserError(f"{model.name} is over the 2 GB that one ONNX file can hold. Use --format hf.")
-    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.name)
-    baked = Model(backbone, replace(model.preprocessing, size=size), step=model.step).eval()
+    baked = with_table_for(model, size)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(

@@ -44,3 +44,14 @@ def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
     }
     backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.source)
     return Model(backbone, model.preprocessing, model.source, model.step)
+
+
+def with_table_for(model: Model, size: int) -> Model:
+    """The same function at this size, with no table left to resize."""
+    grid, tensors = size // model.patch_size, tensors_of(model.backbone)
+    if not model.vit.arch.rotary_base:
+        tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
+    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.name)
+    baked = Model(backbone, replace(model.preprocessing, size=size), step=model.step).eval()
+    baked.origin = model.origin
+    return baked

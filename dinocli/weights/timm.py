@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.views.fitting import CROP_SHARE
 from dinocli.weights.container import write_tensors
-from dinocli.weights.huggingface import CONFIG, WEIGHTS, write_json
+from dinocli.weights.folders import CONFIG, WEIGHTS
+from dinocli.weights.huggingface import renamed, write_json
 from dinocli.weights.model import Model, tensors_of
+from dinocli.weights.processors import note_of
+
+_V3_PARTS = {"register_tokens": "reg_token", "ls1.gamma": "gamma_1", "ls2.gamma": "gamma_2", ".w3.": ".fc2."}
+_V3_FUSED = {"qkv.bias": ["q_bias", "k_bias", "v_bias"], "mlp.w12": ["mlp.fc1_g", "mlp.fc1_x"]}
 
 
 def _tensors(model: Model, size: int) -> dict[str, Tensor]:
+    if model.vit.arch.rotary_base:
+        theirs = renamed(tensors_of(model.backbone), _V3_PARTS, _V3_FUSED)
+        return {name: each for name, each in theirs.items() if not name.endswith(("mask_token", "k_bias"))}
     tensors = {
         name.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): value
         for name, value in tensors_of(model.backbone).items()
@@ -34,7 +41,7 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
     arch = model.vit.arch
     # The name only brings the kind of feed-forward layer; the arguments set every size.
     name = "vit_giant_patch14_dinov2" if arch.ffn == "swiglu" else "vit_small_patch14_dinov2"
-    inner = arch.hidden * (2 if arch.ffn == "swiglu" else 1)
+    inner = arch.hidden * (2 if arch.ffn == "swiglu" and not arch.rotary_base else 1)
     arguments: dict[str, Any] = {
         "img_size": size,
         "patch_size": arch.patch_size,
@@ -45,15 +52,21 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
         # timm truncates width · ratio, so a ratio that rounds down would lose a unit.
         "mlp_ratio": (inner + 0.5 * bool(inner % arch.width)) / arch.width,
         "init_values": 1e-5 if arch.layerscale else None,
-        "reg_tokens": arch.registers,
-        "no_embed_class": arch.registers > 0,
     }
+    if arch.rotary_base:
+        name = f"vit_small{'_plus' * (arch.ffn == 'swiglu')}_patch16_dinov3_qkvb"
+        arguments |= {"num_reg_tokens": arch.registers, "rope_temperature": arch.rotary_base}
+        # Its default is the patches' mean, and it rounds a gated layer's width up.
+        arguments |= {"global_pool": "token", **({"swiglu_align_to": 1} if arch.ffn == "swiglu" else {})}
+    else:
+        arguments |= {"reg_tokens": arch.registers, "no_embed_class": arch.registers > 0}
+    inputs = model.preprocessing
     preprocessing = {
         "input_size": [arch.channels, size, size],
         "fixed_input_size": True,
-        "interpolation": "bicubic",
-        "crop_pct": size / (round(size / CROP_SHARE) + 1e-6),  # timm floors size / crop_pct
-        "crop_mode": "center",
+        "interpolation": inputs.resample,
+        "crop_pct": size / (inputs.resized_side(size) + 1e-6),  # timm floors size / crop_pct
+        "crop_mode": "center" if inputs.fit == "crop" else "squash",
         "mean": model.mean,
         "std": model.std,
         "num_classes": 0,
@@ -61,7 +74,8 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
         "classifier": "head",
     }
     config = {"architecture": name, "num_classes": 0, "num_features": arch.width, "global_pool": "token"}
-    write_json(folder / CONFIG, config | {"model_args": arguments, "pretrained_cfg": preprocessing})
+    config |= {"model_args": arguments, "pretrained_cfg": preprocessing, "dinocli_origin": model.origin}
+    write_json(folder / CONFIG, config | note_of(inputs))
     write_tensors(folder / WEIGHTS, _tensors(model, size), {"format": "pt"})
 
 

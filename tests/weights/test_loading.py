@@ -128,25 +128,25 @@ class RunsCode:
         ("vit/typo", "no model file or folder"),
         ("some/typo.pth", "no model file or folder"),
         ("dinov2-small", "has the form facebook/dinov2-small"),
-        ("vit", "is a vit model"),
+        ("vit", "is a resnet model"),
         (".", "holds no model"),
         ("vit/config.json", "is not a model"),
         ("code.pth", "could run code"),
-        ("resnet.pth", "not a DINOv2 backbone"),
+        ("resnet.pth", "not a DINO backbone"),
         ("cut.pth", "damaged"),
         ("cut.safetensors", "damaged"),
-        ("foreign.safetensors", "not written by dino"),
-        ("future.safetensors", "format version 2"),
+        ("foreign.safetensors", "not a DINO backbone"),
+        ("future.safetensors", "format version 3"),
     ],
 )
 def test_what_is_not_a_model_is_refused_with_the_reason(name, message, weights):
-    transformers.ViTConfig().save_pretrained("vit")
+    transformers.ResNetConfig().save_pretrained("vit")
     torch.save({"x": RunsCode()}, "code.pth")
     torch.save({"conv1.weight": torch.zeros(9)}, "resnet.pth")
     Path("cut.pth").write_bytes(Path("resnet.pth").read_bytes()[:300])
     Path("cut.safetensors").write_bytes(weights.read_bytes()[:-9])
     save_file({"x": torch.zeros(1)}, "foreign.safetensors")
-    container.save(Path("future.safetensors"), "weights", 2, {}, {})
+    container.save(Path("future.safetensors"), "weights", 3, {}, {})
     with pytest.raises(UserError, match=message):
         load_model(name)
     assert not Path("ran").exists()

@@ -16,10 +16,10 @@ _TRIES = 10
 DRAWS = 2 * _TRIES + 2
 
 
-def resize(image: Tensor, height: int, width: int) -> Tensor:
+def resize(image: Tensor, height: int, width: int, mode: str = "bicubic") -> Tensor:
     """[height, width, channels] uint8. Torch's bicubic is fastest in this layout, and matches Pillow's."""
     batch = image[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, (height, width), mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0)
 
 
 def crop_box(

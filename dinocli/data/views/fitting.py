@@ -24,6 +24,10 @@ _OVERSAMPLING = 1.25
 _LONGEST_USEFUL = 16
 
 
+def usual_share(fit: str) -> float:
+    return CROP_SHARE if fit == "crop" else 1
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """What a model expects of its input. It travels with the weights."""
@@ -34,6 +38,21 @@ class Preprocessing:
     range: Range | None = None
     channels: int = 3  # in each file
     bands: tuple[int, ...] | None = None  # those that the model takes, counted from 1
+    fit: str = "crop"
+    crop_share: float | None = None  # of the resized image's side that is kept; None is the fit's usual
+    resample: str = "bicubic"
+
+    def frame(self, height: int, width: int, fit: str | None = None) -> "Frame":
+        fit = fit or self.fit
+        share = self.crop_share if fit == self.fit else None
+        return Frame(height, width, fit, self.mean, share or usual_share(fit), self.resample)
+
+    def resized_side(self, size: int) -> int:
+        return round(size / (self.crop_share or usual_share(self.fit)))
+
+    def resizing(self, size: int, resized: int, fit: str, resample: str) -> "Preprocessing":
+        share = None if resized == round(size / usual_share(fit)) else size / resized
+        return replace(self, size=size, fit=fit, crop_share=share, resample=resample)
 
     def applied_to(self, decoding: DecodeOptions) -> DecodeOptions:
         scale = decoding.range or self.range
@@ -54,10 +73,13 @@ class Frame:
     width: int
     fit: str
     padding: tuple[float, ...]  # the model's mean, which it sees as zero
+    share: float = CROP_SHARE
+    resample: str = "bicubic"
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.fit == "squash":
-            return resize(image, self.height, self.width)
+            height, width = round(self.height / self.share), round(self.width / self.share)
+            return _centre(resize(image, height, width, self.resample), self.height, self.width)
         return self._crop(image) if self.fit == "crop" else self._pad(image)
 
     def _crop(self, image: Tensor) -> Tensor:
@@ -66,15 +88,15 @@ class Frame:
         reach = _LONGEST_USEFUL * max(self.height, self.width) // min(self.height, self.width)
         image = _centre(image, min(rows, reach * columns), min(columns, reach * rows))
         rows, columns = image.shape[:2]
-        height, width = round(self.height / CROP_SHARE), round(self.width / CROP_SHARE)
+        height, width = round(self.height / self.share), round(self.width / self.share)
         covering = max(height, rows * width // columns), max(width, columns * height // rows)
-        return _centre(resize(image, *covering), self.height, self.width)
+        return _centre(resize(image, *covering, self.resample), self.height, self.width)
 
     def _pad(self, image: Tensor) -> Tensor:
         scale = min(self.height / image.shape[0], self.width / image.shape[1])
         rows, columns = (max(1, round(side * scale)) for side in image.shape[:2])
         canvas = (torch.tensor(self.padding) * 255).round().byte().repeat(self.height, self.width, 1)
-        _centre(canvas, rows, columns).copy_(resize(image, rows, columns))
+        _centre(canvas, rows, columns).copy_(resize(image, rows, columns, self.resample))
         return canvas
 
 
@@ -94,7 +116,7 @@ class _Fitter:
     def __call__(self, task: tuple[int, int]) -> tuple[list[int], DecodeIssues]:
         number, first = task
         out, issues = self.pixels.slot(number), DecodeIssues()
-        side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / CROP_SHARE
+        side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / min(self.frame.share, CROP_SHARE)
         rows: list[int] = []
         for row in range(first, min(first + self.batch_size, len(self.images))):
             image = decode(self.images, row, self.decoding, side, issues)

@@ -1,7 +1,7 @@
 """The numbers that define a vision transformer."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from dinocli.errors import UserError, counted
 from dinocli.model.backbone import BackboneSpec
@@ -16,12 +16,15 @@ class Architecture(BackboneSpec):
     depth: int
     heads: int
     patch_size: int
-    grid: int  # rows, and columns, of the stored position table
+    grid: int  # rows, and columns, of the stored position table; with rotary positions, of the own size
     registers: int = 0
     ffn: Literal["mlp", "swiglu"] = "mlp"
     layerscale: bool = True
     norm_eps: float = 1e-6
     channels: int = 3
+    rotary_base: float | None = None  # None for a position table
+    ffn_width: int | None = None  # None for DINOv2's
+    antialias: bool | None = None  # in resizing the table; None is as `transformers` does it
 
     def __post_init__(self) -> None:
         for name in ("width", "depth", "heads", "patch_size", "grid", "channels", "norm_eps"):
@@ -29,10 +32,28 @@ class Architecture(BackboneSpec):
                 raise UserError(f"A model's {name} must be above 0, not {getattr(self, name)}.")
         if self.width % self.heads:
             raise UserError(f"{self.heads} heads do not divide a width of {self.width}.")
+        if self.rotary_base and self.width % (4 * self.heads):
+            raise UserError(
+                f"Rotary positions need heads whose width 4 divides, and {self.heads} heads in {self.width} "
+                f"are {self.width // self.heads} wide."
+            )
+
+    def as_dict(self) -> dict[str, Any]:
+        """Without the unset fields, which version 1 of the weights does not have."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def with_hidden(self, hidden: int) -> "Architecture":
+        return self if hidden == self.hidden else replace(self, ffn_width=hidden)
+
+    @property
+    def antialiases(self) -> bool:
+        return self.registers > 0 if self.antialias is None else self.antialias
 
     @property
     def hidden(self) -> int:
         """The feed-forward layer's inner width."""
+        if self.ffn_width:
+            return self.ffn_width
         if self.ffn == "mlp":
             return 4 * self.width
         return (8 * self.width // 3 + 7) // 8 * 8
@@ -64,4 +85,5 @@ class Architecture(BackboneSpec):
     def describe(self) -> str:
         parts = [super().describe(), f"{self.heads} heads", f"patch {self.patch_size}"]
         parts += [counted(self.registers, "register")] if self.registers else []
+        parts += ["rotary positions"] if self.rotary_base else []
         return ", ".join(parts + (["SwiGLU"] if self.ffn == "swiglu" else []))

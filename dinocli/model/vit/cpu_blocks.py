@@ -232,7 +232,10 @@ class CpuBlocks:
                 _Branch(block.norm2, _Linear(mlp.fc1, dtype), _Linear(mlp.fc2, dtype, block.ls2), None),
             ]
 
-    def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor:
+    def __call__(
+        self, x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None = None
+    ) -> Tensor:
+        assert angles is None  # rotary blocks are not among the known kinds
         kept_rows = kept_rows[: len(self._branches)]
         # Above frozen blocks the input needs no gradient, and autograd would not call our backward pass.
         if torch.is_grad_enabled() and not x.requires_grad:

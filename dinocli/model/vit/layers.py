@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dinocli.model.stochastic_depth import KeptRows, add_branch
 from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.rotary import turned
 
 # Above this, the attention matrix is too large for plain products to be worth it.
 PLAIN_ATTENTION_TOKENS = 1500
@@ -46,16 +47,33 @@ class Attention(nn.Module):
     def split(self, projected: Tensor, parts: int) -> list[Tensor]:
         return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, self.heads, -1)).unbind(2)]
 
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.proj(attend(*self.split(self.qkv(x), 3)))
+    def bias(self) -> Tensor:
+        return self.qkv.bias
+
+    def project(self, x: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.split(F.linear(x, self.qkv.weight, self.bias()), 3)
+        return (q, k, v) if angles is None else (turned(q, angles), turned(k, angles), v)
+
+    def forward(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
+        out: Tensor = self.proj(attend(*self.project(x, angles)))
         return out
 
-    def from_queries(self, queries: Tensor, x: Tensor) -> Tensor:
-        """Attention of a few tokens over all of them, before the output projection."""
+    def from_queries(self, queries: Tensor, places: Tensor, x: Tensor, angles: Tensor | None) -> Tensor:
+        """Attention of the few tokens at `places` over all of them, before the output projection."""
         sizes = [x.shape[-1], 2 * x.shape[-1]]
-        (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
+        (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.bias().split(sizes)
         (q,) = self.split(F.linear(queries, q_weight, q_bias), 1)
-        return attend(q, *self.split(F.linear(x, kv_weight, kv_bias), 2))
+        k, v = self.split(F.linear(x, kv_weight, kv_bias), 2)
+        if angles is not None:
+            q, k = turned(q, angles[places][:, None]), turned(k, angles)
+        return attend(q, k, v)
+
+
+class RotaryAttention(Attention):
+    def bias(self) -> Tensor:
+        """The keys have none. Turned, it would count, and other libraries have no place for it."""
+        q, k, v = self.qkv.bias.chunk(3)
+        return torch.cat([q, torch.zeros_like(k), v])
 
 
 class Mlp(nn.Module):
@@ -94,7 +112,7 @@ class Block(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
-        self.attn = Attention(arch.width, arch.heads)
+        self.attn = (RotaryAttention if arch.rotary_base else Attention)(arch.width, arch.heads)
         self.ls1 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
         self.norm2 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
         self.mlp = (Mlp if arch.ffn == "mlp" else SwiGlu)(arch.width, arch.hidden)
@@ -106,15 +124,21 @@ class Block(nn.Module):
         attn_rows: KeptRows | None = None,
         mlp_rows: KeptRows | None = None,
         readout: Readout | None = None,
+        angles: Tensor | None = None,
     ) -> Tensor:
         """[crops, tokens, width] → the same, or [wanted, width] given a readout."""
         if readout is not None:
-            return self._wanted_tokens(x, attn_rows, mlp_rows, readout)
-        x = add_branch(x, lambda x: self.ls1(self.attn(self.norm1(x))), attn_rows)
+            return self._wanted_tokens(x, attn_rows, mlp_rows, readout, angles)
+        x = add_branch(x, lambda x: self.ls1(self.attn(self.norm1(x), angles)), attn_rows)
         return add_branch(x, lambda x: self.ls2(self.mlp(self.norm2(x))), mlp_rows)
 
     def _wanted_tokens(
-        self, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, readout: Readout
+        self,
+        x: Tensor,
+        attn_rows: KeptRows | None,
+        mlp_rows: KeptRows | None,
+        readout: Readout,
+        angles: Tensor | None,
     ) -> Tensor:
         def at_queries(tokens: Tensor) -> Tensor:
             return tokens.gather(1, readout.queries[..., None].expand(-1, -1, tokens.shape[-1]))
@@ -128,24 +152,28 @@ class Block(nn.Module):
             return branch * kept_rows.scale[readout.rows // readout.queries.shape[1], None]
 
         normed = self.norm1(x)
-        mixed = wanted(self.attn.from_queries(at_queries(normed), normed))
+        mixed = wanted(self.attn.from_queries(at_queries(normed), readout.queries, normed, angles))
         out = wanted(at_queries(x)) + scaled(self.ls1(self.attn.proj(mixed)), attn_rows)
         return out + scaled(self.ls2(self.mlp(self.norm2(out))), mlp_rows)
 
 
-BlockRunner = Callable[[Block, Tensor, KeptRows | None, KeptRows | None], Tensor]
+BlockRunner = Callable[[Block, Tensor, KeptRows | None, KeptRows | None, Tensor | None], Tensor]
 
 
-def run_block(block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None) -> Tensor:
+def run_block(
+    block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, angles: Tensor | None
+) -> Tensor:
     """The unit that training compiles or recomputes."""
-    out: Tensor = block(x, attn_rows, mlp_rows)
+    out: Tensor = block(x, attn_rows, mlp_rows, angles=angles)
     return out
 
 
 class BlockStack(Protocol):
     """A way of running neighbouring blocks, given two entries of `kept_rows` for each."""
 
-    def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor: ...
+    def __call__(
+        self, x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None = None
+    ) -> Tensor: ...
 
     def finish(self) -> None:
         """Call once, after the last backward pass."""
@@ -155,9 +183,11 @@ class AutogradBlocks:
     def __init__(self, blocks: Sequence[Block], run: BlockRunner = run_block) -> None:
         self._blocks, self._run = blocks, run
 
-    def __call__(self, x: Tensor, kept_rows: Sequence[KeptRows | None]) -> Tensor:
+    def __call__(
+        self, x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None = None
+    ) -> Tensor:
         for index, block in enumerate(self._blocks):
-            x = self._run(block, x, kept_rows[2 * index], kept_rows[2 * index + 1])
+            x = self._run(block, x, kept_rows[2 * index], kept_rows[2 * index + 1], angles)
         return x
 
     def finish(self) -> None:

@@ -1,5 +1,6 @@
 """The ViT in a training step: masks, stochastic depth, and the choice of how blocks are computed."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from dinocli.model.backbone import PatchMasks, Runner, Tokens
 from dinocli.model.stochastic_depth import KeptRows, Scales, find_kept_rows
 from dinocli.model.vit import cpu_blocks
 from dinocli.model.vit.layers import AutogradBlocks, Block, BlockRunner, BlockStack, Readout, run_block
+from dinocli.model.vit.rotary import angles_of
 
 if TYPE_CHECKING:
     from dinocli.model.vit.transformer import VisionTransformer
@@ -37,11 +39,13 @@ def masked_readout(masks: PatchMasks, prefix: int, device: torch.device) -> Read
     return Readout(upload(queries, device), upload(rows, device))
 
 
-def _recomputed(block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None) -> Tensor:
+def _recomputed(
+    block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, angles: Tensor | None
+) -> Tensor:
     if not torch.is_grad_enabled():
-        return run_block(block, x, attn_rows, mlp_rows)
+        return run_block(block, x, attn_rows, mlp_rows, angles)
     out: Tensor = checkpoint(
-        run_block, block, x, attn_rows, mlp_rows, use_reentrant=False, preserve_rng_state=False
+        run_block, block, x, attn_rows, mlp_rows, angles, use_reentrant=False, preserve_rng_state=False
     )
     return out
 
@@ -74,19 +78,23 @@ class VitRunner(Runner):
         with torch.no_grad():
             return choose_stack(self._vit.body_blocks[: self._frozen], self._execution, self._tokens)
 
+    def _angles(self, x: Tensor) -> Tensor | None:
+        side = math.isqrt(x.shape[1] - self._vit.arch.prefix)  # crops are square
+        return angles_of(self._vit.arch, side, side, x.device)
+
     def lowest(self, pixels: Tensor, masks: PatchMasks | None) -> Tensor:
         x = self._vit.to_tokens(pixels, None if masks is None else upload(masks, pixels.device))
         if not self._frozen:
             return x
         with torch.no_grad():
-            return self._frozen_stack(x, [None] * (2 * self._frozen))
+            return self._frozen_stack(x, [None] * (2 * self._frozen), self._angles(x))
 
     def rest(self, x: Tensor, masks: PatchMasks | None, scales: Scales | None) -> Tokens:
         crops, device = len(x), x.device
         prefix = self._vit.arch.prefix
         readout = cls_readout(crops, device) if masks is None else masked_readout(masks, prefix, device)
         kept_rows = None if scales is None else find_kept_rows(scales[..., 2 * self._frozen :], device)
-        tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack)
+        tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack, self._angles(x))
         return Tokens(tokens[:crops], tokens[crops:])
 
     def finish(self) -> None:

@@ -23,6 +23,7 @@ from dinocli.model.vit.layers import (
     Readout,
     attention_weights,
 )
+from dinocli.model.vit.rotary import angles_of
 from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
 
 
@@ -70,18 +71,20 @@ class VisionTransformer(Backbone):
         self.arch = arch
         self.patch_embed = PatchEmbed(arch)
         self.cls_token = nn.Parameter(torch.empty(1, 1, arch.width))
-        self.pos_embed = nn.Parameter(torch.empty(1, 1 + arch.grid**2, arch.width))
+        if not arch.rotary_base:
+            self.pos_embed = nn.Parameter(torch.empty(1, 1 + arch.grid**2, arch.width))
         self.mask_token = nn.Parameter(torch.zeros(1, arch.width))
         if arch.registers:
             self.register_tokens = nn.Parameter(torch.empty(1, arch.registers, arch.width))
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
         self.norm = nn.LayerNorm(arch.width, eps=arch.norm_eps)
         self._inference_stack: BlockStack | None = None
-        if not self.pos_embed.is_meta:
+        if not self.cls_token.is_meta:
             self._initialise(layerscale)
 
     def _initialise(self, layerscale: float) -> None:
-        nn.init.trunc_normal_(self.pos_embed, std=0.02)
+        if not self.arch.rotary_base:
+            nn.init.trunc_normal_(self.pos_embed, std=0.02)
         nn.init.normal_(self.cls_token, std=1e-6)
         if self.arch.registers:
             nn.init.normal_(self.register_tokens, std=1e-6)
@@ -95,7 +98,7 @@ class VisionTransformer(Backbone):
         grid = self.arch.grid
         if (rows, columns) == (grid, grid):
             return self.pos_embed
-        table, antialias = self.pos_embed[0, 1:].view(grid, grid, -1), self.arch.registers > 0
+        table, antialias = self.pos_embed[0, 1:].view(grid, grid, -1), self.arch.antialiases
         if _follows_transformers(table):
             planes = table[None].permute(0, 3, 1, 2)
             resized = F.interpolate(planes, (rows, columns), mode="bicubic", antialias=antialias).permute(
@@ -120,18 +123,23 @@ class VisionTransformer(Backbone):
                 f"The model takes [images, {arch.channels}, height, width] with sides that are multiples "
                 f"of {arch.patch_size}, not the shape {list(shape)}."
             )
-        table = self.position_table(shape[2] // arch.patch_size, shape[3] // arch.patch_size)
-        patches = self.patch_embed(pixels).to(table.dtype)
+        patches = self.patch_embed(pixels).to(self.cls_token.dtype)
         if masks is not None:
             if masks.shape != patches.shape[:2]:
                 raise UserError(
                     f"Masks of shape {list(masks.shape)} do not fit {list(patches.shape[:2])} patches."
                 )
             patches = torch.where(masks[..., None], self.mask_token, patches)
-        front = [self.cls_token + table[:, :1], *([self.register_tokens] if arch.registers else [])]
-        return torch.cat(
-            [*(token.expand(shape[0], -1, -1) for token in front), patches + table[:, 1:]], dim=1
-        )
+        cls: Tensor = self.cls_token
+        if not arch.rotary_base:
+            table = self.position_table(shape[2] // arch.patch_size, shape[3] // arch.patch_size)
+            cls, patches = cls + table[:, :1], patches + table[:, 1:]
+        front = [cls, *([self.register_tokens] if arch.registers else [])]
+        return torch.cat([*(token.expand(shape[0], -1, -1) for token in front), patches], dim=1)
+
+    def _angles(self, pixels: Tensor) -> Tensor | None:
+        rows, columns = (side // self.arch.patch_size for side in pixels.shape[2:])
+        return angles_of(self.arch, rows, columns, pixels.device)
 
     def forward(
         self,
@@ -143,7 +151,7 @@ class VisionTransformer(Backbone):
         """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
         x = self.to_tokens(pixels, masks)
         stack = self._inference_stack if x.shape[1] <= PLAIN_ATTENTION_TOKENS else None
-        return self.from_tokens(x, readout, kept_rows, stack)
+        return self.from_tokens(x, readout, kept_rows, stack, self._angles(pixels))
 
     def from_tokens(
         self,
@@ -151,11 +159,12 @@ class VisionTransformer(Backbone):
         readout: Readout | None = None,
         kept_rows: Sequence[KeptRows | None] | None = None,
         stack: BlockStack | None = None,
+        angles: Tensor | None = None,
     ) -> Tensor:
         """`stack` and `kept_rows` may leave out the lowest blocks, if `x` has been through them."""
         branches = kept_rows or [None] * (2 * self.arch.depth)
-        x = (stack or AutogradBlocks(self.body_blocks))(x, branches[:-2])
-        out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout))
+        x = (stack or AutogradBlocks(self.body_blocks))(x, branches[:-2], angles)
+        out: Tensor = self.norm(self.blocks[-1](x, branches[-2], branches[-1], readout, angles))
         return out
 
     @property
@@ -181,17 +190,15 @@ class VisionTransformer(Backbone):
         x, blocks = self.to_tokens(pixels), [block for block in self.blocks if isinstance(block, Block)]
         for first, last in pairwise([0, *depths]):
             x = choose_stack(blocks[first:last], Execution(hardware), x.shape[1])(
-                x, [None] * 2 * (last - first)
+                x, [None] * 2 * (last - first), self._angles(pixels)
             )
             normed = self.norm(x)
             yield Tokens(normed[:, 0], normed[:, self.arch.prefix :])
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""
-        x, last = (
-            AutogradBlocks(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth),
-            self.blocks[-1],
-        )
+        last, angles = self.blocks[-1], self._angles(pixels)
+        x = AutogradBlocks(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth, angles)
         assert isinstance(last, Block)
-        q, k, _ = last.attn.split(last.attn.qkv(last.norm1(x)), 3)
+        q, k, _ = last.attn.project(last.norm1(x), angles)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
