@@ -36,8 +36,8 @@ _RENAMES = {
     r"\.mlp\.(up_proj|fc1_x|w2|weights_in|w12)\.": ".mlp.fc1.",
 }
 _HEAD_WIDTH = 64
-# ViT-H and ViT-g of the first ViT papers, and DINOv3's largest.
-_OTHER_HEADS = {(1280, False): 16, (1408, False): 16, (4096, True): 32}
+# SoViT-400m, ViT-H, ViT-g and ViT-G have 16 heads. The last is DINOv3's largest.
+_OTHER_HEADS = {(width, False): 16 for width in (1152, 1280, 1408, 1664)} | {(4096, True): 32}
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Preprocessing:
     def frame(self, height: int, width: int, fit: str | None = None) -> "Frame":
         fit = fit or self.fit
         share = self.crop_share if fit == self.fit else None
-        return Frame(height, width, fit, self.mean, share or usual_share(fit), self.resample)
+        return Frame(height, width, fit, self.mean, share, self.resample)
 
     def resized_side(self, size: int) -> int:
         return round(size / (self.crop_share or usual_share(self.fit)))
@@ -73,8 +73,12 @@ class Frame:
     width: int
     fit: str
     padding: tuple[float, ...]  # the model's mean, which it sees as zero
-    share: float = CROP_SHARE
+    crop_share: float | None = None
     resample: str = "bicubic"
+
+    @property
+    def share(self) -> float:
+        return self.crop_share or usual_share(self.fit)
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.fit == "squash":
