@@ -41,7 +41,7 @@ def test_a_browser_shows_it_with_no_error_and_no_request(images, browser):
     text = browser.execute_script("return document.body.innerText")
     for part in (
         "<b>run",
-        "k-NN top-1 went from",
+        "training took k-NN top-1 from",
         "iBOT loss",
         "Nearest neighbours",
         "step 6",
