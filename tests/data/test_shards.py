@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -12,7 +13,7 @@ from dinocli.data.sources.finding import find_images
 from dinocli.data.sources.shards import GROUP_WINDOW
 from dinocli.data.views.randomness import ImageOrder
 from dinocli.errors import UserError
-from tests.helpers import TINY, random_model
+from tests.helpers import TINY, picture, random_model
 from tests.training.test_resume import crash_at, outcome, start
 
 NAMES = ["blue", "green", "red"]
@@ -103,3 +104,13 @@ def test_missing_and_damaged_shards_are_named(shards, source, message):
     Path("cut.parquet").write_bytes(Path("a.parquet").read_bytes()[:-20])
     with pytest.raises(UserError, match=message):
         find_images([source])
+
+
+def test_an_empty_archive_beside_a_full_one_is_refused():
+    picture(0).save("a.png")
+    for name, members in {"full.zip": ["a.png"], "empty.zip": []}.items():
+        with zipfile.ZipFile(name, "w") as archive:
+            for member in members:
+                archive.write(member)
+    with pytest.raises(UserError, match=r"no images in empty\.zip"):
+        find_images(["full.zip", "empty.zip"])

@@ -65,11 +65,11 @@ def _add_parquet(images: ImageSetBuilder, path: str, split: Annotation) -> None:
         images.add(f"{path}#{row}", label, own_split or split, group, path, position)
 
 
-_READERS = {"zip": _add_zip, "tar": _add_tar, "parquet": _add_parquet}
+ARCHIVES = {"zip": _add_zip, "tar": _add_tar, "parquet": _add_parquet}
 
 
 def is_archive(path: str) -> bool:
-    return extension(path) in _READERS and os.path.isfile(path)
+    return extension(path) in ARCHIVES and os.path.isfile(path)
 
 
 def _holding_images(paths: Sequence[str]) -> Sequence[str]:
@@ -86,12 +86,17 @@ def _holding_images(paths: Sequence[str]) -> Sequence[str]:
     return [path for path in paths if path not in tables]
 
 
-def add_archives(images: ImageSetBuilder, paths: Sequence[str]) -> None:
-    """The split is in an archive's name, or else in its place among the others."""
-    folders = [os.path.abspath(path).split(os.sep)[:-1] for path in paths]
-    layout = Layout(Listing([(tuple(folder), "") for folder in folders]))
-    places = {path: layout.place(tuple(folder))[1] for path, folder in zip(paths, folders, strict=True)}
+def archive_splits(paths: Sequence[str]) -> dict[str, Annotation]:
+    """Of those that hold images. The split is in an archive's name, or else in its place among the others."""
+    if not paths:
+        return {}
+    folders = {path: tuple(os.path.abspath(path).split(os.sep)[:-1]) for path in paths}
+    layout, splits = Layout(Listing([(folder, "") for folder in folders.values()])), {}
     for path in _holding_images(paths) if len(paths) > 1 else paths:
-        place = places[path]
-        split = place if role_of(place or "") else split_in_name(os.path.basename(path)) or place
-        _READERS[extension(path)](images, path, split)
+        place = layout.place(folders[path])[1]
+        splits[path] = place if role_of(place or "") else split_in_name(os.path.basename(path)) or place
+    return splits
+
+
+def add_archive(images: ImageSetBuilder, path: str, split: Annotation) -> None:
+    ARCHIVES[extension(path)](images, path, split)

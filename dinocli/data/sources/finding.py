@@ -5,12 +5,12 @@ import io
 import os
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 
-from dinocli.data.sources.archives import add_archives, is_archive
+from dinocli.data.sources.archives import ARCHIVES, add_archive, archive_splits, is_archive
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.folders import add_folder, shards_in
@@ -61,25 +61,29 @@ def _add(images: ImageSetBuilder, source: str) -> None:
             f"the folder: mkdir unpacked && tar -xf {shlex.quote(source)} -C unpacked"
         )
     else:
+        endings = ", ".join(f".{name}" for name in (*_READERS, *ARCHIVES))
         raise UserError(
-            f"Cannot take images from {source}. Give a folder, an image, or a file ending in .txt, .csv, "
-            ".tsv, .zip, .tar, .parquet."
+            f"Cannot take images from {source}. Give a folder, an image, or a file ending in {endings}."
         )
 
 
 def _listed(sources: Sequence[str], columns: Columns) -> ImageSetBuilder:
-    images = ImageSetBuilder(columns)
-    files = ((source, path) for source in sources for path in _files_of(source))
+    images, counts = ImageSetBuilder(columns), Counter[str]()
+    files = [(source, path) for source in sources for path in _files_of(source)]
     # Archives are taken together, because their places among each other can name their splits.
-    for _, run in groupby(files, lambda pair: is_archive(pair[1]) or pair[0]):
-        before, (names, paths) = len(images), zip(*run, strict=True)
-        if is_archive(paths[0]):
-            add_archives(images, paths)
+    splits = archive_splits([path for _, path in files if is_archive(path)])
+    for source, path in files:
+        before = len(images)
+        if path in splits:
+            add_archive(images, path, splits[path])
+        elif is_archive(path):  # metadata, which is not expected to hold any
+            continue
         else:
-            for path in paths:
-                _add(images, path)
-        if len(images) == before:
-            raise UserError(f"There are no images in {'standard input' if names[0] == '-' else names[0]}.")
+            _add(images, path)
+        counts[source] += len(images) - before
+    for source, count in counts.items():
+        if not count:
+            raise UserError(f"There are no images in {'standard input' if source == '-' else source}.")
     if not len(images):
         raise UserError("No images were given.")
     return images
