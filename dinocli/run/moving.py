@@ -37,37 +37,37 @@ def after_moves(path: str, moves: Mapping[str, str]) -> str:
     return path
 
 
+def _follow(old: str, new: str, moves: dict[str, str], may_be_anywhere: bool) -> tuple[str, str]:
+    """Today's form of the stored path and of the requested one. It adds what it learns to `moves`."""
+    if not os.path.isabs(old):  # standard input, or a hub id
+        return old, new
+    beside = after_moves(old, moves)
+    if new == old:  # the run's own recipe.yaml
+        return (beside, beside) if not _exists(old) and _exists(beside) else (old, new)
+    if new == beside or (may_be_anywhere and not _exists(old)):
+        moves.update(moved_folders([old], [new]))
+        return new, new
+    return old, new
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def follow_a_move(requested: Recipe, record: dict[str, Any], folder: Path) -> tuple[Recipe, dict[str, Any]]:
     """Both, with today's paths. Any other change of path is left to be refused as another recipe."""
-    wanted, stored, moves = flatten(requested), dict[str, Any](), dict[str, str]()
-    if "folder" in record:
-        moves = moved_folders([record["folder"]], [os.path.abspath(folder)])
-
-    def follow(old: str, new: str, may_be_anywhere: bool) -> tuple[str, str]:
-        if not os.path.isabs(old):  # standard input, or a hub id
-            return old, new
-        beside = after_moves(old, moves)
-        if new == old:  # the run's own recipe.yaml
-            return (beside, beside) if not _exists(old) and _exists(beside) else (old, new)
-        if new == beside or (may_be_anywhere and not _exists(old)):
-            moves.update(moved_folders([old], [new]))
-            return new, new
-        return old, new
-
+    were, given = record["requested"], flatten(requested)
+    moves = moved_folders([record["folder"]], [os.path.abspath(folder)]) if "folder" in record else {}
+    stored, wanted = {}, {}
     for key in _PATH_KEYS:
-        old, new = (
-            each if isinstance(each, list) else [each] for each in (record["requested"][key], wanted[key])
-        )
-        if len(old) == len(new) and None not in (*old, *new):
-            then, now = zip(
-                *(follow(*pair, key != "model.init") for pair in zip(old, new, strict=True)), strict=True
-            )
-            stored[key], wanted[key] = (
-                list(each) if key == "data.train" else each[0] for each in (then, now)
-            )
-    if stored := {key: value for key, value in stored.items() if value != record["requested"][key]}:
+        old, new = _as_list(were[key]), _as_list(given[key])
+        if len(old) != len(new) or None in (*old, *new):
+            continue
+        pairs = [_follow(*pair, moves, key != "model.init") for pair in zip(old, new, strict=True)]
+        then, now = map(list, zip(*pairs, strict=True))
+        if then != old:
+            stored[key], wanted[key] = (then, now) if key == "data.train" else (then[0], now[0])
+    if stored:
         log.info(f"The project has moved. The run follows its {' and '.join(stored)}.")
     as_now = {name: record[name] | stored for name in ("requested", "resolved")}
-    return changed(requested, {key: wanted[key] for key in stored}), record | as_now | {
-        "paths_were": record["requested"]
-    }
+    return changed(requested, wanted), record | as_now | {"paths_were": were}

@@ -17,6 +17,7 @@ class EarlierRun(Listener):
         self._folder = folder
         # While files move between the two, those in the run's folder are still the earlier run's.
         self._moving, self._aside = folder.path / ".dino-moving", folder.path / ".dino-replaced"
+        self._is_waiting = False
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -40,9 +41,11 @@ class EarlierRun(Listener):
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
         self._moving.rename(self._aside)
+        self._is_waiting = True
 
     def stepped(self, row: Row, seconds_left: float) -> None:
-        if self._aside.exists():
+        if self._is_waiting:
+            self._is_waiting = False
             shutil.rmtree(self._aside.rename(self._aside.with_name(PARTIAL_PREFIX + "replaced")))
 
     def _put_back(self) -> None:
