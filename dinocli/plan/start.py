@@ -60,9 +60,8 @@ def prepare_start(
 ) -> Start:
     baseline = first = with_input(init, preprocessing, channel_places(recipe.data, init))
     resizing = {name: getattr(init.preprocessing, name) for name in ("size", "fit", "crop_share", "resample")}
-    own = Model(baseline.backbone, replace(preprocessing, **resizing), init.source, init.step)
+    own = Model(baseline.backbone, replace(preprocessing, **resizing), init.source, init.step, init.origin)
     own.name = baseline.name = init.name
-    own.origin = init.origin
     if recipe.model.shrink_position_table and baseline.size < init.size:
         first = with_smaller_table(baseline, init.size, baseline.size)
     return Start(own, baseline, first, earlier.tensors if earlier else None)

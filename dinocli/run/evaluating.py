@@ -23,7 +23,9 @@ def evaluate(
         report(done, total)
 
     others = {name: monitor.score(baseline, advance) for name, baseline in baselines.items()}
-    model = Model(start.baseline.backbone, model.preprocessing, step=0) if start else model
+    model = (
+        Model(start.baseline.backbone, model.preprocessing, step=0, origin=plan.origin) if start else model
+    )
     began = time.monotonic()
     evaluation = monitor.evaluate(model, advance)
     progress.durations["evaluation"], scored = time.monotonic() - began, evaluation.scored

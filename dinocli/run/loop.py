@@ -113,12 +113,12 @@ class Loop:
             raise Stopped(self._stop.signal, message) from error
 
     def _write(self, model: Model, path: Path) -> None:
-        model.origin = self._plan.origin
         if ranks.is_first():
             save_weights(model, path)
 
     def _model(self) -> Model:
-        return Model(self._learner.result(), self._plan.preprocessing, step=self._progress.step)
+        plan = self._plan
+        return Model(self._learner.result(), plan.preprocessing, step=self._progress.step, origin=plan.origin)
 
     def _step(self, batches: Iterator[Batch]) -> None:
         plan, number, start = self._plan, self._progress.step + 1, time.monotonic()

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from dinocli.errors import UserError, log
-from dinocli.weights import DEFAULT_MODEL
+from dinocli.weights import DEFAULT_MODEL, onnx
 from dinocli.weights.container import is_ours
 from dinocli.weights.folders import CONFIG, WEIGHT_FILES, load_folder
 from dinocli.weights.model import Model
 from dinocli.weights.native import BEST, LAST, load_weights
 from dinocli.weights.single_files import load_file
 
-_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar")
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".onnx")
 
 
 def load_model(name: str | None = None) -> Model:
@@ -45,7 +45,7 @@ def _load(name: str) -> Model:
                 f"{name} is not a model. Give a run, a model's folder or id, or a file ending in "
                 f"{', '.join(_SUFFIXES)}."
             )
-        return load_file(path)
+        return onnx.load_file(path) if path.suffix.lower() == ".onnx" else load_file(path)
     # `runs/typo` has the form of a hub id too, but is not one, and should not be sent anywhere.
     owner = name.partition("/")[0]
     if (

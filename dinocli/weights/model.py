@@ -21,7 +21,12 @@ class Model(nn.Module):
     """Call it on normalised pixels, [images, channels, height, width], for `cls` and `patches`."""
 
     def __init__(
-        self, backbone: Backbone, preprocessing: Preprocessing, source: str = "", step: int | None = None
+        self,
+        backbone: Backbone,
+        preprocessing: Preprocessing,
+        source: str = "",
+        step: int | None = None,
+        origin: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
@@ -29,7 +34,7 @@ class Model(nn.Module):
         self.source = source  # the file that was read
         self.step = step  # None for weights that were not trained here
         self.name = source  # what the user called it
-        self.origin: dict[str, str] = {}  # what is known of the released weights: model, commit, licence
+        self.origin = dict(origin or {})  # what is known of the released weights: model, commit, licence
 
     @property
     def arch(self) -> BackboneSpec:

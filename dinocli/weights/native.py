@@ -43,6 +43,5 @@ def load_weights(path: Path) -> Model:
         )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has a damaged header ({error}).") from error
-    model = Model(backbone_from(arch, tensors, str(path)), preprocessing, str(path), header.get("step"))
-    model.origin = header.get("origin", {})
-    return model
+    backbone = backbone_from(arch, tensors, str(path))
+    return Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))

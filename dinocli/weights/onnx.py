@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from dinocli.errors import UserError, optional_module
-from dinocli.weights.model import Model, describe
+from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from
+from dinocli.weights.native import architecture_from
 from dinocli.weights.rebasing import with_table_for
 
 INPUT, OUTPUTS = "pixel_values", ["cls", "patches"]
 _LARGEST_FILE = 2**31 - 2**26
+_HEADER, _PREFIX = "dinocli", "backbone."
 
 
 def write_file(model: Model, path: Path, size: int) -> None:
@@ -32,13 +34,51 @@ def write_file(model: Model, path: Path, size: int) -> None:
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=18,
             dynamo=True,
+            optimize=False,
             verbose=False,
         )
     assert program is not None
-    for node in program.model.graph.all_nodes():
+    graph = program.model.graph
+    # While they are inputs, the weights are not folded into nameless constants, so the file can be read back.
+    graph.inputs.extend(each for name, each in graph.initializers.items() if name.startswith(_PREFIX))
+    program.optimize()
+    del graph.inputs[1:]
+    for name in [name for name, each in graph.initializers.items() if not each.uses()]:
+        del graph.initializers[name]
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths
-    program.model.metadata_props["dinocli"] = json.dumps(describe(baked))
+    program.model.metadata_props[_HEADER] = json.dumps(describe(baked))
     program.save(path, external_data=False)
+
+
+def load_file(path: Path) -> Model:
+    """The weights of our own export. Its graph is not run."""
+    onnx = optional_module("onnx", "Reading an ONNX file")
+    from google.protobuf.message import DecodeError
+
+    try:
+        file = onnx.load(path, load_external_data=False)
+    except DecodeError as error:
+        raise UserError(f"{path} is damaged or not an ONNX file ({error}).") from error
+    notes = {entry.key: entry.value for entry in file.metadata_props}
+    if _HEADER not in notes:
+        raise UserError(f"{path} was not written by dino export. Give the weights that it was made from.")
+    header = json.loads(notes[_HEADER])
+    arch = architecture_from(header["architecture"])
+    tensors = {
+        each.name.removeprefix(_PREFIX): torch.tensor(onnx.numpy_helper.to_array(each))
+        for each in file.graph.initializer
+        if each.name.startswith(_PREFIX) and not onnx.external_data_helper.uses_external_data(each)
+    }
+    try:
+        backbone = backbone_from(arch, {"mask_token": torch.zeros(1, arch.width)} | tensors, str(path))
+    except UserError as error:
+        raise UserError(
+            f"The weights in {path} have been folded into its graph, or changed. Give those that it was "
+            "made from."
+        ) from error
+    preprocessing = preprocessing_from(header["preprocessing"])
+    return Model(backbone, preprocessing, str(path), header["step"], header.get("origin"))
 
 
 def snippet(model: Model, path: str, size: int) -> str:

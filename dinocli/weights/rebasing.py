@@ -52,6 +52,4 @@ def with_table_for(model: Model, size: int) -> Model:
     if not model.vit.arch.rotary_base:
         tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
     backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.name)
-    baked = Model(backbone, replace(model.preprocessing, size=size), step=model.step).eval()
-    baked.origin = model.origin
-    return baked
+    return Model(backbone, replace(model.preprocessing, size=size), "", model.step, model.origin).eval()

@@ -26,10 +26,13 @@ def load_file(path: Path) -> Model:
     if note := getattr(content, "_metadata", {}).get(NOTE):  # our own export
         header = json.loads(note["header"])
         backbone = backbone_from(Architecture(**header["architecture"]), tensors, source)
-        model = Model(backbone, preprocessing_from(header["preprocessing"]), source)
-        model.origin = header.get("origin", {})
-        return model
-    model = Model(translate(tensors, Known(size=_DINOV3.size), source), Preprocessing(), source)
+        return Model(
+            backbone, preprocessing_from(header["preprocessing"]), source, None, header.get("origin")
+        )
+    # Only timm saves DINOv2 without its mask token, and it antialiases when it resizes the position table.
+    is_timms = "blocks.0.ls1.gamma" in tensors and "mask_token" not in tensors
+    known = Known(antialias=is_timms or None, size=_DINOV3.size)
+    model = Model(translate(tensors, known, source), Preprocessing(), source)
     if model.vit.arch.rotary_base:
         model.preprocessing = _SATELLITE if "sat493m" in path.name.lower() else _DINOV3
         model.origin = {"licence": DINOV3_LICENCE}

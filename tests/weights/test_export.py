@@ -3,6 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import timm
@@ -94,6 +95,34 @@ def test_an_export_loads_here_again_with_its_preprocessing(dino, form, path):
     loaded = load_model(path)
     assert (loaded.arch, loaded.preprocessing) == (model.arch, model.preprocessing)
     assert_all_close(loaded.state_dict(), model.state_dict(), 0)
+
+
+@pytest.mark.parametrize("changes", [{}, {"registers": 2, "ffn": "swiglu"}, {"rotary_base": 100.0}])
+def test_every_export_gives_the_same_features_when_loaded_back(dino, images, changes):
+    model = random_model(norm_eps=1e-5 if "rotary_base" in changes else 1e-6, **changes)
+    for block in model.backbone.blocks:  # equal tensors, which an ONNX optimiser would merge
+        block.norm1.reset_parameters()
+    save_weights(model, Path("m.safetensors"))
+    wanted = dinocli.embed(images, model, pool="cls+mean", precision="fp32").embeddings
+    paths = {"hf": "hf", "timm": "timm", "onnx": "m.onnx"} | (
+        {} if "rotary_base" in changes else {"dinov2": "m.pth"}
+    )
+    for form, path in paths.items():
+        dino("export", "m.safetensors", "--format", form, "-o", path)
+        found = dinocli.embed(images, path, pool="cls+mean", precision="fp32").embeddings
+        np.testing.assert_allclose(found, wanted, atol=1e-4, err_msg=form)
+
+
+def test_other_onnx_files_are_refused_with_the_cause(dino, weights):
+    dino("export", weights, "--format", "onnx", "-o", "m.onnx")
+    file = onnx.load("m.onnx")
+    file.graph.initializer[0].name = "folded"
+    onnx.save(file, "folded.onnx")
+    del file.metadata_props[:]
+    onnx.save(file, "foreign.onnx")
+    Path("cut.onnx").write_bytes(Path("m.onnx").read_bytes()[:5000])
+    for name, said in {"folded": "folded into", "foreign": "not written by dino", "cut": "damaged"}.items():
+        assert said in dino("info", f"{name}.onnx", status=2).stderr
 
 
 def test_metas_format_has_the_names_and_shapes_of_metas_own_weights(dino):

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torchvision import transforms
 
 import dinocli
 from dinocli.errors import UserError
@@ -68,6 +70,16 @@ def from_timm(name, heads=4):
     return model
 
 
+def released_processor(name, side):
+    """Of the kind that the family's released folders have."""
+    square = {"height": side, "width": side}
+    if name.startswith("v2"):
+        return transformers.BitImageProcessor(size={"shortest_edge": round(side * 8 / 7)}, crop_size=square)
+    return getattr(transformers, "ViTImageProcessor" if name == "v1" else "DINOv3ViTImageProcessor")(
+        size=square
+    )
+
+
 def assert_same_tokens(ours, theirs, shapes=((20, 20), (12, 28))):
     for shape in shapes:
         pixels = torch.randn(2, 3, *shape)
@@ -91,6 +103,11 @@ def test_transformers_folders(name, files):
     backbone = getattr(theirs, "dinov2", theirs)
     more = {"interpolate_pos_encoding": True} if name == "v1" else {}
     assert_same_tokens(load_model("m"), lambda pixels: backbone(pixels, **more).last_hidden_state)
+    processor = released_processor(name, 20)
+    processor.save_pretrained("m")
+    assert_same_from_a_file(
+        lambda _, images: backbone(**processor(images, return_tensors="pt")).last_hidden_state[:, 0]
+    )
 
 
 def assert_same_from_a_file(features_in, folder="m"):
@@ -108,11 +125,22 @@ def test_timm_folders(name):
     assert_same_from_a_file(lambda _, images: theirs.forward_features(transform(images[0])[None])[:, 0])
 
 
-@pytest.mark.parametrize("name", TIMM[2::2])
+def as_meta_prepares_it(theirs, is_v3, mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD):
+    """A single file names no preprocessing, so the judge is its family's usual one, in torchvision."""
+    cropping = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+    resizing = [transforms.Resize((256, 256))] if is_v3 else cropping
+    transform = transforms.Compose([*resizing, transforms.ToTensor(), transforms.Normalize(mean, std)])
+    return lambda _, images: theirs.forward_features(transform(images[0])[None])[:, 0]
+
+
+@pytest.mark.parametrize("name", TIMM)
 def test_timms_weights_alone(name):
     theirs = from_timm(name, heads=1)
     save_file(theirs.state_dict(), "alone.safetensors")
-    assert_same_tokens(load_model("alone.safetensors"), theirs.forward_features)
+    # Nothing tells a bare DINO file of timm's from Meta's, so its table shrinks as in transformers.
+    shapes = [(20, 20), *([] if name == TIMM[0] else [(12, 28)])]
+    assert_same_tokens(load_model("alone.safetensors"), theirs.forward_features, shapes)
+    assert_same_from_a_file(as_meta_prepares_it(theirs, "dinov3" in name), "alone.safetensors")
 
 
 def test_metas_dinov3_file_as_timm_reads_it():
@@ -129,7 +157,11 @@ def test_metas_dinov3_file_as_timm_reads_it():
     theirs, ours = from_timm(TIMM[-1]), load_model("dinov3_sat493m.pth")
     theirs.load_state_dict(timm.models.eva.checkpoint_filter_fn(state, theirs))
     assert_same_tokens(ours, theirs.forward_features)
-    assert ours.mean == timm.get_pretrained_cfg("vit_large_patch16_dinov3.sat493m").mean
+    satellite = timm.get_pretrained_cfg("vit_large_patch16_dinov3.sat493m")
+    assert (ours.mean, ours.std) == (satellite.mean, satellite.std)
+    assert_same_from_a_file(
+        as_meta_prepares_it(theirs, True, satellite.mean, satellite.std), "dinov3_sat493m.pth"
+    )
 
 
 def under(prefix, seed):
@@ -162,6 +194,13 @@ def test_training_checkpoints_give_their_teacher(content, said, caplog):
     tensors = tensors_of(load_model("m.ckpt").backbone)
     assert not tensors.pop("mask_token").any() and said in caplog.text
     assert_all_close(tensors, under("", 0), 0)
+    theirs = timm.create_model(
+        TIMM[0], embed_dim=64, depth=2, num_heads=1, patch_size=4, img_size=16, num_classes=0
+    )
+    theirs.load_state_dict(under("", 0))
+    assert_same_tokens(load_model("m.ckpt"), theirs.eval().requires_grad_(False).forward_features, [(16, 16)])
+    theirs.set_input_size(img_size=(224, 224))
+    assert_same_from_a_file(as_meta_prepares_it(theirs, False), "m.ckpt")
 
 
 def test_two_backbones_and_no_teacher_are_refused():
