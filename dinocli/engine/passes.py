@@ -1,5 +1,6 @@
-"""Passes over all of a run's images without gradients, for a teacher that prepares its targets."""
+"""Passes over a run's images without gradients, for a teacher that prepares its targets."""
 
+import copy
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.batches import training_batches
 from dinocli.data.views.fitting import fitted_batches
-from dinocli.data.views.randomness import ImageOrder, Stream, generator
+from dinocli.data.views.randomness import ImageOrder, Stream, fixed_sample, generator
 from dinocli.data.views.spec import ViewSpec
 from dinocli.engine.learner import Learner
 from dinocli.errors import DinoError
@@ -58,9 +60,21 @@ class ImagePasses(Passes):
         return features
 
     def of_start(self) -> Tensor:
-        plan, images = self.learner.plan, self.learner.plan.used_images
+        plan = self.learner.plan
         assert plan.start is not None  # a run's first checkpoint comes after its first preparation
-        embedder = Embedder(plan.start.own, FeatureSpec(), plan.hardware, plan.decoding)
+        return self._cls_tokens(plan.start.own, plan.used_images)[0]
+
+    def mean_before_offset(self, images: int) -> Tensor:
+        plan, backbone = self.learner.plan, copy.deepcopy(self.learner.result())
+        backbone.offset.detach().zero_()
+        sample = plan.used_images.take(fixed_sample(len(plan.used_images), images))
+        features, read = self._cls_tokens(Model(backbone, plan.preprocessing), sample)
+        return features.sum(0) / max(read, 1)
+
+    def _cls_tokens(self, model: Model, images: ImageSet) -> tuple[Tensor, int]:
+        """With 0 for a bad file, and the number of the others."""
+        plan = self.learner.plan
+        embedder = Embedder(model, FeatureSpec(), plan.hardware, plan.decoding)
         features, done = torch.zeros(len(images), *embedder.shape), 0
         with closing(
             fitted_batches(images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files)
@@ -68,4 +82,4 @@ class ImagePasses(Passes):
             for rows, vectors in starmap(embedder.together, batches):
                 features[rows], done = torch.from_numpy(vectors), done + len(rows)
                 self.advance(done, len(images))
-        return features
+        return features, done

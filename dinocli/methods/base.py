@@ -55,7 +55,7 @@ Read = Callable[[Backbone, Tensor, Hardware], Tensor]
 
 
 class Passes(ABC):
-    """Passes over all of the run's images. The rows follow `Batch.ids`, and every rank gets them all."""
+    """Passes over the run's images. The rows follow `Batch.ids`, and every rank gets them all."""
 
     @abstractmethod
     def over_views(self, view: ViewSpec, number: int, read: Read) -> Tensor:
@@ -64,6 +64,10 @@ class Passes(ABC):
     @abstractmethod
     def of_start(self) -> Tensor:
         """[images, width]: the starting model's CLS tokens at its own size, and 0 for a bad file."""
+
+    @abstractmethod
+    def mean_before_offset(self, images: int) -> Tensor:
+        """Of the CLS tokens of so many images, prepared as for `embed`, without `Backbone.offset`."""
 
 
 class Targets:
@@ -93,8 +97,12 @@ class Teacher(ABC, Generic[T]):
         """Called before a step that it is not ready for. It changes nothing until its passes are over."""
         return
 
+    def finish(self, passes: Passes) -> None:
+        """Called before the last evaluation. After a stop it is called again, to the same effect."""
+        return
+
     def flops_to_come(self) -> float:
-        """Of the preparations that are left."""
+        """Of the preparations that are left, and of `finish`."""
         return 0
 
     @abstractmethod

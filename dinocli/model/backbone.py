@@ -65,6 +65,11 @@ class Backbone(nn.Module):
         module, *rest = parameter.split(".")
         return int(rest[0]) + 1 if module == "blocks" else self.arch.depth + 1 if module == "norm" else 0
 
+    @property
+    def offset(self) -> Tensor:
+        """The parameter that is added to every token last."""
+        return self.get_parameter("norm.bias")
+
     def cls_tokens(self, pixels: Tensor) -> Tensor:
         return self.tokens(pixels).cls
 

@@ -91,9 +91,12 @@ class Loop:
 
     def _prepare_if_due(self) -> None:
         step, teacher = self._progress.step, self._learner.teacher
+        report = self._reporter(lambda listener, done, total: listener.preparing(done, total))
+        passes = ImagePasses(self._learner, self._bad_files, report)
         if step < self._plan.steps and not teacher.is_ready(step):
-            report = self._reporter(lambda listener, done, total: listener.preparing(done, total))
-            teacher.prepare(ImagePasses(self._learner, self._bad_files, report))
+            teacher.prepare(passes)
+        elif step == self._plan.steps and not self._progress.is_evaluated:
+            teacher.finish(passes)
 
     def _check_for_stop(self) -> None:
         # A signal reaches each rank at another moment, or only some. They must stop at the same place.

@@ -215,6 +215,15 @@ def test_images_with_an_up_are_not_turned(weights, lit_from_above):
     assert plan.recipe.crops.quarter_turns != lit_from_above
 
 
+def test_the_result_is_centred_and_otherwise_the_same(images, weights):
+    found = []
+    for centre in ("true", "false"):
+        start(images, weights, centre, f"refine.centre={centre}", labels=False).train()
+        found.append(dinocli.embed(images, centre, precision="fp32").embeddings)
+    assert np.abs(found[1].mean(0)).max() > 0.5
+    np.testing.assert_allclose(found[0], found[1] - found[1].mean(0), atol=1e-4)
+
+
 def test_the_bank_is_capped_however_many_images_there_are(images, weights):
     few = find_images([str(images)])
     inputs = Inputs(Hardware(torch.device("cpu"), "fp32"), DecodeOptions(0), few.take(np.arange(10**6) % 36))

@@ -16,6 +16,7 @@ from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.recipe.schedules import Course
 
 _DEPTHS_READ = 4  # evenly spaced: blocks 3, 6, 9 and 12 of twelve
+_IMAGES_FOR_THE_MEAN = 256  # which then errs by a sixteenth of the features' spread
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,13 @@ class BankSpec:
     keep: float
     temperature: float
     course: Course
+    centre: bool
 
     def look_flops(self, arch: BackboneSpec) -> float:
         return self.images * self.look.count * arch.forward_flops(self.look.size, arch.tokens(self.look.size))
+
+    def centring_flops(self, arch: BackboneSpec) -> float:
+        return self.centre * min(self.images, _IMAGES_FOR_THE_MEAN) * arch.forward_flops(self.look.size)
 
 
 def read_layers(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tensor:
@@ -64,7 +69,8 @@ class Bank(Teacher[BankTargets]):
         return done == spec.rounds or step < done * spec.course.total(step) / spec.rounds
 
     def flops_to_come(self) -> float:
-        return (self.spec.rounds - int(self._rounds_done)) * self.spec.look_flops(self.student.backbone.arch)
+        spec, arch = self.spec, self.student.backbone.arch
+        return (spec.rounds - int(self._rounds_done)) * spec.look_flops(arch) + spec.centring_flops(arch)
 
     def prepare(self, passes: Passes) -> None:
         spec, done, vectors = self.spec, int(self._rounds_done), self.vectors.to("cpu", copy=True)
@@ -80,6 +86,11 @@ class Bank(Teacher[BankTargets]):
         for live, new in zip((self.vectors, self.rotation), solved, strict=True):
             live.copy_(new)
         self._rounds_done += 1
+
+    def finish(self, passes: Passes) -> None:
+        """The loss sees only centred tokens. Left in, their mean can be nearly all of a cosine."""
+        if self.spec.centre:
+            self.student.backbone.offset.detach().copy_(-passes.mean_before_offset(_IMAGES_FOR_THE_MEAN))
 
     def targets(self, step: StepContext) -> BankTargets:
         ids = upload(step.batch.ids, self.vectors.device)

@@ -47,7 +47,9 @@ class Refine(Method[BankTargets]):
 
     def preparation_flops(self, model: ModelSpec) -> float:
         kept = self.bank.images * model.arch.forward_flops(self.start_size) if self.bank.keep else 0
-        return kept + self.bank.rounds * self.bank.look_flops(model.arch)
+        return (
+            kept + self.bank.rounds * self.bank.look_flops(model.arch) + self.bank.centring_flops(model.arch)
+        )
 
 
 def _images(resolver: Resolver, basis: Basis) -> int:
@@ -82,6 +84,7 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
         resolver.auto("refine.keep", settings.keep, round(basis.at_home, 2)),
         settings.temperature,
         basis.course,
+        settings.centre,
     )
     work = steps * recipe.train.batch_size * basis.model.student_flops(basis.size, 1, trains=True)
     later = int(_SHARE_FOR_LATER_LOOKS * work / bank.look_flops(basis.model.arch))
