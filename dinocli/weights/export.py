@@ -13,7 +13,7 @@ from torch import Tensor
 from dinocli import __version__
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import whole_file, whole_folder
-from dinocli.weights import huggingface, meta, onnx, timm
+from dinocli.weights import huggingface, meta, onnx, raw_input, timm
 from dinocli.weights.model import Model
 
 # Of the largest feature. Rounding stays far below it, and a misplaced tensor far above.
@@ -42,8 +42,14 @@ FORMATS = {
 
 
 def export_model(
-    model: Model, format_name: str, path: Path, size: int, overwrite: bool = False
+    model: Model,
+    format_name: str,
+    path: Path,
+    size: int,
+    overwrite: bool = False,
+    judge_raw_input: Callable[[Path], dict[str, float]] | None = None,
 ) -> dict[str, Any]:
+    """With `judge_raw_input`, an ONNX graph prepares its own input, and is kept unless that raises."""
     form = FORMATS[format_name]
     arch = model.vit.arch
     if format_name == "dinov2" and (arch.rotary_base or arch.ffn_width):
@@ -55,6 +61,8 @@ def export_model(
         )
     if path.resolve() == Path(model.source).resolve():
         raise UserError(f"{path} is the model itself. Choose another path.")
+    if judge_raw_input:
+        raw_input.check_possible(model)
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
     with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
@@ -62,6 +70,10 @@ def export_model(
         if form.is_folder:
             (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
         difference = _largest_difference(model, form, staged, size) if find_spec(form.library) else None
+        if judge_raw_input:
+            raw_input.add_raw_input(model, staged, size)
+        agreement = judge_raw_input(staged) if judge_raw_input and difference is not None else None
+    snippet = raw_input.snippet(model, str(path)) if judge_raw_input else form.snippet(model, str(path), size)
     return {
         "model": model.name,
         "format": format_name,
@@ -69,7 +81,8 @@ def export_model(
         "size": size,
         "checked_with": None if difference is None else form.library,
         "max_difference": difference,
-        "snippet": form.snippet(model, str(path), size),
+        "agreement": agreement,
+        "snippet": snippet,
     }
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from dinocli.weights.model import Model, backbone_from, describe, preprocessing_
 from dinocli.weights.native import architecture_from
 from dinocli.weights.rebasing import with_table_for
 
-INPUT, OUTPUTS = "pixel_values", ["cls", "patches"]
+INPUT, OUTPUTS, OPSET = "pixel_values", ["cls", "patches"], 18
+WORDS = "preprocessing"  # the metadata key that tells a person how to prepare the input
 _LARGEST_FILE = 2**31 - 2**26
 _HEADER, _PREFIX = "dinocli", "backbone."
 
@@ -32,7 +34,7 @@ def write_file(model: Model, path: Path, size: int) -> None:
             input_names=[INPUT],
             output_names=OUTPUTS,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=18,
+            opset_version=OPSET,
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -48,6 +50,9 @@ def write_file(model: Model, path: Path, size: int) -> None:
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths
     program.model.metadata_props[_HEADER] = json.dumps(describe(baked))
+    program.model.metadata_props[WORDS] = (
+        f"{baked.preprocessing.in_words()} Give {INPUT} as float32 [images, channels, height, width]."
+    )
     program.save(path, external_data=False)
 
 
@@ -87,15 +92,19 @@ import numpy as np
 import onnxruntime
 
 session = onnxruntime.InferenceSession({path!r})
+print(session.get_modelmeta().custom_metadata_map["{WORDS}"])
 images = np.zeros((1, {size}, {size}, {model.arch.channels}), np.uint8)  # or your own, resized and cropped
 pixels = ((images / 255 - {model.mean}) / {model.std}).transpose(0, 3, 1, 2)
 features, patches = session.run(None, {{"{INPUT}": pixels.astype(np.float32)}})
 """
 
 
-def run_exported(model: Model, path: Path, pixels: Tensor) -> Tensor:
+def open_session(path: Path) -> Any:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    cls, patches = map(torch.from_numpy, session.run(None, {INPUT: pixels.numpy()}))
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+
+def run_exported(model: Model, path: Path, pixels: Tensor) -> Tensor:
+    cls, patches = map(torch.from_numpy, open_session(path).run(None, {INPUT: pixels.numpy()}))
     return torch.cat([cls[:, None], patches], dim=1)

@@ -66,6 +66,24 @@ class Preprocessing:
         steps += [f"scale the values so that {shown(self.range)} is black to white"] if self.range else []
         return ", then ".join(steps)
 
+    def in_words(self) -> str:
+        """All that another program must do to an image."""
+        size, resized, first = self.size, self.resized_side(self.size), self.steps_before_normalising()
+        target = {
+            "crop": f"so that its short side is {resized} px",
+            "squash": f"to {resized} × {resized} px",
+            "pad": f"so that its long side is {size} px",
+        }[self.fit]
+        steps = [
+            f"First {first}." if first else "",
+            "Take the colours as RGB, not BGR." if (self.channels, self.bands) == (3, None) else "",
+            f"Resize the image {target}, {self.resample} with antialiasing, as Pillow does.",
+            f"Centre it on {size} × {size} px, "
+            + ("of the mean colour." if self.fit == "pad" else "cut to fit."),
+            f"Scale it from 0 to 1, subtract {shown(self.mean)} and divide by {shown(self.std)}.",
+        ]
+        return " ".join(filter(None, steps))
+
 
 @dataclass(frozen=True)
 class Frame:

@@ -1,0 +1,90 @@
+"""The front of an ONNX graph that takes an image of any size, and prepares it as `embed` does."""
+
+from pathlib import Path
+
+from dinocli.data.views.fitting import Frame
+from dinocli.errors import UserError
+from dinocli.weights.model import Model
+from dinocli.weights.onnx import INPUT, OPSET, WORDS
+
+RAW_INPUT = "image"
+# Pillow's filters, and so torch's with antialiasing.
+_MODES = {"bicubic": 'mode="cubic", cubic_coeff_a=-0.5', "bilinear": 'mode="linear"'}
+# Each makes `resized`, the height and width to resize to, from the image's `sides`.
+_SIZING = {
+    "squash": "resized = Identity(target)",
+    "crop": """
+        shortest = ReduceMin(sides)
+        scaled = Mul(sides, target)
+        resized = Div(scaled, shortest)""",
+    "pad": """
+        longest = ReduceMax(sides)
+        scaled = Mul(sides, target)
+        above = Cast<to=11>(scaled)
+        below = Cast<to=11>(longest)
+        exact = Div(above, below)
+        rounded = Round(exact)
+        whole = Cast<to=7>(rounded)
+        one = Constant<value_int=1>()
+        resized = Max(whole, one)""",
+}
+
+
+def check_possible(model: Model) -> None:
+    if steps := model.preprocessing.steps_before_normalising():
+        raise UserError(f"--raw-input takes 8-bit pixels as they are, and for {model.name} one must {steps}.")
+
+
+def _graph_text(model: Model, frame: Frame) -> str:
+    channels, size = model.arch.channels, frame.height
+    target = size if frame.fit == "pad" else round(size / frame.share)
+    mean, std = (", ".join(f"{255 * each:.6f}" for each in values) for values in (model.mean, model.std))
+    # CenterCropPad also pads, with zeros, which after normalising are the mean colour.
+    return f"""
+        prepare (uint8[1, height, width, {channels}] {RAW_INPUT})
+            => (float[1, {channels}, {size}, {size}] prepared)
+        <int64[2] target = {{{target}, {target}}}, int64[2] size = {{{size}, {size}}},
+         float black = {{0}}, float white = {{255}},
+         float[{channels}, 1, 1] mean = {{{mean}}}, float[{channels}, 1, 1] std = {{{std}}}>
+        {{
+            planes = Transpose<perm=[0, 3, 1, 2]>({RAW_INPUT})
+            values = Cast<to=1>(planes)
+            sides = Shape<start=2>(values)
+            {_SIZING[frame.fit]}
+            front = Shape<end=2>(values)
+            shape = Concat<axis=0>(front, resized)
+            smooth = Resize<{_MODES[frame.resample]}, antialias=1, exclude_outside=1>(values, , , shape)
+            clipped = Clip(smooth, black, white)
+            centred = Sub(clipped, mean)
+            normalised = Div(centred, std)
+            prepared = CenterCropPad<axes=[2, 3]>(normalised, size)
+        }}"""
+
+
+def add_raw_input(model: Model, path: Path, size: int) -> None:
+    """Rewrites a plain export."""
+    import onnx
+
+    plain = onnx.load(path, format="protobuf")
+    versions = f'<ir_version: {plain.ir_version}, opset_import: ["" : {OPSET}]>'
+    front = onnx.parser.parse_model(versions + _graph_text(model, model.preprocessing.frame(size, size)))
+    front = onnx.compose.add_prefix(front, "prepare.", rename_inputs=False)
+    merged = onnx.compose.merge_models(front, plain, [("prepare.prepared", INPUT)], name="dino")
+    notes = {entry.key: entry.value for entry in plain.metadata_props}
+    notes[WORDS] = (
+        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size, "
+        "with colours as RGB and not BGR. The graph resizes and normalises it."
+    )
+    onnx.helper.set_model_props(merged, notes)
+    onnx.save(merged, path, format="protobuf")
+
+
+def snippet(model: Model, path: str) -> str:
+    return f"""\
+import numpy as np
+import onnxruntime
+
+session = onnxruntime.InferenceSession({path!r})
+image = np.zeros((480, 640, {model.arch.channels}), np.uint8)  # or your own, of any size; RGB, not BGR
+features, patches = session.run(None, {{"{RAW_INPUT}": image[None]}})
+"""
