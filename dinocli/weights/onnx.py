@@ -26,7 +26,8 @@ def write_file(model: Model, path: Path, size: int) -> None:
     if sum(tensor.nbytes for tensor in model.parameters()) > _LARGEST_FILE:
         raise UserError(f"{model.name} is over the 2 GB that one ONNX file can hold. Use --format hf.")
     baked = with_table_for(model, size)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             baked,
