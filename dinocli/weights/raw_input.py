@@ -35,6 +35,14 @@ def check_possible(model: Model) -> None:
         raise UserError(f"--raw-input takes 8-bit pixels as they are, and for {model.name} one must {steps}.")
 
 
+def _one_pass(source: str, shape: str, result: str, resample: str) -> str:
+    """Pillow rounds to 8 bits after each direction, and in an enlarged image the features show it."""
+    return f"""
+        {result}_exact = Resize<{_MODES[resample]}, antialias=1, exclude_outside=1>({source}, , , {shape})
+        {result}_rounded = Round({result}_exact)
+        {result} = Clip({result}_rounded, black, white)"""
+
+
 def _graph_text(model: Model, frame: Frame) -> str:
     channels, size = model.arch.channels, frame.height
     target = size if frame.fit == "pad" else round(size / frame.share)
@@ -51,11 +59,14 @@ def _graph_text(model: Model, frame: Frame) -> str:
             values = Cast<to=1>(planes)
             sides = Shape<start=2>(values)
             {_SIZING[frame.fit]}
-            front = Shape<end=2>(values)
-            shape = Concat<axis=0>(front, resized)
-            smooth = Resize<{_MODES[frame.resample]}, antialias=1, exclude_outside=1>(values, , , shape)
-            clipped = Clip(smooth, black, white)
-            centred = Sub(clipped, mean)
+            rows, columns = Split<num_outputs=2>(resized)
+            front = Shape<end=3>(values)
+            wide = Concat<axis=0>(front, columns)
+            {_one_pass("values", "wide", "across", frame.resample)}
+            first = Shape<end=2>(values)
+            shape = Concat<axis=0>(first, resized)
+            {_one_pass("across", "shape", "fitted", frame.resample)}
+            centred = Sub(fitted, mean)
             normalised = Div(centred, std)
             prepared = CenterCropPad<axes=[2, 3]>(normalised, size)
         }}"""
