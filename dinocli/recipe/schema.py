@@ -242,8 +242,8 @@ class Refine(Section):
     """The starting model's own share of the targets. Auto is 0, unless it knows such images well."""
     temperature: v.Positive = 0.1
     """Divides the cosines with the bank, for the target and the student alike."""
-    centre: v.Flag = True
-    """At the end, shift the features so that their mean over the images is zero."""
+    centre_on: v.MaybeCount = 256
+    """At the end, the mean feature of so many images is moved to zero. Null leaves it."""
     student_scale: v.Areas = (0.4, 1.0)
     """The share of the image's area in the student's crop."""
     student_jitter: v.Share = 0.5

@@ -217,9 +217,9 @@ def test_images_with_an_up_are_not_turned(weights, lit_from_above):
 
 def test_the_result_is_centred_and_otherwise_the_same(images, weights):
     found = []
-    for centre in ("true", "false"):
-        start(images, weights, centre, f"refine.centre={centre}", labels=False).train()
-        found.append(dinocli.embed(images, centre, precision="fp32").embeddings)
+    for count in ("256", "null"):
+        start(images, weights, count, f"refine.centre_on={count}", labels=False).train()
+        found.append(dinocli.embed(images, count, precision="fp32").embeddings)
     assert np.abs(found[1].mean(0)).max() > 0.5
     np.testing.assert_allclose(found[0], found[1] - found[1].mean(0), atol=1e-4)
 

@@ -16,7 +16,6 @@ from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.recipe.schedules import Course
 
 _DEPTHS_READ = 4  # evenly spaced: blocks 3, 6, 9 and 12 of twelve
-_IMAGES_FOR_THE_MEAN = 256  # which then errs by a sixteenth of the features' spread
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,13 @@ class BankSpec:
     keep: float
     temperature: float
     course: Course
-    centre: bool
+    centre_on: int | None  # images
 
     def look_flops(self, arch: BackboneSpec) -> float:
         return self.images * self.look.count * arch.forward_flops(self.look.size, arch.tokens(self.look.size))
 
     def centring_flops(self, arch: BackboneSpec) -> float:
-        return self.centre * min(self.images, _IMAGES_FOR_THE_MEAN) * arch.forward_flops(self.look.size)
+        return min(self.images, self.centre_on or 0) * arch.forward_flops(self.look.size)
 
 
 def read_layers(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tensor:
@@ -89,8 +88,8 @@ class Bank(Teacher[BankTargets]):
 
     def finish(self, passes: Passes) -> None:
         """The loss sees only centred tokens. Left in, their mean can be nearly all of a cosine."""
-        if self.spec.centre:
-            self.student.backbone.offset.detach().copy_(-passes.mean_before_offset(_IMAGES_FOR_THE_MEAN))
+        if self.spec.centre_on:
+            self.student.backbone.offset.detach().copy_(-passes.mean_before_offset(self.spec.centre_on))
 
     def targets(self, step: StepContext) -> BankTargets:
         ids = upload(step.batch.ids, self.vectors.device)

@@ -84,7 +84,7 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
         resolver.auto("refine.keep", settings.keep, round(basis.at_home, 2)),
         settings.temperature,
         basis.course,
-        settings.centre,
+        settings.centre_on,
     )
     work = steps * recipe.train.batch_size * basis.model.student_flops(basis.size, 1, trains=True)
     later = int(_SHARE_FOR_LATER_LOOKS * work / bank.look_flops(basis.model.arch))
