@@ -1,6 +1,6 @@
-"""Loading, embedding, large JPEGs and start-up, each against its baseline, in turns, on the CPU.
+"""Loading, large JPEGs and start-up, each against its baseline, in turns, on the CPU.
 
-Usage, from the project's root: python -m benchmarks.images FOLDER_OF_PHOTOS [workers|embed|jpeg|help]...
+Usage, from the project's root: python -m benchmarks.images FOLDER_OF_PHOTOS [workers|jpeg|help]...
 """
 
 import subprocess
@@ -21,7 +21,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import fitted_batches
 from dinocli.features.embedder import Embedder, FeatureSpec
-from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory
+from dinocli.hardware import choose_hardware, keep_freed_memory
 from tests.helpers import batches_of, make_plan
 
 MODEL = "facebook/dinov2-small"
@@ -59,32 +59,6 @@ def workers(folder, paths):
     print(
         f"A worker: {len(paths) / seconds['ours']:.0f} images/s, {seconds['theirs'] / seconds['ours']:.1f}× "
         f"torchvision's {len(paths) / seconds['theirs']:.0f} (whose share includes colour and blur)"
-    )
-
-
-def embed(folder, paths):
-    from transformers import AutoImageProcessor, AutoModel
-
-    paths = paths[:24]
-    processor, images = AutoImageProcessor.from_pretrained(MODEL), find_images(paths)
-    models = {
-        name: AutoModel.from_pretrained(MODEL, dtype=dtype)
-        for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
-        if name == "fp32" or cpu_has_bf16()
-    }
-    embedder = Embedder(dinocli.load_model(MODEL), FeatureSpec(), choose_hardware("cpu"), DecodeOptions())
-
-    @torch.no_grad()
-    def theirs(model):
-        for first in range(0, len(paths), 8):
-            inputs = processor(images=list(map(Image.open, paths[first : first + 8])), return_tensors="pt")
-            model(**inputs.to(model.dtype))
-
-    contestants = {name: lambda model=model: theirs(model) for name, model in models.items()}
-    seconds = alternate({"ours": lambda: list(embedder.stream(images)), **contestants}, 5)
-    ratios = ", ".join(f"{seconds[name] / seconds['ours']:.2f}× transformers in {name}" for name in models)
-    print(
-        f"Embedding in {embedder.hardware.precision}: {len(paths) / seconds['ours']:.1f} images/s, {ratios}"
     )
 
 
@@ -140,6 +114,6 @@ def show_help(folder, paths):
 
 if __name__ == "__main__":
     keep_freed_memory()  # as the commands do
-    parts = {"workers": workers, "embed": embed, "help": show_help, "jpeg": jpeg}
+    parts = {"workers": workers, "help": show_help, "jpeg": jpeg}
     for name in sys.argv[2:] or parts:
         parts[name](sys.argv[1], list(find_images([sys.argv[1]]).paths())[:64])

@@ -76,6 +76,7 @@ def train(
     data: PathLike | Sequence[PathLike] | None = None,
     *,
     eval_data: PathLike | None = None,
+    teacher: PathLike | None = None,
     out: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     device: str = "auto",
@@ -89,6 +90,7 @@ def train(
         for key, value in (overrides or {}).items()
     ]
     given = {"data.train": data and _names(data), "data.eval": eval_data and os.fspath(eval_data)}
+    given["distill.teacher"] = teacher and os.fspath(teacher)
     requested = load_recipe(
         os.fspath(recipe), settings, {key: value for key, value in given.items() if value}
     )

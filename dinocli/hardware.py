@@ -20,7 +20,8 @@ from dinocli.errors import UserError, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
 from dinocli.limits import cpu_quota, usable_cores, usable_memory
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# In int8, all but the large matrix products is in float32.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MEMORY_FOR_EACH_WORKER = 2**30  # a guess, which leaves room for the run itself
 
@@ -41,7 +42,7 @@ class Hardware:
         return str(self.device)
 
     def autocast(self) -> torch.autocast:
-        if self.precision == "fp32":
+        if self.dtype == torch.float32:
             return torch.autocast("cpu", enabled=False)
         return torch.autocast(self.device.type, self.dtype)
 
@@ -85,11 +86,13 @@ def torch_settings_restored() -> Iterator[None]:
 
 
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
-    chosen = _choose_device(device)
+    if precision == "int8" and (device not in ("auto", "cpu") or not torch.backends.mkldnn.is_available()):
+        raise UserError("int8 needs --device cpu, and a torch that was built with oneDNN.")
+    chosen = _choose_device("cpu" if precision == "int8" else device)
     if precision == "auto":
-        precision = _fastest_precision(chosen)
+        precision = fastest_precision(chosen)
     if precision not in DTYPES:
-        raise UserError(f"There is no precision {precision}. Use auto, fp32, bf16 or fp16.")
+        raise UserError(f"There is no precision {precision}. Use auto, fp32, bf16, fp16 or int8.")
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     # Torch counts the machine's cores, whatever a container's quota.
@@ -146,7 +149,7 @@ def _warn_of_an_unused_card() -> None:
         log.warning(f"{reason} Going on with the CPU; --device cpu does so in silence.")
 
 
-def _fastest_precision(device: torch.device) -> str:
+def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"

@@ -8,6 +8,7 @@ def info(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's architecture and preprocessing."""
+    from dinocli.model.vit.architecture import Architecture
     from dinocli.recipe.keys import shown
     from dinocli.weights.loading import load_model
     from dinocli.weights.model import describe, fingerprint
@@ -25,13 +26,15 @@ def info(
             }
         )
         return
-    arch, inputs = loaded.vit.arch, loaded.preprocessing
+    arch, inputs, details = loaded.arch, loaded.preprocessing, ""
+    if isinstance(arch, Architecture):
+        details = f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
+        details += "" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"
     facts: dict[str, object] = {
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",
         "Backbone": arch.describe(),
-        "Details": f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
-        + ("" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"),
+        "Details": details,
         "Parameters": units.millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",

@@ -18,6 +18,7 @@ class Precisions(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+    int8 = "int8"
 
 
 Pools = StrEnum("Pools", {"cls": "cls", "mean": "mean", "both": "cls+mean", "patches": "patches"})
@@ -64,7 +65,7 @@ Precision = Annotated[
     Precisions,
     typer.Option(
         metavar="KIND",
-        help="auto, fp32, bf16 or fp16. Auto is bf16 where the hardware has it.",
+        help="auto, fp32, bf16, fp16, or int8 to embed on a CPU. Auto is bf16 where the hardware has it.",
         rich_help_panel=_HARDWARE,
     ),
 ]

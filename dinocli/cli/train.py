@@ -19,6 +19,9 @@ def train(
     eval_data: Annotated[
         str | None, typer.Option(metavar="IMAGES", help="Labelled images, scored by k-NN through the run.")
     ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For distill: the model to learn from.")
+    ] = None,
     folder: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="DIR", help="The run's folder.", show_default="runs/RECIPE"),
@@ -36,9 +39,8 @@ def train(
     began = time.monotonic()
     from dinocli.recipe.loading import load_recipe
 
-    given = {
-        key: value for key, value in {"data.train": data, "data.eval": eval_data}.items() if value is not None
-    }
+    given = {"data.train": data, "data.eval": eval_data, "distill.teacher": teacher}
+    given = {key: value for key, value in given.items() if value is not None}
     requested = load_recipe(recipe, overrides or (), given | runtime.recipe_keys())
     hand_over_to_ranks(ranks, reads_input="-" in (*requested.data.train, requested.data.eval))
 

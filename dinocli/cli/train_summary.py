@@ -10,12 +10,12 @@ from dinocli.analysis.change import interval_in_words
 from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted
 from dinocli.plan.plan import Plan
-from dinocli.recipe.keys import shown
+from dinocli.recipe.keys import flatten, shown
 from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Recipe
 from dinocli.run.run import Run
 from dinocli.run.summary import Summary
-from dinocli.run.verdict import verdict_sentences
+from dinocli.run.verdict import start_in_words, verdict_sentences
 from dinocli.weights.native import LAST
 
 
@@ -31,7 +31,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
         "Images": f"{facts['images']:,}{used}{scored}",
         "Length": f"{about}{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
         f"{facts['passes']:,.1f} passes",
-        "Model": f"{plan.model.arch.describe()}; from {recipe.model.init or 'scratch'}",
+        "Model": f"{plan.model.arch.describe()}; from {start_in_words(flatten(recipe))}",
         "Parameters": f"{units.millions(counts['backbone'])} in the backbone"
         + (f", {units.millions(counts['heads'])} in the head" if counts["heads"] else ""),
         "Crops": " and ".join(f"{view.count} × {view.size} px" for view in plan.batches.views.values()),
@@ -51,6 +51,8 @@ def _score_table(summary: Summary) -> Table:
     table.add_column("")
     if (versus := summary.get("versus_start")) and versus["size"] != versus["start_size"]:
         table.add_row(f"start, at {versus['start_size']} px", "", f"{versus['knn']['before']:.1f}")
+    if versus := summary.get("versus_teacher"):
+        table.add_row("teacher", "", f"{versus['knn']['before']:.1f}")
     table.add_row("start", "0", f"{summary['knn']['start']:.1f}")
     for name, step in (("shrunk", 0), ("best", summary["best_step"]), ("last", summary["steps"])):
         if name not in summary["knn"]:
@@ -70,7 +72,7 @@ def _as_argument(path: Path) -> str:
 def _command_to_train_further(recipe: Recipe, run: Run) -> str:
     folder, data = _as_argument(run.path), recipe.data
     settings = [f"model.init={folder}/{LAST}", *(["head.reuse=true"] if recipe.method == "dinov2" else [])]
-    if recipe.model.init:  # its settings already suit trained weights
+    if recipe.model.init or recipe.method == "distill":  # its settings already suit trained weights
         words = [f"{folder}/{run.folder.recipe.name}", "--set", "optimizer.head_warmup=0"]
     else:
         words = ["adapt", *(word for source in data.train for word in ("--data", source))]
@@ -84,7 +86,9 @@ def _next_commands(recipe: Recipe, run: Run) -> list[str]:
     folder, data = _as_argument(run.path), recipe.data
     start: list[object] = []
     # The starting model is compared as it is, where options can give it the same pixels.
-    if (
+    if recipe.method == "distill":
+        start = ["--model", recipe.distill.teacher]
+    elif (
         recipe.model.init
         and (data.channels, data.bands) == (3, None)
         and not (data.range and isinstance(data.range[0], tuple))

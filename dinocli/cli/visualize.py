@@ -128,7 +128,7 @@ def crops(
 
     settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
     requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output, runtime)
-    if requested.method == "refine":  # which takes no batch of one
+    if requested.method != "dinov2":  # a bank takes no batch of one
         requested = load_recipe(recipe, overrides or (), settings | {"train.batch_size": 2})
     plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
     _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)

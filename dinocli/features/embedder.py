@@ -62,6 +62,7 @@ def check_side(side: int, model: Model) -> None:
             f"The size {side} is not a multiple of {model.name}'s patch size, {model.patch_size}. "
             f"{nearest_multiples(max(side, 0), model.patch_size)} would do."
         )
+    model.arch.check_size(side)
 
 
 def ready_for_inference(model: Model, hardware: Hardware) -> Model:

@@ -46,7 +46,7 @@ class Basis:
     quarter_turns: bool
     images: int
     course: Course
-    start_size: int  # the starting model's own
+    start_flops: float  # for an image of `Passes.of_start`
     at_home: float  # from 0 to 1: how well the starting model tells these images apart already
 
 
@@ -63,7 +63,7 @@ class Passes(ABC):
 
     @abstractmethod
     def of_start(self) -> Tensor:
-        """[images, width]: the starting model's CLS tokens at its own size, and 0 for a bad file."""
+        """[images, width]: the CLS tokens of `Start.own`, and 0 for a bad file."""
 
     @abstractmethod
     def mean_before_offset(self, images: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor, nn
 
 from dinocli.errors import UserError
@@ -29,10 +30,30 @@ class BackboneSpec(ABC):
     depth: int
     patch_size: int
     channels: int
+    fixed_size: int | None = None  # the only side that it takes
 
     @abstractmethod
     def build(self, layerscale: float = 1.0) -> "Backbone":
         """With fresh weights, on the default device."""
+
+    def empty(self) -> "Backbone":
+        """To take its shapes from, or to assign weights to."""
+        with torch.device("meta"):
+            return self.build()
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.empty().parameters())
+
+    def check_size(self, size: int) -> None:
+        if self.fixed_size not in (None, size):
+            raise UserError(
+                f"The model ({self.describe()}) takes a size of {self.fixed_size} only, not {size}."
+            )
+
+    @property
+    def mixes_images(self) -> bool:
+        """Whether, in training, an image's tokens depend on its micro-batch."""
+        return False
 
     @abstractmethod
     def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
@@ -85,6 +106,8 @@ class Backbone(nn.Module):
 
     def prepare_for_inference(self, hardware: Hardware) -> None:
         """Called on a copy whose weights will not change."""
+        if hardware.precision == "int8":
+            raise UserError(f"int8 is for vision transformers, and this is {self.arch.describe()}.")
 
 
 class Runner:

@@ -15,7 +15,7 @@ from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
-from dinocli.run.verdict import overall_result, verdict_sentences
+from dinocli.run.verdict import overall_result, start_in_words, verdict_sentences
 
 SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
 _NOT_CHARTED = {"step", "epoch", "seconds"}
@@ -74,6 +74,7 @@ def _classes(summary: dict[str, Any]) -> str:
         for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
     )
     before = "the starting model as it is" if "versus_start" in summary else "step 0"
+    before = "the teacher" if "versus_teacher" in summary else before
     most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
     headings = "".join(
         f"<th>{word}</th>" for word in ("Class", "Queries", "Before", "After", "Change", "95% interval")
@@ -195,7 +196,7 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
 <link rel="icon" href="data:,"><title>{name}: dino report</title>
 <style>{read_text(Path(__file__).with_name("report.css"))}</style>
 <h1>{name}</h1>
-<p class="soft">{state}. Started from {_text(recipe["model.init"] or "scratch")}. dino {__version__}.</p>
+<p class="soft">{state}. Started from {_text(start_in_words(recipe))}. dino {__version__}.</p>
 {_verdict(latest, bool(summary), evaluated)}
 {_classes(latest) if latest and evaluated else ""}
 {_charts(rows, recipe)}

@@ -2,6 +2,7 @@
 
 from dinocli.errors import UserError, log
 from dinocli.model.backbone import BackboneSpec, ModelSpec
+from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.model.vit.architecture import Architecture
 from dinocli.model.vit.rotary import ROTARY_BASE
 from dinocli.recipe.checks import SIZES, dimensions
@@ -18,13 +19,34 @@ def with_own_shape(recipe: Recipe) -> Recipe:
     return changed(recipe, shape | {"model.ffn": ffn})
 
 
-def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
+def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) -> Recipe:
+    """The keys that only our own transformer reads are refused."""
+    switch, defaults = "model.init" if recipe.model.init else "model.arch", flatten(Recipe())
+    if recipe.method != "distill":
+        raise UserError(f"{name} is {arch.describe()}, which only distill can train as model.init.")
+    unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "train.parallel"]
+    facts = {key: defaults[key] for key in unread} | {
+        **{f"model.{key}": getattr(arch, key) for key in ("width", "depth", "patch_size")},
+        **dict.fromkeys(("model.heads", "optimizer.layer_decay", "optimizer.patch_embed_lr_scale"), 1),
+        **dict.fromkeys(("model.drop_path", "model.frozen_blocks"), 0),
+        **dict.fromkeys(
+            ("model.shrink_position_table", "train.compile", "train.activation_checkpointing"), False
+        ),
+        "model.arch": f"timm/{arch.timm}",
+        "distill.centre_on": None,  # it has no last bias to move
+    }
+    return overruled(recipe, facts, switch, name)
+
+
+def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Recipe:
+    if isinstance(init.arch, TimmArchitecture):
+        return _with_shape_of_network(recipe, init.arch, init.name)
     arch, model = init.vit.arch, recipe.model
     names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
     facts["model.positions"] = "rotary" if arch.rotary_base else "table"
-    if is_deliberate(recipe, "model.arch", "model.init"):
+    if recipe.method != "distill" and is_deliberate(recipe, "model.arch", switch):  # a student is cut to fit
         # A stored recipe has every size written out, and the name that the run was started with.
         is_stored = "auto" not in (model.width, model.depth, model.heads) and (
             recipe.given["model.arch"] <= recipe.given.get("model.width", -1)
@@ -35,7 +57,7 @@ def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
                 f"{arch.describe()}. Give model.init other weights, such as facebook/dinov2-base, or set it "
                 "to null to train from scratch."
             )
-    followed = overruled(recipe, facts, "model.init", init.name)
+    followed = overruled(recipe, facts, switch, init.name)
     values, defaults = flatten(recipe), flatten(Recipe())
     for key, fact in facts.items():
         if values[key] not in (fact, defaults[key]):
@@ -43,7 +65,7 @@ def with_shape_of(recipe: Recipe, init: Model) -> Recipe:
                 f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}."
             )
     if arch.rotary_base:  # there is no table
-        return overruled(followed, {"model.shrink_position_table": False}, "model.init", init.name)
+        return overruled(followed, {"model.shrink_position_table": False}, switch, init.name)
     return followed
 
 

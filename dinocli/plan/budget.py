@@ -44,7 +44,8 @@ def first_estimate(seconds: float, plan: Plan) -> int:
     evaluations = 1 + math.ceil(plan.steps / plan.cadence.evaluate)
     other = evaluations * plan.images_scored * arch.forward_flops(plan.preprocessing.size)
     other += sum(
-        len(plan.labelled or ()) * arch.forward_flops(model.size) for model in plan.other_baselines().values()
+        len(plan.labelled or ()) * model.arch.forward_flops(model.size)
+        for model in plan.other_baselines().values()
     )
     other += plan.method.preparation_flops(plan.model)
     for_steps = max(seconds - other / rate, _LEAST_SHARE_FOR_STEPS * seconds)

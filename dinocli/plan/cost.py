@@ -1,7 +1,7 @@
 """What a run costs in arithmetic and memory, by counting."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -30,10 +30,6 @@ def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
     kind = hardware.device.type
     rate = _RATES[kind] * (threads if kind == "cpu" else 1)
     return flops / rate * (3 if hardware.precision == "fp32" else 1)
-
-
-def _size(*modules: nn.Module) -> int:
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
 @dataclass(frozen=True)
@@ -67,11 +63,10 @@ class Workload:
 
     @cached_property
     def parameter_counts(self) -> tuple[int, int]:
-        """Of the backbone, and of the heads. One block stands for all, so any depth is quick."""
-        arch: Any = self.model.arch
+        """Of the backbone, and of the heads."""
         with torch.device("meta"):
-            one, two = (_size(replace(arch, depth=depth).build()) for depth in (1, 2))
-            return one + (arch.depth - 1) * (two - one), _size(*self.method.heads(arch.width).values())
+            heads = nn.ModuleDict(self.method.heads(self.model.arch.width))
+        return self.model.arch.parameter_count(), sum(each.numel() for each in heads.parameters())
 
     def parameters_on_a_device(self, execution: Execution) -> int:
         backbone, heads = self.parameter_counts

@@ -15,9 +15,9 @@ from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import Model
 
 
-def inherit_inputs(recipe: Recipe, init: Model) -> Recipe:
+def inherit_inputs(recipe: Recipe, source: Preprocessing, source_key: str = "model.init") -> Recipe:
     """What the recipe does not give is as the starting weights have it, if the bands are the same."""
-    theirs = {key: getattr(init.preprocessing, key.removeprefix("data.")) for key in INPUT_KEYS}
+    theirs = {key: getattr(source, key.removeprefix("data.")) for key in INPUT_KEYS}
     ours = {key: getattr(recipe.data, key.removeprefix("data.")) for key in INPUT_KEYS}
     layout = [key for key in ("data.channels", "data.bands") if key in recipe.given]
     if layout and (ours["data.channels"], ours["data.bands"]) != (
@@ -26,7 +26,7 @@ def inherit_inputs(recipe: Recipe, init: Model) -> Recipe:
     ):
         return recipe
     inherited = {key: value for key, value in theirs.items() if key not in recipe.given}
-    layer = recipe.given["model.init"]
+    layer = recipe.given[source_key]
     return from_values(flatten(recipe) | inherited, {**dict.fromkeys(inherited, layer), **recipe.given})
 
 

@@ -44,6 +44,8 @@ def _peak_rate(rule: str, batch: int, steps: int) -> float:
         return 6e-5 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
     if rule == "refine":  # 0.0001 serves runs of a few hundred steps; the rest follows `adapt`
         return 1e-4 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 500, 1)))
+    if rule == "distill":  # a student has further to go than a model that is refined
+        return 2 * _peak_rate("refine", batch, steps)
     return 0.004 * math.sqrt(batch / 1024)  # the default in DINOv2's training code
 
 

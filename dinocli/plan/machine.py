@@ -55,7 +55,7 @@ def _micro_batch(work: Workload, execution: Execution) -> int:
     room = _SHARE_OF_MEMORY * memory - cost.PEAK_BYTES * work.parameters_on_a_device(execution)
     room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
     fits = max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
-    if is_cpu:
+    if is_cpu and not arch.mixes_images:
         first = next(iter(work.method.views.values()))
         numbers = first.count * arch.tokens(first.size) * arch.width
         return min(

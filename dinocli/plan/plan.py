@@ -67,7 +67,7 @@ class Plan:
     k: int
     minutes: float | None  # while the clock decides the length
     start: Start | None  # None from scratch, and on a resume
-    origin: dict[str, str]  # of the starting weights
+    origin: dict[str, str]  # of the starting weights, and of a teacher
 
     @property
     def steps(self) -> int:
@@ -76,6 +76,11 @@ class Plan:
     @property
     def hardware(self) -> Hardware:
         return self.execution.hardware
+
+    @property
+    def teacher(self) -> Model | None:
+        """The frozen model that a fresh run learns from, if there is one."""
+        return self.start.own if self.start and self.start.own_is_teacher else None
 
     @cached_property
     def used_images(self) -> ImageSet:
@@ -95,10 +100,11 @@ class Plan:
         return cost.Workload(self.model, self.method, self.batches.size)
 
     def other_baselines(self) -> dict[str, Model]:
-        """What is scored beside step 0: the starting weights at their own size, and with a shrunk table."""
+        """What is scored beside step 0: `Start.own`, and the starting weights with a shrunk table."""
         if self.start is None or self.labelled is None:
             return {}
-        own = {"own": self.start.own} if self.start.own.preprocessing != self.preprocessing else {}
+        differs = self.teacher or self.start.own.preprocessing != self.preprocessing
+        own = {"own": self.start.own} if differs else {}
         return own | ({"shrunk": self.start.first} if self.start.is_shrunk else {})
 
     def recipe_as_run(self) -> Recipe:

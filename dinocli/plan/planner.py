@@ -9,9 +9,11 @@ from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.data.views.spec import BatchSpec
 from dinocli.errors import log
+from dinocli.features.embedder import check_side
 from dinocli.hardware import Hardware
 from dinocli.methods.base import Basis, Method
 from dinocli.methods.dinov2.method import plan_dinov2
+from dinocli.methods.distill.method import plan_distill
 from dinocli.methods.refine.method import plan_refine
 from dinocli.model.backbone import BackboneSpec
 from dinocli.plan import architecture, budget, length
@@ -20,6 +22,7 @@ from dinocli.plan.inputs import inherit_inputs, measure_inputs
 from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
 from dinocli.plan.start import EarlierHeads, Start, frozen_blocks, prepare_start
+from dinocli.plan.student import same_bands, student_start, teacher_for, whole_patches
 from dinocli.plan.survey import size_for_length, small_size, survey
 from dinocli.recipe.checks import check_geometry
 from dinocli.recipe.keys import changed
@@ -29,7 +32,11 @@ from dinocli.recipe.schema import Recipe
 from dinocli.recipe.unused import check_unused, overruled
 from dinocli.weights.model import Model
 
-_METHODS: dict[str, Callable[[Resolver, Basis], Method[Any]]] = {"dinov2": plan_dinov2, "refine": plan_refine}
+_METHODS: dict[str, Callable[[Resolver, Basis], Method[Any]]] = {
+    "dinov2": plan_dinov2,
+    "refine": plan_refine,
+    "distill": plan_distill,
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Planner:
     def fresh(
         cls, requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
     ) -> "Planner":
-        recipe = inherit_inputs(requested, init) if init else requested
+        recipe = inherit_inputs(requested, init.preprocessing) if init else requested
         shaped = architecture.with_shape_of(recipe, init) if init else architecture.with_own_shape(recipe)
         check_unused(recipe)
         check_geometry(shaped)
@@ -78,6 +85,27 @@ class Planner:
         return cls._from_weights(requested, recipe, inputs, preprocessing, init, earlier)
 
     @classmethod
+    def with_teacher(cls, requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> "Planner":
+        """The files are read as the teacher reads them."""
+        theirs, key = teacher.preprocessing, "distill.teacher"
+        if init and same_bands(init.preprocessing, theirs):
+            theirs = replace(theirs, mean=init.mean, std=init.std)
+        recipe = inherit_inputs(requested, theirs, key)
+        check_unused(recipe)
+        recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
+        student = student_start(recipe, teacher, init, preprocessing)
+        recipe = architecture.with_shape_of(recipe, student, "model.init" if init else key)
+        if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
+            recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
+        check_geometry(recipe)
+        recipe, teacher = (
+            _within_the_images(recipe, len(inputs.images)),
+            teacher_for(recipe, teacher, preprocessing),
+        )
+        log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
+        return cls._from_weights(requested, recipe, inputs, preprocessing, student, None, teacher)
+
+    @classmethod
     def _from_weights(
         cls,
         requested: Recipe,
@@ -86,6 +114,7 @@ class Planner:
         preprocessing: Preprocessing,
         init: Model,
         earlier: EarlierHeads | None,
+        teacher: Model | None = None,
     ) -> "Planner":
         size, turns, at_home = recipe.crops.global_.size, recipe.crops.quarter_turns, 0.0
         frozen, decoding = (
@@ -93,7 +122,10 @@ class Planner:
             preprocessing.applied_to(replace(inputs.decoding, range=None)),
         )
         if size == "auto" or turns == "auto" or recipe.method == "refine":
-            small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).first
+            small = (
+                teacher
+                or prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).first
+            )
             seen = survey(small, inputs.images, decoding, inputs.hardware)
             turns, at_home = not seen.has_an_up if turns == "auto" else turns, seen.at_home
         if size == "auto":  # at home, a smaller size loses more than a short run wins back
@@ -102,9 +134,13 @@ class Planner:
                 if at_home
                 else size_for_length(recipe, init, inputs.images, decoding, inputs.hardware)
             )
+            if teacher and not init.arch.fixed_size:  # more pixels than the teacher saw have nothing to learn
+                size = min(size, whole_patches(teacher.size, init.patch_size))
+        check_side(size, init)
         choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
         recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
         start = prepare_start(recipe, preprocessing, init, earlier)
+        start = start.under(teacher) if teacher else start
         return cls(requested, recipe, inputs, start.first.arch, preprocessing, frozen, turns, start, at_home)
 
     @classmethod
@@ -142,8 +178,9 @@ class Planner:
         for key, value in {"train.steps": steps, "train.epochs": None, "train.minutes": None}.items():
             resolver.set(key, value)
         model, size = architecture.model_spec(recipe, self.arch, self.frozen_blocks), self.preprocessing.size
-        start_size = self.start.own.size if self.start else size
-        basis = Basis(model, size, self.quarter_turns, len(inputs.images), course, start_size, self.at_home)
+        own = self.start and self.start.own
+        start_flops = own.arch.forward_flops(own.size) if own else self.arch.forward_flops(size)
+        basis = Basis(model, size, self.quarter_turns, len(inputs.images), course, start_flops, self.at_home)
         method = _METHODS[recipe.method](resolver, basis)
         work = Workload(model, method, recipe.train.batch_size)
         check_shares(work)
@@ -182,7 +219,7 @@ class Planner:
             k=recipe.eval.k,
             minutes=None if recipe.train.steps or recipe.train.epochs else recipe.train.minutes,
             start=self.start,
-            origin=self.start.own.origin if self.start else {},
+            origin=self.start.baseline.origin if self.start else {},
         )
 
 
@@ -190,6 +227,7 @@ def _within_the_images(recipe: Recipe, images: int) -> Recipe:
     for key, count in {
         "train.batch_size": recipe.train.batch_size,
         "refine.images": recipe.refine.images,
+        "distill.images": recipe.distill.images,
     }.items():
         if count != "auto" and count > images:
             log.warning(f"{key} is {count:,}, more than there are images. Using {images:,}.")

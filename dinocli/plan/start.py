@@ -32,21 +32,29 @@ class EarlierHeads:
 
 @dataclass(frozen=True)
 class Start:
-    own: Model  # the given weights at their own size: what the user would use instead
+    own: Model  # what the user would use instead: the given weights at their own size, or the teacher
     baseline: Model  # what step 0 scores: the given weights, as anyone would use them at this size
     first: Model  # what training begins with
     reused: dict[str, Tensor] | None  # an earlier run's heads and what goes with them
+    own_is_teacher: bool = False
 
     @property
     def is_shrunk(self) -> bool:
         return self.first is not self.baseline
+
+    def under(self, teacher: Model) -> "Start":
+        """The teacher's licence may bind its student too, so its origin goes along."""
+        theirs = {f"teacher {key}": value for key, value in teacher.origin.items() if " " not in key}
+        if teacher.origin.items() - self.baseline.origin.items():
+            self.baseline.origin = self.baseline.origin | theirs
+        return replace(self, own=teacher, own_is_teacher=True)
 
 
 def frozen_blocks(recipe: Recipe, init: Model) -> int:
     wanted = recipe.model.frozen_blocks
     has_new_bands = len(set(channel_places(recipe.data, init))) < len(used_bands(recipe.data))
     if wanted == "auto":  # a third: the lowest blocks see edges and textures, which any image has
-        return 0 if has_new_bands else init.arch.depth // 3
+        return 0 if has_new_bands else round(init.arch.depth / 3)
     if wanted and has_new_bands:
         raise UserError(
             f"The bands that are new to {init.name} start at zero, and model.frozen_blocks would keep "
@@ -62,6 +70,7 @@ def prepare_start(
     resizing = {name: getattr(init.preprocessing, name) for name in ("size", "fit", "crop_share", "resample")}
     own = Model(baseline.backbone, replace(preprocessing, **resizing), init.source, init.step, init.origin)
     own.name = baseline.name = init.name
+    baseline.origin = init.origin
     if recipe.model.shrink_position_table and baseline.size < init.size:
         first = with_smaller_table(baseline, init.size, baseline.size)
     return Start(own, baseline, first, earlier.tensors if earlier else None)

@@ -50,7 +50,7 @@ def _sample(images: ImageSet, decoding: DecodeOptions, side: int) -> list[torch.
 
 
 def small_size(init: Model) -> int:
-    return min(_SMALL_GRID * init.patch_size, init.size)
+    return init.arch.fixed_size or min(_SMALL_GRID * init.patch_size, init.size)
 
 
 def size_for_length(

@@ -27,7 +27,7 @@ class Conflict(UserError):
 
 
 def dimensions(model: Model) -> tuple[int, int, int]:
-    width, depth, heads = SIZES[model.arch]
+    width, depth, heads = SIZES.get(model.arch, (0, 0, 0))  # a timm network's are written in
     return (
         width if model.width == "auto" else model.width,
         depth if model.depth == "auto" else model.depth,
@@ -93,7 +93,12 @@ def check_bands(data: Data) -> None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    if recipe.model.init is None:  # otherwise the weights decide, and they are not loaded yet
+    if recipe.model.arch not in SIZES and recipe.method != "distill":
+        raise Conflict(
+            f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"
+        )
+    # Otherwise the weights decide, and they are not loaded yet.
+    if recipe.model.init is None and recipe.method != "distill":
         check_geometry(recipe)
         check_bands(recipe.data)
         if recipe.head.reuse:
@@ -102,9 +107,9 @@ def check_recipe(recipe: Recipe) -> None:
         for key, value in _NEED_TRAINED_WEIGHTS.items():
             if values[key] == value:
                 raise Conflict(f"{key}={value} needs trained weights as model.init.", key, "model.init")
-    if recipe.method == "refine" and (recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")):
+    if recipe.method != "dinov2" and (recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")):
         raise Conflict(
-            "method=refine trains no head, so it takes neither head.reuse nor optimizer.head_warmup.",
+            f"method={recipe.method} trains no head, so it takes no head.reuse or optimizer.head_warmup.",
             "method",
             "head.reuse",
             "optimizer.head_warmup",

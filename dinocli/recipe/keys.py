@@ -12,9 +12,19 @@ from dinocli.recipe.schema import Recipe, Section
 from dinocli.recipe.values import Takes
 
 LENGTH_KEYS = ("train.epochs", "train.steps", "train.minutes")
-DINOV2_KEYS = "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes"
+MODEL_KEYS = ("model.init", "distill.teacher")  # each a path or a hub id
+_OWN_KEYS = {
+    "dinov2": "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes",
+    "refine": "refine.",
+    "distill": "distill.",
+}
 # Unless they are given, these follow the starting weights or the images.
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
+
+
+def keys_of_other_methods(recipe: Recipe) -> str:
+    """Separated by spaces. A final dot means a section."""
+    return " ".join(keys for method, keys in _OWN_KEYS.items() if method != recipe.method)
 
 
 def _fields(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -97,8 +107,7 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 def to_yaml(recipe: Recipe, left_open: Iterable[str] = ()) -> str:
     """Keys in `left_open` become comments, so that a copy does not set them."""
-    # The other method's keys would only mislead.
-    other = tuple(DINOV2_KEYS.split()) if recipe.method == "refine" else "refine."
+    other = tuple(keys_of_other_methods(recipe).split())  # they would only mislead
     defaults = flatten(Recipe())
     flat = {
         key: value

@@ -14,7 +14,16 @@ from pydantic import ValidationError
 from dinocli.errors import UserError
 from dinocli.files import read_text
 from dinocli.recipe.checks import Conflict, check_recipe
-from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, all_keys, flatten, from_values, shown, takes
+from dinocli.recipe.keys import (
+    INPUT_KEYS,
+    LENGTH_KEYS,
+    MODEL_KEYS,
+    all_keys,
+    flatten,
+    from_values,
+    shown,
+    takes,
+)
 from dinocli.recipe.parsing import Setting, parse_override, parse_recipe
 from dinocli.recipe.schema import Recipe
 
@@ -115,7 +124,7 @@ def _anchored(setting: Setting, folder: Path) -> Setting:
         value = [] if value is None else list(map(absolute, value if isinstance(value, list) else [value]))
     elif setting.key == "data.eval":
         value = absolute(value)
-    elif setting.key == "model.init" and isinstance(value, str) and os.path.exists(absolute(value)):
+    elif setting.key in MODEL_KEYS and isinstance(value, str) and os.path.exists(absolute(value)):
         value = absolute(value)  # anything else may be a hub id
     return replace(setting, value=value)
 

@@ -51,8 +51,8 @@ class Model(Section):
     """For crops below those weights' own size, start from a smoothly shrunk position table."""
     frozen_blocks: v.AutoFew = 0
     """The lowest blocks that do not train, with the embeddings. Auto is a third, or 0 for new bands."""
-    arch: Literal["tiny", "small", "base", "large", "giant"] = "small"
-    """Gives the width, depth, heads and feed-forward kind that are left on auto."""
+    arch: v.Arch = "small"
+    """Gives the width, depth, heads and feed-forward kind that are left on auto. timm's are for `distill`."""
     width: v.AutoSmall = "auto"
     """Numbers in a token."""
     depth: v.AutoSmall = "auto"
@@ -190,7 +190,7 @@ class WeightDecay(Section):
 class Rate(Section):
     peak: v.AutoRate = "auto"
     """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
-    rule: Literal["dinov2", "dino", "adapt", "refine"] = "dinov2"
+    rule: Literal["dinov2", "dino", "adapt", "refine", "distill"] = "dinov2"
     """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or as the recipe of that name describes."""
     start: v.NonNegative = 0.0
     """Where the warm-up starts."""
@@ -248,6 +248,17 @@ class Refine(Section):
     """The share of the image's area in the student's crop."""
     student_jitter: v.Share = 0.5
     """The student's colour jitter, as a share of `crops.jitter`."""
+
+
+class Distill(Section):
+    teacher: v.MaybeModel = None
+    """The frozen model that the student learns from. `--teacher` replaces it."""
+    images: v.AutoCount = "auto"
+    """How many of the images are used. Auto is as many as a fifth of the run can embed, up to 16,384."""
+    temperature: v.Positive = 0.1
+    """Divides the cosines with the bank, for the teacher and the student alike."""
+    centre_on: v.MaybeCount = 256
+    """At the end, the mean feature of so many images is moved to zero. Null leaves it."""
 
 
 class Optimizer(Section):
@@ -316,8 +327,8 @@ class Eval(Section):
 class Recipe(Section):
     description: v.Text = ""
     """One line for `dino recipes`."""
-    method: Literal["dinov2", "refine"] = "dinov2"
-    """`refine` reads its own section, and not `masks`, `head`, `student`, `teacher` or `loss`."""
+    method: Literal["dinov2", "refine", "distill"] = "dinov2"
+    """Only `dinov2` reads `masks`, `head`, `student`, `teacher` and `loss`. The others have their own."""
     data: Data = Data()
     model: Model = Model()
     crops: Crops = Crops()
@@ -327,6 +338,7 @@ class Recipe(Section):
     teacher: Teacher = Teacher()
     loss: Loss = Loss()
     refine: Refine = Refine()
+    distill: Distill = Distill()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     eval: Eval = Eval()

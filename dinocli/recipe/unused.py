@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dinocli.errors import UserError, log
-from dinocli.recipe.keys import DINOV2_KEYS, changed, flatten, shown
+from dinocli.recipe.keys import changed, flatten, keys_of_other_methods, shown
 from dinocli.recipe.schema import COMMAND_LINE, Recipe
 
 
@@ -19,7 +19,7 @@ def _layer(recipe: Recipe, *keys: str) -> int:
 def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """The keys that have no effect, each with the keys that make it so. A final dot means a section."""
     model, crops, optimizer, values = recipe.model, recipe.crops, recipe.optimizer, flatten(recipe)
-    yield DINOV2_KEYS if recipe.method == "refine" else "refine.", "method"
+    yield keys_of_other_methods(recipe), "method"
     for switch, keys in {
         "loss.dino": "crops.local.",
         "loss.ibot": "masks. head.patch_prototypes",
@@ -27,7 +27,6 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "masks.probability": "masks.ratio loss.ibot head.patch_prototypes",
         "crops.local.count": "crops.local.",
         "crops.jitter.probability": "crops.jitter. refine.student_jitter",
-        "model.init": "model.shrink_position_table",
         "model.drop_path": "model.drop_path_shape",
         "optimizer.head_warmup": "optimizer.head_lr",
         "optimizer.lr.warmup": "optimizer.lr.start",
@@ -42,8 +41,10 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "crops.blur_sigma", "crops.global.blur crops.local.blur crops.local.count"
     if (recipe.data.channels, recipe.data.bands) != (3, None):
         yield "crops.jitter.saturation crops.jitter.hue crops.greyscale", "data.channels data.bands"
-    if model.init:
-        yield "model.layerscale", "model.init"
+    if not model.init and recipe.method != "distill":
+        yield "model.shrink_position_table", "model.init"
+    if model.init or recipe.method == "distill":
+        yield "model.layerscale", "model.init" if model.init else "method"
     elif "auto" not in (model.width, model.depth, model.heads) and (model.arch, model.ffn) != (
         "giant",
         "auto",

@@ -77,6 +77,11 @@ Source = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 MaybeSource = Annotated[Source | None, Takes("a path, or null")]
 MaybeColumn = Annotated[Source | None, Takes("a column's name, or null")]
 MaybeModel = Annotated[Source | None, Takes("a model, or null")]
+Arch = Annotated[
+    str,
+    Field(pattern=r"^(tiny|small|base|large|giant|timm/[a-z0-9_]+)$"),
+    Takes("tiny, small, base, large, giant, or timm/NAME such as timm/resnet18"),
+]
 Sources = Annotated[tuple[Source, ...], _listed, Takes("a path, or a list of paths")]
 
 _Area = Annotated[float, Field(ge=1e-6, le=1)]

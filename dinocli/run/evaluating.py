@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from dinocli.features.speed import images_a_second
 from dinocli.plan.plan import Plan
 from dinocli.run.monitor import Evaluation, Monitor, Scored
 from dinocli.run.progress import Progress
@@ -29,6 +30,11 @@ def evaluate(
     began = time.monotonic()
     evaluation = monitor.evaluate(model, advance)
     progress.durations["evaluation"], scored = time.monotonic() - began, evaluation.scored
+    if start and plan.teacher:
+        pair = {"teacher": monitor.embedder(plan.teacher), "student": evaluation.embedder}
+        for (name, each), speed in zip(pair.items(), images_a_second(list(pair.values())), strict=True):
+            facts = {"size": each.model.size, "parameters": each.model.arch.parameter_count()}
+            progress.costs[name] = facts | {"images_per_second": speed}
     if start and scored:
         own = others.pop("own", scored)
         progress.keep("own", own.figures | {"size": start.own.size}, own.outcomes())

@@ -114,11 +114,11 @@ class Monitor:
         self._labelled = _FixedImages(labelled, BadFiles(len(labelled), plan.decoding)) if labelled else None
         self._k: int | None = None
 
-    def _embedder(self, model: Model) -> Embedder:
+    def embedder(self, model: Model) -> Embedder:
         return Embedder(model, FeatureSpec(), self._plan.hardware, self._plan.decoding)
 
     def evaluate(self, model: Model, advance: Callable[[int], None]) -> Evaluation:
-        embedder = self._embedder(model)
+        embedder = self.embedder(model)
         rows, vectors = self._sample.embed(embedder, advance)
         scored = self.score(model, advance) if self._labelled else None
         figures = {"effective_rank": effective_rank(vectors), **(scored.figures if scored else {})}
@@ -127,7 +127,7 @@ class Monitor:
     def score(self, model: Model, advance: Callable[[int], None]) -> Scored:
         plan, labelled = self._plan, self._labelled
         assert labelled is not None
-        rows, vectors = labelled.embed(self._embedder(model), advance)
+        rows, vectors = labelled.embed(self.embedder(model), advance)
         split = single_set_split(
             Embedded.of(labelled.images.take(rows), vectors, {}), str(plan.recipe.data.eval)
         )

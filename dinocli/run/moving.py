@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dinocli.errors import log
-from dinocli.recipe.keys import changed, flatten
+from dinocli.recipe.keys import MODEL_KEYS, changed, flatten
 from dinocli.recipe.schema import Recipe
 
-_PATH_KEYS = ("data.train", "data.eval", "model.init")
+_PATH_KEYS = ("data.train", "data.eval", *MODEL_KEYS)
 
 
 def _exists(source: str) -> bool:
@@ -60,10 +60,10 @@ def follow_a_move(requested: Recipe, record: dict[str, Any], folder: Path) -> tu
     moves = moved_folders([record["folder"]], [os.path.abspath(folder)]) if "folder" in record else {}
     stored, wanted = {}, {}
     for key in _PATH_KEYS:
-        old, new = _as_list(were[key]), _as_list(given[key])
+        old, new = _as_list(were.get(key)), _as_list(given[key])
         if len(old) != len(new) or None in (*old, *new):
             continue
-        pairs = [_follow(*pair, moves, key != "model.init") for pair in zip(old, new, strict=True)]
+        pairs = [_follow(*pair, moves, key not in MODEL_KEYS) for pair in zip(old, new, strict=True)]
         then, now = map(list, zip(*pairs, strict=True))
         if then != old:
             stored[key], wanted[key] = (then, now) if key == "data.train" else (then[0], now[0])

@@ -24,6 +24,7 @@ class Progress:
     collapse_streak: int = 0
     course: list[tuple[int, int]] = field(default_factory=list)  # only while the clock decides the length
     durations: dict[str, float] = field(default_factory=dict)  # of the latest evaluation, probe and save
+    costs: dict[str, dict[str, float]] = field(default_factory=dict)  # of a "teacher" and its "student"
     unreadable: dict[str, str] = field(default_factory=dict)
     # Each by "start" and "last", and with labels by "best" and the plan's other baselines. The linear
     # probe's outcomes have ".linear" after the name.

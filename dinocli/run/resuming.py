@@ -13,7 +13,7 @@ from dinocli.hardware import choose_hardware
 from dinocli.plan.inputs import measure_inputs
 from dinocli.plan.plan import Plan
 from dinocli.plan.planner import Inputs, Planner
-from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, changed, flatten, from_values, shown
+from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, MODEL_KEYS, changed, flatten, from_values, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.run.folder import RunFolder
 from dinocli.weights.native import architecture_from
@@ -40,9 +40,10 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     defaults = flatten(Recipe())
     first, resolved = defaults | record["requested"], defaults | record["resolved"]
     wanted = flatten(requested)
-    # A starting model's path is made absolute only while it exists, and a resume does not need it.
-    if requested.model.init and os.path.abspath(requested.model.init) == first["model.init"]:
-        del wanted["model.init"]
+    # A model's path is made absolute only while it exists, and a resume does not need it.
+    for key in MODEL_KEYS:
+        if wanted[key] and os.path.abspath(wanted[key]) == first[key]:
+            del wanted[key]
     # These held a default only for want of a value, so that default is a change when it is given now.
     first |= {
         key: resolved[key] for key in INPUT_KEYS if key in requested.given and key not in record["given"]

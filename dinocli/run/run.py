@@ -157,6 +157,11 @@ class Run:
                 raise UserError(shortfall)
             log.warning(shortfall)
         check_schedule(plan.schedule)
+        if plan.model.arch.mixes_images and (seen := plan.execution.micro_batch) < plan.batches.size:
+            log.warning(
+                f"This backbone has BatchNorm, which will see {seen} of a batch's images at a time. Another "
+                "train.micro_batch_size, or another number of ranks, would give another result."
+            )
         return plan
 
     def _resumed_plan(self, record: dict[str, Any], may_write: bool) -> Plan:
@@ -171,10 +176,12 @@ class Run:
         return resumed_plan(self.requested, record, self.device, self.decoding, images, labelled)
 
     def _begin(self, plan: Plan) -> tuple[Learner, Progress]:
-        if plan.start and Path(plan.start.first.source).resolve().parent == self.path.resolve():
-            raise UserError(
-                f"model.init is in {self.path}, which this run would overwrite. Give --out another folder."
-            )
+        given = {"model.init": plan.start.first} if plan.start else {}
+        for role, model in (({"The teacher": plan.teacher} if plan.teacher else {}) | given).items():
+            if model.source and Path(model.source).resolve().parent == self.path.resolve():
+                raise UserError(
+                    f"{role} is in {self.path}, which this run would overwrite. Give --out another folder."
+                )
         learner = Learner(plan)
         if ranks.is_first():
             self._check_disk(plan)

@@ -1,4 +1,4 @@
-"""Loading what a fresh run starts from: its weights, and an earlier run's heads."""
+"""Loading what a fresh run starts from: its weights, its teacher, and an earlier run's heads."""
 
 from pathlib import Path
 
@@ -15,6 +15,10 @@ from dinocli.weights.native import LAST
 
 def fresh_planner(requested: Recipe, inputs: Inputs) -> Planner:
     init = load_model(requested.model.init) if requested.model.init else None
+    if requested.method == "distill":
+        if requested.distill.teacher is None:
+            raise UserError("distill needs a teacher. Give --teacher MODEL, such as a run of refine.")
+        return Planner.with_teacher(requested, inputs, load_model(requested.distill.teacher), init)
     earlier = _earlier_heads(init) if init and requested.head.reuse else None
     return Planner.fresh(requested, inputs, init, earlier)
 

@@ -29,24 +29,20 @@ def _compared(
     return {"result": change.verdict, "queries": len(asked), **asdict(change), **scores}
 
 
-def _versus_start(plan: Plan, labelled: ImageSet, progress: Progress) -> dict[str, Any]:
-    outcomes, size, start_size = (
-        progress.outcomes,
-        plan.preprocessing.size,
-        int(progress.evaluations["own"]["size"]),
-    )
+def _versus_own(labelled: ImageSet, progress: Progress) -> dict[str, Any]:
+    outcomes = progress.outcomes
     knn, linear = _compared(labelled, outcomes["own"], outcomes["last"]), None
     if {"own.linear", "last.linear"} <= outcomes.keys():
         linear = _compared(labelled, outcomes["own.linear"], outcomes["last.linear"])
     clear = {change["result"] for change in (knn, linear) if change} - {"no clear change"}
-    return {
-        "result": "mixed" if len(clear) > 1 else next(iter(clear), "no clear change"),
-        "size": size,
-        "start_size": start_size,
-        "cheaper_by": plan.model.arch.forward_flops(start_size) / plan.model.arch.forward_flops(size),
-        "knn": knn,
-        "linear": linear,
-    }
+    result = "mixed" if len(clear) > 1 else next(iter(clear), "no clear change")
+    return {"result": result, "knn": knn, "linear": linear}
+
+
+def _sizes(plan: Plan, progress: Progress) -> dict[str, Any]:
+    size, start_size = plan.preprocessing.size, int(progress.evaluations["own"]["size"])
+    cheaper_by = plan.model.arch.forward_flops(start_size) / plan.model.arch.forward_flops(size)
+    return {"size": size, "start_size": start_size, "cheaper_by": cheaper_by}
 
 
 def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summary:
@@ -63,6 +59,9 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
         "effective_rank": {name: evaluations[name]["effective_rank"] for name in ("start", "last")},
         "stands_for": LAST if labelled is None else BEST,
     }
+    if progress.costs:
+        scores = _versus_own(labelled, progress) if labelled else dict.fromkeys(("result", "knn", "linear"))
+        summary["versus_teacher"] = scores | progress.costs
     if labelled is None:
         return summary
     names = [name for name in ("start", "shrunk", "best", "last") if name in evaluations]
@@ -75,8 +74,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
         name: _compared(labelled, outcomes[first], outcomes[second])
         for name, (first, second) in pairs.items()
     }
-    if "own" in evaluations:
-        summary["versus_start"] = _versus_start(plan, labelled, progress)
+    if "own" in evaluations and not progress.costs:
+        summary["versus_start"] = _versus_own(labelled, progress) | _sizes(plan, progress)
     before, after = outcomes.get("own", outcomes["start"]), outcomes["last"]
     truth = labelled.labels.codes[(before != NOT_ASKED) & (after != NOT_ASKED)].astype(np.int64)
     summary["largest_class"] = largest_class(truth)

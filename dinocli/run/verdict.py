@@ -1,7 +1,9 @@
 """A run's summary in words, for the terminal and the report alike."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from dinocli import units
 from dinocli.analysis.change import interval_in_words
 from dinocli.errors import some
 from dinocli.run.summary import Summary
@@ -15,8 +17,8 @@ def _change(change: dict[str, Any]) -> str:
 
 def overall_result(summary: Summary) -> str:
     """Empty without labels."""
-    if "versus_start" in summary:
-        return str(summary["versus_start"]["result"])
+    if versus := summary.get("versus_start") or summary.get("versus_teacher"):
+        return str(versus["result"] or "")
     verdict = summary.get("verdict", {})
     return str(verdict.get("training", verdict.get("last", {})).get("result", ""))
 
@@ -36,7 +38,7 @@ def _without_labels(summary: Summary) -> list[str]:
     ]
 
 
-def _against_the_start(versus: dict[str, Any]) -> list[str]:
+def _against(other: str, versus: dict[str, Any]) -> str:
     scores = [
         f"{name} {change['before']:.1f} to {change['after']:.1f} ({_change(change)})"
         for name, change in (("k-NN", versus["knn"]), ("linear probe", versus["linear"]))
@@ -45,7 +47,22 @@ def _against_the_start(versus: dict[str, Any]) -> list[str]:
     opening = {"better": "Better than", "worse": "Worse than", "mixed": "Mixed, against"}.get(
         versus["result"], "No clear change from"
     )
-    sentences = [f"{opening} the starting model as it is, at {versus['start_size']} px: {'; '.join(scores)}."]
+    return f"{opening} {other}: {'; '.join(scores)}."
+
+
+def _against_the_teacher(versus: dict[str, Any]) -> list[str]:
+    theirs, ours = (versus[name]["images_per_second"] for name in ("teacher", "student"))
+    theirs_holds, ours_holds = (units.millions(versus[name]["parameters"]) for name in ("teacher", "student"))
+    scores = "Without labels, it is not known how much of its teacher's score the student kept."
+    return [
+        _against("its teacher", versus) if versus["knn"] else scores,
+        f"The student is {ours / theirs:.1f} times as fast: {ours:,.1f} images/s here against {theirs:,.1f}, "
+        f"without reading files. It has {ours_holds} parameters against {theirs_holds}.",
+    ]
+
+
+def _against_the_start(versus: dict[str, Any]) -> list[str]:
+    sentences = [_against(f"the starting model as it is, at {versus['start_size']} px", versus)]
     if versus["size"] != versus["start_size"]:
         ratio, way = max((versus["cheaper_by"], "cheaper"), (1 / versus["cheaper_by"], "dearer"))
         sentences.append(f"At {versus['size']} px, this model is {ratio:.1f} times {way} to run.")
@@ -95,7 +112,17 @@ def _which_file(summary: Summary) -> str:
 def verdict_sentences(summary: Summary) -> list[str]:
     """The verdict first, then what qualifies it."""
     collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
+    versus = _against_the_teacher(summary["versus_teacher"]) if "versus_teacher" in summary else []
     if "knn" not in summary:
-        return [*_without_labels(summary), *collapse, "The run's folder stands for last.safetensors."]
-    versus = _against_the_start(summary["versus_start"]) if "versus_start" in summary else []
+        unknown, *advice = _without_labels(summary)
+        return [*(versus or [unknown]), *advice, *collapse, "The run's folder stands for last.safetensors."]
+    versus = _against_the_start(summary["versus_start"]) if "versus_start" in summary else versus
     return [*versus, *_training(summary), *_classes(summary), *collapse, _which_file(summary)]
+
+
+def start_in_words(recipe: Mapping[str, Any]) -> str:
+    """`recipe` is by dotted keys."""
+    teacher = recipe.get("method") == "distill" and recipe["distill.teacher"]
+    if teacher and not recipe["model.init"] and not recipe["model.arch"].startswith("timm/"):
+        return f"part of its teacher, {teacher}"
+    return (recipe["model.init"] or "scratch") + (f", taught by {teacher}" if teacher else "")

@@ -13,6 +13,7 @@ from torch import Tensor
 from dinocli import __version__
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import whole_file, whole_folder
+from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import huggingface, meta, onnx, raw_input, timm
 from dinocli.weights.model import Model
 
@@ -41,17 +42,21 @@ FORMATS = {
 }
 
 
-def export_model(
-    model: Model,
-    format_name: str,
-    path: Path,
-    size: int,
-    overwrite: bool = False,
-    judge_raw_input: Callable[[Path], dict[str, float]] | None = None,
-) -> dict[str, Any]:
-    """With `judge_raw_input`, an ONNX graph prepares its own input, and is kept unless that raises."""
-    form = FORMATS[format_name]
-    arch = model.vit.arch
+@dataclass(frozen=True)
+class Deployment:
+    """Changes to an ONNX graph that move its features, and so are judged on real images."""
+
+    raw_input: bool
+    calibration: Tensor | None  # normalised pixels, for int8
+    judge: Callable[[Path], dict[str, float]]  # the file is kept unless this raises
+
+
+def _check_possible(model: Model, format_name: str) -> None:
+    form, arch = FORMATS[format_name], model.arch
+    if not isinstance(arch, Architecture):
+        if format_name not in ("timm", "onnx"):
+            raise UserError(f"{model.name} is {arch.describe()}. Use --format timm or onnx.")
+        return
     if format_name == "dinov2" and (arch.rotary_base or arch.ffn_width):
         raise UserError(f"Meta's DINOv2 code has no model like {model.name}. Use --format hf, timm or onnx.")
     if form.fixed_eps and arch.norm_eps != (theirs := 1e-5 if arch.rotary_base else 1e-6):
@@ -59,27 +64,44 @@ def export_model(
             f"{model.name} has a LayerNorm ε of {arch.norm_eps:g}, and {form.library} always uses "
             f"{theirs:g} for its kind. Use --format hf or onnx."
         )
+
+
+def export_model(
+    model: Model,
+    format_name: str,
+    path: Path,
+    size: int,
+    overwrite: bool = False,
+    deployment: Deployment | None = None,
+) -> dict[str, Any]:
+    form, is_raw = FORMATS[format_name], deployment is not None and deployment.raw_input
+    _check_possible(model, format_name)
     if path.resolve() == Path(model.source).resolve():
         raise UserError(f"{path} is the model itself. Choose another path.")
-    if judge_raw_input:
+    if is_raw:
         raw_input.check_possible(model)
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
     with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
-        form.write(model, staged, size)
+        difference, can_check = None, find_spec(form.library) is not None
+        if deployment and deployment.calibration is not None:
+            onnx.write_file(model, staged, size, deployment.calibration)
+        else:
+            form.write(model, staged, size)
+            difference = _largest_difference(model, form, staged, size) if can_check else None
+            can_check = difference is not None
         if form.is_folder:
             (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
-        difference = _largest_difference(model, form, staged, size) if find_spec(form.library) else None
-        if judge_raw_input:
+        if is_raw:
             raw_input.add_raw_input(model, staged, size)
-        agreement = judge_raw_input(staged) if judge_raw_input and difference is not None else None
-    snippet = raw_input.snippet(model, str(path)) if judge_raw_input else form.snippet(model, str(path), size)
+        agreement = deployment.judge(staged) if deployment and can_check else None
+    snippet = raw_input.snippet(model, str(path)) if is_raw else form.snippet(model, str(path), size)
     return {
         "model": model.name,
         "format": format_name,
         "path": str(path),
         "size": size,
-        "checked_with": None if difference is None else form.library,
+        "checked_with": form.library if can_check else None,
         "max_difference": difference,
         "agreement": agreement,
         "snippet": snippet,
@@ -101,7 +123,7 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
             f"{form.library} could not run the exported model, so nothing was written. "
             f"{type(error).__name__}: {error}"
         ) from error
-    difference = float((theirs - ours).abs().max())
+    difference = float((theirs - ours[:, : theirs.shape[1]]).abs().max())  # some libraries give no patches
     if not difference <= _TOLERANCE * float(ours.abs().max()):
         raise DinoError(
             f"In {form.library} the exported model's features differ by up to {difference:.3g}, so "
@@ -114,7 +136,9 @@ def _model_card(model: Model, form: Format, name: str, size: int) -> str:
     origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
     scaling = steps and f" Before that, {steps}."
-    family, licence = "DINOv3" if model.vit.arch.rotary_base else "DINOv2", model.origin.get("licence")
+    family, kind, licence = "DINO", "A network", model.origin.get("licence")
+    if isinstance(model.arch, Architecture):
+        family, kind = "DINOv3" if model.arch.rotary_base else "DINOv2", "A vision transformer"
     front = ""
     if licence:
         front = f"license: {json.dumps(licence)}\n"
@@ -131,7 +155,7 @@ tags: [{family.lower()}, self-supervised]
 
 # A {family} backbone
 
-A vision transformer ({model.arch.describe()}), {origin} with dinocli {__version__}.
+{kind} ({model.arch.describe()}), {origin} with dinocli {__version__}.
 It gives {model.width} numbers for an image, and as many for each patch. It has no classifier.
 {source}
 It takes {size} × {size} pixels, normalised with mean {model.mean} and std {model.std}.{scaling}

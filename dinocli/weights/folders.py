@@ -12,7 +12,7 @@ from torch import Tensor
 from dinocli.errors import UserError, log
 from dinocli.files import read_text
 from dinocli.model.vit.rotary import ROTARY_BASE
-from dinocli.weights import processors
+from dinocli.weights import processors, timm_networks
 from dinocli.weights.container import read_tensors
 from dinocli.weights.finding import backbone_in, tensors_in, unpickle
 from dinocli.weights.model import Model
@@ -41,14 +41,13 @@ def is_timms(config: Mapping[str, Any]) -> bool:
     return "architecture" in config
 
 
-def known_from(config: Mapping[str, Any], source: str) -> Known:
-    """Refuses what we would compute wrongly, before any weights are fetched."""
+def known_from(config: Mapping[str, Any], source: str) -> Known | None:
+    """Refuses what we would compute wrongly, before any weights are fetched. None leaves it to timm."""
     if is_timms(config):
         name, arguments = str(config["architecture"]), config.get("model_args") or {}
         if not name.startswith("vit_") or re.search(r"rope|relpos|clip|quickgelu|siglip|_pe_|naflex", name):
-            raise UserError(
-                f"{source} is timm's {name}. Only plain vision transformers and DINOv3's can be loaded."
-            )
+            timm_networks.architecture_of(config, source)
+            return None
         if unknown := [key for key in arguments if not _TIMM_ARGUMENTS.fullmatch(key)]:
             raise UserError(f"{source} sets timm's {unknown[0]}, which is not supported.")
         base = arguments.get("rope_temperature", ROTARY_BASE) if "dinov3" in name else None
@@ -100,25 +99,30 @@ def load_folder(folder: Path, source: str) -> Model:
         if weights is None:
             raise UserError(f"{source} has neither {WEIGHTS} nor pytorch_model.bin, whole or in shards.")
         tensors = {name: each for part in parts_of(weights) for name, each in read_any(folder / part).items()}
-        tensors = backbone_in(tensors, source)
-        filters = next(each for name, each in tensors.items() if "patch_embed" in name and each.ndim == 4)
-        about = source, filters.shape[2], filters.shape[1]
+        if known is None:
+            backbone = timm_networks.network_from(config, tensors, source)
+            about = source, backbone.arch.patch_size, backbone.arch.channels
+        else:
+            tensors = backbone_in(tensors, source)
+            filters = next(each for name, each in tensors.items() if "patch_embed" in name and each.ndim == 4)
+            about = source, filters.shape[2], filters.shape[1]
         if is_timms(config):
             preprocessing = processors.from_timm(config | config.get("pretrained_cfg", {}), *about)
         elif (folder / PROCESSOR).exists():
             preprocessing = processors.from_transformers(read_json(folder / PROCESSOR), *about)
         else:
             log.info(f"{source} has no {PROCESSOR}, so its family's usual preprocessing is assumed.")
-            usual = {"image_processor_type": "DINOv3" if known.rotary_base else "Bit"}
+            usual = {"image_processor_type": "DINOv3" if known and known.rotary_base else "Bit"}
             preprocessing = processors.from_transformers(usual, *about)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, StopIteration) as error:
         raise UserError(f"The configuration of {source} has a missing or wrong value ({error}).") from error
-    backbone = translate(tensors, replace(known, size=preprocessing.size), source)
+    if known:
+        backbone = translate(tensors, replace(known, size=preprocessing.size), source)
     if (depth := config.get("num_hidden_layers", backbone.arch.depth)) != backbone.arch.depth:
         raise UserError(f"{source} should have {depth} blocks, and its weights have {backbone.arch.depth}.")
     model = Model(backbone, preprocessing, str(weights))
     if "dinocli_origin" in config:
         model.origin = config["dinocli_origin"]
-    elif licence := _licence(folder, config) or (known.rotary_base and DINOV3_LICENCE):
+    elif licence := _licence(folder, config) or (known and known.rotary_base and DINOV3_LICENCE):
         model.origin = {"licence": licence}
     return model

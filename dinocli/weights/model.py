@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dinocli.data.views.fitting import Preprocessing
@@ -100,8 +99,7 @@ def preprocessing_from(values: Mapping[str, Any]) -> Preprocessing:
 
 
 def shapes_of(arch: BackboneSpec) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        return {name: tuple(tensor.shape) for name, tensor in arch.build().state_dict().items()}
+    return {name: tuple(tensor.shape) for name, tensor in arch.empty().state_dict().items()}
 
 
 def check_tensors(
@@ -121,11 +119,10 @@ def check_tensors(
 
 
 def backbone_from(arch: BackboneSpec, tensors: Mapping[str, Tensor], source: str) -> Backbone:
-    check_tensors(tensors, shapes_of(arch), source)
-    with torch.device("meta"):
-        backbone = arch.build()
+    backbone = arch.empty()
+    expected = backbone.state_dict()
+    check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in expected.items()}, source)
     # Copied, so that the model does not depend on a memory-mapped file staying as it is.
-    backbone.load_state_dict(
-        {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True
-    )
+    copies = {name: tensor.to(expected[name].dtype, copy=True) for name, tensor in tensors.items()}
+    backbone.load_state_dict(copies, assign=True)
     return backbone

@@ -6,6 +6,7 @@ from typing import Any
 
 from dinocli.errors import UserError
 from dinocli.model.backbone import BackboneSpec
+from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
 from dinocli.weights.model import (
@@ -18,13 +19,13 @@ from dinocli.weights.model import (
 )
 
 FORMAT, VERSION = "weights", 2
-_SINCE_VERSION_2 = {"rotary_base", "ffn_width", "antialias", *RESIZING_FIELDS}
+_SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *RESIZING_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 
 def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
     """From a weights file or a run's record."""
-    return Architecture(**stored)
+    return TimmArchitecture(**stored) if "timm" in stored else Architecture(**stored)
 
 
 def save_weights(model: Model, path: Path) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dinocli.errors import UserError, optional_module
-from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from
+from dinocli.model.int8 import OnnxInt8Linear
+from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, shapes_of
 from dinocli.weights.native import architecture_from
 from dinocli.weights.rebasing import with_table_for
 
@@ -20,12 +21,15 @@ _LARGEST_FILE = 2**31 - 2**26
 _HEADER, _PREFIX = "dinocli", "backbone."
 
 
-def write_file(model: Model, path: Path, size: int) -> None:
+def write_file(model: Model, path: Path, size: int, calibration: Tensor | None = None) -> None:
+    """With normalised pixels as `calibration`, the blocks are in int8."""
     for name in ("onnx", "onnxscript"):
         optional_module(name, "Exporting to ONNX")
     if sum(tensor.nbytes for tensor in model.parameters()) > _LARGEST_FILE:
         raise UserError(f"{model.name} is over the 2 GB that one ONNX file can hold. Use --format hf.")
     baked = with_table_for(model, size)
+    if calibration is not None:
+        baked.vit.quantise(calibration, OnnxInt8Linear)
     for name in ("torch.onnx", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -76,12 +80,18 @@ def load_file(path: Path) -> Model:
         for each in file.graph.initializer
         if each.name.startswith(_PREFIX) and not onnx.external_data_helper.uses_external_data(each)
     }
+    # Inference does not read these, so the graph lacks them.
+    unused = {
+        name: torch.zeros(shape)
+        for name, shape in shapes_of(arch).items()
+        if name.endswith(("mask_token", "num_batches_tracked"))
+    }
     try:
-        backbone = backbone_from(arch, {"mask_token": torch.zeros(1, arch.width)} | tensors, str(path))
+        backbone = backbone_from(arch, unused | tensors, str(path))
     except UserError as error:
         raise UserError(
-            f"The weights in {path} have been folded into its graph, or changed. Give those that it was "
-            "made from."
+            f"The weights in {path} have been quantised, folded into its graph, or changed. Give those "
+            "that it was made from."
         ) from error
     preprocessing = preprocessing_from(header["preprocessing"])
     return Model(backbone, preprocessing, str(path), header["step"], header.get("origin"))

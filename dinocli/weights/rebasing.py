@@ -1,4 +1,4 @@
-"""Carrying trained weights over to other bands, another normalisation or a smaller image."""
+"""Carrying trained weights over to other bands, another normalisation, a smaller image or a smaller model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from dinocli.data.views.fitting import Preprocessing
-from dinocli.weights.model import Model, backbone_from, tensors_of
+from dinocli.errors import UserError
+from dinocli.model.vit.architecture import Architecture
+from dinocli.weights.model import Model, backbone_from, shapes_of, tensors_of
 
 
 def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]) -> Model:
@@ -16,6 +18,11 @@ def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]
         range(len(places))
     ):
         return Model(model.backbone, preprocessing, model.source, model.step)
+    if not isinstance(model.arch, Architecture):
+        raise UserError(
+            f"{model.name} is {model.arch.describe()}, whose weights cannot be carried over to other bands, "
+            "data.mean or data.std. Leave those keys out, or train it from scratch with model.arch."
+        )
     tensors = tensors_of(model.backbone)
     old, bias = tensors["patch_embed.proj.weight"], tensors["patch_embed.proj.bias"].clone()
     new = old.new_zeros(len(old), len(preprocessing.mean), *old.shape[2:])
@@ -49,7 +56,25 @@ def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
 def with_table_for(model: Model, size: int) -> Model:
     """The same function at this size, with no table left to resize."""
     grid, tensors = size // model.patch_size, tensors_of(model.backbone)
-    if not model.vit.arch.rotary_base:
+    if "pos_embed" in tensors:
         tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
-    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.name)
+    arch = replace(model.arch, grid=grid) if isinstance(model.arch, Architecture) else model.arch
+    backbone = backbone_from(arch, tensors, model.name)
     return Model(backbone, replace(model.preprocessing, size=size), "", model.step, model.origin).eval()
+
+
+def cut_down(model: Model, width: int, depth: int, heads: int) -> Model:
+    """Its first blocks, and evenly spaced slices of each weight (Xu et al. 2024, weight selection)."""
+    old, whole = model.vit.arch, tensors_of(model.backbone)
+    arch = replace(old, width=width, depth=depth, heads=heads, ffn_width=None)
+    arch = arch.with_hidden(max(old.hidden * width // old.width, 1)) if old.ffn_width else arch
+    tensors = {}
+    for name, shape in shapes_of(arch).items():
+        tensors[name] = whole[name]
+        for axis, (have, want) in enumerate(zip(whole[name].shape, shape, strict=True)):
+            tensors[name] = tensors[name].index_select(axis, torch.arange(want) * have // want)
+    cut = Model(
+        backbone_from(arch, tensors, model.name), model.preprocessing, model.source, None, model.origin
+    )
+    cut.name = model.name
+    return cut

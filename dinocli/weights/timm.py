@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.weights.container import write_tensors
 from dinocli.weights.folders import CONFIG, WEIGHTS
 from dinocli.weights.huggingface import renamed, write_json
@@ -37,7 +38,7 @@ def _tensors(model: Model, size: int) -> dict[str, Tensor]:
     }
 
 
-def write_folder(model: Model, folder: Path, size: int) -> None:
+def _transformer(model: Model, size: int) -> dict[str, Any]:
     arch = model.vit.arch
     # The name only brings the kind of feed-forward layer; the arguments set every size.
     name = "vit_giant_patch14_dinov2" if arch.ffn == "swiglu" else "vit_small_patch14_dinov2"
@@ -60,23 +61,32 @@ def write_folder(model: Model, folder: Path, size: int) -> None:
         arguments |= {"global_pool": "token", **({"swiglu_align_to": 1} if arch.ffn == "swiglu" else {})}
     else:
         arguments |= {"reg_tokens": arch.registers, "no_embed_class": arch.registers > 0}
-    inputs = model.preprocessing
+    return {"architecture": name, "global_pool": "token", "model_args": arguments}
+
+
+def write_folder(model: Model, folder: Path, size: int) -> None:
+    arch, inputs = model.arch, model.preprocessing
+    if isinstance(arch, TimmArchitecture):
+        network: Any = model.backbone.network
+        config: dict[str, Any] = {"architecture": arch.timm, "model_args": {"in_chans": arch.channels}}
+        tensors, theirs = tensors_of(network), network.pretrained_cfg
+    else:
+        config, tensors = _transformer(model, size), _tensors(model, size)
+        theirs = {"fixed_input_size": True, "first_conv": "patch_embed.proj", "classifier": "head"}
     preprocessing = {
         "input_size": [arch.channels, size, size],
-        "fixed_input_size": True,
         "interpolation": inputs.resample,
         "crop_pct": size / (inputs.resized_side(size) + 1e-6),  # timm floors size / crop_pct
         "crop_mode": "center" if inputs.fit == "crop" else "squash",
         "mean": model.mean,
         "std": model.std,
         "num_classes": 0,
-        "first_conv": "patch_embed.proj",
-        "classifier": "head",
+        **{key: theirs.get(key) for key in ("fixed_input_size", "first_conv", "classifier")},
     }
-    config = {"architecture": name, "num_classes": 0, "num_features": arch.width, "global_pool": "token"}
-    config |= {"model_args": arguments, "pretrained_cfg": preprocessing, "dinocli_origin": model.origin}
+    config |= {"num_classes": 0, "num_features": arch.width}
+    config |= {"pretrained_cfg": preprocessing, "dinocli_origin": model.origin}
     write_json(folder / CONFIG, config | note_of(inputs))
-    write_tensors(folder / WEIGHTS, _tensors(model, size), {"format": "pt"})
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 
 def snippet(model: Model, path: str, size: int) -> str:
@@ -94,5 +104,8 @@ features = model(transform(image)[None])
 def run_exported(model: Model, folder: Path, pixels: Tensor) -> Tensor:
     import timm
 
-    tokens: Tensor = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().forward_features(pixels)
+    theirs: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    if isinstance(model.arch, TimmArchitecture):
+        return torch.unsqueeze(theirs(pixels), 1)
+    tokens = theirs.forward_features(pixels)
     return torch.cat([tokens[:, :1], tokens[:, model.vit.arch.prefix :]], dim=1)

@@ -22,8 +22,9 @@ from dinocli.engine.learner import Learner
 from dinocli.engine.passes import ImagePasses
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
+from dinocli.methods.bank import nearest_rotation
 from dinocli.methods.refine.bank import read_layers
-from dinocli.methods.refine.readout import nearest_rotation, solve_readout
+from dinocli.methods.refine.readout import solve_readout
 from dinocli.plan.planner import Inputs
 from dinocli.plan.survey import Survey
 from dinocli.recipe.loading import load_recipe

@@ -13,7 +13,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.engine.learner import Learner
 from dinocli.errors import UserError
-from dinocli.recipe.keys import all_keys, flatten
+from dinocli.recipe.keys import MODEL_KEYS, all_keys, flatten
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run
 from dinocli.weights.native import save_weights
@@ -52,6 +52,8 @@ OTHER_VALUES = {
     "crops.quarter_turns": True,
     "refine.images": 33,
     "refine.keep": 0.4,
+    "distill.images": 33,
+    "model.arch": "tiny",
     "eval.max_images": 9,
     "crops.rotation": 20,
     **{f"data.{role}_column": "name" for role in ("path", "label", "split", "group")},
@@ -59,8 +61,10 @@ OTHER_VALUES = {
 
 
 def other_value(key, value):
-    if value in ("refine", "auto") and key in ("method", "crops.quarter_turns"):
+    if value in ("refine", "distill", "auto") and key in ("method", "crops.quarter_turns"):
         return {"method": "dinov2", "crops.quarter_turns": False}[key]
+    if (key, value) == ("model.frozen_blocks", "auto"):  # one of two
+        return 0
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     words = getattr(all_keys()[key].annotation, "__args__", ())
@@ -79,22 +83,26 @@ def what_is_followed(plan):
     """All but the recipes, which are only stored."""
     facts = {each.name: getattr(plan, each.name) for each in fields(plan)}
     del facts["requested"], facts["recipe"]
-    start = plan.start and [each.sum().item() for each in plan.start.first.parameters()]
+    start = plan.start and [
+        each.sum().item() for model in (plan.start.first, plan.start.own) for each in model.parameters()
+    ]
     sets = {name: facts[name] and list(facts[name].paths()) for name in ("images", "labelled")}
     return facts | sets | {"start": start}
 
 
-@pytest.mark.parametrize("start", ["scratch", "adapt", "refine"])
+@pytest.mark.parametrize("start", ["scratch", "adapt", "refine", "distill"])
 def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start, monkeypatch):
     monkeypatch.setattr("dinocli.plan.machine.can_compile", lambda _: True)
     base = {"data": {"train": str(images), "eval": str(images)}, "train": {"steps": 100, "precision": "fp32"}}
     base |= {"extends": TINY}
     if start != "scratch":
         base |= {"extends": start, "model": {"init": str(weights)}, "crops": {"global": {"size": 8}}}
+    if start == "distill":
+        base["distill"] = {"teacher": str(weights)}
     Path("base.yaml").write_text(json.dumps(base))
     save_weights(random_model(1), Path("other.safetensors"))
     shutil.copytree(images, "d")
-    paths = {"data.train": "d", "data.eval": "d", "model.init": "other.safetensors"}
+    paths = {"data.train": "d", "data.eval": "d", **dict.fromkeys(MODEL_KEYS, "other.safetensors")}
 
     def planned(*overrides):
         run = Run(load_recipe("base.yaml", overrides), Path("run"), "cpu", DecodeOptions(0))

@@ -169,7 +169,7 @@ def test_how_often_to_save_may_change_freely_and_the_micro_batch_with_a_notice(d
 def test_a_resume_reuses_what_auto_chose(dino, images, monkeypatch):
     crash_at(5, images, ["train.precision=auto", "train.threads=auto", "train.checkpoint_every=2"])
     first = Path("runs/tiny/recipe.yaml").read_text()
-    monkeypatch.setattr("dinocli.hardware._fastest_precision", lambda _: "fp16")
+    monkeypatch.setattr("dinocli.hardware.fastest_precision", lambda _: "fp16")
     monkeypatch.setattr("dinocli.plan.machine._micro_batch", lambda *_: 2)
     monkeypatch.setattr("torch.get_num_threads", lambda: 7)
     dino(*arguments_for(images, ["train.precision=auto", "train.threads=auto"]))

@@ -6,20 +6,17 @@ from typing import ClassVar
 
 from torch import nn
 
-from dinocli import ranks
 from dinocli.data.views.spec import Augmentation, ViewSpec
 from dinocli.errors import UserError
+from dinocli.methods.bank import BankTargets, bank_images, neighbours_term
 from dinocli.methods.base import Basis, LossTerm, Method, Network
-from dinocli.methods.refine.bank import Bank, BankSpec, BankTargets, Neighbours
+from dinocli.methods.refine.bank import BankSpec, ReadoutBank
 from dinocli.model.backbone import ModelSpec
 from dinocli.recipe.resolving import Resolver
 
 STUDENT = "student"
 # Looking at an image costs about as much as training on it once, so each should be trained on several times.
-_PASSES, _FEWEST_CHOSEN = 6, 512
-# A look holds 2 × 8 × width numbers for each image: 400 MB for ViT-S at the automatic cap.
-_MOST_CHOSEN, _MOST_IMAGES = 2**14, 2**16
-_FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
+_PASSES = 6
 # Guesses: later looks may add this share to the steps' work.
 _SHARE_FOR_LATER_LOOKS, _MOST_ROUNDS = 0.2, 5
 
@@ -29,14 +26,14 @@ class Refine(Method[BankTargets]):
     views: Mapping[str, ViewSpec]
     terms: Sequence[LossTerm[BankTargets]]
     bank: BankSpec
-    start_size: int
+    start_flops: float
     share_for_evaluations: ClassVar[float] = 0.02  # its runs are short, and every step counts
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return {}
 
-    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> Bank:
-        return Bank(self.bank, student)
+    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> ReadoutBank:
+        return ReadoutBank(self.bank, student)
 
     def images_used(self, images: int) -> int:
         return self.bank.images
@@ -46,23 +43,10 @@ class Refine(Method[BankTargets]):
         return max(1 - self.bank.keep, 0.1)
 
     def preparation_flops(self, model: ModelSpec) -> float:
-        kept = self.bank.images * model.arch.forward_flops(self.start_size) if self.bank.keep else 0
+        kept = self.bank.images * self.start_flops if self.bank.keep else 0
         return (
             kept + self.bank.rounds * self.bank.look_flops(model.arch) + self.bank.centring_flops(model.arch)
         )
-
-
-def _images(resolver: Resolver, basis: Basis) -> int:
-    recipe = resolver.recipe
-    batch = recipe.train.batch_size
-    automatic = min(max(basis.course.steps * batch // _PASSES, _FEWEST_CHOSEN), _MOST_CHOSEN)
-    images = resolver.auto("refine.images", recipe.refine.images, min(max(automatic, batch), basis.images))
-    if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
-        raise UserError(
-            f"refine takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than train.batch_size. "
-            f"refine.images comes to {images:,}."
-        )
-    return images
 
 
 def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
@@ -73,7 +57,7 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
     jitter = strong.jitter.model_copy(
         update={name: strength * settings.student_jitter for name, strength in strengths.items()}
     )
-    images = _images(resolver, basis)
+    images = bank_images(resolver, settings.images, steps * recipe.train.batch_size // _PASSES, basis.images)
     bank = BankSpec(
         images,
         1,
@@ -91,12 +75,9 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
     rounds = resolver.auto("refine.rounds", settings.rounds, min(1 + later, _MOST_ROUNDS))
     if rounds > steps and not basis.course.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
-    if recipe.train.batch_size < 2:
-        raise UserError("refine centres each batch on its own mean, so train.batch_size must be 2 or more.")
-    share, uneven = divmod(recipe.train.batch_size, ranks.count())  # the planner refuses uneven shares
     return Refine(
         {STUDENT: ViewSpec(basis.size, settings.student_scale, replace(strong, jitter=jitter, greyscale=0))},
-        (Neighbours("neighbours", 1.0, (STUDENT,), group=share if not uneven else 1),),
+        (neighbours_term(resolver, STUDENT),),
         replace(bank, rounds=rounds),
-        basis.start_size,
+        basis.start_flops,
     )

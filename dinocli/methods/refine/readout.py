@@ -4,17 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Spare directions and passes for the randomised PCA (Halko, Martinsson and Tropp 2011).
-_OVERSAMPLING, _POWER_ITERATIONS = 32, 3
+from dinocli.methods.bank import principal_components
+
 _TINY = 1e-6  # keeps features that never vary from dividing by zero
-
-
-def principal_components(rows: Tensor, count: int) -> Tensor:
-    """[rows, count] scores of rows that are centred already. The same for the same rows."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        axes = torch.svd_lowrank(rows, min(count + _OVERSAMPLING, *rows.shape), _POWER_ITERATIONS)[2]
-    return rows @ axes[:, :count]
 
 
 def solve_readout(features: Tensor, components: int, directions: int, ridge: float) -> Tensor:
@@ -33,10 +25,3 @@ def solve_readout(features: Tensor, components: int, directions: int, ridge: flo
     whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(within).T, means, upper=True, left=False)
     axes = torch.linalg.eigh(whitened.T @ whitened)[1].flip(1)
     return F.normalize(whitened @ axes[:, :directions], dim=1).float()
-
-
-def nearest_rotation(features: Tensor, bank: Tensor) -> Tensor:
-    """The map with orthonormal columns that brings centred features closest to the bank (Procrustes)."""
-    left, _, right = torch.linalg.svd(features.double().T @ bank.double(), full_matrices=False)
-    rotation: Tensor = (left @ right).float()
-    return rotation

@@ -71,6 +71,11 @@ class Architecture(BackboneSpec):
 
         return VisionTransformer(self, layerscale)
 
+    def parameter_count(self) -> int:
+        """One block stands for all, so any depth is quick."""
+        one, two = (BackboneSpec.parameter_count(replace(self, depth=depth)) for depth in (1, 2))
+        return one + (self.depth - 1) * (two - one)
+
     def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
         tokens, width = self.tokens(size), self.width
         feed_forward = (2 if self.ffn == "mlp" else 3) * width * self.hidden

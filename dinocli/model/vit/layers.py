@@ -37,21 +37,32 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return mixed.transpose(1, 2).flatten(2)
 
 
+class UnbiasedKeys(nn.Linear):
+    """For rotary positions. Turned, the keys' bias would count, and other libraries have no place for it."""
+
+    def used_bias(self) -> Tensor:
+        q, k, v = self.bias.chunk(3)
+        return torch.cat([q, torch.zeros_like(k), v])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.used_bias())
+
+
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, qkv: type[nn.Linear] = nn.Linear) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = qkv(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
     def split(self, projected: Tensor, parts: int) -> list[Tensor]:
         return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, self.heads, -1)).unbind(2)]
 
     def bias(self) -> Tensor:
-        return self.qkv.bias
+        return self.qkv.used_bias() if isinstance(self.qkv, UnbiasedKeys) else self.qkv.bias
 
     def project(self, x: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.split(F.linear(x, self.qkv.weight, self.bias()), 3)
+        q, k, v = self.split(self.qkv(x), 3)
         return (q, k, v) if angles is None else (turned(q, angles), turned(k, angles), v)
 
     def forward(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
@@ -67,13 +78,6 @@ class Attention(nn.Module):
         if angles is not None:
             q, k = turned(q, angles[places][:, None]), turned(k, angles)
         return attend(q, k, v)
-
-
-class RotaryAttention(Attention):
-    def bias(self) -> Tensor:
-        """The keys have none. Turned, it would count, and other libraries have no place for it."""
-        q, k, v = self.qkv.bias.chunk(3)
-        return torch.cat([q, torch.zeros_like(k), v])
 
 
 class Mlp(nn.Module):
@@ -112,7 +116,7 @@ class Block(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
-        self.attn = (RotaryAttention if arch.rotary_base else Attention)(arch.width, arch.heads)
+        self.attn = Attention(arch.width, arch.heads, UnbiasedKeys if arch.rotary_base else nn.Linear)
         self.ls1 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
         self.norm2 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
         self.mlp = (Mlp if arch.ffn == "mlp" else SwiGlu)(arch.width, arch.hidden)

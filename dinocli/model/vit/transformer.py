@@ -1,5 +1,6 @@
 """The vision transformer."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -12,6 +13,7 @@ from dinocli.errors import UserError
 from dinocli.execution import Execution
 from dinocli.hardware import Hardware, upload
 from dinocli.model.backbone import Backbone, Runner, Tokens
+from dinocli.model.int8 import Int8Linear, made_up_images
 from dinocli.model.stochastic_depth import KeptRows
 from dinocli.model.vit.architecture import Architecture
 from dinocli.model.vit.layers import (
@@ -23,8 +25,11 @@ from dinocli.model.vit.layers import (
     Readout,
     attention_weights,
 )
+from dinocli.model.vit.quantising import quantise_blocks, warn_unless_faster
 from dinocli.model.vit.rotary import angles_of
 from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
+
+_USUAL_GRID = 16  # a released table is far larger than the images that it is used for
 
 
 def _follows_transformers(tensor: Tensor) -> bool:
@@ -177,6 +182,19 @@ class VisionTransformer(Backbone):
     def prepare_for_inference(self, hardware: Hardware) -> None:
         if hardware.precision == "bf16":  # in float32, features must round as they do in `transformers`
             self._inference_stack = choose_stack(self.body_blocks, Execution(hardware), 1)
+        elif hardware.precision == "int8":
+            plain = copy.deepcopy(self.body_blocks[-1:])
+            pixels = made_up_images(
+                self.arch.channels, min(self.arch.grid, _USUAL_GRID) * self.arch.patch_size
+            )
+            self.quantise(pixels, Int8Linear)
+            warn_unless_faster(self.body_blocks[-1:], plain, self.to_tokens(pixels), self._angles(pixels))
+
+    @torch.no_grad()
+    def quantise(self, pixels: Tensor, layer: type[Int8Linear]) -> None:
+        """Calibrated on `pixels`. The last block stays as it is: most often, only its CLS row is computed."""
+        quantise_blocks(self.body_blocks, layer)
+        self.cls_tokens(pixels)
 
     def tokens(self, pixels: Tensor) -> Tokens:
         x = self(pixels)

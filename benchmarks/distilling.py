@@ -1,0 +1,68 @@
+"""What students keep of a refined run's k-NN, in floats and in int8.
+
+SETs and --out are those of `benchmarks.refining`, whose runs are the teachers. What is missing is made.
+
+Usage, from the project's root: python -m benchmarks.distilling SET... --out FOLDER [--minutes 10]
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.refining import dino, measure
+from dinocli.weights import DEFAULT_MODEL
+
+RESNET = "timm/resnet18.a1_in1k"
+STUDENTS = {"student": [], "resnet": ["--set", f"model.init={RESNET}"]}
+
+
+def score(model, images, vectors, *options):
+    if not vectors.exists():
+        dino("embed", images / "labelled.csv", "-m", model, "-o", vectors, *options)
+    return json.loads(dino("knn-eval", vectors, "--json"))["models"][0]["results"][0]["top1"]
+
+
+def mean_cosine(*files):
+    first, second = (np.load(file)["embeddings"] for file in files)
+    return ((first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)).mean()
+
+
+def report(images, arguments):
+    def place(name):
+        return arguments.out / f"{images.name}-{name}"
+
+    measure("refine", images, arguments.minutes, arguments.out)
+    models = {"released": DEFAULT_MODEL, "refine": place("refine")}
+    models |= {"imagenet": RESNET} if "resnet" in arguments.students else {}
+    for name in arguments.students:
+        sources = "--data", images / "images", "--teacher", place("refine"), "-o", place(name)
+        dino("train", "distill", *sources, "--set", f"train.minutes={arguments.minutes}", *STUDENTS[name])
+        models[name] = place(name)
+    for name, model in models.items():
+        plain, quantised = place(f"{name}.npz"), place(f"{name}-int8.npz")
+        line = f"{images.name}, {name}: k-NN {score(model, images, plain):.1f}"
+        if name in arguments.int8:
+            line += f"; in int8 {score(model, images, quantised, '--precision', 'int8'):.1f}"
+            line += f", with a mean cosine of {mean_cosine(plain, quantised):.4f}"
+        print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sets", nargs="+", type=Path)
+    parser.add_argument("--out", required=True, type=Path)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--students", nargs="*", default=list(STUDENTS), choices=list(STUDENTS))
+    parser.add_argument("--int8", nargs="*", default=["released", "refine", "student"], metavar="MODEL")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for images in arguments.sets:
+        report(images, arguments)
+
+
+if __name__ == "__main__":
+    main()

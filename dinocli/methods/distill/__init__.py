@@ -1,0 +1,1 @@
+"""Distill: teach a smaller backbone which images a frozen teacher finds alike."""

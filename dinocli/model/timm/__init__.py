@@ -1,0 +1,1 @@
+"""Any of timm's networks as a backbone."""
