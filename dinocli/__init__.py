@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from dinocli.errors import DinoError
 
 if TYPE_CHECKING:
-    from dinocli.api import embed, load_model, train
+    from dinocli.api import embed, export, knn_eval, load_model, predict, train
 
 __version__ = "0.1.0"
-__all__ = ["DinoError", "embed", "load_model", "train"]
+__all__ = ["DinoError", "embed", "export", "knn_eval", "load_model", "predict", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,17 +2,29 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy.typing as npt
+from PIL import Image
+
+from dinocli.analysis.comparing import EmbedOptions
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns
+from dinocli.data.sources.in_memory import InMemory
+from dinocli.data.sources.mask_sets import is_mask_set
+from dinocli.features.cropping import note_a_heavy_crop
 from dinocli.features.embedded import embed_all
-from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
+from dinocli.features.embedder import Advance, Embedder, FeatureSpec, Vectors
 from dinocli.features.ranges import decodings_for
 from dinocli.hardware import choose_hardware, torch_settings_restored
+from dinocli.jobs import exporting, predicting
+from dinocli.jobs.rows import check_rows_path, write_rows
+from dinocli.jobs.scoring import score_by_neighbours
+from dinocli.jobs.segmenting import predict_masks
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run, default_folder
@@ -20,6 +32,8 @@ from dinocli.weights import DEFAULT_MODEL, loading
 from dinocli.weights.model import Model
 
 PathLike = str | os.PathLike[str]
+Pixels = Image.Image | npt.NDArray[Any]
+Images = PathLike | Pixels | Iterable[PathLike] | Iterable[Pixels]
 
 
 class Embeddings(NamedTuple):
@@ -32,6 +46,34 @@ def _names(paths: PathLike | Sequence[PathLike]) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
+def _sources(images: Any) -> list[str] | InMemory:
+    if isinstance(images, Image.Image) or (hasattr(images, "ndim") and images.ndim > 1):
+        return InMemory.of(images)
+    items = [images] if isinstance(images, str | os.PathLike) else list(images)
+    return _names(items) if all(isinstance(each, str | os.PathLike) for each in items) else InMemory.of(items)
+
+
+def _named(model: Model | PathLike) -> loading.Named:
+    return model if isinstance(model, Model) else os.fspath(model)
+
+
+def _sides(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _embedding(
+    size: int | tuple[int, int] | None, layer: int | None, device: str, precision: str, strict: bool = False
+) -> EmbedOptions:
+    hardware, is_named = choose_hardware(device, precision), precision not in ("auto", "fp32")
+    return EmbedOptions(
+        hardware, DecodeOptions(0, strict), _sides(size), layer=layer, names_precision=is_named
+    )
+
+
+def _no_bar(description: str, total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda _: None)
+
+
 def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
     """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU."""
     return loading.load_model(os.fspath(model))
@@ -39,13 +81,14 @@ def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
 
 @torch_settings_restored()
 def embed(
-    images: PathLike | Sequence[PathLike],
+    images: Images,
     model: Model | PathLike = DEFAULT_MODEL,
     *,
     pool: str = "cls",
     size: int | tuple[int, int] | None = None,
     fit: str | None = None,
     l2: bool = False,
+    layer: int | None = None,
     batch_size: int | None = None,
     device: str = "auto",
     precision: str = "auto",
@@ -57,14 +100,19 @@ def embed(
     label_column: str | None = None,
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
-    features = FeatureSpec(pool, (size, size) if isinstance(size, int) else size, fit, l2)
+    features, columns = FeatureSpec(pool, _sides(size), fit, l2, layer), Columns(path_column, label_column)
+    hardware, given = choose_hardware(device, precision), _sources(images)
+    refuse_unused_columns(given if isinstance(given, list) else [], columns)
+    found, loaded = (
+        find_images(given, columns) if isinstance(given, list) else given,
+        loading.as_model(_named(model)),
+    )
+    strict |= isinstance(found, InMemory)  # a row that is left out would shift the others unseen
     decoding = DecodeOptions(workers, strict, None if range == "auto" else range, full_decode)
-    columns = Columns(path_column, label_column)
-    refuse_unused_columns(_names(images), columns)
-    hardware, found = choose_hardware(device, precision), find_images(_names(images), columns)
-    loaded = model if isinstance(model, Model) else load_model(model)
     (decoding,) = decodings_for([loaded], decoding, found if range == "auto" else None)
-    embedded = embed_all(Embedder(loaded, features, hardware, decoding, batch_size), found)
+    embedder = Embedder(loaded, features, hardware, decoding, batch_size)
+    note_a_heavy_crop(embedder, found)
+    embedded = embed_all(embedder, found)
     return Embeddings(
         embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
     )
@@ -97,3 +145,73 @@ def train(
     folder = Path(out) if out else default_folder(os.fspath(recipe))
     run = Run(requested, folder, device, DecodeOptions(workers, strict), overwrite)
     return run.train([ReportWriter(run.folder)])
+
+
+@torch_settings_restored()
+def predict(
+    images: Images,
+    examples: PathLike,
+    model: Model | PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    size: int | tuple[int, int] | None = None,
+    layer: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """What `dino predict --json` prints. Without `out`, the rows are in it as `predictions`."""
+    given, source, path = _sources(images), os.fspath(examples), Path(out) if out else None
+    found = predicting.open_images(given, Columns()) if isinstance(given, list) else given
+    embedding = _embedding(size, layer, device, precision, isinstance(found, InMemory))
+    named = None if model is None else _named(model)
+    if is_mask_set(source):
+        return predict_masks(found, source, path, overwrite, named, embedding, _no_bar)
+    if path:
+        check_rows_path(path, predicting.SCHEMA, [source, *(given if isinstance(given, list) else [])])
+    prediction = predicting.Prediction(found, source, named, embedding, Columns(), _no_bar)
+    rows = prediction.rows(lambda _: None)
+    if path is None:
+        return {"predictions": list(rows), **prediction.summary()}
+    write_rows(path, predicting.SCHEMA, rows)
+    return prediction.summary()
+
+
+@torch_settings_restored()
+def knn_eval(
+    reference: PathLike,
+    query: PathLike | None = None,
+    *,
+    models: Model | PathLike | Sequence[Model | PathLike] = (),
+    k: int | Sequence[int] = (),
+    temperature: float | None = None,
+    size: int | tuple[int, int] | None = None,
+    layer: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """What `dino knn-eval --json` prints."""
+    sources = _names([reference, query] if query else [reference])
+    named = list(map(_named, [models] if isinstance(models, Model | str | os.PathLike) else models))
+    embedding, ks = _embedding(size, layer, device, precision), [k] if isinstance(k, int) else k
+    return score_by_neighbours(sources, named, ks, temperature, embedding, Columns(), _no_bar)
+
+
+@torch_settings_restored()
+def export(
+    model: Model | PathLike,
+    format: str,
+    out: PathLike,
+    *,
+    size: int | None = None,
+    raw_input: bool = False,
+    int8: bool = False,
+    calibrate: PathLike | None = None,
+    check_on: PathLike | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """What `dino export --json` prints."""
+    images = (None if each is None else os.fspath(each) for each in (calibrate, check_on))
+    return exporting.export(
+        _named(model), format, Path(out), size, raw_input, int8, next(images), next(images), overwrite
+    )

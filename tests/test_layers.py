@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 LAYERS = (
     "errors files units limits launching hardware ranks execution recipe data model weights features "
-    "analysis methods plan engine run pictures api cli __main__"
+    "analysis answers methods plan engine run pictures jobs api cli __main__"
 )
 SOURCES = sorted(path for path in (ROOT / "dinocli").rglob("*.py") if path != ROOT / "dinocli/__init__.py")
 

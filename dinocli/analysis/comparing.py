@@ -14,11 +14,12 @@ from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, provenance
 from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli.features.patches import patch_embedder
 from dinocli.features.ranges import decodings_for
 from dinocli.hardware import Hardware
 from dinocli.recipe.values import as_tuples
 from dinocli.weights import DEFAULT_MODEL
-from dinocli.weights.loading import load_model
+from dinocli.weights.loading import Named, as_model
 
 # For each setting of a classifier, such as k: that setting, and how it scored.
 Classifier = Callable[[EvalSplit], list[tuple[dict[str, Any], Scores]]]
@@ -35,16 +36,19 @@ class EmbedOptions:
     fit: str | None = None
     batch_size: int | None = None
     measures_range: bool = False
+    layer: int | None = None
+    names_precision: bool = False  # other than auto or fp32
 
     def embedders(
-        self, names: Sequence[str], images: ImageSet, like: Embedded | None = None
+        self, names: Sequence[Named], images: ImageSet, like: Embedded | None = None
     ) -> list[Embedder]:
         """All are loaded first, so that a mistyped name does not wait behind another model's work."""
         known = like.made_with if like else {}
         size = self.size or (tuple(known["size"]) if known else None)
-        features = FeatureSpec(self.pool or known.get("pool", "cls"), size, self.fit or known.get("fit"))
+        pool, fit = self.pool or known.get("pool", "cls"), self.fit or known.get("fit")
+        features = FeatureSpec(pool, size, fit, known.get("l2", False), self.layer or known.get("layer"))
         decoding = replace(self.decoding, range=self.decoding.range or as_tuples(known.get("range")))
-        models = [load_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
+        models = [as_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
         decodings = decodings_for(
             models, decoding, images if self.measures_range and not decoding.range else None
         )
@@ -55,10 +59,41 @@ class EmbedOptions:
         check_alike(known, provenance(embedders[0]), "The file", "the images")
         return embedders
 
+    def for_patches(self, names: Sequence[Named], images: ImageSet) -> list[Embedder]:
+        """For `patch_grids`."""
+        given = {"--pool": self.pool, "--fit": self.fit, "--batch-size": self.batch_size}
+        if unused := [name for name, value in given.items() if value]:
+            raise UserError(
+                f"{', '.join(unused)} would have no effect: each image's patches are taken whole."
+            )
+        models = [as_model(name) for name in names or [DEFAULT_MODEL]]
+        decodings = decodings_for(models, self.decoding, images if self.measures_range else None)
+        return [
+            patch_embedder(model, self.hardware, decoding, self.size, self.layer)
+            for model, decoding in zip(models, decodings, strict=True)
+        ]
+
+    def refuse_without_images(self, has_model: bool) -> None:
+        given: dict[str, object] = {"model": has_model, "range": self.decoding.range or self.measures_range}
+        given |= {
+            "full-decode": self.decoding.full_decode,
+            "size": self.size,
+            "pool": self.pool,
+            "fit": self.fit,
+        }
+        given |= {"layer": self.layer, "precision": self.names_precision}
+        if names := [f"--{name}" for name, value in given.items() if value]:
+            raise UserError(
+                f"{', '.join(names)} would apply to images, and everything here is embedded already. "
+                "Give such options to dino embed."
+            )
+
 
 def compare(
-    sets: Sets, models: Sequence[str], embedding: EmbedOptions, classify: Classifier, progress: ProgressBar
+    sets: Sets, models: Sequence[Named], embedding: EmbedOptions, classify: Classifier, progress: ProgressBar
 ) -> dict[str, Any]:
+    if not sets.images:
+        embedding.refuse_without_images(bool(models))
     if sets.files and len(models) > 1:
         raise UserError(
             "An embeddings file belongs to one model. To compare models, give images for both sets."

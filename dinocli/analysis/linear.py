@@ -55,6 +55,12 @@ class Probe:
         return self
 
     @torch.no_grad()
+    def logits(self, features: Tensor, classes: int) -> Tensor:
+        """[rows, classes], with -inf for those that it never saw."""
+        found = self._logits((features - self._mean) / self._deviation)
+        return found.new_full((len(found), classes), -torch.inf).index_copy_(1, self._classes, found)
+
+    @torch.no_grad()
     def ranking(self, features: Tensor) -> Tensor:
         """[rows, 5]: the likeliest classes, and -1 past the last."""
         parts = (self._logits((part - self._mean) / self._deviation) for part in features.split(self._rows))
@@ -107,6 +113,8 @@ def linear_ranking(
         return torch.from_numpy(references.vectors(rows)).to(device)
 
     if split.description != LEAVE_ONE_OUT:
+        if len({side.source.made_with.get("l2") for side in (references, split.queries)} - {None}) > 1:
+            raise UserError("One set was embedded with --l2 and the other without. A probe needs them alike.")
         barred = np.zeros(len(references), bool)
         for of_queries, of_references in split.barriers:
             barred |= np.isin(of_references, of_queries[of_queries >= 0])

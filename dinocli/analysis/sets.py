@@ -21,6 +21,7 @@ from dinocli.analysis.split import (
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.mask_sets import is_mask_set
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, Selection, differences, embed_all
 from dinocli.features.embedder import Advance, Embedder
@@ -31,7 +32,9 @@ PIPE = "standard input"
 ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
 
 
-def _open(name: str, columns: Columns) -> Labelled:
+def open_labelled(name: str, columns: Columns) -> Labelled:
+    if is_mask_set(name):
+        raise UserError(f"{name} is labelled by masks, which only knn-eval, predict and train take.")
     if not holds_embeddings(name):
         return find_images([name], columns)
     embedded = read_embeddings(Path(name))
@@ -55,7 +58,7 @@ class Sets:
     def __init__(self, names: Sequence[str], columns: Columns) -> None:
         refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
         self.names = list(names) or [PIPE]
-        self._items = [_open(name, columns) for name in names] or [_from_pipe()]
+        self._items = [open_labelled(name, columns) for name in names] or [_from_pipe()]
         for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
             if len(self._items) == 1:
                 rows = np.union1d(*single_set_rows(items, name)[:2])

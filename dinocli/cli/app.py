@@ -13,6 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from dinocli import __version__
 from dinocli.cli import (
+    answers,
     embed,
     export,
     info,
@@ -126,6 +127,9 @@ def _add(group: typer.Typer, name: str, command: Callable[..., None], summary: s
 
 _add(app, "train", train.train)
 _add(app, "embed", embed.embed)
+_add(app, "predict", answers.predict)
+_add(app, "anomalies", answers.anomalies)
+_add(app, "select", answers.select)
 _add(app, "knn-eval", knn_eval.knn_eval)
 _add(app, "evaluate-knn", knn_eval.knn_eval, "The same as knn-eval.")
 _add(app, "linear-eval", linear_eval.linear_eval)

@@ -34,6 +34,7 @@ def embed(
     size: options.Size = None,
     fit: options.Fit = None,
     l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
+    layer: options.Layer = None,
     batch_size: options.BatchSize = None,
     ranks: options.Ranks = None,
     *,
@@ -42,6 +43,7 @@ def embed(
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
+    from dinocli.features.cropping import note_a_heavy_crop
     from dinocli.features.embedded import provenance
     from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
     from dinocli.features.files import check_target, write_embeddings
@@ -57,11 +59,12 @@ def embed(
         output = None
     if output is not None:
         check_target(output, images)
-    features = FeatureSpec(pool.value, parse_size(size), fit and fit.value, l2)
+    features = FeatureSpec(pool.value, parse_size(size), fit and fit.value, l2, layer)
     hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
     loaded = load_model(model)
     (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
     embedder = Embedder(loaded, features, hardware, decoding, batch_size)
+    note_a_heavy_crop(embedder, found)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
         joined(hardware.device),

@@ -1,6 +1,5 @@
 import sys
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from dinocli.cli import options
 from dinocli.cli.console import print_json
-from dinocli.errors import UserError, counted, log
+from dinocli.errors import counted, log
 
 Formats = StrEnum("Formats", ["hf", "timm", "dinov2", "onnx"])
 
@@ -43,39 +42,16 @@ def export(
             show_default="those of --calibrate, or the demo's",
         ),
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")
-    ] = False,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a model for transformers, timm, Meta's code or ONNX."""
-    if (raw_input or int8) and form != "onnx":
-        raise UserError(f"{'--int8' if int8 else '--raw-input'} is for --format onnx.")
-    if int8 != bool(calibrate):
-        raise UserError("--int8 and --calibrate IMAGES go together. Give both, or neither.")
-    if check_on and not (raw_input or int8):
-        raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
+    from dinocli.jobs import exporting
+    from dinocli.weights.export import FORMATS
 
-    from dinocli.data.sources.finding import find_images
-    from dinocli.features.agreement import agreement, calibration_pixels
-    from dinocli.features.embedder import check_side
-    from dinocli.recipe.loading import load_recipe
-    from dinocli.weights.export import FORMATS, Deployment, export_model
-    from dinocli.weights.loading import load_model
-
-    loaded = load_model(model)
-    size = loaded.size if size is None else size
-    check_side(size, loaded)
-    deployment, check_on = None, check_on or calibrate
-    if raw_input or int8:
-        if not check_on and loaded.preprocessing.channels not in (1, 3):
-            raise UserError(f"The demo's images lack the bands of {model}. Give some with --check-on IMAGES.")
-        images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
-        pixels = None
-        if calibrate:
-            pixels = calibration_pixels(loaded, find_images([calibrate], for_labels=False), size)
-        deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
-    result = export_model(loaded, form.value, output, size, overwrite, deployment)
+    result = exporting.export(
+        model, form.value, output, size, raw_input, int8, calibrate, check_on, overwrite
+    )
     library, difference = FORMATS[form.value].library, result["max_difference"]
     log.info(f"Wrote {output}.")
     if result["checked_with"] is None:
@@ -83,7 +59,7 @@ def export(
     elif difference is not None:
         log.info(f"Checked with {library}: the largest difference from our model is {difference:.1e}.")
     if found := result["agreement"]:
-        source = check_on or "the demo (--check-on takes yours)"
+        source = check_on or calibrate or "the demo (--check-on takes yours)"
         log.info(
             f"On {counted(found['images'], 'image')} of {source}, its cosine with embed is "
             f"{found['mean_cosine']:.5f} on average, and {found['lowest_cosine']:.5f} at least."

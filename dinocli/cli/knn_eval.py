@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,38 +22,32 @@ def knn_eval(
     ks: Annotated[
         list[int] | None,
         typer.Option(
-            "-k", min=1, metavar="N", help="Neighbours that vote. May be repeated.", show_default="20"
+            "-k",
+            min=1,
+            metavar="N",
+            help="Neighbours that vote. May be repeated.",
+            show_default="20; 30 for masks",
         ),
     ] = None,
-    temperature: Annotated[float, typer.Option(metavar="T", help="A vote weighs exp(cosine / T).")] = 0.07,
+    temperature: Annotated[
+        float | None,
+        typer.Option(metavar="T", help="A vote weighs exp(cosine / T).", show_default="0.07; 0.02 for masks"),
+    ] = None,
     as_json: options.Json = False,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
-    """Score features by a nearest-neighbour vote on labelled images."""
-    from dinocli.analysis.comparing import compare
-    from dinocli.analysis.knn import check_temperature, knn_rankings, usable_k
-    from dinocli.analysis.scores import Scores
-    from dinocli.analysis.sets import Sets
-    from dinocli.analysis.split import EvalSplit
+    """Score features by a nearest-neighbour vote on labelled images, or on images with masks."""
+    from dinocli.jobs.scoring import score_by_neighbours
 
-    check_temperature(temperature)
-    embedding = image_options.with_runtime(runtime)
-    usable: dict[int, int] = {}
-
-    def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
-        usable.update({k: usable_k(k, split) for k in ks or [20] if k not in usable})
-        with progress_bar("Searching", len(split.queries)) as advance:
-            rankings = knn_rankings(
-                split, list(usable.values()), embedding.hardware.device, temperature, advance
-            )
-        return [({"k": k}, Scores.of(split, rankings[used])) for k, used in usable.items()]
-
-    sets = Sets([name for name in (reference, query) if name is not None], runtime.columns)
-    if not sets.images:
-        image_options.refuse_without_images(runtime, bool(models))
-    result = {"temperature": temperature, **compare(sets, models or [], embedding, vote, progress_bar)}
+    sources, embedding = (
+        [name for name in (reference, query) if name is not None],
+        image_options.with_runtime(runtime),
+    )
+    result = score_by_neighbours(
+        sources, models or [], ks or [], temperature, embedding, runtime.columns, progress_bar
+    )
     if as_json:
         print_json(result)
     else:

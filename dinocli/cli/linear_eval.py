@@ -41,8 +41,6 @@ def linear_eval(
         return [({"C": c}, Scores.of(split, ranking))]
 
     sets = Sets([reference, query] if query else [reference], runtime.columns)
-    if not sets.images:
-        image_options.refuse_without_images(runtime, bool(models))
     result = compare(sets, models or [], embedding, probe, progress_bar)
     if result["protocol"] == LEAVE_ONE_OUT:
         result["protocol"] = f"{FOLDS}-fold cross-validation"

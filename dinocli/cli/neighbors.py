@@ -44,6 +44,7 @@ def neighbors(
     """Find the most similar images in an embeddings file, or its near-duplicates."""
     from dinocli.analysis.neighbors import duplicate_groups, neighbours
     from dinocli.analysis.sets import check_alike
+    from dinocli.data.sources.finding import refuse_unused_columns
     from dinocli.features.embedded import embed_all
     from dinocli.features.files import holds_embeddings, read_embeddings
 
@@ -51,7 +52,8 @@ def neighbors(
         raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY or -k.")
     from_file = queries is not None and len(queries) == 1 and holds_embeddings(queries[0])
     if from_file or not queries:
-        image_options.refuse_without_images(runtime, model is not None)
+        refuse_unused_columns([], runtime.columns)
+        image_options.with_runtime(runtime).refuse_without_images(model is not None)
     hardware, collection = runtime.hardware(), read_embeddings(embeddings)
     if duplicates is not None:
         with progress_bar("Comparing", len(collection)) as advance:

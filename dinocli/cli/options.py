@@ -158,6 +158,16 @@ ScoredPool = Annotated[
 ]
 Fit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="the model's own")]
 
+Layer = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Take the features after block N.", show_default="the last"),
+]
+ImagesOrFile = Annotated[
+    list[str],
+    typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables; or a file from dino embed."),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")]
+
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")
 ]

@@ -8,7 +8,8 @@ from rich.text import Text
 from dinocli.cli.console import VERDICT_COLOURS, out, printable
 from dinocli.errors import counted
 
-_SHOWN = 5
+_SHOWN, _MASK_CLASSES_SHOWN = 5, 30
+_FIGURES = {"top1": "Top-1", "top5": "Top-5", "mean_class_accuracy": "Class mean", "miou": "mIoU"}
 Entry = dict[str, Any]
 
 
@@ -22,26 +23,26 @@ def _table(names: list[str], figures: list[str]) -> Table:
 
 
 def _scores(models: list[Entry], setting: str) -> Table:
-    table = _table(["Model"], ["Size", setting, "Top-1", "Top-5", "Class mean"])
+    shown = {key: name for key, name in _FIGURES.items() if key in models[0]["results"][0]}
+    table = _table(["Model"], ["Size", setting, *shown.values()])
     for entry in models:
         height, width = entry["size"] or ("", "")
         about = [printable(entry["model"]), str(height) if height == width else f"{height}×{width}"]
         for result in entry["results"]:
-            top5 = "–" if result["top5"] is None else f"{result['top5']:.2f}"
-            top1 = Text(f"{result['top1']:.2f}", "bold")
-            table.add_row(*about, f"{result[setting]:g}", top1, top5, f"{result['mean_class_accuracy']:.2f}")
+            first, *rest = ("–" if result[key] is None else f"{result[key]:.2f}" for key in shown)
+            table.add_row(*about, f"{result[setting]:g}", Text(first, "bold"), *rest)
             about = ["", ""]
     return table
 
 
 def _weakest(models: list[Entry]) -> Table:
-    table = _table(
-        ["Weakest classes"], [entry["model"] for entry in models] if len(models) > 1 else ["Top-1"]
-    )
+    has_masks = "miou" in models[0]["results"][0]
+    figures = [entry["model"] for entry in models] if len(models) > 1 else ["IoU" if has_masks else "Top-1"]
+    table = _table(["Weakest classes"], figures)
     classes = sorted(
         models[0]["per_class"], key=lambda name: min(entry["per_class"].get(name, 0) for entry in models)
     )
-    for name in classes[:_SHOWN]:
+    for name in classes[: _MASK_CLASSES_SHOWN if has_masks else _SHOWN]:
         table.add_row(printable(name), *(f"{entry['per_class'].get(name, 0):.1f}" for entry in models))
     return table
 
@@ -50,7 +51,7 @@ def _confusions(models: list[Entry]) -> Table:
     several = len(models) > 1
     table = _table(["Model"] * several + ["Commonest confusions", "Taken for"], ["Queries"])
     for entry in models:
-        for index, pair in enumerate(entry["confusions"][: 3 if several else _SHOWN]):
+        for index, pair in enumerate(entry.get("confusions", [])[: 3 if several else _SHOWN]):
             owner = ["" if index else printable(entry["model"])] * several
             table.add_row(
                 *owner, printable(pair["label"]), printable(pair["predicted"]), f"{pair['count']:,}"
@@ -63,7 +64,7 @@ def show_scores(result: dict[str, Any], setting: str) -> None:
 
     models = result["models"]
     counts = f"{counted(result['queries'], 'query', 'queries')}, {counted(result['references'], 'reference')}"
-    grouped = "; no votes within a group" if result["groups"] else ""
+    grouped = "; no votes within a group" if result.get("groups") else ""
     out.print(f"{counts}, {counted(result['classes'], 'class', 'classes')} ({result['protocol']}{grouped})")
     out.print("", _scores(models, setting))
     for entry in models:

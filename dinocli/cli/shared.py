@@ -86,6 +86,7 @@ class ImageOptions:
     size: options.Size = None
     pool: options.ScoredPool = None
     fit: options.Fit = None
+    layer: options.Layer = None
     batch_size: options.BatchSize = None
 
     def with_runtime(self, runtime: RuntimeOptions) -> "EmbedOptions":
@@ -101,25 +102,9 @@ class ImageOptions:
             fit,
             self.batch_size,
             runtime.measures_range,
+            self.layer,
+            runtime.precision not in ("auto", "fp32"),
         )
-
-    def refuse_without_images(self, runtime: RuntimeOptions, has_model: bool) -> None:
-        given: dict[str, object] = {
-            "model": has_model,
-            "range": runtime.scale,
-            "full-decode": runtime.full_decode,
-        }
-        given |= {
-            "size": self.size,
-            "pool": self.pool,
-            "fit": self.fit,
-            "precision": runtime.precision not in ("auto", "fp32"),
-        }
-        if names := [f"--{name}" for name, value in given.items() if value] + runtime.columns.options:
-            raise UserError(
-                f"{', '.join(names)} would apply to images, and everything here is embedded already. "
-                "Give such options to dino embed."
-            )
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from dinocli.errors import log
 from dinocli.plan.plan import Plan
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Listener, Row, read_metrics
+from dinocli.run.progress import SCORES
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _WIDTH = 100
@@ -64,7 +65,8 @@ class Display(Listener):
         self.has_started, self._plan, self._latest = True, plan, {"step": step}
         earlier = read_metrics(RunFolder(self._folder).metrics)  # a resumed run's history
         self._losses = [row["loss"] for row in earlier if row.get("loss") is not None]
-        self._scores = [row["knn_top1"] for row in earlier if "knn_top1" in row]
+        self._score = "miou" if plan.scores_masks else "knn_top1"
+        self._scores = [row[self._score] for row in earlier if self._score in row]
         if mode.quiet:
             return
         err.print(plan_table(plan, self._folder))
@@ -95,10 +97,10 @@ class Display(Listener):
             self._losses.append(row["loss"])
             return
         self._latest, self._waiting_for = self._latest | row, None
-        if "knn_top1" in row:
-            self._scores.append(row["knn_top1"])
+        if self._score in row:
+            self._scores.append(row[self._score])
         if self._live is None:
-            score = f"  k-NN top-1 {row['knn_top1']:.1f}" if "knn_top1" in row else ""
+            score = f"  {SCORES[self._score]} {row[self._score]:.1f}" if self._score in row else ""
             log.info(f"step {row['step']:,}{score}  effective rank {row['effective_rank']:.0f}")
 
     def preparing(self, done: int, total: int) -> None:
@@ -174,7 +176,8 @@ class Display(Listener):
             )
         if self._scores:
             grid.add_row(
-                "k-NN top-1", " → ".join(f"{score:.1f}" for score in self._scores[:1] + self._scores[1:][-7:])
+                SCORES[self._score],
+                " → ".join(f"{score:.1f}" for score in self._scores[:1] + self._scores[1:][-7:]),
             )
         return Panel(
             grid, title=Text(printable(self._folder)), title_align="left", width=min(err.width, _WIDTH)

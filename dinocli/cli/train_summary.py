@@ -15,7 +15,7 @@ from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Recipe
 from dinocli.run.run import Run
 from dinocli.run.summary import Summary
-from dinocli.run.verdict import start_in_words, verdict_sentences
+from dinocli.run.verdict import score_name, start_in_words, verdict_sentences
 from dinocli.weights.native import LAST
 
 
@@ -46,7 +46,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
 
 def _score_table(summary: Summary) -> Table:
     table = Table("", box=None, pad_edge=False)
-    for heading in ("Step", "k-NN top-1", "From start", "95% interval"):
+    for heading in ("Step", score_name(summary), "From start", "95% interval"):
         table.add_column(heading, justify="right")
     table.add_column("")
     if (versus := summary.get("versus_start")) and versus["size"] != versus["start_size"]:

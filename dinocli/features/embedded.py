@@ -71,6 +71,7 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
         "std": list(model.std),
         "range": embedder.decoding.range,
         "bands": embedder.decoding.bands,
+        "layer": None if embedder.features.layer == model.arch.depth else embedder.features.layer,
     }
 
 
@@ -79,7 +80,7 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         return []
     found = [
         f"{key} {first.get(key)} and {second.get(key)}"
-        for key in ("pool", "size", "fit", "mean", "std", "range", "bands", "resizing")
+        for key in ("pool", "size", "fit", "mean", "std", "range", "bands", "resizing", "layer")
         if as_tuples(first.get(key)) != as_tuples(second.get(key))
         and (key != "resizing" or (key in first and key in second))  # older files lack it
     ]

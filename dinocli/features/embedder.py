@@ -23,6 +23,7 @@ from dinocli.errors import DinoError, UserError
 from dinocli.hardware import Hardware, upload
 from dinocli.recipe.checks import nearest_multiples
 from dinocli.weights.model import Model
+from dinocli.weights.rebasing import cut_down
 
 POOLS = ("cls", "mean", "cls+mean", "patches")
 MAX_SIDE = 4096
@@ -38,6 +39,7 @@ class FeatureSpec:
     size: tuple[int, int] | None = None  # height, width; None is the model's own
     fit: str | None = None  # None is the model's own
     l2: bool = False
+    layer: int | None = None  # blocks to go through; None is all
 
     def __post_init__(self) -> None:
         for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):
@@ -63,6 +65,16 @@ def check_side(side: int, model: Model) -> None:
             f"{nearest_multiples(max(side, 0), model.patch_size)} would do."
         )
     model.arch.check_size(side)
+
+
+def up_to(model: Model, layer: int | None) -> Model:
+    """Its first blocks, then its final norm."""
+    if layer is None:
+        return model
+    arch = model.vit.arch
+    if not 1 <= layer <= arch.depth:
+        raise UserError(f"There is no layer {layer}: {model.name} has blocks 1 to {arch.depth}.")
+    return cut_down(model, arch.width, layer, arch.heads)
 
 
 def ready_for_inference(model: Model, hardware: Hardware) -> Model:
@@ -99,7 +111,7 @@ class Embedder:
         self.batch_size = batch_size or min(
             256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
         )
-        self.ready = ready_for_inference(model, hardware)
+        self.ready = ready_for_inference(up_to(model, features.layer), hardware)
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )

@@ -113,4 +113,4 @@ def made_up_images(channels: int, size: int) -> Tensor:
         F.interpolate(torch.randn(images, channels, side, side, generator=generator), size, mode="bilinear")
         for side in (2**power for power in range(size.bit_length()))
     ]
-    return torch.stack(octaves).sum(0) / len(octaves) ** 0.5
+    return torch.stack(octaves).sum(0).div(len(octaves) ** 0.5)

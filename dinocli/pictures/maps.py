@@ -83,7 +83,11 @@ def pca_pictures(grids: Sequence[Tensor], foreground_only: bool = False) -> list
 
 def heat_picture(weights: Tensor) -> Image.Image:
     # Scaled by a high percentile, because one or two patches can take most of the attention.
-    level = (weights / weights.quantile(0.99).clamp_min(1e-12)).clamp(0, 1) * (len(_HEAT) - 1)
+    return in_heat_colours(weights / weights.quantile(0.99).clamp_min(1e-12))
+
+
+def in_heat_colours(values: Tensor) -> Image.Image:
+    level = values.clamp(0, 1) * (len(_HEAT) - 1)
     below = level.long().clamp(max=len(_HEAT) - 2)
     return Image.fromarray(
         from_unit_range(_HEAT[below].lerp(_HEAT[below + 1], (level - below)[..., None])).numpy()

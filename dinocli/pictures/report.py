@@ -15,12 +15,13 @@ from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
-from dinocli.run.verdict import overall_result, start_in_words, verdict_sentences
+from dinocli.run.progress import SCORES
+from dinocli.run.verdict import overall_result, score_name, start_in_words, verdict_sentences
 
 SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
 _NOT_CHARTED = {"step", "epoch", "seconds"}
 _CHARTS = {
-    "k-NN top-1": {"": "knn_top1"},
+    **{name: {"": key} for key, name in SCORES.items()},
     "Loss": {"": "loss"},
     "DINO loss": {"": "dino"},
     "iBOT loss": {"": "ibot"},
@@ -75,12 +76,13 @@ def _classes(summary: dict[str, Any]) -> str:
     )
     before = "the starting model as it is" if "versus_start" in summary else "step 0"
     before = "the teacher" if "versus_teacher" in summary else before
+    score = score_name(summary).removeprefix("m")
     most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
     headings = "".join(
         f"<th>{word}</th>" for word in ("Class", "Queries", "Before", "After", "Change", "95% interval")
     )
     return (
-        f'<h2>Classes</h2><p class="soft">k-NN top-1 of {before}, and of the last weights. '
+        f'<h2>Classes</h2><p class="soft">{score} of {before}, and of the last weights. '
         f"A clear change is in colour.{most}</p><table><tr>{headings}</tr>{rows}</table>"
     )
 

@@ -26,6 +26,7 @@ from dinocli.recipe.schema import Recipe
 from dinocli.weights.model import Model
 
 RANK_SAMPLE = 512  # the training images whose features give the effective rank
+MASK_SIZE = 224  # a quarter of the work that `knn-eval` gives an image with a mask
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Plan:
         """The frozen model that a fresh run learns from, if there is one."""
         return self.start.own if self.start and self.start.own_is_teacher else None
 
+    @property
+    def scores_masks(self) -> bool:
+        return self.labelled is not None and not self.labelled.labels.used
+
     @cached_property
     def used_images(self) -> ImageSet:
         used = self.method.images_used(len(self.images))
@@ -103,7 +108,9 @@ class Plan:
         """What is scored beside step 0: `Start.own`, and the starting weights with a shrunk table."""
         if self.start is None or self.labelled is None:
             return {}
-        differs = self.teacher or self.start.own.preprocessing != self.preprocessing
+        differs = self.teacher or (
+            self.start.own.preprocessing != self.preprocessing and not self.scores_masks
+        )
         own = {"own": self.start.own} if differs else {}
         return own | ({"shrunk": self.start.first} if self.start.is_shrunk else {})
 

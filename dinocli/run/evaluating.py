@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from dinocli.features.speed import images_a_second
 from dinocli.plan.plan import Plan
+from dinocli.run.mask_scores import MasksScored
 from dinocli.run.monitor import Evaluation, Monitor, Scored
 from dinocli.run.progress import Progress
 from dinocli.weights.model import Model
@@ -21,7 +22,7 @@ def evaluate(
     def advance(images: int) -> None:
         nonlocal done
         done += images
-        report(done, total)
+        report(min(done, total), total)  # masks without splits are read twice
 
     others = {name: monitor.score(baseline, advance) for name, baseline in baselines.items()}
     model = (
@@ -47,7 +48,7 @@ def evaluate(
     return evaluation, model if is_best else None
 
 
-def _probe(scored: Scored, name: str, plan: Plan, progress: Progress) -> None:
+def _probe(scored: Scored | MasksScored, name: str, plan: Plan, progress: Progress) -> None:
     began = time.monotonic()
     if (outcomes := scored.probe(plan.hardware.device)) is not None:
         progress.outcomes[f"{name}.linear"] = outcomes

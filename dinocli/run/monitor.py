@@ -15,7 +15,10 @@ from dinocli.analysis.linear import linear_ranking
 from dinocli.analysis.scores import Scores
 from dinocli.analysis.split import EvalSplit, single_set_rows, single_set_split
 from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.finding import find_images
 from dinocli.data.sources.image_set import ImageSet, Indices
+from dinocli.data.sources.mask_sets import is_mask_set
 from dinocli.data.views.fitting import Frame, fitted_batches
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import DinoError, UserError
@@ -23,13 +26,17 @@ from dinocli.features.embedded import Embedded
 from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
 from dinocli.plan.plan import RANK_SAMPLE, Plan
 from dinocli.run.health import effective_rank
+from dinocli.run.mask_scores import MaskMonitor, MasksScored, masks_to_score
 from dinocli.run.progress import NOT_ASKED, Outcomes
 from dinocli.weights.model import Model
 
 _CACHE_BYTES = 2**28
 
 
-def images_to_score(labelled: ImageSet, name: str, most: int | None) -> ImageSet:
+def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
+    if is_mask_set(name):
+        return masks_to_score(name, most)
+    labelled = find_images([name], columns)
     sides = single_set_rows(labelled, name)[:2]
     warn_of_rows_left_out(labelled, np.union1d(*sides), name)
     return labelled.take(np.union1d(*(rows[fixed_sample(len(rows), most or len(rows))] for rows in sides)))
@@ -64,7 +71,7 @@ class Scored:
 @dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float]
-    scored: Scored | None
+    scored: Scored | MasksScored | None
     embedder: Embedder
     sample: ImageSet  # of the training images
     sample_vectors: Vectors
@@ -112,6 +119,7 @@ class Monitor:
         self._sample = _FixedImages(images.take(fixed_sample(len(images), RANK_SAMPLE)), bad_training_files)
         labelled = plan.labelled
         self._labelled = _FixedImages(labelled, BadFiles(len(labelled), plan.decoding)) if labelled else None
+        self._masks = MaskMonitor(plan, labelled) if labelled and plan.scores_masks else None
         self._k: int | None = None
 
     def embedder(self, model: Model) -> Embedder:
@@ -124,7 +132,9 @@ class Monitor:
         figures = {"effective_rank": effective_rank(vectors), **(scored.figures if scored else {})}
         return Evaluation(figures, scored, embedder, self._sample.images.take(rows), vectors)
 
-    def score(self, model: Model, advance: Callable[[int], None]) -> Scored:
+    def score(self, model: Model, advance: Callable[[int], None]) -> Scored | MasksScored:
+        if self._masks:
+            return self._masks.score(model, advance)
         plan, labelled = self._plan, self._labelled
         assert labelled is not None
         rows, vectors = labelled.embed(self.embedder(model), advance)

@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-Outcomes = npt.NDArray[np.int8]  # for each labelled image: 1 right, 0 wrong, or NOT_ASKED
+# For each labelled image: 1 right, 0 wrong, or NOT_ASKED. For masks, each query's overlaps.
+Outcomes = npt.NDArray[np.integer[Any]]
+SCORES = {"knn_top1": "k-NN top-1", "miou": "mIoU"}  # an evaluation has one, or without labels none
 NOT_ASKED = -1
 CHECKS_IN_A_ROW = 5  # that make a collapse; a guess, so that one odd batch does not
+
+
+def score_in(figures: Mapping[str, float]) -> float:
+    return next((figures[key] for key in SCORES if key in figures), -1)
 
 
 @dataclass
@@ -47,7 +54,7 @@ class Progress:
 
     def record(self, figures: dict[str, float], outcomes: Outcomes | None) -> bool:
         """Returns whether it is the best so far."""
-        is_best = figures.get("knn_top1", -1) > self.evaluations.get("best", {}).get("knn_top1", -1)
+        is_best = score_in(figures) > score_in(self.evaluations.get("best", {}))
         for name, applies in (("start", self.step == 0), ("best", is_best), ("last", True)):
             if applies:
                 self.keep(name, figures, outcomes)

@@ -12,7 +12,7 @@ from typing import Any
 from dinocli import ranks, units
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.columns import Columns
-from dinocli.data.sources.finding import find_images, find_training_images, refuse_unused_columns
+from dinocli.data.sources.finding import find_training_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.engine.learner import Learner
 from dinocli.errors import UserError, log
@@ -137,7 +137,7 @@ class Run:
     def _labelled_images(self) -> ImageSet:
         data, name = self.requested.data, str(self.requested.data.eval)
         columns = Columns(data.path_column, data.label_column, data.split_column, data.group_column)
-        return images_to_score(find_images([name], columns), name, self.requested.eval.max_images)
+        return images_to_score(name, columns, self.requested.eval.max_images)
 
     def _fresh_plan(self, must_fit: bool = True) -> Plan:
         train = self.requested.train

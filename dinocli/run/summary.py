@@ -9,9 +9,10 @@ from dinocli import ranks
 from dinocli.analysis.cautions import warn_unless_above_guessing
 from dinocli.analysis.change import paired_change
 from dinocli.analysis.scores import largest_class, percent
+from dinocli.answers import overlap
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.plan.plan import Plan
-from dinocli.run.progress import NOT_ASKED, Outcomes, Progress
+from dinocli.plan.plan import MASK_SIZE, Plan
+from dinocli.run.progress import NOT_ASKED, Outcomes, Progress, score_in
 from dinocli.weights.native import BEST, LAST
 
 Summary = dict[str, Any]
@@ -21,6 +22,9 @@ def _compared(
     labelled: ImageSet, before: Outcomes, after: Outcomes, label: int | None = None
 ) -> dict[str, Any]:
     """Over the queries that both were asked, or over those of one class."""
+    if before.ndim > 1:
+        classes = slice(None) if label is None else slice(label, label + 1)
+        return overlap.compared(*(each[..., classes].astype(np.int64) for each in (before, after)))
     asked = (before != NOT_ASKED) & (after != NOT_ASKED)
     asked = np.flatnonzero(asked if label is None else asked & (labelled.labels.codes == label))
     hits, groups = (before[asked] == 1, after[asked] == 1), labelled.groups
@@ -41,6 +45,8 @@ def _versus_own(labelled: ImageSet, progress: Progress) -> dict[str, Any]:
 
 def _sizes(plan: Plan, progress: Progress) -> dict[str, Any]:
     size, start_size = plan.preprocessing.size, int(progress.evaluations["own"]["size"])
+    if plan.scores_masks:
+        size = start_size = MASK_SIZE
     cheaper_by = plan.model.arch.forward_flops(start_size) / plan.model.arch.forward_flops(size)
     return {"size": size, "start_size": start_size, "cheaper_by": cheaper_by}
 
@@ -65,7 +71,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     if labelled is None:
         return summary
     names = [name for name in ("start", "shrunk", "best", "last") if name in evaluations]
-    summary["knn"] = {name: evaluations[name]["knn_top1"] for name in names}
+    summary["score"] = "miou" if plan.scores_masks else "knn_top1"
+    summary["knn"] = {name: score_in(evaluations[name]) for name in names}
     summary["best_step"] = evaluations["best"]["step"]
     pairs = {"best": ("start", "best"), "last": ("start", "last")}
     if "shrunk" in evaluations:
@@ -77,6 +84,11 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     if "own" in evaluations and not progress.costs:
         summary["versus_start"] = _versus_own(labelled, progress) | _sizes(plan, progress)
     before, after = outcomes.get("own", outcomes["start"]), outcomes["last"]
+    if plan.scores_masks:
+        classes = np.flatnonzero(after[:, 1].sum(0)).tolist()
+        return summary | {
+            "classes": {str(code): _compared(labelled, before, after, code) for code in classes}
+        }
     truth = labelled.labels.codes[(before != NOT_ASKED) & (after != NOT_ASKED)].astype(np.int64)
     summary["largest_class"] = largest_class(truth)
     warn_unless_above_guessing("The trained model", summary["knn"]["last"], summary["largest_class"])

@@ -6,6 +6,7 @@ from typing import Any
 from dinocli import units
 from dinocli.analysis.change import interval_in_words
 from dinocli.errors import some
+from dinocli.run.progress import SCORES
 from dinocli.run.summary import Summary
 
 _CLASSES_NAMED = 3
@@ -13,6 +14,14 @@ _CLASSES_NAMED = 3
 
 def _change(change: dict[str, Any]) -> str:
     return f"{change['points']:+.1f} points, {interval_in_words(change, '95% interval ')}"
+
+
+def score_name(summary: Summary) -> str:
+    return SCORES[summary.get("score", "knn_top1")]
+
+
+def _short_name(summary: Summary) -> str:
+    return score_name(summary).removesuffix(" top-1")
 
 
 def overall_result(summary: Summary) -> str:
@@ -38,10 +47,10 @@ def _without_labels(summary: Summary) -> list[str]:
     ]
 
 
-def _against(other: str, versus: dict[str, Any]) -> str:
+def _against(other: str, versus: dict[str, Any], score: str) -> str:
     scores = [
         f"{name} {change['before']:.1f} to {change['after']:.1f} ({_change(change)})"
-        for name, change in (("k-NN", versus["knn"]), ("linear probe", versus["linear"]))
+        for name, change in ((score, versus["knn"]), ("linear probe", versus["linear"]))
         if change
     ]
     opening = {"better": "Better than", "worse": "Worse than", "mixed": "Mixed, against"}.get(
@@ -50,19 +59,19 @@ def _against(other: str, versus: dict[str, Any]) -> str:
     return f"{opening} {other}: {'; '.join(scores)}."
 
 
-def _against_the_teacher(versus: dict[str, Any]) -> list[str]:
+def _against_the_teacher(versus: dict[str, Any], score: str) -> list[str]:
     theirs, ours = (versus[name]["images_per_second"] for name in ("teacher", "student"))
     theirs_holds, ours_holds = (units.millions(versus[name]["parameters"]) for name in ("teacher", "student"))
     scores = "Without labels, it is not known how much of its teacher's score the student kept."
     return [
-        _against("its teacher", versus) if versus["knn"] else scores,
+        _against("its teacher", versus, score) if versus["knn"] else scores,
         f"The student is {ours / theirs:.1f} times as fast: {ours:,.1f} images/s here against {theirs:,.1f}, "
         f"without reading files. It has {ours_holds} parameters against {theirs_holds}.",
     ]
 
 
-def _against_the_start(versus: dict[str, Any]) -> list[str]:
-    sentences = [_against(f"the starting model as it is, at {versus['start_size']} px", versus)]
+def _against_the_start(versus: dict[str, Any], score: str) -> list[str]:
+    sentences = [_against(f"the starting model as it is, at {versus['start_size']} px", versus, score)]
     if versus["size"] != versus["start_size"]:
         ratio, way = max((versus["cheaper_by"], "cheaper"), (1 / versus["cheaper_by"], "dearer"))
         sentences.append(f"At {versus['size']} px, this model is {ratio:.1f} times {way} to run.")
@@ -79,7 +88,11 @@ def _classes(summary: Summary) -> list[str]:
             for name in ordered
             if classes[name]["result"] == result
         ]
-        sentences += [f"{verb} in k-NN: {some(names, _CLASSES_NAMED)}."] if names else []
+        sentences += (
+            [f"{verb} in {_short_name(summary).removeprefix('m')}: {some(names, _CLASSES_NAMED)}."]
+            if names
+            else []
+        )
     if "largest_class" in summary:
         sentences.append(f"Always naming the largest class would score {summary['largest_class']:.1f}.")
     return [" ".join(sentences)] if sentences else []
@@ -89,8 +102,8 @@ def _training(summary: Summary) -> list[str]:
     knn, verdict = summary["knn"], summary["verdict"]
     change, before = verdict.get("training", verdict["last"]), knn.get("shrunk", knn["start"])
     sentence = (
-        f"{change['result'].capitalize()}: training took k-NN top-1 from {before:.1f} to {knn['last']:.1f} "
-        f"({_change(change)}, {change['queries']:,} queries)."
+        f"{change['result'].capitalize()}: training took {score_name(summary)} from {before:.1f} "
+        f"to {knn['last']:.1f} ({_change(change)}, {change['queries']:,} queries)."
     )
     if "shrunk" in knn:
         sentence += (
@@ -112,11 +125,19 @@ def _which_file(summary: Summary) -> str:
 def verdict_sentences(summary: Summary) -> list[str]:
     """The verdict first, then what qualifies it."""
     collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
-    versus = _against_the_teacher(summary["versus_teacher"]) if "versus_teacher" in summary else []
+    versus = (
+        _against_the_teacher(summary["versus_teacher"], _short_name(summary))
+        if "versus_teacher" in summary
+        else []
+    )
     if "knn" not in summary:
         unknown, *advice = _without_labels(summary)
         return [*(versus or [unknown]), *advice, *collapse, "The run's folder stands for last.safetensors."]
-    versus = _against_the_start(summary["versus_start"]) if "versus_start" in summary else versus
+    versus = (
+        _against_the_start(summary["versus_start"], _short_name(summary))
+        if "versus_start" in summary
+        else versus
+    )
     return [*versus, *_training(summary), *_classes(summary), *collapse, _which_file(summary)]
 
 

@@ -12,6 +12,11 @@ from dinocli.weights.native import BEST, LAST, load_weights
 from dinocli.weights.single_files import load_file
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".onnx")
+Named = Model | str
+
+
+def as_model(model: Named) -> Model:
+    return model if isinstance(model, Model) else load_model(model)
 
 
 def load_model(name: str | None = None) -> Model:

@@ -16,7 +16,7 @@ _KEY = b"dinocli"
 _NUMBERS_IN_A_GROUP = 2**21
 
 
-def _valid_utf8(text: str | None) -> str | None:
+def valid_utf8(text: str | None) -> str | None:
     return text and os.fsencode(text).decode("utf-8", "backslashreplace")
 
 
@@ -35,7 +35,7 @@ def write(path: Path, content: Content) -> None:
             values = arrow.array(np.stack([vector for _, vector in group]).ravel())
             for size in reversed(content.shape):
                 values = arrow.FixedSizeListArray.from_arrays(values, size)
-            texts = [[_valid_utf8(record[name]) for record, _ in group] for name in names]
+            texts = [[valid_utf8(record[name]) for record, _ in group] for name in names]
             writer.write_table(arrow.table([*texts, values], schema=schema))
 
 

@@ -1,0 +1,106 @@
+"""Masks and anomalies against plain baselines that keep every patch, on the same features.
+
+SET has train/ and test/, each with images/ and masks/, and good/ and good-test/ with no defect.
+
+Usage, from the project's root: python -m benchmarks.defects SET [MODEL]...
+"""
+
+import math
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import confusion_matrix, roc_auc_score
+
+import dinocli
+from dinocli.answers.anomalies import FALSE_ALARMS, Detector, score_of
+from dinocli.answers.masks import MaskSet, Segmenter
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.sources.finding import find_images
+from dinocli.data.sources.image_set import Column
+from dinocli.data.sources.mask_sets import find_mask_set
+from dinocli.features.patches import patch_embedder, patch_grids
+from dinocli.hardware import choose_hardware, keep_freed_memory
+from dinocli.weights import DEFAULT_MODEL
+
+CPU = torch.device("cpu")
+
+
+def all_patches(images):
+    return torch.cat([each.grid.flatten(0, 1) for each in images])
+
+
+def plain_masks(examples, train, test):
+    def shares(image):
+        planes = F.one_hot(torch.from_numpy(examples.mask(image.row)).long(), len(examples.classes))
+        return F.adaptive_avg_pool2d(planes.permute(2, 0, 1).float(), image.grid.shape[:2]).flatten(1).T
+
+    bank, labels = all_patches(train), torch.cat(list(map(shares, train)))
+    for _, pixels, grid in test:
+        cosines, places = (grid.flatten(0, 1) @ bank.T).topk(30)
+        votes = (
+            ((cosines / 0.02).softmax(1)[..., None] * labels[places]).sum(1).T.view(1, -1, *grid.shape[:2])
+        )
+        yield F.interpolate(votes, pixels.shape[:2], mode="bilinear")[0].argmax(0).numpy()
+
+
+def mean_iou(truth, guesses):
+    pairs = ((truth.mask(row).ravel(), guess.ravel()) for row, guess in enumerate(guesses))
+    table = sum(confusion_matrix(*pair, labels=truth.classes) for pair in pairs)
+    return 100 * np.mean(table.diagonal() / (table.sum(0) + table.sum(1) - table.diagonal()))
+
+
+def plain_scores(normal, images):
+    bank = all_patches(normal)
+    for image in images:
+        distances = 1 - (image.grid.flatten(0, 1) @ bank.T).amax(1)
+        yield distances.topk(math.ceil(len(distances) / 100)).values.mean().item()
+
+
+def report_masks(sets, grids):
+    examples, truth = (MaskSet.checked(sets[name], DecodeOptions()) for name in ("train", "test"))
+    ours = mean_iou(truth, map(Segmenter(examples, grids["train"], CPU), grids["test"]))
+    theirs = mean_iou(truth, plain_masks(examples, grids["train"], grids["test"]))
+    print(f"  mIoU {ours:.1f}, baseline {theirs:.1f}", flush=True)
+
+
+def report_anomalies(grids, count):
+    places = np.linspace(0, len(grids["good"]) - 1, count).astype(int)
+    normal = [grids["good"][place]._replace(row=row) for row, place in enumerate(places)]
+    images, sound = grids["good-test"] + grids["test"], len(grids["good-test"])
+    detector, is_faulty = (
+        Detector(normal, Column.of([None] * count), CPU, FALSE_ALARMS),
+        np.arange(len(images)) >= sound,
+    )
+    scores = np.array([score_of(detector.distances(image.grid)) for image in images])
+    ours, theirs = (
+        100 * roc_auc_score(is_faulty, each) for each in (scores, list(plain_scores(normal, images)))
+    )
+    flagged = scores > detector.threshold
+    print(
+        f"  {count} normal: AUROC {ours:.1f}, baseline {theirs:.1f}; {flagged[is_faulty].mean():.0%} of "
+        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {detector.false_alarms:.1%}",
+        flush=True,
+    )
+
+
+def sets_in(folder):
+    sets = {name: find_mask_set(f"{folder}/{name}") for name in ("train", "test")}
+    return sets | {name: find_images([f"{folder}/{name}"]) for name in ("good", "good-test")}
+
+
+def grids_of(name, sets):
+    embedder = patch_embedder(dinocli.load_model(name), choose_hardware("cpu"), DecodeOptions())
+    return {part: list(patch_grids(embedder, images, lambda _: None)) for part, images in sets.items()}
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    sets = sets_in(sys.argv[1])
+    for name in sys.argv[2:] or [DEFAULT_MODEL]:
+        print(name, flush=True)
+        grids = grids_of(name, sets)
+        report_masks(sets, grids)
+        for count in (16, 200):
+            report_anomalies(grids, count)

@@ -1,0 +1,146 @@
+"""Naming images after a few labelled examples, by whichever classifier does best on held-out ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.analysis.linear import Probe, assign_folds
+from dinocli.data.sources.image_set import Indices
+
+KNN, LINEAR = "k-NN", "linear probe"
+_VOTE_TEMPERATURES, _PROBE_CS = (0.03, 0.1), (0.01, 1.0)
+# The last candidate is most often right, so another must lead it by this many standard errors.
+_CLEAR_LEAD = 2
+_RIDGE = 5  # in mean eigenvalues; 5 and 20 both gain about a point at five examples a class
+# Factors on the logits, of which calibration picks one.
+_SHARPNESSES = torch.logspace(-1.5, 1.5, 61)
+# A guess: fewer held-out answers cannot tell one classifier, or one sharpness, from another.
+FEWEST_TO_CALIBRATE = 10
+_UNCALIBRATED = 0.5  # a guess; a probe on so few examples is too sure
+_UNFAMILIAR_SHARE = 0.01
+_COSINES_AT_ONCE = 2**24
+
+Logits = Callable[[Tensor], Tensor]  # of centred vectors; -inf for a class without examples
+
+
+def _parts(queries: Tensor, examples: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(queries, max(1, _COSINES_AT_ONCE // len(examples)))
+
+
+def _votes(examples: Tensor, labels: Tensor, classes: int, temperature: float) -> Logits:
+    """Every example votes with weight exp(cosine / temperature), so in effect the nearest few do."""
+    examples = F.normalize(examples, dim=1)
+
+    def of_part(queries: Tensor) -> Tensor:
+        weights = (F.normalize(queries, dim=1) @ examples.T / temperature).softmax(1)
+        return weights.new_zeros(len(queries), classes).index_add_(1, labels, weights).log()
+
+    return lambda queries: torch.cat([of_part(part) for part in _parts(queries, examples)])
+
+
+def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Standardises, and shrinks the directions in which the examples of one class differ most."""
+    deviation = examples.std(0).double().clamp(min=1e-6)
+    rows = examples / deviation
+    sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
+    within = rows - sums[labels] / labels.bincount()[labels, None]
+    variances, axes = torch.linalg.eigh(within.T @ within)
+    shrunk = axes * (1 + variances.clamp(min=0) / (_RIDGE * variances.mean() + 1e-6)).rsqrt()
+    return torch.div(shrunk @ axes.T, deviation[:, None]).float()
+
+
+def _candidates(examples: Tensor, labels: Tensor, classes: int) -> Iterator[tuple[str, Logits]]:
+    """Each is valid until the next is drawn, because a probe's fit starts from the one before."""
+    for temperature in _VOTE_TEMPERATURES:
+        yield KNN, _votes(examples, labels, classes, temperature)
+    whitening = _whitening(examples, labels, classes)
+    probe = Probe(examples @ whitening, labels)
+    for c in _PROBE_CS:
+        probe.fit(c)
+        yield LINEAR, lambda queries: probe.logits(queries @ whitening, classes)
+
+
+class Guesses(NamedTuple):
+    classes: Tensor
+    confidences: Tensor
+    nearest: Tensor  # the place of the nearest example
+    unfamiliar: Tensor
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each candidate on held-out examples whose class the other examples have."""
+
+    logits: Tensor  # [candidates, examples, classes]
+    truth: Tensor
+
+    @classmethod
+    def of(cls, examples: Tensor, labels: Tensor, classes: int, folds: Tensor) -> "Trial":
+        logits, truth = [torch.empty(len(_VOTE_TEMPERATURES + _PROBE_CS), 0, classes)], [labels[:0]]
+        for fold in folds.unique():
+            kept = folds != fold
+            asked = ~kept & torch.isin(labels, labels[kept])
+            if asked.any() and len(labels[kept].unique()) > 1:
+                candidates = _candidates(examples[kept], labels[kept], classes)
+                logits.append(torch.stack([each(examples[asked]) for _, each in candidates]))
+                truth.append(labels[asked])
+        return cls(torch.cat(logits, dim=1), torch.cat(truth))
+
+    def best(self) -> tuple[int, float]:
+        """The candidate and its sharpness. Log loss picks more steadily than accuracy from few answers."""
+        # As in Platt's scaling, no label is taken as certain, or flawless examples would give certainty.
+        doubt = 1 / (len(self.truth) + 2)
+
+        def losses(logits: Tensor) -> Tensor:
+            right = logits.softmax(1).gather(1, self.truth[:, None])[:, 0].clamp(1e-6, 1 - 1e-6)
+            return -((1 - doubt) * right.log() + doubt * (1 - right).log())
+
+        def calibrated(logits: Tensor) -> tuple[Tensor, float]:
+            factor = min(_SHARPNESSES.tolist(), key=lambda factor: float(losses(logits * factor).mean()))
+            return losses(logits * factor), factor
+
+        found, factors = zip(*map(calibrated, self.logits), strict=True)
+        leads = found[-1] - torch.stack(found)
+        is_clear = leads.mean(1) > _CLEAR_LEAD * leads.std(1) / len(self.truth) ** 0.5
+        candidate = int((leads.mean(1) * is_clear).argmax()) if is_clear.any() else len(found) - 1
+        return candidate, factors[candidate]
+
+
+class Classifier:
+    def __init__(self, vectors: Tensor, labels: Indices, groups: Indices) -> None:
+        """`labels` counts from 0 with no gap. A group of -1 is none."""
+        vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
+        self._mean, codes, classes = vectors.mean(0), torch.from_numpy(labels), int(labels.max()) + 1
+        self._examples, self._uncentred = vectors - self._mean, vectors
+        trial = Trial.of(self._examples, codes, classes, torch.from_numpy(assign_folds(labels, groups)))
+        self.held_out = len(trial.truth)
+        self.is_calibrated = self.held_out >= FEWEST_TO_CALIBRATE
+        chosen, self._sharpness = (
+            trial.best() if self.is_calibrated else (len(trial.logits) - 1, _UNCALIBRATED)
+        )
+        right = trial.logits[chosen].argmax(1) == trial.truth
+        self.expected_accuracy = 100 * float(right.float().mean()) if self.is_calibrated else None
+        candidates = enumerate(_candidates(self._examples, codes, classes))
+        self.name, self._logits = next(each for number, each in candidates if number == chosen)
+        self._familiar_from = self._least_usual_cosine(groups)
+
+    def _least_usual_cosine(self, groups: Indices) -> float:
+        """Nearly every example has one from another group that is this near."""
+        units = torch.from_numpy(np.where(groups >= 0, groups, -1 - np.arange(len(groups))))
+        units = units if len(units.unique()) > 1 else torch.arange(len(units))
+        nearest = [
+            (self._uncentred[rows] @ self._uncentred.T).masked_fill_(units[rows, None] == units, -1).amax(1)
+            for rows in _parts(torch.arange(len(units)), units)
+        ]
+        return float(torch.cat(nearest).quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
+
+    def __call__(self, vectors: Tensor) -> Guesses:
+        vectors = F.normalize(vectors, dim=1)
+        confidences, classes = (self._logits(vectors - self._mean) * self._sharpness).softmax(1).max(1)
+        cosines, nearest = (vectors @ self._uncentred.T).max(1)
+        return Guesses(classes, confidences, nearest, cosines < self._familiar_from)

@@ -1,0 +1,171 @@
+"""`dino predict`, `dino anomalies` and `dino select`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dinocli.cli import options
+from dinocli.cli.console import print_json, printable, progress_bar
+from dinocli.cli.shared import ImageOptions, RuntimeOptions
+from dinocli.errors import UserError, counted, log, some
+
+if TYPE_CHECKING:
+    from dinocli.features.embedder import Advance
+    from dinocli.jobs.rows import Row, Schema
+
+
+def _rows_path(
+    output: Path | None, usual: str, as_json: bool, schema: "Schema", inputs: list[str]
+) -> Path | None:
+    """None is standard output."""
+    from dinocli.jobs.rows import check_rows_path
+
+    if output == Path("-") and as_json:
+        raise UserError("--json and -o - would both write to standard output. Give -o a file.")
+    if output == Path("-") or (output is None and not as_json and not sys.stdout.isatty()):
+        return None
+    check_rows_path(path := output or Path(usual), schema, inputs)
+    return path
+
+
+def _write(
+    path: Path | None, schema: "Schema", rows: Callable[["Advance"], Iterator["Row"]], count: int
+) -> None:
+    from dinocli.jobs.rows import stream_rows, write_rows
+
+    with progress_bar("Answering", count, live=path is not None) as advance:
+        if path is None:
+            stream_rows(sys.stdout, rows(advance))
+            return
+        write_rows(path, schema, rows(advance))
+    log.info(f"Wrote {path}.")
+
+
+def predict(
+    images: options.ImagesOrFile,
+    examples: Annotated[
+        str,
+        typer.Option(
+            metavar="LABELLED",
+            help="Labelled images, a file from dino embed, or a folder with images/ and masks/.",
+        ),
+    ],
+    model: options.OneModel = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="PATH",
+            help=".csv, .parquet or .jsonl; for masks, a folder.",
+            show_default="JSON Lines in a pipe, else predictions.csv",
+        ),
+    ] = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+    *,
+    image_options: ImageOptions,
+    runtime: RuntimeOptions,
+) -> None:
+    """Label images, or outline what is in them, after a few examples."""
+    from dinocli.data.sources.mask_sets import is_mask_set
+    from dinocli.jobs.predicting import SCHEMA, Prediction, open_images
+    from dinocli.jobs.segmenting import SHEET, predict_masks
+
+    embedding, found = image_options.with_runtime(runtime), open_images(images, runtime.columns, [examples])
+    if is_mask_set(examples):
+        summary = predict_masks(found, examples, output, overwrite, model, embedding, progress_bar)
+        shares = some((f"class {name} {share:.3g}%" for name, share in summary["pixels"].items()), 8)
+        log.info(f"Wrote {counted(summary['images'], 'mask')} and {SHEET} to {output}. Pixels: {shares}.")
+    else:
+        path = _rows_path(output, "predictions.csv", as_json, SCHEMA, [*images, examples])
+        prediction = Prediction(found, examples, model, embedding, runtime.columns, progress_bar)
+        log.info(prediction.expectation())
+        _write(path, SCHEMA, prediction.rows, len(found))
+        summary = prediction.summary()
+        commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
+        named = some((f"{name} {count:,}" for name, count in commonest), 6)
+        log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
+    if as_json:
+        print_json(summary)
+
+
+def anomalies(
+    images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="The images to check.")],
+    normal: Annotated[str, typer.Option(metavar="IMAGES", help="Images with no defect.")],
+    model: options.OneModel = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=".csv, .parquet or .jsonl.",
+            show_default="JSON Lines in a pipe, else anomalies.csv",
+        ),
+    ] = None,
+    maps: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Draw a heat map of each image here.")
+    ] = None,
+    false_alarms: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of normal images that may be flagged.")
+    ] = 0.05,
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Each image gets the area of this square.", show_default="448"),
+    ] = None,
+    layer: options.Layer = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+    *,
+    runtime: RuntimeOptions,
+) -> None:
+    """Find the images that differ somewhere from normal ones."""
+    from dinocli.data.sources.columns import Columns
+    from dinocli.data.sources.finding import find_images, find_training_images, refuse_unused_columns
+    from dinocli.jobs.inspecting import SCHEMA, Inspection
+    from dinocli.jobs.picture_folders import picture_folder
+
+    path = _rows_path(output, "anomalies.csv", as_json, SCHEMA, [*images, normal])
+    refuse_unused_columns([*images, normal], runtime.columns)
+    found = find_images(images, Columns(runtime.path_column), for_labels=False)
+    good = find_training_images([normal], runtime.columns)
+    embedding = ImageOptions(size=size, layer=layer).with_runtime(runtime)
+    with ExitStack() as stack:
+        staged = maps and stack.enter_context(
+            picture_folder(maps, overwrite, [*found.paths(), *good.paths()])
+        )
+        inspection = Inspection(found, good, false_alarms, staged, model, embedding, progress_bar)
+        _write(path, SCHEMA, inspection.rows, len(found))
+    summary = inspection.summary()
+    log.info(
+        f"Flagged {summary['anomalous']:,} of {counted(summary['images'], 'image')}. They score above "
+        f"{summary['threshold']:.3g}, as about {summary['false_alarms']:.1%} of normal ones would."
+        + (f" The heat maps are in {maps}." if maps else "")
+    )
+    if as_json:
+        print_json(summary)
+
+
+def select(
+    images: options.ImagesOrFile,
+    count: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many to pick.")],
+    model: options.OneModel = None,
+    *,
+    image_options: ImageOptions,
+    runtime: RuntimeOptions,
+) -> None:
+    """Print the images most worth labelling first: typical of the set, and spread over it."""
+    from dinocli.jobs.predicting import paths_to_label
+
+    embedding = image_options.with_runtime(runtime)
+    for path in paths_to_label(images, count, model, embedding, runtime.columns, progress_bar):
+        if "\n" in path or "\r" in path:
+            log.warning(f"Left out {path}, because a line cannot hold its name.")
+        else:
+            sys.stdout.buffer.write(os.fsencode(printable(path) if sys.stdout.isatty() else path) + b"\n")

@@ -1,0 +1,1 @@
+"""Whole jobs, from names of inputs to results, as the commands and the Python functions share them."""

@@ -1,0 +1,41 @@
+"""A folder with one picture for each image."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.errors import UserError, log
+from dinocli.files import whole_folder
+
+
+def picture_names(images: ImageSet, reserved: str = "") -> list[str]:
+    """Each image's stem. Where two would clash, all get their folders' names in front."""
+
+    def clash(names: list[str]) -> int | None:
+        seen = {reserved: -1}  # in lower case, as some file systems compare them
+        return next(
+            (row for row, name in enumerate(names) if seen.setdefault(name.lower(), row) != row), None
+        )
+
+    names = [f"{Path(path).stem}.png" for path in images.paths()]
+    if clash(names) is None:
+        return names
+    paths = [os.path.abspath(path) for path in images.paths()]
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    names = ["-".join(Path(path).relative_to(root).with_suffix(".png").parts) for path in paths]
+    if (row := clash(names)) is not None:
+        raise UserError(f"Two pictures would be named {names[row]}. Rename {images.path(row)}.")
+    log.info("Some images share a stem, so each picture's name starts with its folders.")
+    return names
+
+
+@contextmanager
+def picture_folder(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) -> Iterator[Path]:
+    if folder.resolve() in {parent.resolve() for parent in {Path(path).parent for path in inputs}}:
+        raise UserError(
+            f"{folder} holds some of the inputs, which could be overwritten. Choose another folder."
+        )
+    with whole_folder(folder, overwrite) as staged:
+        yield staged

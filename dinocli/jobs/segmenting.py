@@ -1,0 +1,100 @@
+"""`predict` and `knn-eval` on a set with masks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dinocli.analysis.comparing import EmbedOptions
+from dinocli.analysis.sets import ProgressBar
+from dinocli.analysis.split import LEAVE_ONE_OUT, Labelled
+from dinocli.answers.masks import MaskSet, Segmenter
+from dinocli.answers.overlap import MaskSplit, compared, ious, mean_iou, sides_of
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.mask_sets import find_mask_set, is_mask_set
+from dinocli.errors import UserError
+from dinocli.features.patches import patch_grids
+from dinocli.jobs.picture_folders import picture_folder, picture_names
+from dinocli.pictures.overlays import SHOWN, mask_picture, overlay_row, overlay_sheet
+from dinocli.pictures.sheet import save_picture
+from dinocli.weights.loading import Named
+
+SHEET = "overlays.jpg"
+
+
+def _side(images: ImageSet, as_queries: bool) -> ImageSet:
+    return images.take(sides_of(images)[as_queries])
+
+
+def predict_masks(
+    images: Labelled,
+    source: str,
+    folder: Path | None,
+    overwrite: bool,
+    model: Named | None,
+    embedding: EmbedOptions,
+    progress: ProgressBar,
+) -> dict[str, Any]:
+    if not isinstance(images, ImageSet) or folder is None or folder.suffix in (".csv", ".parquet", ".jsonl"):
+        raise UserError(f"{source} has masks. Give the images themselves, and -o FOLDER for their masks.")
+    found, names = _side(find_mask_set(source), as_queries=False), picture_names(images)
+    (embedder,) = embedding.for_patches([model] if model else [], found)
+    examples = MaskSet.checked(found, embedder.decoding)
+    examples.check_as_examples()
+    pixels, written, shown = np.zeros(256, np.int64), 0, list[list[Image.Image]]()
+    to_show = set(np.linspace(0, len(images) - 1, SHOWN).astype(int).tolist())
+    with picture_folder(folder, overwrite, [*images.paths(), *found.paths(), *examples.files]) as staged:
+        with progress("Reading the examples", len(found)) as advance:
+            segment = Segmenter(examples, patch_grids(embedder, found, advance), embedding.hardware.device)
+        with progress("Predicting", len(images)) as advance:
+            for image in patch_grids(embedder, images, advance):
+                mask = segment(image)
+                mask_picture(mask).save(staged / names[image.row])
+                pixels, written = pixels + np.bincount(mask.ravel(), minlength=256), written + 1
+                shown += [overlay_row(image.pixels, mask)] if image.row in to_show or not shown else []
+        save_picture(overlay_sheet(shown, examples.classes), staged / SHEET)
+    shares = {str(each): float(100 * pixels[each] / pixels.sum()) for each in examples.classes}
+    return {"images": written, "examples": len(found), "folder": str(folder), "pixels": shares}
+
+
+def score_masks(
+    sources: Sequence[str],
+    models: Sequence[Named],
+    k: int,
+    temperature: float,
+    embedding: EmbedOptions,
+    progress: ProgressBar,
+) -> dict[str, Any]:
+    if not all(map(is_mask_set, sources)):
+        raise UserError("Only one of the sets has images/ beside masks/. Give two that are labelled alike.")
+    sets = [find_mask_set(source) for source in sources]
+    sides = _side(sets[0], as_queries=False), _side(sets[-1], as_queries=True)
+    embedders = embedding.for_patches(models, sides[0])
+    split = MaskSplit(*(MaskSet.checked(side, embedders[0].decoding) for side in sides))
+    split.check()
+    entries: list[dict[str, Any]] = []
+    for embedder in embedders:
+        with progress(f"Scoring {embedder.model.name}", sum(map(len, sides))) as advance:
+            found = split.overlaps(embedder, advance, k, temperature)
+        per_class = zip(map(str, split.classes), np.nan_to_num(ious(found.sum(0))).tolist(), strict=True)
+        entry = {
+            "model": embedder.model.name,
+            "step": embedder.model.step,
+            "size": [embedder.frame.height, embedder.frame.width],
+            "pool": "patches",
+            "results": [{"k": k, "miou": mean_iou(found)}],
+            "per_class": dict(per_class),
+        }
+        if not entries:
+            first = found
+        entries.append(entry | ({"versus_first": compared(first, found)} if entries else {}))
+    protocol = LEAVE_ONE_OUT if split.shared() else f"train against {sides[1].splits[0]}"
+    return {
+        "references": len(sides[0]),
+        "queries": len(sides[1]),
+        "classes": len(split.classes),
+        "protocol": "two sets" if len(sets) > 1 else protocol,
+        "models": entries,
+    }
