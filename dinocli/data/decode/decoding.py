@@ -9,12 +9,15 @@ from PIL import UnidentifiedImageError
 from torch import Tensor
 
 from dinocli.data.decode import tiff
+from dinocli.data.decode.dicom import read_dicom
 from dinocli.data.decode.isolation import own_settings
+from dinocli.data.decode.npy import read_npy
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.pictures import read_picture
 from dinocli.data.decode.raster import Raster, Unreadable, thinned
 from dinocli.data.decode.scaling import to_8_bits
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.instruments import starts_as_dicom
 
 
 @dataclass
@@ -31,7 +34,7 @@ def read_raster(
     """The file's own values, or None for a bad file."""
     try:
         with images.open(row) as file, own_settings():
-            return _checked(_read(file, options, side), options)
+            return _checked(_read(file, images.frame(row), options, side), options)
     except UnidentifiedImageError:
         reason = "it is not an image in a known format"
     except Exception as error:  # the parsers raise many kinds on damaged files
@@ -54,11 +57,15 @@ def decode(
     return torch.from_numpy(pixels)
 
 
-def _read(file: BinaryIO, options: DecodeOptions, side: float) -> Raster:
-    start = file.read(26)
+def _read(file: BinaryIO, frame: int, options: DecodeOptions, side: float) -> Raster:
+    start = file.read(132)
     if not start:
         raise Unreadable("the file is empty")
     file.seek(0)
+    if starts_as_dicom(start):  # its first bytes may be those of a TIFF
+        return read_dicom(file, frame, options)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return read_npy(file, options)
     raster = tiff.read_tiff(file, options) if start[:4] in tiff.STARTS else None
     return raster or read_picture(file, start, options, side)
 

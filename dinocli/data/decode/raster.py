@@ -25,6 +25,7 @@ class Raster:
     nodata: float | None = None  # the value that stands for no measurement
     is_premultiplied: bool = False
     white_is_zero: bool = False
+    window: tuple[float, float] | None = None  # the file's own black and white, which a range overrules
 
     @classmethod
     def with_alpha(cls, values: Values, remarks: dict[str, str]) -> "Raster":

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.decode.options import DecodeOptions, Range
-from dinocli.data.decode.raster import Raster, Values, full_scale, strips, thinned
+from dinocli.data.decode.raster import Raster, full_scale, strips, thinned
 
 WHITE = 255
 Floats = npt.NDArray[np.float32]
@@ -31,13 +31,13 @@ def measurements(raster: Raster, options: DecodeOptions) -> Floats:
     return values
 
 
-def _ends(values: Values, given: Range | None) -> Floats:
-    return np.array(given or (0, full_scale(values)), np.float32).reshape(-1, 2).T
+def _ends(raster: Raster, given: Range | None) -> Floats:
+    return np.array(given or raster.window or (0, full_scale(raster.values)), np.float32).reshape(-1, 2).T
 
 
 def scaled(raster: Raster, options: DecodeOptions) -> Floats:
     """Whole numbers from 0 to 255, or NaN. Each band is scaled before it is rounded, and keeps its detail."""
-    black, white = _ends(raster.values, options.range)
+    black, white = _ends(raster, options.range)
     values: Floats = (
         ((measurements(raster, options) - black) * (WHITE / (white - black))).clip(0, WHITE).round()
     )
@@ -46,13 +46,13 @@ def scaled(raster: Raster, options: DecodeOptions) -> Floats:
 
 def to_8_bits(raster: Raster, options: DecodeOptions) -> npt.NDArray[np.uint8]:
     own, shape = raster.values, (*raster.values.shape[:2], options.used_bands)
-    has_scale = own.dtype != np.uint8 or options.range is not None
+    has_scale = own.dtype != np.uint8 or options.range is not None or raster.window not in (None, (0, WHITE))
     is_plain = raster.alpha is None and raster.nodata is None and not raster.white_is_zero
     if is_plain and not has_scale and not options.bands and own.shape[2] <= options.channels:
         return (
             own.repeat(shape[2], axis=2) if own.shape != shape else np.require(own, requirements=["C", "W"])
         )
-    if has_scale:
+    if has_scale and (options.range or not raster.window):  # a window clips on purpose
         _remark_on_the_scale(raster, options)
     pixels, fill = np.empty(shape, np.uint8), np.round(WHITE * np.array(options.fill, np.float32))
     for rows in strips(*shape[:2]):
@@ -69,7 +69,7 @@ def to_8_bits(raster: Raster, options: DecodeOptions) -> npt.NDArray[np.uint8]:
 
 
 def _remark_on_the_scale(raster: Raster, options: DecodeOptions) -> None:
-    black, white = _ends(raster.values, options.range)
+    black, white = _ends(raster, options.range)
     values = measurements(Raster(thinned(raster.values, 128), nodata=raster.nodata), options)
     shares = (values - black) / (white - black)
     values, shares = values[~np.isnan(values)], shares[~np.isnan(shares)]

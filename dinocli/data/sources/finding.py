@@ -15,6 +15,7 @@ from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.folders import add_folder, shards_in
 from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
+from dinocli.data.sources.instruments import is_instrument_file, with_frames
 from dinocli.data.sources.lists import add_lines, add_list, add_table
 from dinocli.data.sources.shards import expand_braces
 from dinocli.data.sources.splits import TRAIN, UNLABELLED, refuse_typos, role_of, rows_of
@@ -53,7 +54,7 @@ def _add(images: ImageSetBuilder, source: str) -> None:
         add_folder(images, source)
     elif extension(source) in _READERS:
         _READERS[extension(source)](images, source)
-    elif is_image(source):
+    elif is_image(source) or is_instrument_file(source):
         images.add(source)
     elif source.lower().endswith(_COMPRESSED_TARS):
         raise UserError(
@@ -112,7 +113,7 @@ def say_how_understood(source: str, labels: Column, splits: Column, groups: Colu
 
 def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
     listed = _listed(sources, columns)
-    images = listed.build()
+    images = with_frames(listed.build())
     if for_labels:
         say_how_understood(some(sources), images.labels, images.splits, images.groups)
         for doubt in dict.fromkeys(listed.doubts):

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 
 from dinocli.data.sources.file_names import extension, is_clutter, is_image, only_images
 from dinocli.data.sources.image_set import ImageSetBuilder
+from dinocli.data.sources.instruments import instrument_files
 from dinocli.data.sources.layout import annotated
 from dinocli.data.sources.not_data import Listing, without_masks, without_own_sheets
 from dinocli.errors import UserError, log
@@ -47,7 +49,11 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
 
 def add_folder(images: ImageSetBuilder, folder: str) -> None:
     root = folder.rstrip("/") + "/"
-    listing = Listing.of(only_images(folder, _walk(root, "", frozenset())))
+    # Beside pictures, such files are more often masks, features or the pictures' originals.
+    first = Listing.of(islice(filter(is_image, _walk(root, "", frozenset())), _MOST_SHEETS + 1))
+    has_pictures = len(first) > _MOST_SHEETS or without_own_sheets(first, root, says=False).runs
+    listing = Listing.of(() if has_pictures else instrument_files(root, _walk(root, "", frozenset())))
+    listing = listing if listing.runs else Listing.of(only_images(folder, _walk(root, "", frozenset())))
     listing = without_masks(without_own_sheets(listing, root), folder)
     for name, label, split, group in annotated(listing, folder, images.doubts):
         images.add(root + name, label, split, group)

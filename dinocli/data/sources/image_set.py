@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.sources.columns import Columns
-from dinocli.data.sources.shards import ROW_BITS, read_member
+from dinocli.data.sources.shards import ROW_BITS, holds_files, read_member
 from dinocli.errors import UserError, log
 
 Indices = npt.NDArray[np.int64]
@@ -80,8 +80,8 @@ class ColumnBuilder:
 class ImageSet:
     text: bytes | bytearray  # every path, end to end
     spans: Indices  # [images, 2]: where each path starts and ends in `text`
-    containers: Column  # the archive that holds the image, if any
-    members: Indices  # the image's number within that archive
+    containers: Column  # the archive, or the file of several frames, that holds the image
+    members: Indices  # the image's number within that
     labels: Column
     splits: Column
     groups: Column
@@ -109,9 +109,14 @@ class ImageSet:
 
     def open(self, row: int) -> BinaryIO:
         container = self.containers[row]
-        if container is None:
-            return Path(self.path(row)).open("rb")
+        if container is None or not holds_files(container):
+            return Path(container or self.path(row)).open("rb")
         return BytesIO(read_member(container, int(self.members[row])))
+
+    def frame(self, row: int) -> int:
+        """Of the file that `open` gives."""
+        container = self.containers[row]
+        return 0 if container is None or holds_files(container) else int(self.members[row])
 
     def blocks(self) -> Indices | None:
         """For each image, the Parquet row group that it is read with, if any image is in one."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from dinocli.data.sources.columns import Columns, doubts_about
 from dinocli.data.sources.file_names import is_image
 from dinocli.data.sources.image_set import COLUMNS, ImageSetBuilder
+from dinocli.data.sources.instruments import file_and_frame
 from dinocli.data.sources.splits import TRAIN, role_of
 from dinocli.data.sources.tables import Table
 from dinocli.errors import UserError, log, some
@@ -85,7 +86,7 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         if (
             len(images) == first
             and not is_image(record["path"])
-            and not os.path.isfile(_locate(record["path"], folder))
+            and not os.path.isfile(file_and_frame(_locate(record["path"], folder))[0])
         ):
             raise UserError(
                 f"{path}, line {line}: `{record['path']}` is not the path of an image. If the column "

@@ -127,7 +127,7 @@ def _is_own_sheet(path: str) -> bool:
         return False
 
 
-def without_own_sheets(listing: Listing, root: str) -> Listing:
+def without_own_sheets(listing: Listing, root: str, says: bool = True) -> Listing:
     """Opening every file would be slow, so only names that a person might type are tried."""
     runs, tried = sorted(listing.runs, key=lambda run: len(run[0])), list[str]()
     for pattern in (_LIKE_A_SHEET, _FEW_DIGITS):
@@ -135,5 +135,6 @@ def without_own_sheets(listing: Listing, root: str) -> Listing:
         tried += islice(found, _MOST_OPENED)
     if not (sheets := {path for path in tried if _is_own_sheet(root + path)}):
         return listing
-    log.info(f"Left out what dino visualize drew in {root} ({some(sorted(sheets))}).")
+    if says:
+        log.info(f"Left out what dino visualize drew in {root} ({some(sorted(sheets))}).")
     return listing.without(sheets)

@@ -16,6 +16,10 @@ ANY_COLUMN = (1 << (ROW_BITS + _GROUP_BITS)) - 1  # a mask that takes the column
 GROUP_WINDOW = 16
 
 
+def holds_files(container: str) -> bool:
+    return container.lower().endswith((".zip", ".tar", ".parquet"))
+
+
 def read_member(container: str, member: int) -> bytes:
     # Keyed by process, because a forked worker must not share its parent's file position.
     version = os.getpid(), os.stat(container).st_mtime_ns

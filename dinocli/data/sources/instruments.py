@@ -1,0 +1,93 @@
+"""Listing DICOM and NumPy files. A DICOM's frames are images, and its patient is their group."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+from dinocli.data.sources.file_names import extension, is_image
+from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
+from dinocli.errors import log, optional_module
+
+_DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
+_MOST_FRAMES = 100_000  # more is a damaged header
+_NOBODY = re.compile(r"(anon\w*|unknown|none|removed|0+)?", re.IGNORECASE)
+# A group is named after a file, so that no header field is written anywhere, even as a hash. One patient
+# keeps that name through the process, so that two sets agree.
+_GROUPS: dict[tuple[str, ...], str] = {}
+
+
+def starts_as_dicom(start: bytes) -> bool:
+    return start[_MARK_AT : _MARK_AT + 4] == b"DICM"
+
+
+def is_dicom(path: str) -> bool:
+    """Scanners often give no extension, or name a file by its dotted number."""
+    kind = extension(name := os.path.basename(path))
+    if kind in _DICOM_EXTENSIONS:
+        return True
+    if (kind and not kind.isdigit()) or name.upper() == "DICOMDIR" or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return starts_as_dicom(file.read(_MARK_AT + 4))
+    except OSError:
+        return False
+
+
+def is_instrument_file(path: str) -> bool:
+    if extension(path) == "npy":  # unless it is from dino embed
+        return not os.path.exists(path[: -len("npy")] + "paths.txt")
+    return is_dicom(path)
+
+
+def instrument_files(root: str, names: Iterable[str]) -> Iterator[str]:
+    return (name for name in names if is_instrument_file(root + name))
+
+
+def file_and_frame(path: str) -> tuple[str, int | None]:
+    """From FILE#FRAME, as a frame's path is written."""
+    file, _, frame = path.rpartition("#")
+    is_frame = frame.isdecimal() and len(frame) < 9 and not os.path.exists(path) and is_dicom(file)
+    return (file, int(frame)) if is_frame else (path, None)
+
+
+def _frames_and_group(path: str) -> tuple[int, str | None]:
+    pydicom = optional_module("pydicom", "DICOM")
+    keys = "PatientID", "PatientName", "StudyInstanceUID", "NumberOfFrames"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=keys)
+            number, name, study, frames = (str(header.get(key) or "").strip() for key in keys)
+        count = int(frames or 1)
+    except Exception:  # decoding will name it
+        return 1, None
+    patient = (study,) if _NOBODY.fullmatch(number) else (number, name)
+    group = _GROUPS.setdefault(patient, f"the patient of {path}") if any(patient) else path
+    return count if 0 < count <= _MOST_FRAMES else 1, group
+
+
+def with_frames(images: ImageSet) -> ImageSet:
+    """A group that a table gave stays."""
+    loose = (images.path(row) for row in (images.containers.codes < 0).nonzero()[0].tolist())
+    if not any(not is_image(path) and is_dicom(file_and_frame(path)[0]) for path in loose):
+        return images
+    found = ImageSetBuilder()
+    for row, path in enumerate(images.paths()):
+        label, split, group = images.labels[row], images.splits[row], images.groups[row]
+        file, frame = file_and_frame(path)
+        if images.containers[row] or not is_dicom(file):
+            found.add(path, label, split, group, images.containers[row], int(images.members[row]))
+            continue
+        count, patient = _frames_and_group(file)
+        if count == 1 and frame is None:
+            found.add(path, label, split, group or patient)
+            continue
+        for each in range(count) if frame is None else [frame]:
+            found.add(f"{file}#{each}", label, split, group or patient, file, each)
+    built = found.build()
+    if len(built.groups.counts()) == 1 < len(built.labels.counts()):
+        log.warning(
+            "All these DICOM files are of one patient, and so one group. If not, give a table of groups."
+        )
+    return built
