@@ -20,6 +20,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.sources.image_set import Column
 from dinocli.data.sources.mask_sets import find_mask_set
+from dinocli.features.mosaic import mosaics
 from dinocli.features.patches import patch_embedder, patch_grids
 from dinocli.hardware import choose_hardware, keep_freed_memory
 from dinocli.weights import DEFAULT_MODEL
@@ -37,7 +38,7 @@ def plain_masks(examples, train, test):
         return F.adaptive_avg_pool2d(planes.permute(2, 0, 1).float(), image.grid.shape[:2]).flatten(1).T
 
     bank, labels = all_patches(train), torch.cat(list(map(shares, train)))
-    for _, pixels, grid in test:
+    for _, pixels, grid, *_ in test:
         cosines, places = (grid.flatten(0, 1) @ bank.T).topk(30)
         votes = (
             ((cosines / 0.02).softmax(1)[..., None] * labels[places]).sum(1).T.view(1, -1, *grid.shape[:2])
@@ -60,7 +61,8 @@ def plain_scores(normal, images):
 
 def report_masks(sets, grids):
     examples, truth = (MaskSet.checked(sets[name], DecodeOptions()) for name in ("train", "test"))
-    ours = mean_iou(truth, map(Segmenter(examples, grids["train"], CPU), grids["test"]))
+    segmenter = Segmenter(examples, grids["train"], CPU)
+    ours = mean_iou(truth, map(segmenter.mask, mosaics(grids["test"], segmenter.votes)))
     theirs = mean_iou(truth, plain_masks(examples, grids["train"], grids["test"]))
     print(f"  mIoU {ours:.1f}, baseline {theirs:.1f}", flush=True)
 

@@ -11,12 +11,11 @@ import numpy.typing as npt
 from PIL import Image
 
 from dinocli.analysis.comparing import EmbedOptions
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.options import DecodeOptions, Tiling
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns
 from dinocli.data.sources.in_memory import InMemory
 from dinocli.data.sources.mask_sets import is_mask_set
-from dinocli.features.cropping import note_a_heavy_crop
 from dinocli.features.embedded import embed_all
 from dinocli.features.embedder import Advance, Embedder, FeatureSpec, Vectors
 from dinocli.features.ranges import decodings_for
@@ -36,10 +35,16 @@ Pixels = Image.Image | npt.NDArray[Any]
 Images = PathLike | Pixels | Iterable[PathLike] | Iterable[Pixels]
 
 
-class Embeddings(NamedTuple):
+class _Fields(NamedTuple):
     embeddings: Vectors
     paths: list[str]
     labels: list[str | None]
+
+
+class Embeddings(_Fields):
+    """It unpacks as three, with tiles too."""
+
+    boxes: npt.NDArray[Any] | None = None
 
 
 def _names(paths: PathLike | Sequence[PathLike]) -> list[str]:
@@ -62,11 +67,16 @@ def _sides(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
 
 
 def _embedding(
-    size: int | tuple[int, int] | None, layer: int | None, device: str, precision: str, strict: bool = False
+    size: int | tuple[int, int] | None,
+    layer: int | None,
+    device: str,
+    precision: str,
+    tiling: Tiling,
+    strict: bool = False,
 ) -> EmbedOptions:
     hardware, is_named = choose_hardware(device, precision), precision not in ("auto", "fp32")
     return EmbedOptions(
-        hardware, DecodeOptions(0, strict), _sides(size), layer=layer, names_precision=is_named
+        hardware, DecodeOptions(0, strict, tiling=tiling), _sides(size), layer=layer, names_precision=is_named
     )
 
 
@@ -98,6 +108,10 @@ def embed(
     full_decode: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
+    tile: int | None = None,
+    tile_overlap: int | None = None,
+    tile_scale: float | None = None,
+    keep_blank: bool = False,
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
     features, columns = FeatureSpec(pool, _sides(size), fit, l2, layer), Columns(path_column, label_column)
@@ -108,14 +122,15 @@ def embed(
         loading.as_model(_named(model)),
     )
     strict |= isinstance(found, InMemory)  # a row that is left out would shift the others unseen
-    decoding = DecodeOptions(workers, strict, None if range == "auto" else range, full_decode)
+    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
+    decoding = DecodeOptions(workers, strict, None if range == "auto" else range, full_decode, tiling=tiling)
     (decoding,) = decodings_for([loaded], decoding, found if range == "auto" else None)
     embedder = Embedder(loaded, features, hardware, decoding, batch_size)
-    note_a_heavy_crop(embedder, found)
-    embedded = embed_all(embedder, found)
-    return Embeddings(
-        embedded.vectors, list(embedded.paths), [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
-    )
+    embedded = embed_all(embedder, embedder.cut(found))
+    labels = [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
+    result = Embeddings(embedded.vectors, list(embedded.paths), labels)
+    result.boxes = embedded.places.boxes if embedded.places else None
+    return result
 
 
 @torch_settings_restored()
@@ -159,21 +174,26 @@ def predict(
     layer: int | None = None,
     device: str = "auto",
     precision: str = "auto",
+    tile: int | None = None,
+    tile_overlap: int | None = None,
+    tile_scale: float | None = None,
+    keep_blank: bool = False,
 ) -> dict[str, Any]:
     """What `dino predict --json` prints. Without `out`, the rows are in it as `predictions`."""
     given, source, path = _sources(images), os.fspath(examples), Path(out) if out else None
     found = predicting.open_images(given, Columns()) if isinstance(given, list) else given
-    embedding = _embedding(size, layer, device, precision, isinstance(found, InMemory))
+    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
+    embedding = _embedding(size, layer, device, precision, tiling, isinstance(found, InMemory))
     named = None if model is None else _named(model)
     if is_mask_set(source):
         return predict_masks(found, source, path, overwrite, named, embedding, _no_bar)
     if path:
-        check_rows_path(path, predicting.SCHEMA, [source, *(given if isinstance(given, list) else [])])
+        check_rows_path(path, predicting.COLUMNS, [source, *(given if isinstance(given, list) else [])])
     prediction = predicting.Prediction(found, source, named, embedding, Columns(), _no_bar)
     rows = prediction.rows(lambda _: None)
     if path is None:
         return {"predictions": list(rows), **prediction.summary()}
-    write_rows(path, predicting.SCHEMA, rows)
+    write_rows(path, prediction.schema, rows)
     return prediction.summary()
 
 
@@ -189,11 +209,16 @@ def knn_eval(
     layer: int | None = None,
     device: str = "auto",
     precision: str = "auto",
+    tile: int | None = None,
+    tile_overlap: int | None = None,
+    tile_scale: float | None = None,
+    keep_blank: bool = False,
 ) -> dict[str, Any]:
     """What `dino knn-eval --json` prints."""
     sources = _names([reference, query] if query else [reference])
     named = list(map(_named, [models] if isinstance(models, Model | str | os.PathLike) else models))
-    embedding, ks = _embedding(size, layer, device, precision), [k] if isinstance(k, int) else k
+    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
+    embedding, ks = _embedding(size, layer, device, precision, tiling), [k] if isinstance(k, int) else k
     return score_by_neighbours(sources, named, ks, temperature, embedding, Columns(), _no_bar)
 
 

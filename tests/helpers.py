@@ -92,3 +92,17 @@ def run_dino(*arguments, **options):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def scene(seed, width, height):
+    """Blobs with grain, so that no two boxes are alike."""
+    grain = np.random.default_rng(seed).integers(-20, 20, (height, width, 3))
+    return (np.asarray(picture(seed, (width, height))) + grain).clip(0, 255).astype(np.uint8)
+
+
+# GeoTIFF tags: pixels of 10 m in UTM zone 33 north, from 500,000 east and 4,000,000 north.
+ON_A_MAP = [
+    (33550, "d", 3, (10, 10, 0), True),
+    (33922, "d", 6, (0, 0, 0, 500_000, 4_000_000, 0), True),
+    (34735, "H", 16, (1, 1, 0, 3, 1024, 0, 1, 1, 1025, 0, 1, 1, 3072, 0, 1, 32633), True),
+]

@@ -67,8 +67,8 @@ def _warn_of_copies(split: EvalSplit, device: torch.device) -> None:
     limits = (_SHARE_OF_A_NEIGHBOURS * (1 - cosines[:, -1])).clamp(max=_SHARE_OF_ANY_PAIRS * spread)
     copies = np.flatnonzero(1 - cosines[:, 0] < limits.clamp(min=_ROUNDING))
     if len(copies):
-        query = queries.source.paths[queries.rows[copies[0]]]
-        reference = split.references.source.paths[split.references.rows[found[copies[0], 0]]]
+        query = queries.source.name(queries.rows[copies[0]])
+        reference = split.references.source.name(split.references.rows[found[copies[0], 0]])
         log.warning(
             f"{len(copies):,} of {counted(len(queries), 'query', 'queries')} checked have the same picture, "
             f"or nearly, among the references under another name, such as {query} and {reference}. That "

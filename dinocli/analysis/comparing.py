@@ -9,7 +9,7 @@ from dinocli.analysis.change import paired_change
 from dinocli.analysis.scores import Scores, largest_class
 from dinocli.analysis.sets import ProgressBar, Sets, check_alike
 from dinocli.analysis.split import EvalSplit
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.options import DecodeOptions, Tiling
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, provenance
@@ -47,7 +47,11 @@ class EmbedOptions:
         size = self.size or (tuple(known["size"]) if known else None)
         pool, fit = self.pool or known.get("pool", "cls"), self.fit or known.get("fit")
         features = FeatureSpec(pool, size, fit, known.get("l2", False), self.layer or known.get("layer"))
-        decoding = replace(self.decoding, range=self.decoding.range or as_tuples(known.get("range")))
+        decoding = replace(
+            self.decoding,
+            range=self.decoding.range or as_tuples(known.get("range")),
+            tiling=self.decoding.tiling.or_else(Tiling(*known.get("tile", ()))),
+        )
         models = [as_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
         decodings = decodings_for(
             models, decoding, images if self.measures_range and not decoding.range else None
@@ -82,6 +86,13 @@ class EmbedOptions:
             "fit": self.fit,
         }
         given |= {"layer": self.layer, "precision": self.names_precision}
+        tiling = self.decoding.tiling
+        given |= {
+            "tile": tiling.size,
+            "tile-overlap": tiling.overlap,
+            "tile-scale": tiling.scale,
+            "keep-blank": tiling.keeps_blank,
+        }
         if names := [f"--{name}" for name, value in given.items() if value]:
             raise UserError(
                 f"{', '.join(names)} would apply to images, and everything here is embedded already. "
@@ -100,6 +111,8 @@ def compare(
         )
     like = sets.files[0] if sets.files else None
     embedders = embedding.embedders(models, sets.images[0], like) if sets.images else [None]
+    if embedders[0]:
+        sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []
     for embedder in embedders:
         split = sets.split(embedder, progress)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dinocli.data.sources.image_set import Indices
+from dinocli.data.sources.places import located
 from dinocli.errors import UserError
 from dinocli.features import search
 from dinocli.features.embedded import Embedded, Selection
@@ -37,17 +38,17 @@ def neighbours(
         cosines, places = search.nearest(
             references, chunk, k, device, [] if queries else [(chunk.rows, references.rows)]
         )
-        for path, near, rows in zip(chunk.paths(), cosines.tolist(), places.tolist(), strict=True):
+        for query, near, rows in zip(chunk.rows.tolist(), cosines.tolist(), places.tolist(), strict=True):
             found = [
                 {
-                    "path": str(collection.paths[row]),
+                    **located(collection.paths[row], collection.places, row),
                     "label": collection.labels[row],
                     "cosine": round(min(cosine, 1), 6),
                 }
                 for row, cosine in zip(rows, near, strict=True)
                 if cosine > -2
             ]
-            yield {"path": path, "neighbors": found}
+            yield located(asked.source.paths[query], asked.source.places, query) | {"neighbors": found}
 
 
 def _join(roots: Indices, one: Indices, other: Indices) -> None:
@@ -73,5 +74,5 @@ def duplicate_groups(
         advance(len(vectors))
     groups: dict[int, list[str]] = {}
     for row in np.flatnonzero(np.bincount(roots)[roots] > 1).tolist():
-        groups.setdefault(int(roots[row]), []).append(str(collection.paths[row]))
+        groups.setdefault(int(roots[row]), []).append(collection.name(row))
     return sorted(groups.values(), key=len, reverse=True)

@@ -78,6 +78,12 @@ class Sets:
     def images(self) -> list[ImageSet]:
         return [items for items in self._items if isinstance(items, ImageSet)]
 
+    def cut_for(self, embedder: Embedder) -> None:
+        self._items = [
+            embedder.cut(items, keeps_small=True, notes_crop=False) if isinstance(items, ImageSet) else items
+            for items in self._items
+        ]
+
     def split(self, embedder: Embedder | None, progress: ProgressBar) -> EvalSplit:
         embedded = []
         for name, items in zip(self.names, self._items, strict=True):

@@ -1,12 +1,14 @@
 """Which rows are references, which are queries, and which pairs may not meet."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
 from dinocli.data.sources.splits import TRAIN, query_role, refuse_typos, role_of, rows_of
+from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, some
 from dinocli.features.embedded import Embedded, Selection
 from dinocli.features.search import Barrier
@@ -69,6 +71,11 @@ def single_set_rows(items: Labelled, name: str) -> tuple[Indices, Indices, str]:
     return references, queries, LEAVE_ONE_OUT
 
 
+def sampled_sides(images: ImageSet, sides: Iterable[Indices], most: int | None) -> ImageSet:
+    """The references and the queries, with no more than `most` of each."""
+    return images.take(np.union1d(*(rows[fixed_sample(len(rows), most or len(rows))] for rows in sides)))
+
+
 @dataclass(frozen=True)
 class EvalSplit:
     references: Selection
@@ -101,6 +108,8 @@ def same_files(references: Selection, queries: Selection) -> Barrier:
             for path in references.paths()
         ]
     )
+    if references.source.places or queries.source.places:
+        return of_queries, of_references
     # Two embedding files made in different folders may use one relative path for different pictures.
     for at in np.flatnonzero(of_references >= 0).tolist():
         one, other = references.vectors(at).ravel(), queries.vectors(of_references[at]).ravel()

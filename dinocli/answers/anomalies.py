@@ -46,7 +46,7 @@ class Detector:
     ) -> None:
         self._bank, folds, held_out = PatchBank(device), folds_of(groups), []
         wanted = set(fixed_sample(len(folds), _MOST_HELD_OUT).tolist())
-        for row, _, grid in normal:
+        for row, _, grid, *_ in normal:
             patches = grid.flatten(0, 1)
             self._bank.add(patches, int(folds[row]), self._novelty(patches), patches[:, :0])
             held_out += [(grid.half(), int(folds[row]))] if row in wanted else []

@@ -1,8 +1,9 @@
 """Masks from examples: each patch takes the vote of its nearest example patches."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.answers.patch_bank import PatchBank
-from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.decode.decoding import DecodeIssues, reading
 from dinocli.data.decode.masks import UNMARKED, Mask, read_mask
 from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.scenes import open_scene
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.sources.mask_sets import masks_of
+from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, log, some
+from dinocli.features.mosaic import Mosaic
 from dinocli.features.patches import Patches
 
-NEIGHBOURS, TEMPERATURE = 30, 0.02
+NEIGHBOURS, TEMPERATURE, BLOCK = 30, 0.02, 256
 # The bank favours rare classes. 1 would undo that in the vote, and small classes would be outvoted.
 _UNDONE = 0.5
 _MOST_VALUES_BESIDE_255 = 64  # a guess; more are the soft edges of a black and white mask
@@ -32,17 +36,21 @@ class MaskSet:
     files: list[Path]
     pixels: npt.NDArray[np.int64]  # [images, 256]: of each class, and last the unmarked
     is_binary: bool  # so that 255 is class 1
+    decoding: DecodeOptions
 
     @classmethod
     def checked(cls, images: ImageSet, decoding: DecodeOptions) -> "MaskSet":
         """Reads every file once, so that a mistake shows before the slow work."""
         files, pixels = masks_of(images), np.zeros((len(images), UNMARKED + 1), np.int64)
         for row, file in enumerate(files):
-            mask, image = read_mask(file), decode(images, row, decoding, math.inf, DecodeIssues())
-            if image is not None and mask.shape != image.shape[:2]:
+            mask, size = read_mask(file), None
+            with reading("", DecodeIssues()):  # a bad image is named when it is used
+                scene = open_scene(images, row, decoding)
+                size = scene.height, scene.width
+            if size and mask.shape != size:
                 raise UserError(
                     f"The mask {file} is {mask.shape[1]} × {mask.shape[0]} pixels, and {images.path(row)} is "
-                    f"{image.shape[1]} × {image.shape[0]} when upright. They must be the same."
+                    f"{size[1]} × {size[0]} when upright. They must be the same."
                 )
             pixels[row] = np.bincount(mask.ravel(), minlength=UNMARKED + 1)
         used = np.flatnonzero(pixels.sum(0))
@@ -53,11 +61,16 @@ class MaskSet:
             )
         if is_binary := set(used) <= {0, UNMARKED}:
             pixels[:, [1, UNMARKED]] = pixels[:, [UNMARKED, 1]]
-        return cls(images, files, pixels, is_binary)
+        return cls(images, files, pixels, is_binary, decoding)
 
     def take(self, rows: Indices) -> "MaskSet":
         files = [self.files[row] for row in rows]
         return replace(self, images=self.images.take(rows), files=files, pixels=self.pixels[rows])
+
+    @cached_property
+    def tiles(self) -> ImageSet:
+        """The images themselves, if they are not to be cut."""
+        return into_tiles(self.images, for_stitching(self.decoding), keeps_small=True)
 
     @property
     def classes(self) -> list[int]:
@@ -90,26 +103,39 @@ class Segmenter:
         self.classes, self._k, self._temperature = examples.classes, k, temperature
         self._bank, totals = PatchBank(device), torch.from_numpy(examples.pixels.sum(0)[self.classes])
         rarity = (totals.max() / totals).float()
-        for row, _, grid in grids:
-            mask, shape = torch.from_numpy(examples.mask(row)), (grid.shape[0], grid.shape[1])
+        mask_of = lru_cache(1)(examples.mask)
+        for _, _, grid, file, _, (left, top, right, bottom) in grids:
+            mask = torch.from_numpy(mask_of(file)[top:bottom, left:right])
+            shape = grid.shape[0], grid.shape[1]
             planes = (F.adaptive_avg_pool2d((mask == each)[None].float(), shape) for each in self.classes)
             shares = torch.cat(list(planes)).flatten(1).T
             marked = shares.any(1)
             if marked.any():
                 weights = ((shares > 0) * rarity).amax(1)
-                self._bank.add(grid.flatten(0, 1)[marked], row, weights[marked], shares[marked])
+                self._bank.add(grid.flatten(0, 1)[marked], file, weights[marked], shares[marked])
         if not len(self._bank):
             raise UserError("None of the examples that can be read has a marked pixel.")
 
-    def __call__(self, image: Patches, without: int | None = None) -> Mask:
-        """At the image's own size. The example in the row `without` does not vote."""
-        bank, size = self._bank, image.pixels.shape[:2]
+    def votes(self, image: Patches, without: int | None = None) -> Tensor:
+        """[classes, rows, columns]. The example in the row `without` does not vote."""
+        bank = self._bank
         cosines, places = bank.nearest(image.grid.flatten(0, 1), self._k, without)
         weights = (cosines / self._temperature + _UNDONE * bank.stands_for.log()[places]).softmax(1)
-        votes = (weights[..., None] * bank.notes[places]).sum(1).T.view(-1, 1, 1, *image.grid.shape[:2]).cpu()
-        mask, most = torch.zeros(size, dtype=torch.uint8), torch.full(size, -1.0)
-        for each, plane in zip(self.classes, votes, strict=True):  # one at a time, as an image may be huge
-            enlarged: Tensor = F.interpolate(plane, size, mode="bilinear")[0, 0]
-            mask.masked_fill_(enlarged > most, each)
-            torch.maximum(most, enlarged, out=most)
-        return mask.numpy()
+        return (weights[..., None] * bank.notes[places]).sum(1).T.view(-1, *image.grid.shape[:2]).cpu()
+
+    def winners(self, votes: Tensor) -> Mask:
+        most, places = votes.max(0)
+        return torch.tensor(self.classes).byte()[places].masked_fill_(most.isnan(), UNMARKED).numpy()
+
+    def blocks(self, mosaic: Mosaic) -> Iterator[tuple[tuple[slice, slice], Mask]]:
+        """The mask at the file's own size, in squares, row by row. An image may be huge."""
+        for top, left in product(range(0, mosaic.height, BLOCK), range(0, mosaic.width, BLOCK)):
+            right, bottom = min(left + BLOCK, mosaic.width), min(top + BLOCK, mosaic.height)
+            votes = mosaic.render((left, top, right, bottom), bottom - top, right - left)
+            yield (slice(top, bottom), slice(left, right)), self.winners(votes)
+
+    def mask(self, mosaic: Mosaic) -> Mask:
+        whole = np.empty((mosaic.height, mosaic.width), np.uint8)
+        for place, block in self.blocks(mosaic):
+            whole[place] = block
+        return whole

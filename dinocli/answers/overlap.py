@@ -14,6 +14,7 @@ from dinocli.data.sources.splits import TRAIN, query_role, rows_of
 from dinocli.data.views.randomness import Stream, generator
 from dinocli.errors import UserError, log, some
 from dinocli.features.embedder import Advance, Embedder
+from dinocli.features.mosaic import mosaics
 from dinocli.features.patches import patch_grids
 
 # [queries, 2, classes]: the pixels in the intersection and in the union; 0 for a query that was not read.
@@ -33,7 +34,7 @@ def overlap(truth: Mask, guess: Mask, classes: list[int]) -> npt.NDArray[np.int6
     marked = truth != UNMARKED
     truth, guess = truth[marked], guess[marked]
     both, wanted, given = (
-        np.bincount(each, minlength=UNMARKED) for each in (truth[truth == guess], truth, guess)
+        np.bincount(each, minlength=UNMARKED + 1) for each in (truth[truth == guess], truth, guess)
     )
     return np.stack([both, wanted + given - both])[:, classes]
 
@@ -88,14 +89,13 @@ class MaskSplit:
     def overlaps(
         self, embedder: Embedder, advance: Advance, k: int = NEIGHBOURS, temperature: float = TEMPERATURE
     ) -> Overlaps:
-        grids = patch_grids(embedder, self.examples.images, advance)
+        grids = patch_grids(embedder, self.examples.tiles, advance)
         segment, shared = (
             Segmenter(self.examples, grids, embedder.hardware.device, k, temperature),
             self.shared(),
         )
         found = np.zeros((len(self.queries.files), 2, len(self.classes)), np.int64)
-        for image in patch_grids(embedder, self.queries.images, advance):
-            found[image.row] = overlap(
-                self.queries.mask(image.row), segment(image, shared.get(image.row)), self.classes
-            )
+        tiles = patch_grids(embedder, self.queries.tiles, advance)
+        for mosaic in mosaics(tiles, lambda tile: segment.votes(tile, shared.get(tile.file))):
+            found[mosaic.file] = overlap(self.queries.mask(mosaic.file), segment.mask(mosaic), self.classes)
         return found

@@ -74,7 +74,7 @@ def predict(
 ) -> None:
     """Label images, or outline what is in them, after a few examples."""
     from dinocli.data.sources.mask_sets import is_mask_set
-    from dinocli.jobs.predicting import SCHEMA, Prediction, open_images
+    from dinocli.jobs.predicting import COLUMNS, Prediction, open_images
     from dinocli.jobs.segmenting import SHEET, predict_masks
 
     embedding, found = image_options.with_runtime(runtime), open_images(images, runtime.columns, [examples])
@@ -83,10 +83,10 @@ def predict(
         shares = some((f"class {name} {share:.3g}%" for name, share in summary["pixels"].items()), 8)
         log.info(f"Wrote {counted(summary['images'], 'mask')} and {SHEET} to {output}. Pixels: {shares}.")
     else:
-        path = _rows_path(output, "predictions.csv", as_json, SCHEMA, [*images, examples])
+        path = _rows_path(output, "predictions.csv", as_json, COLUMNS, [*images, examples])
         prediction = Prediction(found, examples, model, embedding, runtime.columns, progress_bar)
         log.info(prediction.expectation())
-        _write(path, SCHEMA, prediction.rows, len(found))
+        _write(path, prediction.schema, prediction.rows, len(prediction.images))
         summary = prediction.summary()
         commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
         named = some((f"{name} {count:,}" for name, count in commonest), 6)
@@ -128,10 +128,10 @@ def anomalies(
     """Find the images that differ somewhere from normal ones."""
     from dinocli.data.sources.columns import Columns
     from dinocli.data.sources.finding import find_images, find_training_images, refuse_unused_columns
-    from dinocli.jobs.inspecting import SCHEMA, Inspection
+    from dinocli.jobs.inspecting import COLUMNS, Inspection
     from dinocli.jobs.picture_folders import picture_folder
 
-    path = _rows_path(output, "anomalies.csv", as_json, SCHEMA, [*images, normal])
+    path = _rows_path(output, "anomalies.csv", as_json, COLUMNS, [*images, normal])
     refuse_unused_columns([*images, normal], runtime.columns)
     found = find_images(images, Columns(runtime.path_column), for_labels=False)
     good = find_training_images([normal], runtime.columns)
@@ -141,10 +141,10 @@ def anomalies(
             picture_folder(maps, overwrite, [*found.paths(), *good.paths()])
         )
         inspection = Inspection(found, good, false_alarms, staged, model, embedding, progress_bar)
-        _write(path, SCHEMA, inspection.rows, len(found))
-    summary = inspection.summary()
+        _write(path, inspection.schema, inspection.rows, len(inspection.images))
+    summary, kind = inspection.summary(), "tile" if inspection.images.tiles else "image"
     log.info(
-        f"Flagged {summary['anomalous']:,} of {counted(summary['images'], 'image')}. They score above "
+        f"Flagged {summary['anomalous']:,} of {counted(summary['images'], kind)}. They score above "
         f"{summary['threshold']:.3g}, as about {summary['false_alarms']:.1%} of normal ones would."
         + (f" The heat maps are in {maps}." if maps else "")
     )

@@ -43,7 +43,6 @@ def embed(
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
-    from dinocli.features.cropping import note_a_heavy_crop
     from dinocli.features.embedded import provenance
     from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
     from dinocli.features.files import check_target, write_embeddings
@@ -64,7 +63,7 @@ def embed(
     loaded = load_model(model)
     (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
     embedder = Embedder(loaded, features, hardware, decoding, batch_size)
-    note_a_heavy_crop(embedder, found)
+    found = embedder.cut(found)
     # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
     with (
         joined(hardware.device),

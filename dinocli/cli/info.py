@@ -39,6 +39,7 @@ def info(
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
         "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items()),
+        "Trained on": loaded.preprocessing.tiles_in_words(),
         "Before that": loaded.preprocessing.steps_before_normalising(),
         "Fingerprint": fingerprint(loaded),
     }

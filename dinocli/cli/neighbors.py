@@ -72,6 +72,7 @@ def neighbors(
         embedding = image_options.with_runtime(runtime)
         images = runtime.find_images(queries)
         (embedder,) = embedding.embedders([model] if model else [], images, collection)
+        images = embedder.cut(images, keeps_small=True, notes_crop=False)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)
     if asked and not (collection.made_with and asked.made_with):
@@ -98,6 +99,12 @@ def _print_table(table: Table, total: int) -> None:
         )
 
 
+def _named(record: dict[str, Any]) -> str:
+    from dinocli.data.sources.places import tile_name
+
+    return printable(tile_name(record["path"], record.get("box")))
+
+
 def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
     if not sys.stdout.isatty():
         for result in results:
@@ -106,9 +113,7 @@ def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
     table = _table("Query", "Cosine", "Neighbour")
     for result in islice(results, _SHOWN_ON_A_TERMINAL):
         for index, found in enumerate(result["neighbors"]):
-            table.add_row(
-                "" if index else printable(result["path"]), f"{found['cosine']:.3f}", printable(found["path"])
-            )
+            table.add_row("" if index else _named(result), f"{found['cosine']:.3f}", _named(found))
     _print_table(table, total)
 
 

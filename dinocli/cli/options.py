@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from dinocli.cli.console import mode
-from dinocli.data.decode.options import MOST_WORKERS
+from dinocli.data.decode.options import LARGEST_TILE, MOST_WORKERS
 from dinocli.weights import DEFAULT_MODEL
 
-_HARDWARE, _IMAGES, _OUTPUT = "Hardware", "Reading images", "Messages"
+_HARDWARE, _IMAGES, _TILES, _OUTPUT = "Hardware", "Reading images", "Large images", "Messages"
 
 
 class Precisions(StrEnum):
@@ -127,6 +127,38 @@ MaxBadShare = Annotated[
         help="Stop when more of the files than this are bad.",
         rich_help_panel=_IMAGES,
     ),
+]
+Tile = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=LARGEST_TILE,
+        metavar="N",
+        help="Cut each file into tiles of N × N pixels. 0 takes files whole.",
+        show_default="the model's own",
+        rich_help_panel=_TILES,
+    ),
+]
+TileOverlap = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Pixels that neighbouring tiles share.",
+        show_default="0; a quarter of a tile for masks and maps",
+        rich_help_panel=_TILES,
+    ),
+]
+TileScale = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        help="The resolution to cut at. At 0.25 a tile covers four times its side.",
+        show_default="1",
+        rich_help_panel=_TILES,
+    ),
+]
+KeepBlank = Annotated[
+    bool, typer.Option("--keep-blank", help="Keep tiles of bare glass or no data.", rich_help_panel=_TILES)
 ]
 
 POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."

@@ -18,14 +18,14 @@ def recipes(
     """List the built-in recipes, or print one."""
     from rich.table import Table
 
-    from dinocli.recipe.keys import INPUT_KEYS, to_yaml
+    from dinocli.recipe.keys import FOLLOWING_KEYS, to_yaml
     from dinocli.recipe.loading import builtin_recipes, load_recipe, portable_text
 
     if name is not None and not sys.stdout.isatty():  # a saved recipe is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     if name is not None and resolved:
         recipe = load_recipe(name)
-        sys.stdout.write(to_yaml(recipe, [key for key in INPUT_KEYS if key not in recipe.given]))
+        sys.stdout.write(to_yaml(recipe, [key for key in FOLLOWING_KEYS if key not in recipe.given]))
         return
     if name is not None:
         sys.stdout.write(portable_text(name))

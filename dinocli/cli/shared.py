@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from dinocli.cli import options
-from dinocli.data.decode.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions
+from dinocli.data.decode.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions, Tiling
 from dinocli.data.sources.columns import Columns
 from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
@@ -37,6 +37,10 @@ class RuntimeOptions:
     label_column: options.LabelColumn = None
     split_column: options.SplitColumn = None
     group_column: options.GroupColumn = None
+    tile: options.Tile = None
+    tile_overlap: options.TileOverlap = None
+    tile_scale: options.TileScale = None
+    keep_blank: options.KeepBlank = False
 
     def __post_init__(self) -> None:
         self.decoding()  # refuses a bad value before any work
@@ -60,8 +64,15 @@ class RuntimeOptions:
             scale = None if self.scale is None or self.measures_range else tuple(map(float, self.scale))
         except ValueError as error:
             raise UserError("--range takes two numbers, such as 0 4095, or the word auto.") from error
+        tiling = Tiling(self.tile, self.tile_overlap, self.tile_scale, self.keep_blank)
         return DecodeOptions(
-            self.workers, self.strict, scale, self.full_decode, self.max_pixels, self.max_bad_share
+            self.workers,
+            self.strict,
+            scale,
+            self.full_decode,
+            self.max_pixels,
+            self.max_bad_share,
+            tiling=tiling,
         )
 
     def recipe_keys(self) -> dict[str, Any]:
@@ -70,7 +81,10 @@ class RuntimeOptions:
         scale = "auto" if self.measures_range else self.decoding().range
         keys = {f"data.{role}_column": name for role, name in asdict(self.columns).items()}
         keys |= {"data.range": scale, "data.full_decode": self.full_decode, "train.precision": precision}
-        return {key: value for key, value in keys.items() if value}
+        keys |= {"data.tile_scale": self.tile_scale, "data.keep_blank": self.keep_blank}
+        given = {key: value for key, value in keys.items() if value}
+        given |= {} if self.tile is None else {"data.tile": self.tile or None}
+        return given | ({} if self.tile_overlap is None else {"data.tile_overlap": self.tile_overlap})
 
     def hardware(self) -> "Hardware":
         from dinocli.hardware import choose_hardware, keep_freed_memory

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dinocli.cli import options
+from dinocli.cli.console import progress_bar
 from dinocli.cli.shared import RuntimeOptions
 from dinocli.errors import UserError, log
 
@@ -86,10 +87,23 @@ def pca(
     runtime: RuntimeOptions,
 ) -> None:
     """Patch features as colour. Like parts get like colours across the images."""
-    from dinocli.pictures.model_sheets import pca_sheet
+    from dinocli.features.patches import cut_for_stitching, patch_embedder
+    from dinocli.pictures.model_sheets import map_size, pca_sheet
+    from dinocli.pictures.stitched import stitched_pca_sheet
 
     found = _find(images, output, runtime)
-    _save(pca_sheet(_some(found, limit), _embedders(models, runtime, found), size, foreground), output)
+    embedders = _embedders(models, runtime, found)
+    drawn = cut_for_stitching(embedders[0], _some(found, limit), keeps_blank=False)
+    if not drawn.tiles:
+        _save(pca_sheet(drawn, embedders, size, foreground), output)
+        return
+    if foreground:
+        raise UserError("--foreground needs whole images. Leave it out, or give --tile 0.")
+    embedders = [
+        patch_embedder(each.model, each.hardware, each.decoding, usual=map_size(each, size))
+        for each in embedders
+    ]
+    _save(stitched_pca_sheet(drawn, embedders, progress_bar), output)
 
 
 def attention(
@@ -105,7 +119,9 @@ def attention(
     from dinocli.pictures.model_sheets import attention_sheet
 
     found = _find(images, output, runtime)
-    _save(attention_sheet(_some(found, limit), _embedders(models, runtime, found), size), output)
+    embedders = _embedders(models, runtime, found)
+    drawn = _some(embedders[0].cut(_some(found, limit), notes_crop=False), limit)
+    _save(attention_sheet(drawn, embedders, size), output)
 
 
 def crops(
@@ -131,4 +147,4 @@ def crops(
     if requested.method != "dinov2":  # a bank takes no batch of one
         requested = load_recipe(recipe, overrides or (), settings | {"train.batch_size": 2})
     plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
-    _save(crop_sheet(plan, limit, BadFiles(len(found), plan.decoding)), output)
+    _save(crop_sheet(plan, limit, BadFiles(len(plan.images), plan.decoding)), output)

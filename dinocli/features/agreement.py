@@ -11,7 +11,7 @@ from torch import Tensor
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.views.randomness import fixed_sample
+from dinocli.data.tiles import sample_of_tiles
 from dinocli.errors import DinoError, log
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware
@@ -33,7 +33,7 @@ def _embedder(model: Model, size: int) -> Embedder:
 def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each image's whole pixels, and what `embed` gives for it."""
     sample, whole = (
-        images.take(fixed_sample(len(images), count)),
+        sample_of_tiles(images, embedder.decoding, count),
         replace(embedder.decoding, full_decode=True),
     )
     for rows, vectors in embedder.stream(sample):

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
+from dinocli.data.sources.places import Places, tile_name
 from dinocli.features.embedder import Advance, Embedder, Vectors
 from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import fingerprint
@@ -23,13 +24,19 @@ class Embedded:
     splits: Column
     groups: Column
     made_with: dict[str, Any] = field(default_factory=dict)  # empty where the format has no room for it
+    places: Places | None = None  # of tiles
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     @classmethod
     def of(cls, images: ImageSet, vectors: Vectors, made_with: dict[str, Any]) -> "Embedded":
-        return cls(vectors, list(images.paths()), images.labels, images.splits, images.groups, made_with)
+        columns = images.labels, images.splits, images.groups
+        return cls(vectors, list(images.paths()), *columns, made_with, images.places)
+
+    def name(self, row: int) -> str:
+        """The path, with the box of a tile."""
+        return tile_name(self.paths[row], self.places.box(row) if self.places else None)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ class Selection:
     def paths(self) -> Iterator[str]:
         return (str(self.source.paths[row]) for row in self.rows)
 
+    def names(self) -> list[str]:
+        return list(map(self.source.name, self.rows.tolist()))
+
     def vectors(self, part: int | slice | Indices = slice(None)) -> Vectors:
         return self.source.vectors[self.rows[part]]
 
@@ -60,6 +70,8 @@ class Selection:
 def provenance(embedder: Embedder) -> dict[str, Any]:
     """Everything that two sets of embeddings must share to be comparable, and the model's name."""
     model, features = embedder.model, asdict(embedder.features)
+    if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
+        features["tile"] = [tiling.size, tiling.overlap, tiling.scale]
     return features | {
         "model": model.name,
         "step": model.step,

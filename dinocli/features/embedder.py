@@ -17,8 +17,10 @@ from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
+from dinocli.data.tiles import into_tiles
 from dinocli.data.views.augmenter import to_unit_range
 from dinocli.data.views.fitting import FITS, fitted_batches
+from dinocli.data.views.lost_detail import note_lost_detail
 from dinocli.errors import DinoError, UserError
 from dinocli.hardware import Hardware, upload
 from dinocli.recipe.checks import nearest_multiples
@@ -122,6 +124,12 @@ class Embedder:
         width = self.model.width
         return {"cls+mean": (2 * width,), "patches": (*self.grid, width)}.get(self.features.pool, (width,))
 
+    def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
+        """Into tiles, if the options or the model ask for them."""
+        images = into_tiles(images, self.decoding, keeps_small)
+        note_lost_detail(images, self.decoding, self.frame, notes_crop and not self.features.fit)
+        return images
+
     def normalised(self, pixels: Tensor) -> Tensor:
         return to_unit_range(upload(pixels, self.hardware.device)).sub_(self._mean).div_(self._std)
 
@@ -160,7 +168,7 @@ class Embedder:
                 if not np.isfinite(vectors).all():
                     raise DinoError(
                         f"{self.model.name} gave features that are not finite, from "
-                        f"{images.path(rows[0])} on. "
+                        f"{images.name(rows[0])} on. "
                         "Try --precision fp32; if that fails too, the weights are broken."
                     )
                 yield rows, vectors

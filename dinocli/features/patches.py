@@ -12,7 +12,10 @@ from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.places import Box
+from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.data.views.crops import resize
+from dinocli.data.views.lost_detail import note_lost_detail
 from dinocli.errors import DinoError
 from dinocli.features.embedder import Advance, Embedder, FeatureSpec
 from dinocli.hardware import Hardware
@@ -25,6 +28,9 @@ class Patches(NamedTuple):
     row: int
     pixels: Tensor  # uint8 [height, width, channels], at the image's own size
     grid: Tensor  # [rows, columns, width], each of length 1, on the CPU
+    file: int  # which a file's tiles share
+    file_size: tuple[int, int]  # width, height
+    box: Box
 
 
 def patch_embedder(
@@ -39,6 +45,14 @@ def patch_embedder(
     patches = max(round(usual / max(model.patch_size, 14)), 1)
     side = model.arch.fixed_size or patches * model.patch_size
     return Embedder(model, FeatureSpec("patches", size or (side, side), layer=layer), hardware, decoding)
+
+
+def cut_for_stitching(
+    embedder: Embedder, images: ImageSet, keeps_small: bool = False, keeps_blank: bool = True
+) -> ImageSet:
+    images = into_tiles(images, for_stitching(embedder.decoding, keeps_blank), keeps_small)
+    note_lost_detail(images, embedder.decoding, embedder.frame)
+    return images
 
 
 def grid_for(pixels: Tensor, patches: int) -> tuple[int, int]:
@@ -57,16 +71,21 @@ def _grid(embedder: Embedder, pixels: Tensor) -> Tensor:
     return F.normalize(patches.float(), dim=1).cpu().view(*shape, -1)
 
 
-def patch_grids(embedder: Embedder, images: ImageSet, advance: Advance) -> Iterator[Patches]:
+def patch_grids(
+    embedder: Embedder, images: ImageSet, advance: Advance, silent: bool = False
+) -> Iterator[Patches]:
     """Of the images that can be read. Each has as many patches as the embedder's own size gives."""
-    bad_files = BadFiles(len(images), embedder.decoding)
+    bad_files = BadFiles(len(images), embedder.decoding, silent)
     for row in range(len(images)):
         pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
         bad_files.add(issues)
         if pixels is not None:
             grid = _grid(embedder, pixels)
             if not grid.isfinite().all():
-                raise DinoError(f"The features of {images.path(row)} are not finite. Try --precision fp32.")
-            yield Patches(row, pixels, grid)
+                raise DinoError(f"The features of {images.name(row)} are not finite. Try --precision fp32.")
+            file, tiles = images.file_of(row), images.tiles
+            width, height = tiles.cut.sizes[file].tolist() if tiles else (pixels.shape[1], pixels.shape[0])
+            box = tiles.places.box(row) if tiles else (0, 0, width, height)
+            yield Patches(row, pixels, grid, file, (width, height), box)
         advance(1)
     bad_files.report()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,18 @@ from dinocli.analysis.comparing import EmbedOptions
 from dinocli.analysis.sets import ProgressBar
 from dinocli.answers.anomalies import Detector, check_normal, score_of
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.places import located, row_schema
+from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, counted, log, some
 from dinocli.features.embedder import Advance
-from dinocli.features.patches import patch_grids
+from dinocli.features.mosaic import Mosaic
+from dinocli.features.patches import cut_for_stitching, patch_grids
 from dinocli.jobs.picture_folders import picture_names
 from dinocli.jobs.rows import Row
-from dinocli.pictures.overlays import anomaly_picture
+from dinocli.pictures.overlays import LONGEST_MAP, anomaly_picture
 from dinocli.pictures.sheet import save_picture
 
-SCHEMA = {"path": str, "score": float, "anomalous": bool}
+COLUMNS = {"score": float, "anomalous": bool}
 
 
 class Inspection:
@@ -35,7 +39,6 @@ class Inspection:
     ) -> None:
         if not 0 < false_alarms <= 0.5:
             raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
-        check_normal(len(normal))
         if len(classes := normal.labels.counts()) > 1:
             log.warning(f"All of {some(classes)} are taken as normal.")
         known = set(map(os.path.realpath, normal.paths()))
@@ -43,8 +46,12 @@ class Inspection:
             log.warning(
                 f"{counted(shared, 'image')} to score will score low for being among the normal ones."
             )
-        self._images, self._maps, self._names = images, maps, picture_names(images) if maps else []
+        self._maps, self._names = maps, picture_names(images) if maps else []
         (self._embedder,) = embedding.for_patches([model] if model else [], normal)
+        self.images = cut_for_stitching(self._embedder, images)
+        self.schema = row_schema(self.images.places, COLUMNS)
+        normal = into_tiles(normal, for_stitching(self._embedder.decoding), keeps_small=True)
+        check_normal(len(normal))
         with progress("Reading the normal images", len(normal)) as advance:
             grids = patch_grids(self._embedder, normal, advance)
             self._detector = Detector(grids, normal.groups, embedding.hardware.device, false_alarms)
@@ -56,14 +63,19 @@ class Inspection:
         self._normal, self._scored, self._flagged = len(normal), 0, 0
 
     def rows(self, advance: Advance) -> Iterator[Row]:
-        threshold = self._detector.threshold
-        for row, pixels, grid in patch_grids(self._embedder, self._images, advance):
-            distances = self._detector.distances(grid)
-            if self._maps:
-                save_picture(anomaly_picture(pixels, distances, threshold), self._maps / self._names[row])
-            score = score_of(distances)
-            self._scored, self._flagged = self._scored + 1, self._flagged + (score > threshold)
-            yield {"path": self._images.path(row), "score": score, "anomalous": score > threshold}
+        images, threshold = self.images, self._detector.threshold
+        for file, tiles in groupby(patch_grids(self._embedder, images, advance), lambda tile: tile.file):
+            mosaic = None
+            for tile in tiles:
+                distances = self._detector.distances(tile.grid)
+                if self._maps:
+                    mosaic = mosaic or Mosaic(tile, LONGEST_MAP)
+                    mosaic.add(tile, distances[None])
+                score, record = score_of(distances), located(images.path(tile.row), images.places, tile.row)
+                self._scored, self._flagged = self._scored + 1, self._flagged + (score > threshold)
+                yield record | {"score": score, "anomalous": score > threshold}
+            if self._maps and mosaic:
+                save_picture(anomaly_picture(mosaic, threshold), self._maps / self._names[file])
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """A folder with one picture for each image."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError, log
 from dinocli.files import whole_folder
+
+_NUMBERED = re.compile(r"(\.\w+)#([0-9_]+)$")  # a frame or a box, which would be lost with the suffix
 
 
 def picture_names(images: ImageSet, reserved: str = "") -> list[str]:
@@ -19,10 +22,10 @@ def picture_names(images: ImageSet, reserved: str = "") -> list[str]:
             (row for row, name in enumerate(names) if seen.setdefault(name.lower(), row) != row), None
         )
 
-    names = [f"{Path(path).stem}.png" for path in images.paths()]
+    paths = [_NUMBERED.sub(r"-\2\1", os.path.abspath(path)) for path in images.paths()]
+    names = [f"{Path(path).stem}.png" for path in paths]
     if clash(names) is None:
         return names
-    paths = [os.path.abspath(path) for path in images.paths()]
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
     names = ["-".join(Path(path).relative_to(root).with_suffix(".png").parts) for path in paths]
     if (row := clash(names)) is not None:

@@ -20,16 +20,17 @@ from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.file_names import is_clutter
 from dinocli.data.sources.finding import find_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet, Indices
+from dinocli.data.sources.places import located, row_schema
+from dinocli.data.tiles import into_tiles
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, counted, log, some
-from dinocli.features.cropping import note_a_heavy_crop
 from dinocli.features.embedded import Embedded, Selection, embed_all
 from dinocli.features.embedder import Advance, Embedder, Vectors
 from dinocli.features.files import holds_embeddings, read_embeddings
 from dinocli.jobs.rows import Row
 from dinocli.weights.loading import Named
 
-SCHEMA = {"path": str, "label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
+COLUMNS = {"label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
 _ROWS_AT_ONCE = 256
 
 
@@ -60,16 +61,20 @@ def _embedder_for(sets: Sequence[Labelled], model: Named | None, embedding: Embe
         check_alike(files[0].made_with, files[-1].made_with, "The examples", "the images")
         return None
     (embedder,) = embedding.embedders([model] if model else [], images[0], files[0] if files else None)
-    note_a_heavy_crop(embedder, images[-1])
     return embedder
+
+
+def _cut(items: Labelled, embedder: Embedder | None) -> Labelled:
+    return embedder.cut(items) if embedder and isinstance(items, ImageSet) else items
 
 
 def _embedded(items: Labelled, rows: Indices, embedder: Embedder | None, progress: ProgressBar) -> Selection:
     if isinstance(items, Embedded):
         return Selection(items, rows)
     assert embedder is not None
-    with progress("Embedding", len(rows)) as advance:
-        embedded = embed_all(embedder, items.take(rows), advance)
+    images = into_tiles(items.take(rows), embedder.decoding, keeps_small=True)
+    with progress("Embedding", len(images)) as advance:
+        embedded = embed_all(embedder, images, advance)
     return Selection(embedded, np.arange(len(embedded)))
 
 
@@ -103,11 +108,13 @@ class Prediction:
             log.info(
                 f"Of {source}, only the {len(rows):,} with a label, and in no held-out split, are examples."
             )
-        self._images, self._embedder = images, _embedder_for([labelled, images], model, embedding)
+        self._embedder = _embedder_for([labelled, images], model, embedding)
+        self.images = _cut(images, self._embedder)
+        self.schema = row_schema(self.images.places, COLUMNS)
         examples = _embedded(labelled, rows, self._embedder, progress)
         check_references(examples.labels, "Among the images that could be read")
         _warn_of_empty_classes(source, examples)
-        self._classes, self._paths = list(examples.labels.counts()), list(examples.paths())
+        self._classes, self._paths = list(examples.labels.counts()), examples.names()
         self._width, self._counts = examples.source.vectors.shape[1], Counter[str]()
         self._unfamiliar = 0
         self._classifier = Classifier(
@@ -116,30 +123,31 @@ class Prediction:
             examples.groups.codes.astype(np.int64),
         )
 
-    def _batches(self, advance: Advance) -> Iterator[tuple[list[str], Vectors]]:
-        images = self._images
+    def _batches(self, advance: Advance) -> Iterator[tuple[list[Row], Vectors]]:
+        images = self.images
         if isinstance(images, Embedded):
             for first in range(0, len(images), _ROWS_AT_ONCE):
-                part = slice(first, first + _ROWS_AT_ONCE)
-                yield list(map(str, images.paths[part])), images.vectors[part]
-                advance(len(images.vectors[part]))
+                part = range(first, min(first + _ROWS_AT_ONCE, len(images)))
+                yield [located(images.paths[row], images.places, row) for row in part], images.vectors[part]
+                advance(len(part))
             return
         assert self._embedder is not None
         with closing(self._embedder.stream(images, advance)) as batches:
-            yield from ((list(map(images.path, rows.tolist())), vectors) for rows, vectors in batches)
+            for rows, vectors in batches:
+                yield [located(images.path(row), images.places, row) for row in rows.tolist()], vectors
 
     def rows(self, advance: Advance) -> Iterator[Row]:
-        for paths, vectors in self._batches(advance):
+        for records, vectors in self._batches(advance):
             if vectors.shape[1] != self._width:
                 raise UserError(
                     f"The examples are {self._width} wide and the images {vectors.shape[1]}. Embed alike."
                 )
             guesses = (each.tolist() for each in self._classifier(torch.tensor(vectors)))
-            for path, code, confidence, nearest, unfamiliar in zip(paths, *guesses, strict=True):
+            for record, code, confidence, nearest, unfamiliar in zip(records, *guesses, strict=True):
                 self._counts[self._classes[code]] += 1
                 self._unfamiliar += unfamiliar
-                values = path, self._classes[code], round(confidence, 4), self._paths[nearest], unfamiliar
-                yield dict(zip(SCHEMA, values, strict=True))
+                values = self._classes[code], round(confidence, 4), self._paths[nearest], unfamiliar
+                yield record | dict(zip(COLUMNS, values, strict=True))
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -183,13 +191,14 @@ def paths_to_label(
     progress: ProgressBar,
 ) -> list[str]:
     items = open_images(sources, columns)
+    embedder = _embedder_for([items], model, embedding)
+    items = _cut(items, embedder)
     if count > min(len(items), MOST_SELECTED):
         raise UserError(
             f"-n can be {MOST_SELECTED:,} at most, and there are {counted(len(items), 'image')}. Lower it."
         )
     if len(items) > MOST_CANDIDATES:
         log.info(f"Choosing among a fixed sample of {MOST_CANDIDATES:,} of the {len(items):,} images.")
-    embedder = _embedder_for([items], model, embedding)
     found = _embedded(items, fixed_sample(len(items), MOST_CANDIDATES), embedder, progress)
-    paths = list(found.paths())
+    paths = found.names()
     return [paths[place] for place in select(torch.from_numpy(found.vectors()), min(count, len(found)))]

@@ -7,14 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from dinocli.data.sources.tables import guard_cell
 from dinocli.errors import UserError, optional_module
-from dinocli.features.files.parquet import valid_utf8
-from dinocli.features.files.text import open_text
+from dinocli.features.files.parquet import arrow_columns, arrow_fields
+from dinocli.features.files.text import as_cell, open_text
 from dinocli.files import whole_file
 
 Row = dict[str, Any]
-Schema = Mapping[str, type]
+Schema = Mapping[str, Any]  # each column's Python type
 _SUFFIXES, _ROWS_IN_A_GROUP, _BYTES_AT_EACH_END = (".csv", ".parquet", ".jsonl"), 2**14, 2**13
 
 
@@ -46,22 +45,12 @@ def stream_rows(file: IO[str], rows: Iterable[Row]) -> None:
         file.flush()
 
 
-def _cell(value: object) -> object:
-    return guard_cell(value) if isinstance(value, str) else json.dumps(value)
-
-
 def _write_parquet(path: Path, schema: Schema, rows: Iterable[Row]) -> None:
     arrow, parquet = (optional_module(name, "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    kinds, left = {str: arrow.string(), float: arrow.float64(), bool: arrow.bool_()}, iter(rows)
-    with parquet.ParquetWriter(
-        path, arrow.schema({name: kinds[kind] for name, kind in schema.items()})
-    ) as writer:
+    left = iter(rows)
+    with parquet.ParquetWriter(path, arrow.schema(arrow_fields(schema))) as writer:
         while group := list(islice(left, _ROWS_IN_A_GROUP)):
-            columns = [
-                [valid_utf8(row[name]) if kind is str else row[name] for row in group]
-                for name, kind in schema.items()
-            ]
-            writer.write_table(arrow.table(columns, schema=writer.schema))
+            writer.write_table(arrow.table(arrow_columns(schema, group), schema=writer.schema))
 
 
 def write_rows(path: Path, schema: Schema, rows: Iterable[Row]) -> None:
@@ -75,4 +64,4 @@ def write_rows(path: Path, schema: Schema, rows: Iterable[Row]) -> None:
                 return
             writer = csv.writer(file)
             writer.writerow(schema)
-            writer.writerows([_cell(row[name]) for name in schema] for row in rows)
+            writer.writerows([as_cell(row[name]) for name in schema] for row in rows)

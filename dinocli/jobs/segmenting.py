@@ -12,13 +12,17 @@ from dinocli.analysis.sets import ProgressBar
 from dinocli.analysis.split import LEAVE_ONE_OUT, Labelled
 from dinocli.answers.masks import MaskSet, Segmenter
 from dinocli.answers.overlap import MaskSplit, compared, ious, mean_iou, sides_of
+from dinocli.data.decode.scenes import georeference_of
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.mask_sets import find_mask_set, is_mask_set
+from dinocli.data.views.lost_detail import note_lost_detail
 from dinocli.errors import UserError
-from dinocli.features.patches import patch_grids
+from dinocli.features.mosaic import mosaics
+from dinocli.features.patches import cut_for_stitching, patch_grids
+from dinocli.jobs.mask_files import save_mask
 from dinocli.jobs.picture_folders import picture_folder, picture_names
-from dinocli.pictures.overlays import SHOWN, mask_picture, overlay_row, overlay_sheet
-from dinocli.pictures.sheet import save_picture
+from dinocli.pictures.overlays import SHOWN, overlay_row, overlay_sheet
+from dinocli.pictures.sheet import CELL, save_picture
 from dinocli.weights.loading import Named
 
 SHEET = "overlays.jpg"
@@ -43,17 +47,20 @@ def predict_masks(
     (embedder,) = embedding.for_patches([model] if model else [], found)
     examples = MaskSet.checked(found, embedder.decoding)
     examples.check_as_examples()
+    tiles = cut_for_stitching(embedder, images)
     pixels, written, shown = np.zeros(256, np.int64), 0, list[list[Image.Image]]()
     to_show = set(np.linspace(0, len(images) - 1, SHOWN).astype(int).tolist())
     with picture_folder(folder, overwrite, [*images.paths(), *found.paths(), *examples.files]) as staged:
-        with progress("Reading the examples", len(found)) as advance:
-            segment = Segmenter(examples, patch_grids(embedder, found, advance), embedding.hardware.device)
-        with progress("Predicting", len(images)) as advance:
-            for image in patch_grids(embedder, images, advance):
-                mask = segment(image)
-                mask_picture(mask).save(staged / names[image.row])
-                pixels, written = pixels + np.bincount(mask.ravel(), minlength=256), written + 1
-                shown += [overlay_row(image.pixels, mask)] if image.row in to_show or not shown else []
+        with progress("Reading the examples", len(examples.tiles)) as advance:
+            grids = patch_grids(embedder, examples.tiles, advance)
+            segmenter = Segmenter(examples, grids, embedding.hardware.device)
+        with progress("Predicting", len(tiles)) as advance:
+            for mosaic in mosaics(patch_grids(embedder, tiles, advance), segmenter.votes, CELL):
+                place = georeference_of(images, mosaic.file, embedder.decoding)
+                pixels += save_mask(staged / names[mosaic.file], segmenter, mosaic, place)
+                written += 1
+                if mosaic.file in to_show or not shown:
+                    shown.append(overlay_row(mosaic.preview, segmenter.winners(mosaic.over_preview())))
         save_picture(overlay_sheet(shown, examples.classes), staged / SHEET)
     shares = {str(each): float(100 * pixels[each] / pixels.sum()) for each in examples.classes}
     return {"images": written, "examples": len(found), "folder": str(folder), "pixels": shares}
@@ -75,8 +82,10 @@ def score_masks(
     split = MaskSplit(*(MaskSet.checked(side, embedders[0].decoding) for side in sides))
     split.check()
     entries: list[dict[str, Any]] = []
+    total = len(split.examples.tiles) + len(split.queries.tiles)
+    note_lost_detail(split.queries.tiles, embedders[0].decoding, embedders[0].frame)
     for embedder in embedders:
-        with progress(f"Scoring {embedder.model.name}", sum(map(len, sides))) as advance:
+        with progress(f"Scoring {embedder.model.name}", total) as advance:
             found = split.overlaps(embedder, advance, k, temperature)
         per_class = zip(map(str, split.classes), np.nan_to_num(ious(found.sum(0))).tolist(), strict=True)
         entry = {

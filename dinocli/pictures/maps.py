@@ -1,6 +1,6 @@
 """A model's patch features and attention, as colours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -41,13 +41,24 @@ def attention_maps(embedder: Embedder, image: Tensor, longest: int) -> Tensor:
     return weights.float().cpu().view(len(weights), pixels.shape[1] // embedder.model.patch_size, -1)
 
 
-def principal_scores(points: Tensor, fitted_on: Tensor, count: int) -> Tensor:
-    """An axis has no sign of its own, so each points toward its longer tail."""
+def _projection(fitted_on: Tensor, count: int) -> Callable[[Tensor], Tensor]:
+    """Onto principal axes. An axis has no sign of its own, so each points toward its longer tail."""
     mean = fitted_on.mean(0)
     centred = (fitted_on - mean).double()
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -count:].flip(1)
-    axes = axes * torch.where((centred @ axes).pow(3).sum(0) < 0, -1, 1)
-    return F.pad((points - mean) @ axes.float(), (0, count - axes.shape[1]))
+    axes = (axes * torch.where((centred @ axes).pow(3).sum(0) < 0, -1, 1)).float()
+    return lambda points: F.pad((points - mean) @ axes, (0, count - axes.shape[1]))
+
+
+def principal_scores(points: Tensor, fitted_on: Tensor, count: int) -> Tensor:
+    return _projection(fitted_on, count)(points)
+
+
+def colouring(fitted_on: Tensor) -> Callable[[Tensor], Tensor]:
+    """From features to red, green and blue, mostly from 0 to 1."""
+    project = _projection(fitted_on, 3)
+    low, high = project(fitted_on).quantile(torch.tensor([0.01, 0.99]), dim=0)
+    return lambda points: (project(points) - low) / (high - low).clamp_min(1e-6)
 
 
 def _foreground(grids: Sequence[Tensor]) -> Tensor:
@@ -71,9 +82,7 @@ def pca_pictures(grids: Sequence[Tensor], foreground_only: bool = False) -> list
     points = torch.cat([grid.flatten(0, 1) for grid in grids])
     shown = _foreground(grids) if foreground_only else torch.ones(len(points), dtype=torch.bool)
     fitted = shown if shown.any() else ~shown
-    scores = principal_scores(points, points[fitted], 3)
-    low, high = scores[fitted].quantile(torch.tensor([0.01, 0.99]), dim=0)
-    colours = from_unit_range((scores - low) / (high - low).clamp_min(1e-6) * shown[:, None])
+    colours = from_unit_range(colouring(points[fitted])(points) * shown[:, None])
     parts = colours.split([grid.shape[0] * grid.shape[1] for grid in grids])
     return [
         Image.fromarray(part.view(*grid.shape[:2], 3).numpy())

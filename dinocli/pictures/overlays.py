@@ -4,17 +4,17 @@ import colorsys
 from collections.abc import Sequence
 
 import numpy as np
-import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from dinocli.data.decode.masks import Mask
+from dinocli.data.decode.masks import UNMARKED, Mask
+from dinocli.features.mosaic import Mosaic
 from dinocli.pictures.maps import in_heat_colours
 from dinocli.pictures.sheet import CELL, as_picture, caption, default_bands, lay_out, scaled
 
-SHOWN, _LONGEST_MAP, _KEY_WIDTH = 12, 1024, 96
+SHOWN, LONGEST_MAP, _KEY_WIDTH = 12, 1024, 96
 # Hues a golden angle apart, so that neighbouring classes differ most. Class 0 is black.
-_PALETTE = [(0, 0, 0)] + [
+PALETTE = [(0, 0, 0)] + [
     tuple(round(255 * part) for part in colorsys.hsv_to_rgb(0.382 * number % 1, 0.9, 1))
     for number in range(255)
 ]
@@ -23,7 +23,7 @@ _PALETTE = [(0, 0, 0)] + [
 def mask_picture(mask: Mask) -> Image.Image:
     """The indices stay as they are, and a palette makes them visible."""
     picture = Image.fromarray(mask)
-    picture.putpalette([part for colour in _PALETTE for part in colour])
+    picture.putpalette([part for colour in PALETTE for part in colour])
     return picture
 
 
@@ -34,7 +34,7 @@ def _picture(pixels: Tensor) -> Image.Image:
 def overlay_row(pixels: Tensor, mask: Mask) -> list[Image.Image]:
     original = scaled(_picture(pixels), CELL)
     small = scaled(mask_picture(mask), CELL, original)
-    opacity = Image.fromarray((np.asarray(small) > 0).astype(np.uint8) * 128)
+    opacity = Image.fromarray((np.asarray(small) % UNMARKED > 0).astype(np.uint8) * 128)
     return [original, Image.composite(small.convert("RGB"), original, opacity)]
 
 
@@ -46,15 +46,12 @@ def overlay_sheet(rows: Sequence[Sequence[Image.Image]], classes: Sequence[int])
     sheet.paste(pictures)
     for place, each in enumerate(keys):
         left, top = place % across * _KEY_WIDTH + 6, pictures.height + place // across * height
-        ImageDraw.Draw(sheet).rectangle((left, top + 4, left + 14, top + 18), _PALETTE[each])
+        ImageDraw.Draw(sheet).rectangle((left, top + 4, left + 14, top + 18), PALETTE[each])
         sheet.paste(caption(f"class {each}", _KEY_WIDTH - 30), (left + 16, top))
     return sheet
 
 
-def anomaly_picture(pixels: Tensor, distances: Tensor, threshold: float) -> Image.Image:
+def anomaly_picture(mosaic: Mosaic, threshold: float) -> Image.Image:
     """The threshold is the middle of the colour scale, in every picture."""
-    original = _picture(pixels)
-    original.thumbnail((_LONGEST_MAP, _LONGEST_MAP))
-    enlarged = F.interpolate(distances[None, None], original.size[::-1], mode="bilinear")[0, 0]
-    heat = in_heat_colours(enlarged / max(2 * threshold, 1e-3))
-    return Image.blend(original.convert("L").convert("RGB"), heat, 0.6)
+    heat = in_heat_colours(mosaic.over_preview()[0].nan_to_num() / max(2 * threshold, 1e-3))
+    return Image.blend(_picture(mosaic.preview).convert("L").convert("RGB"), heat, 0.6)

@@ -75,7 +75,7 @@ class ReportWriter(Listener):
 
         def thumbnail(row: int) -> dict[str, Any]:
             return {
-                "path": sample.path(row),
+                "path": sample.name(row),
                 "uri": data_uri(scaled(as_picture(read(row), bands), _THUMBNAIL)),
             }
 
@@ -90,7 +90,7 @@ class ReportWriter(Listener):
             "images": list(map(thumbnail, chosen)),
             "maps": [
                 {
-                    "path": sample.path(row),
+                    "path": sample.name(row),
                     "uri": data_uri(picture, "PNG"),
                     "aspect": picture.width / picture.height,
                 }

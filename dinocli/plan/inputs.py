@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.options import DecodeOptions, Tiling
 from dinocli.data.decode.statistics import measure_moments, measure_range, sample_pixels
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError, log
 from dinocli.recipe.checks import check_bands, used_bands
-from dinocli.recipe.keys import INPUT_KEYS, changed, flatten, from_values
+from dinocli.recipe.keys import INPUT_KEYS, TILE_KEYS, changed, flatten, from_values
 from dinocli.recipe.schema import Data, Recipe
 from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import Model
@@ -17,6 +17,10 @@ from dinocli.weights.model import Model
 
 def inherit_inputs(recipe: Recipe, source: Preprocessing, source_key: str = "model.init") -> Recipe:
     """What the recipe does not give is as the starting weights have it, if the bands are the same."""
+    if source.tile and "data.tile" not in recipe.given:
+        recipe = _with_defaults(
+            recipe, {key: getattr(source, key.removeprefix("data.")) for key in TILE_KEYS}, source_key
+        )
     theirs = {key: getattr(source, key.removeprefix("data.")) for key in INPUT_KEYS}
     ours = {key: getattr(recipe.data, key.removeprefix("data.")) for key in INPUT_KEYS}
     layout = [key for key in ("data.channels", "data.bands") if key in recipe.given]
@@ -25,9 +29,21 @@ def inherit_inputs(recipe: Recipe, source: Preprocessing, source_key: str = "mod
         theirs["data.bands"],
     ):
         return recipe
+    return _with_defaults(recipe, theirs, source_key)
+
+
+def _with_defaults(recipe: Recipe, theirs: dict[str, Any], source_key: str) -> Recipe:
     inherited = {key: value for key, value in theirs.items() if key not in recipe.given}
     layer = recipe.given[source_key]
     return from_values(flatten(recipe) | inherited, {**dict.fromkeys(inherited, layer), **recipe.given})
+
+
+def tiling_of(data: Data, is_inherited: bool = False) -> Tiling:
+    return (
+        Tiling(data.tile, data.tile_overlap, data.tile_scale, data.keep_blank, is_inherited)
+        if data.tile
+        else Tiling()
+    )
 
 
 def _is_open(recipe: Recipe, name: str) -> bool:
@@ -57,6 +73,10 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
         )
         values |= {name: moments[name] for name in wanted}
     preprocessing = Preprocessing(channels=data.channels, bands=data.bands, **values)
+    if data.tile:
+        preprocessing = replace(
+            preprocessing, tile=data.tile, tile_overlap=data.tile_overlap, tile_scale=data.tile_scale
+        )
     return changed(recipe, {f"data.{name}": value for name, value in values.items()}), preprocessing
 
 

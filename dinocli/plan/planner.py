@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dinocli.analysis.split import sampled_sides, single_set_rows
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.tiles import into_tiles
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.data.views.spec import BatchSpec
 from dinocli.errors import log
@@ -18,7 +20,7 @@ from dinocli.methods.refine.method import plan_refine
 from dinocli.model.backbone import BackboneSpec
 from dinocli.plan import architecture, budget, length
 from dinocli.plan.cost import Workload
-from dinocli.plan.inputs import inherit_inputs, measure_inputs
+from dinocli.plan.inputs import inherit_inputs, measure_inputs, tiling_of
 from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
 from dinocli.plan.start import EarlierHeads, Start, frozen_blocks, prepare_start
@@ -48,6 +50,23 @@ class Inputs:
     images: ImageSet
     labelled: ImageSet | None = None
 
+    def cut(self, requested: Recipe, recipe: Recipe) -> "Inputs":
+        """Into tiles, if the recipe has them. A set with masks cuts itself."""
+        data, labelled = recipe.data, self.labelled
+        decoding = replace(
+            self.decoding, channels=data.channels, tiling=tiling_of(data, not requested.data.tile)
+        )
+        images = into_tiles(self.images, decoding, keeps_small=True)
+        if (
+            labelled
+            and labelled.labels.used
+            and (tiles := into_tiles(labelled, decoding, keeps_small=True)).tiles
+        ):
+            labelled = sampled_sides(
+                tiles, single_set_rows(tiles, str(data.eval))[:2], recipe.eval.max_images
+            )
+        return replace(self, images=images, labelled=labelled)
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -71,6 +90,7 @@ class Planner:
         shaped = architecture.with_shape_of(recipe, init) if init else architecture.with_own_shape(recipe)
         check_unused(recipe)
         check_geometry(shaped)
+        inputs = inputs.cut(requested, recipe)
         recipe, preprocessing = measure_inputs(shaped, inputs.images, inputs.decoding)
         if init and earlier:
             recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
@@ -92,6 +112,7 @@ class Planner:
             theirs = replace(theirs, mean=init.mean, std=init.std)
         recipe = inherit_inputs(requested, theirs, key)
         check_unused(recipe)
+        inputs = inputs.cut(requested, recipe)
         recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
         student = student_start(recipe, teacher, init, preprocessing)
         recipe = architecture.with_shape_of(recipe, student, "model.init" if init else key)
@@ -195,6 +216,7 @@ class Planner:
             workers=inputs.hardware.automatic_workers() if workers is None else workers,
             range=None,
             full_decode=recipe.data.full_decode,
+            tiling=tiling_of(recipe.data),
         )
         return Plan(
             requested=self.requested,

@@ -42,6 +42,14 @@ class Data(Section):
     """Divides each band after that. For bands other than RGB the default is auto."""
     full_decode: v.Flag = False
     """Decode large JPEGs whole, even where a reduced scale holds all that the crops need."""
+    tile: v.MaybeSmall = None
+    """Cut each file into tiles with this side in pixels. Null takes files whole."""
+    tile_overlap: v.MaybeNatural = None
+    """Pixels that neighbouring tiles share. Null is none, or a quarter of a tile for masks and maps."""
+    tile_scale: v.Reduction = 1
+    """The resolution to cut at. At 0.25 a tile covers four times its side."""
+    keep_blank: v.Flag = False
+    """Train on tiles of bare glass or no data too."""
 
 
 class Model(Section):

@@ -41,6 +41,11 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "crops.blur_sigma", "crops.global.blur crops.local.blur crops.local.count"
     if (recipe.data.channels, recipe.data.bands) != (3, None):
         yield "crops.jitter.saturation crops.jitter.hue crops.greyscale", "data.channels data.bands"
+    if not recipe.data.tile:
+        yield (
+            "data.tile_overlap data.keep_blank" + " data.tile_scale" * (recipe.data.tile_scale < 1),
+            "data.tile",
+        )
     if not model.init and recipe.method != "distill":
         yield "model.shrink_position_table", "model.init"
     if model.init or recipe.method == "distill":

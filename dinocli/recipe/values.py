@@ -71,6 +71,9 @@ AutoAngle = Annotated[Annotated[float, Field(ge=0, le=180)] | Auto, Takes("degre
 AutoFlag = Annotated[bool | Auto, Takes("true, false or auto")]
 AutoDuration = Annotated[Duration | Auto, Takes("steps, a share of the run such as 10%, or auto")]
 MaybeCount = Annotated[Count | None, Takes("a whole number from 1 to 1e9, or null")]
+MaybeSmall = Annotated[Small | None, Takes("a whole number from 1 to 16384, or null")]
+MaybeNatural = Annotated[Natural | None, Takes("a whole number from 0 to 1e9, or null")]
+Reduction = Annotated[float, Field(ge=0.001, le=1), Takes("a number from 0.001 to 1")]
 MaybePositive = Annotated[Positive | None, Takes("a number above 0, or null")]
 
 Source = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]

@@ -5,16 +5,19 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
+from dinocli.data.sources.image_set import Column, Cut, ImageSet, ImageSetBuilder, Tiles
+from dinocli.data.sources.places import Places
 from dinocli.data.sources.shards import ANY_COLUMN
 from dinocli.errors import UserError, counted, log, some
 from dinocli.files import whole_file
 from dinocli.run.moving import after_moves, moved_folders
 
 _COLUMNS = ("containers", "labels", "splits", "groups")
+_OF_TILES = ("files", "boxes", "scale", "sizes", "is_slow")
 
 
 def _changed_at(path: str) -> int:
@@ -34,6 +37,11 @@ def _places(images: ImageSet, sources: Sequence[str]) -> set[str]:
 
 
 def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
+    """Tiles are stored as they were cut, beside the list of their files."""
+    cut: dict[str, Any] = {}
+    if tiles := images.tiles:
+        images, cut = tiles.cut.whole, {"files": tiles.files, "boxes": tiles.places.boxes}
+        cut |= {"scale": tiles.cut.scale, "sizes": tiles.cut.sizes, "is_slow": tiles.cut.is_slow}
     columns: dict[str, Column] = {name: getattr(images, name) for name in _COLUMNS}
     notes = {
         "sources": list(sources),
@@ -48,6 +56,7 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
             members=images.members,
             notes=np.frombuffer(json.dumps(notes).encode(), np.uint8),
             codes=np.stack([column.codes for column in columns.values()]),
+            **cut,
         )
 
 
@@ -77,8 +86,13 @@ def load_index(
                 for name, codes in zip(_COLUMNS, arrays["codes"], strict=True)
             }
             images = ImageSet(
-                text=arrays["text"].tobytes(), spans=arrays["spans"], members=arrays["members"], **columns
+                text=arrays["text"].tobytes(),
+                spans=arrays["spans"],
+                members=arrays["members"],
+                tiles=None,
+                **columns,
             )
+            cut = {name: arrays[name] for name in _OF_TILES} if "boxes" in arrays else {}
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(
             f"{path} is missing or damaged, so the run cannot go on. Start again with --overwrite."
@@ -94,6 +108,9 @@ def load_index(
                 "new place, or give --out another folder."
             )
         _name_changes(images, current)
+    if cut:
+        shared = Cut(images, float(cut["scale"]), cut["sizes"], cut["is_slow"])
+        images = ImageSet.of_tiles(Tiles(shared, cut["files"], Places(cut["boxes"])))
     if moves and may_write:
         save_index(path, images, now)
     return images

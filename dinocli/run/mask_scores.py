@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dinocli.analysis.split import sampled_sides
 from dinocli.answers.masks import MaskSet
 from dinocli.answers.overlap import MaskSplit, Overlaps, mean_iou, sides_of
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.mask_sets import find_mask_set
-from dinocli.data.views.randomness import fixed_sample
 from dinocli.features.embedder import Advance
 from dinocli.features.patches import patch_embedder
 from dinocli.plan.plan import MASK_SIZE, Plan
@@ -18,9 +18,7 @@ from dinocli.weights.model import Model
 
 def masks_to_score(source: str, most: int | None) -> ImageSet:
     found = find_mask_set(source)
-    return found.take(
-        np.union1d(*(rows[fixed_sample(len(rows), most or len(rows))] for rows in sides_of(found)))
-    )
+    return sampled_sides(found, sides_of(found), most)
 
 
 @dataclass(frozen=True)

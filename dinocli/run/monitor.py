@@ -13,7 +13,7 @@ from dinocli.analysis.cautions import warn_of_rows_left_out, warn_of_the_sets
 from dinocli.analysis.knn import knn_rankings, usable_k
 from dinocli.analysis.linear import linear_ranking
 from dinocli.analysis.scores import Scores
-from dinocli.analysis.split import EvalSplit, single_set_rows, single_set_split
+from dinocli.analysis.split import EvalSplit, sampled_sides, single_set_rows, single_set_split
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images
@@ -39,7 +39,7 @@ def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
     labelled = find_images([name], columns)
     sides = single_set_rows(labelled, name)[:2]
     warn_of_rows_left_out(labelled, np.union1d(*sides), name)
-    return labelled.take(np.union1d(*(rows[fixed_sample(len(rows), most or len(rows))] for rows in sides)))
+    return sampled_sides(labelled, sides, most)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dinocli.hardware import choose_hardware
 from dinocli.plan.inputs import measure_inputs
 from dinocli.plan.plan import Plan
 from dinocli.plan.planner import Inputs, Planner
-from dinocli.recipe.keys import INPUT_KEYS, LENGTH_KEYS, MODEL_KEYS, changed, flatten, from_values, shown
+from dinocli.recipe.keys import FOLLOWING_KEYS, LENGTH_KEYS, MODEL_KEYS, changed, flatten, from_values, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.run.folder import RunFolder
 from dinocli.weights.native import architecture_from
@@ -46,14 +46,16 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
             del wanted[key]
     # These held a default only for want of a value, so that default is a change when it is given now.
     first |= {
-        key: resolved[key] for key in INPUT_KEYS if key in requested.given and key not in record["given"]
+        key: resolved[key] for key in FOLLOWING_KEYS if key in requested.given and key not in record["given"]
     }
     return {key: value for key, value in wanted.items() if value not in (first[key], resolved[key])}
 
 
 def check_same_run(requested: Recipe, record: dict[str, Any], folder: RunFolder) -> None:
     first = flatten(Recipe()) | record["requested"]
-    first |= {key: record["resolved"][key] for key in INPUT_KEYS if key not in record["given"]}
+    first |= {
+        key: record["resolved"].get(key, first[key]) for key in FOLLOWING_KEYS if key not in record["given"]
+    }
     forbidden = {
         key: value
         for key, value in _differences(requested, record).items()

@@ -14,6 +14,7 @@ from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_training_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.views.lost_detail import note_lost_detail
 from dinocli.engine.learner import Learner
 from dinocli.errors import UserError, log
 from dinocli.hardware import choose_hardware
@@ -152,6 +153,9 @@ class Run:
                 "The ranks see different images. Every machine needs the same files at the same paths."
             )
         plan = planner.plan(time.monotonic() - self.began)
+        if "data.tile" not in self.requested.given:
+            side = plan.preprocessing.size
+            note_lost_detail(plan.images, plan.decoding, plan.preprocessing.frame(side, side))
         if shortfall := memory_shortfall(plan):
             if must_fit:
                 raise UserError(shortfall)

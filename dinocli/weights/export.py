@@ -135,7 +135,8 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
 def _model_card(model: Model, form: Format, name: str, size: int) -> str:
     origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
-    scaling = steps and f" Before that, {steps}."
+    tiles = model.preprocessing.tiles_in_words()
+    scaling = (steps and f" Before that, {steps}.") + (tiles and f" It was trained on {tiles}.")
     family, kind, licence = "DINO", "A network", model.origin.get("licence")
     if isinstance(model.arch, Architecture):
         family, kind = "DINOv3" if model.arch.rotary_base else "DINOv2", "A vision transformer"

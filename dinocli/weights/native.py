@@ -10,7 +10,7 @@ from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
 from dinocli.weights.model import (
-    RESIZING_FIELDS,
+    LATER_FIELDS,
     Model,
     backbone_from,
     describe,
@@ -19,7 +19,7 @@ from dinocli.weights.model import (
 )
 
 FORMAT, VERSION = "weights", 2
-_SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *RESIZING_FIELDS}
+_SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *LATER_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 

@@ -69,7 +69,13 @@ def _with_note(preprocessing: Preprocessing, settings: Mapping[str, Any]) -> Pre
 
 
 def note_of(preprocessing: Preprocessing) -> dict[str, Any]:
-    return {NOTE: {name: getattr(preprocessing, name) for name in ("range", "channels", "bands")}}
+    names = [
+        "range",
+        "channels",
+        "bands",
+        *(("tile", "tile_overlap", "tile_scale") if preprocessing.tile else ()),
+    ]
+    return {NOTE: {name: getattr(preprocessing, name) for name in names}}
 
 
 def from_transformers(given: Mapping[str, Any], source: str, patch_size: int, channels: int) -> Preprocessing:

@@ -1,23 +1,21 @@
 """From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import BinaryIO
 
 import numpy as np
 import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
-from dinocli.data.decode import tiff
-from dinocli.data.decode.dicom import read_dicom
+from dinocli.data.decode.formats import read_whole
 from dinocli.data.decode.isolation import own_settings
-from dinocli.data.decode.npy import read_npy
 from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.decode.pictures import read_picture
 from dinocli.data.decode.raster import Raster, Unreadable, thinned
 from dinocli.data.decode.scaling import to_8_bits
+from dinocli.data.decode.scenes import read_tile
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.sources.instruments import starts_as_dicom
 
 
 @dataclass
@@ -28,18 +26,27 @@ class DecodeIssues:
     remarks: dict[str, tuple[str, str]] = field(default_factory=dict)  # kind → path, text
 
 
+@contextmanager
+def reading(name: str, issues: DecodeIssues) -> Iterator[None]:
+    """A failure ends the block, and is noted."""
+    try:
+        with own_settings():
+            yield
+    except UnidentifiedImageError:
+        issues.unreadable[name] = "it is not an image in a known format"
+    except Exception as error:  # the parsers raise many kinds on damaged files
+        issues.unreadable[name] = getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
 def read_raster(
     images: ImageSet, row: int, options: DecodeOptions, side: float, issues: DecodeIssues
 ) -> Raster | None:
-    """The file's own values, or None for a bad file."""
-    try:
-        with images.open(row) as file, own_settings():
-            return _checked(_read(file, images.frame(row), options, side), options)
-    except UnidentifiedImageError:
-        reason = "it is not an image in a known format"
-    except Exception as error:  # the parsers raise many kinds on damaged files
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    issues.unreadable[images.path(row)] = reason
+    """The file's own values, or a tile's. None if it is bad."""
+    with reading(images.name(row), issues):
+        if tiles := images.tiles:
+            return checked(read_tile(tiles.cut, images.file_of(row), tiles.places.box(row), options), options)
+        with images.open(row) as file:
+            return checked(read_whole(file, images.frame(row), options, side), options)
     return None
 
 
@@ -57,20 +64,7 @@ def decode(
     return torch.from_numpy(pixels)
 
 
-def _read(file: BinaryIO, frame: int, options: DecodeOptions, side: float) -> Raster:
-    start = file.read(132)
-    if not start:
-        raise Unreadable("the file is empty")
-    file.seek(0)
-    if starts_as_dicom(start):  # its first bytes may be those of a TIFF
-        return read_dicom(file, frame, options)
-    if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return read_npy(file, options)
-    raster = tiff.read_tiff(file, options) if start[:4] in tiff.STARTS else None
-    return raster or read_picture(file, start, options, side)
-
-
-def _checked(raster: Raster, options: DecodeOptions) -> Raster:
+def checked(raster: Raster, options: DecodeOptions) -> Raster:
     values, found = raster.values, raster.values.shape[2]
     if values.dtype.kind not in "uif" or not values.size:
         raise Unreadable(f"it holds no picture, but {values.size} values of type {values.dtype}")

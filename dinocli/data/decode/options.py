@@ -1,15 +1,46 @@
 """How images are read, whatever they are read for. Importable without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dinocli.errors import UserError
 
 DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_MAX_BAD_SHARE = 0.1
-MOST_WORKERS = 256
+MOST_WORKERS, LARGEST_TILE = 256, 16384
 # (black, white), or one such pair for each band that is used.
 Range = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What is None was not given."""
+
+    size: int | None = None  # 0 is no tiles, whatever a model was trained on
+    overlap: int | None = None
+    scale: float | None = None
+    keeps_blank: bool = False
+    is_inherited: bool = False  # from a model, so that the user may not expect it
+
+    def __post_init__(self) -> None:
+        if self.size is not None and not 0 <= self.size <= LARGEST_TILE:
+            raise UserError(f"A tile's side must be from 1 to {LARGEST_TILE:,}, or 0 for none.")
+        if self.overlap is not None and not 0 <= self.overlap <= (self.size or LARGEST_TILE) * 7 / 8:
+            raise UserError("The tiles' overlap is in pixels, from 0 to seven eighths of a tile's side.")
+        if self.scale is not None and not 1e-3 <= self.scale <= 1:
+            raise UserError(
+                "The tiles' scale is from 0.001 to 1. For a quarter of the resolution, give 0.25."
+            )
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.size) or (self.overlap, self.scale, self.keeps_blank) != (None, None, False)
+
+    def or_else(self, theirs: "Tiling") -> "Tiling":
+        if self.size is not None or not theirs.size:
+            return self
+        overlap = theirs.overlap if self.overlap is None else self.overlap
+        return Tiling(theirs.size, overlap, self.scale or theirs.scale, self.keeps_blank, True)
 
 
 @dataclass(frozen=True)
@@ -23,6 +54,7 @@ class DecodeOptions:
     channels: int = 3  # in each file
     bands: tuple[int, ...] | None = None  # those used, counted from 1
     fill: tuple[float, ...] = (0.5,)  # for nodata: the mean of each band that is used, from 0 to 1
+    tiling: Tiling = field(default_factory=Tiling)
 
     @property
     def used_bands(self) -> int:

@@ -35,11 +35,15 @@ def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> 
         remarks = {"pages": PAGES} if image.format != "MPO" and getattr(image, "is_animated", False) else {}
         if image.format == "PNG" and start[24] == 16:  # Pillow would keep only the high byte of colour
             return _read_png(file, start, options, _orientation(image, remarks), remarks)
+        full_width = image.width
         if not options.full_decode and math.isfinite(side):
             image.draft(None, (math.ceil(side), math.ceil(side)))
+        reduced_by = full_width / image.width
         image.load()
         values, has_alpha = upright(_values(image), _orientation(image, remarks)), image.has_transparency_data
-        return Raster.with_alpha(values, remarks) if has_alpha else Raster(values, None, remarks)
+        raster = Raster.with_alpha(values, remarks) if has_alpha else Raster(values, None, remarks)
+        raster.reduced_by = reduced_by
+        return raster
 
 
 def _orientation(image: Image.Image, remarks: dict[str, str]) -> object:

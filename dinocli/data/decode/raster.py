@@ -26,6 +26,7 @@ class Raster:
     is_premultiplied: bool = False
     white_is_zero: bool = False
     window: tuple[float, float] | None = None  # the file's own black and white, which a range overrules
+    reduced_by: float = 1  # a JPEG may be decoded smaller than it is
 
     @classmethod
     def with_alpha(cls, values: Values, remarks: dict[str, str]) -> "Raster":
@@ -54,7 +55,8 @@ def full_scale(values: Values) -> int:
 def check_size(width: int, height: int, options: DecodeOptions) -> None:
     if width * height > options.max_pixels:
         raise Unreadable(
-            f"{width:,}×{height:,} pixels is over the limit of {options.max_pixels:,}; --max-pixels raises it"
+            f"{width:,}×{height:,} pixels is over the limit of {options.max_pixels:,}; --max-pixels raises "
+            "it, and --tile reads most TIFFs in parts"
         )
 
 

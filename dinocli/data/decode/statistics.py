@@ -12,14 +12,14 @@ from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError
 
-_IMAGES, _PIXELS_EACH, _SIDE = 256, 4096, 256
+IMAGES_MEASURED, _PIXELS_EACH, _SIDE = 256, 4096, 256
 _PERCENTILES = (0.1, 99.9)
 
 
 def sample_pixels(images: ImageSet, options: DecodeOptions) -> list[Raster]:
     """A column of pixels from each image."""
     issues, samples = DecodeIssues(), []
-    for row in fixed_sample(len(images), _IMAGES).tolist():
+    for row in fixed_sample(len(images), IMAGES_MEASURED).tolist():
         if raster := read_raster(images, row, options, _SIDE, issues):
             height, width, _ = raster.values.shape
             samples.append(raster[np.divmod(fixed_sample(height * width, _PIXELS_EACH)[:, None], width)])

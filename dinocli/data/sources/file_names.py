@@ -18,6 +18,8 @@ IMAGE_EXTENSIONS = frozenset(
         "gif",
         "tif",
         "tiff",
+        "btf",
+        "svs",
         "avif",
         "heic",
         "heif",

@@ -4,15 +4,16 @@ import os
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.places import Places, file_and_box, tile_name
 from dinocli.data.sources.shards import ROW_BITS, holds_files, read_member
 from dinocli.errors import UserError, log
 
@@ -76,6 +77,26 @@ class ColumnBuilder:
         return Column(np.frombuffer(self._codes, np.int32), tuple(self._names))
 
 
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """What all the tiles that were cut from one set share."""
+
+    whole: "ImageSet"
+    scale: float
+    sizes: Indices  # [files, 2]: width and height
+    is_slow: npt.NDArray[np.bool_]  # [files]: much more than a tile must be decoded to get one
+
+
+@dataclass(frozen=True)
+class Tiles:
+    cut: Cut
+    files: Indices  # each tile's row in the whole set
+    places: Places
+
+    def take(self, rows: Indices) -> "Tiles":
+        return Tiles(self.cut, self.files[rows], self.places.take(rows))
+
+
 @dataclass(frozen=True)
 class ImageSet:
     text: bytes | bytearray  # every path, end to end
@@ -85,6 +106,7 @@ class ImageSet:
     labels: Column
     splits: Column
     groups: Column
+    tiles: Tiles | None = field(default=None, kw_only=True)  # where each row is only a part of its file
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -96,21 +118,45 @@ class ImageSet:
     def paths(self) -> Iterator[str]:
         return map(self.path, range(len(self)))
 
-    def take(self, rows: Indices) -> "ImageSet":
-        return ImageSet(
-            self.text,
-            self.spans[rows],
-            self.containers.take(rows),
-            self.members[rows],
-            self.labels.take(rows),
-            self.splits.take(rows),
-            self.groups.take(rows),
+    @property
+    def places(self) -> Places | None:
+        return self.tiles.places if self.tiles else None
+
+    def name(self, row: int) -> str:
+        """The path, with the box of a tile."""
+        return tile_name(self.path(row), self.places.box(row) if self.places else None)
+
+    def file_of(self, row: int) -> int:
+        """A number that a file's tiles share."""
+        return int(self.tiles.files[row]) if self.tiles else row
+
+    def take(self, rows: Indices) -> Self:
+        return replace(
+            self,
+            spans=self.spans[rows],
+            containers=self.containers.take(rows),
+            members=self.members[rows],
+            labels=self.labels.take(rows),
+            splits=self.splits.take(rows),
+            groups=self.groups.take(rows),
+            tiles=self.tiles.take(rows) if self.tiles else None,
         )
+
+    @classmethod
+    def of_tiles(cls, tiles: Tiles) -> "ImageSet":
+        """A file's tiles have its label and split, and are one group if it is in none."""
+        whole, named = tiles.cut.whole, ImageSetBuilder()
+        for row, name in enumerate(whole.paths()):
+            path = file_and_box(name)[0]
+            named.add(path, group=whole.groups[row] or path)
+        files = named.build()
+        renamed = replace(whole, text=files.text, spans=files.spans, groups=files.groups)
+        return replace(renamed.take(tiles.files), tiles=tiles)
 
     def open(self, row: int) -> BinaryIO:
         container = self.containers[row]
         if container is None or not holds_files(container):
-            return Path(container or self.path(row)).open("rb")
+            return Path(container or file_and_box(self.path(row))[0]).open("rb")
         return BytesIO(read_member(container, int(self.members[row])))
 
     def frame(self, row: int) -> int:
@@ -119,7 +165,14 @@ class ImageSet:
         return 0 if container is None or holds_files(container) else int(self.members[row])
 
     def blocks(self) -> Indices | None:
-        """For each image, the Parquet row group that it is read with, if any image is in one."""
+        """For each image, the Parquet row group that it is read with, if any image is in one.
+
+        For tiles, it is their file, if that is decoded for many at once.
+        """
+        if self.tiles:
+            is_slow = self.tiles.cut.is_slow[self.tiles.files]
+            keys = np.where(is_slow, self.tiles.files, -1 - np.arange(len(self)) // 256)
+            return np.unique(keys, return_inverse=True)[1] if is_slow.any() else None
         in_groups = self.containers.recoded(
             [name for name in self.containers.names if name.lower().endswith(".parquet")]
         )

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
-from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder, Indices
+from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
 from dinocli.errors import UserError
 
 
@@ -31,9 +31,6 @@ class InMemory(ImageSet):
         if not items:
             raise UserError("No images were given.")
         return cls(**vars(names.build()), items=items)
-
-    def take(self, rows: Indices) -> "InMemory":
-        return InMemory(**vars(super().take(rows)), items=self.items)
 
     def open(self, row: int) -> BinaryIO:
         import tifffile

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
+from dinocli.data.sources.places import file_and_box, tile_name
 from dinocli.errors import log, optional_module
 
 _DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
@@ -52,6 +53,10 @@ def file_and_frame(path: str) -> tuple[str, int | None]:
     return (file, int(frame)) if is_frame else (path, None)
 
 
+def _file_of(name: str) -> str:
+    return file_and_frame(file_and_box(name)[0])[0]
+
+
 def _frames_and_group(path: str) -> tuple[int, str | None]:
     pydicom = optional_module("pydicom", "DICOM")
     keys = "PatientID", "PatientName", "StudyInstanceUID", "NumberOfFrames"
@@ -70,12 +75,13 @@ def _frames_and_group(path: str) -> tuple[int, str | None]:
 def with_frames(images: ImageSet) -> ImageSet:
     """A group that a table gave stays."""
     loose = (images.path(row) for row in (images.containers.codes < 0).nonzero()[0].tolist())
-    if not any(not is_image(path) and is_dicom(file_and_frame(path)[0]) for path in loose):
+    if not any(not is_image(path) and is_dicom(_file_of(path)) for path in loose):
         return images
     found = ImageSetBuilder()
     for row, path in enumerate(images.paths()):
         label, split, group = images.labels[row], images.splits[row], images.groups[row]
-        file, frame = file_and_frame(path)
+        picture, box = file_and_box(path)
+        file, frame = file_and_frame(picture)
         if images.containers[row] or not is_dicom(file):
             found.add(path, label, split, group, images.containers[row], int(images.members[row]))
             continue
@@ -84,7 +90,7 @@ def with_frames(images: ImageSet) -> ImageSet:
             found.add(path, label, split, group or patient)
             continue
         for each in range(count) if frame is None else [frame]:
-            found.add(f"{file}#{each}", label, split, group or patient, file, each)
+            found.add(tile_name(f"{file}#{each}", box), label, split, group or patient, file, each)
     built = found.build()
     if len(built.groups.counts()) == 1 < len(built.labels.counts()):
         log.warning(

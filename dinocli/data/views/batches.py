@@ -99,7 +99,7 @@ class _Cropper:
     ) -> tuple[int, Tensor]:
         """A bad file's place goes to an image that the seed picks, so the run stays repeatable."""
         for _ in range(_STAND_IN_TRIES):
-            if self.images.path(row) not in issues.unreadable:
+            if self.images.name(row) not in issues.unreadable:
                 image = decode(self.images, row, self.decoding, self.side, issues)
                 if image is not None:
                     return row, image

@@ -11,7 +11,7 @@ from torch import Tensor
 from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions, Range
+from dinocli.data.decode.options import DecodeOptions, Range, Tiling
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.crops import resize
 from dinocli.data.views.workers import SharedPixels, map_in_order
@@ -41,6 +41,13 @@ class Preprocessing:
     fit: str = "crop"
     crop_share: float | None = None  # of the resized image's side that is kept; None is the fit's usual
     resample: str = "bicubic"
+    tile: int | None = None  # with the next two, how its training images were cut
+    tile_overlap: int | None = None
+    tile_scale: float = 1
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.tile, self.tile_overlap, self.tile_scale) if self.tile else Tiling()
 
     def frame(self, height: int, width: int, fit: str | None = None) -> "Frame":
         fit = fit or self.fit
@@ -55,8 +62,13 @@ class Preprocessing:
         return replace(self, size=size, fit=fit, crop_share=share, resample=resample)
 
     def applied_to(self, decoding: DecodeOptions) -> DecodeOptions:
-        scale = decoding.range or self.range
-        return replace(decoding, range=scale, channels=self.channels, bands=self.bands, fill=self.mean)
+        scale, tiling = decoding.range or self.range, decoding.tiling.or_else(self.tiling)
+        return replace(
+            decoding, range=scale, channels=self.channels, bands=self.bands, fill=self.mean, tiling=tiling
+        )
+
+    def tiles_in_words(self) -> str:
+        return f"tiles that cover {round(self.tile / self.tile_scale):,} px of a file" if self.tile else ""
 
     def steps_before_normalising(self) -> str:
         """What another program must do to a file's values, in words; empty for ordinary pictures."""
@@ -75,6 +87,7 @@ class Preprocessing:
             "pad": f"so that its long side is {size} px",
         }[self.fit]
         steps = [
+            f"Cut a large image into {self.tiles_in_words()}." if self.tile else "",
             f"First {first}." if first else "",
             "Take the colours as RGB, not BGR." if (self.channels, self.bands) == (3, None) else "",
             f"Resize the image {target}, {self.resample} with antialiasing, as Pillow does.",

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dinocli.data.sources.image_set import COLUMNS, Indices
-from dinocli.data.sources.tables import guard_cell, unguard_cell
+from dinocli.data.sources.places import Places
+from dinocli.data.sources.tables import unguard_cell
 from dinocli.features.embedded import Embedded
 from dinocli.features.files.content import Content, column_of, read_header
-from dinocli.features.files.text import open_text
+from dinocli.features.files.text import as_cell, open_text
 
 _TEXTS_AT_ONCE = 4096
 
@@ -56,8 +57,11 @@ def write_npz(path: Path, content: Content) -> None:
         for name, text_of in texts.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 _write_texts(file, text_of, rows)
-        with archive.open("metadata.npy", "w") as file:
-            np.save(file, np.array(content.header()))
+        places = vars(content.images.places.take(rows)) if content.images.places else {}
+        for name, values in {**places, "metadata": np.array(content.header())}.items():
+            if values is not None:
+                with archive.open(f"{name}.npy", "w", force_zip64=name != "metadata") as file:
+                    np.save(file, values)
     vectors.unlink()
 
 
@@ -67,7 +71,9 @@ def read_npz(path: Path) -> Embedded:
         vectors = arrays["embeddings"].astype(np.float32, copy=False)
         labels, splits, groups = (column_of(arrays.get(name + "s"), len(vectors)) for name in COLUMNS)
         paths = arrays["paths"] if "paths" in arrays else _numbered(path, len(vectors))
-        return Embedded(vectors, paths, labels, splits, groups, made_with)
+        has_boxes = made_with and "boxes" in arrays
+        places = Places(arrays["boxes"], arrays.get("map_boxes"), arrays.get("crs")) if has_boxes else None
+        return Embedded(vectors, paths, labels, splits, groups, made_with, places)
 
 
 def _numbered(path: Path, rows: int) -> list[str]:
@@ -89,9 +95,14 @@ def write_npy(path: Path, content: Content) -> None:
             )
     # Always written, so that an earlier file's labels never stand beside these rows.
     with open_text(labels_file, "w") as file:
-        columns, writer = content.columns, csv.writer(file)
-        writer.writerow(columns)
-        writer.writerows([guard_cell(column[row] or "") for column in columns.values()] for row in rows)
+        columns, places, writer = content.columns, content.images.places, csv.writer(file)
+        writer.writerow([*columns, *(places.schema if places else ())])
+        for row in rows.tolist():
+            cells = [
+                *(column[row] for column in columns.values()),
+                *(places.record(row).values() if places else ()),
+            ]
+            writer.writerow(map(as_cell, cells))
 
 
 def read_npy(path: Path) -> Embedded:
@@ -106,4 +117,4 @@ def read_npy(path: Path) -> Embedded:
         with open_text(labels_file, "r") as file:
             table = {name: map(unguard_cell, cells) for name, *cells in zip(*csv.reader(file), strict=True)}
     labels, splits, groups = (column_of(table.get(name), len(vectors)) for name in COLUMNS)
-    return Embedded(vectors, paths, labels, splits, groups)
+    return Embedded(vectors, paths, labels, splits, groups, places=Places.of_columns(table))

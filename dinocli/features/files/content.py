@@ -8,6 +8,7 @@ from typing import Any
 import numpy.typing as npt
 
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
+from dinocli.data.sources.places import located, row_schema
 from dinocli.features.embedder import Vectors
 from dinocli.files import check_version
 
@@ -35,14 +36,17 @@ class Content:
             name: column for name, column in optional.items() if column.used
         }
 
-    def records(self) -> Iterator[tuple[dict[str, str | None], npt.NDArray[Any]]]:
+    @property
+    def schema(self) -> dict[str, Any]:
+        """Of a record."""
+        return row_schema(self.images.places, dict.fromkeys(self.columns, str))
+
+    def records(self) -> Iterator[tuple[dict[str, Any], npt.NDArray[Any]]]:
         columns = self.columns
         for rows, vectors in self:
             for row, vector in zip(rows.tolist(), vectors, strict=True):
-                yield (
-                    {"path": self.images.path(row)} | {name: column[row] for name, column in columns.items()},
-                    vector,
-                )
+                record = located(self.images.path(row), self.images.places, row)
+                yield record | {name: column[row] for name, column in columns.items()}, vector
 
     def header(self) -> str:
         return json.dumps({"format_version": VERSION, **self.made_with})

@@ -13,6 +13,7 @@ import numpy as np
 
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.image_set import COLUMNS, ColumnBuilder
+from dinocli.data.sources.places import PLACE_KEYS, Places
 from dinocli.data.sources.tables import Table, guard_cell
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded
@@ -28,6 +29,11 @@ def open_text(path: Path, mode: str) -> IO[str]:
     return path.open(
         mode, encoding="utf-8-sig" if mode == "r" else "utf-8", errors="surrogateescape", newline=""
     )
+
+
+def as_cell(value: object) -> str:
+    """For a CSV. A box is written as its JSON."""
+    return "" if value is None else guard_cell(value) if isinstance(value, str) else json.dumps(value)
 
 
 def _numbers(vector: Vectors) -> Any:
@@ -51,16 +57,14 @@ def write_csv(path: Path, content: Content) -> None:
         raise UserError("A CSV row cannot hold a grid of patches. Use .npz, .npy, .parquet or .jsonl.")
     with open_text(path, "w") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            ["path", *content.columns, *(f"e{index}" for index in range(math.prod(content.shape)))]
-        )
+        writer.writerow([*content.schema, *(f"e{index}" for index in range(math.prod(content.shape)))])
         for record, vector in content.records():
-            writer.writerow([*(guard_cell(cell or "") for cell in record.values()), *_numbers(vector)])
+            writer.writerow([*map(as_cell, record.values()), *_numbers(vector)])
 
 
 def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Embedded:
     values, paths, shape = array("f"), list[str](), (0,)
-    columns = {column: ColumnBuilder() for column in COLUMNS}
+    columns, tiles = {column: ColumnBuilder() for column in COLUMNS}, []
     for line, record in records:
         try:
             vector = np.array(record["embedding"], np.float32)
@@ -74,12 +78,15 @@ def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Emb
         shape = vector.shape
         values.frombytes(vector.tobytes())
         paths.append(str(record.get("path") or f"{name}#{line}"))
+        if "box" in record:
+            tiles.append({key: record.get(key) for key in PLACE_KEYS})
         for column, builder in columns.items():
             builder.add(None if record.get(column) is None else str(record[column]))
     labels, splits, groups = (builder.build() for builder in columns.values())
-    return Embedded(
-        np.frombuffer(values, np.float32).reshape(len(paths), *shape), paths, labels, splits, groups
-    )
+    if 0 < len(tiles) < len(paths):
+        raise UserError(f"{name}: only some of the rows have a box. Keep tiles and whole images apart.")
+    vectors = np.frombuffer(values, np.float32).reshape(len(paths), *shape)
+    return Embedded(vectors, paths, labels, splits, groups, places=Places.of(tiles))
 
 
 def parse_jsonl(lines: Iterable[str], name: str) -> Embedded:
@@ -126,6 +133,7 @@ def _records(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
             f"{where}: the embedding's columns must be e0, e1 and so on, each once, as UTF-8 text."
         )
     places = {role: Columns().place(role, header, where) for role in ("path", *COLUMNS)}
+    places |= {key: header.index(key) for key in PLACE_KEYS if key in header}
     for line, cells in table.rows():
         # A spreadsheet that parts cells by semicolons writes a decimal comma.
         values = [cells[at].replace(",", ".").replace("\N{MINUS SIGN}", "-") for _, at in numbers]

@@ -1,0 +1,39 @@
+"""Peak memory of predict, masks and anomalies with a tiny model, on 1,000 and on 10,000 images.
+
+Usage, from the project's root: python -m benchmarks.answer_memory
+"""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.tools import run_measured
+from dinocli.weights.native import save_weights
+from tests.helpers import DINO, picture, random_model, save, write_classes
+
+
+def main(folder):
+    save_weights(random_model(), model := folder / "model.safetensors")
+    labelled, peaks = write_classes(folder / "labelled", 20), {}
+    for seed in range(8):
+        image = picture(seed, (64, 64))
+        save(image, folder / f"marked/images/{seed}.png")
+        save(image.convert("L").point(lambda grey: grey > 128), folder / f"marked/masks/{seed}.png")
+    for count in (1_000, 10_000):
+        images = folder / str(count)
+        for seed in range(count):
+            save(picture(seed, (64, 64)), images / f"{seed}.jpg")
+        commands = {
+            "predict": ["predict", "--examples", labelled, "-o", folder / "labels.csv"],
+            "masks": ["predict", "--examples", folder / "marked", "-o", folder / f"masks{count}"],
+            "anomalies": ["anomalies", "--normal", labelled, "-o", folder / "scores.csv"],
+        }
+        for name, command in commands.items():
+            peak = run_measured([*DINO, *command, images, "-m", model, "--size", 32, "-q"])[1]
+            peaks.setdefault(name, []).append(peak / 1e6)
+    for name, (few, many) in peaks.items():
+        print(f"{name}: {few:.0f} MB for 1,000 images, and {many - few:+.0f} MB for 10,000")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,0 +1,45 @@
+"""Telling the user when fitting their images to a model hides much of them."""
+
+from statistics import median
+
+from dinocli.data.decode.decoding import DecodeIssues, reading
+from dinocli.data.decode.formats import is_tiff, read_whole
+from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.decode.regions import TiffScene
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.views.fitting import Frame
+from dinocli.data.views.randomness import fixed_sample
+from dinocli.errors import log
+
+_IMAGES, _MOST_DROPPED, _MOST_SHRINKING = 7, 1 / 3, 8
+
+
+def _sizes(images: ImageSet, options: DecodeOptions) -> list[tuple[float, float]]:
+    """The heights and widths of a few of the files."""
+    sizes: list[tuple[float, float]] = []
+    for row in fixed_sample(len(images), _IMAGES).tolist():
+        with reading("", DecodeIssues()), images.open(row) as file:
+            if is_tiff(file) and (scene := TiffScene(file, options)).has_regions:
+                sizes.append((scene.height, scene.width))
+            else:
+                raster = read_whole(file, images.frame(row), options, 64)
+                height, width = (side * raster.reduced_by for side in raster.values.shape[:2])
+                sizes.append((height, width))
+    return sizes
+
+
+def note_lost_detail(
+    images: ImageSet, options: DecodeOptions, frame: Frame, of_the_crop: bool = False
+) -> None:
+    if images.tiles or not (sizes := _sizes(images, options)):
+        return
+    shrinking = median((height * width / (frame.height * frame.width)) ** 0.5 for height, width in sizes)
+    if shrinking > _MOST_SHRINKING and options.tiling.size is None:
+        log.info(
+            f"A typical image is shrunk {shrinking:.0f} times, to {frame.height} px. If its fine detail "
+            f"matters, --tile {max(frame.height, 224)} takes it in parts."
+        )
+    ratios = [height * frame.width / (width * frame.height) for height, width in sizes]
+    dropped = 1 - frame.share**2 * median(min(ratio, 1 / ratio) for ratio in ratios)
+    if of_the_crop and frame.fit == "crop" and dropped > _MOST_DROPPED:
+        log.info(f"The centre crop drops {dropped:.0%} of a typical image. --fit squash or pad keeps it all.")
