@@ -8,6 +8,7 @@ from itertools import chain, islice, starmap
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
@@ -34,6 +35,10 @@ class ImagePasses(Passes):
         backbone = ready_for_inference(
             Model(self.learner.result(), plan.preprocessing), plan.hardware
         ).backbone
+        # As in the steps: on a new kind of image, the stored statistics are far off.
+        for module in backbone.modules():
+            if isinstance(module, _BatchNorm):
+                module.train()
         seed = int(generator(plan.batches.seed, Stream.PASSES, number).integers(2**63))
         spec = replace(plan.batches, seed=seed, views={"": view})
         # A bad file's row is filled by the image that stood in for it.

@@ -15,6 +15,8 @@ from dinocli.recipe.resolving import Resolver
 
 STUDENT = "student"
 _SHARE_FOR_THE_BANK = 0.25  # of the steps' work; a guess
+# BatchNorm undoes the size of the weights before it, so they grow large, and a ViT's rate hardly turns them.
+_RATE_UNDER_BATCH_NORM = 15
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Distill(Method[BankTargets]):
     temperature: float
     centre_on: int | None
     teacher_flops: float  # for an image
+    has_batch_norm: bool
     share_for_evaluations: ClassVar[float] = 0.02
 
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -32,6 +35,9 @@ class Distill(Method[BankTargets]):
 
     def teacher(self, student: Network, copy_student: Callable[[], Network]) -> "TeacherBank":
         return TeacherBank(self, student)
+
+    def rate_scale(self) -> float:
+        return _RATE_UNDER_BATCH_NORM if self.has_batch_norm else 1
 
     def images_used(self, images: int) -> int:
         return self.images
@@ -82,4 +88,5 @@ def plan_distill(resolver: Resolver, basis: Basis) -> Distill:
         settings.temperature,
         settings.centre_on,
         basis.start_flops,
+        model.arch.mixes_images,
     )
