@@ -48,7 +48,7 @@ class Detector:
         wanted = set(fixed_sample(len(folds), _MOST_HELD_OUT).tolist())
         for row, _, grid, *_ in normal:
             patches = grid.flatten(0, 1)
-            self._bank.add(patches, int(folds[row]), self._novelty(patches), patches[:, :0])
+            self._bank.add(patches, int(folds[row]), torch.ones(len(patches)), patches[:, :0])
             held_out += [(grid.half(), int(folds[row]))] if row in wanted else []
         check_normal(len(held_out))
         if len({fold for _, fold in held_out}) < 2:
@@ -60,9 +60,6 @@ class Detector:
         above = max(math.floor(false_alarms * (len(scores) + 1)), 1)
         self.threshold, self.false_alarms = scores[-above], above / (len(scores) + 1)
         self.held_out = len(scores)
-
-    def _novelty(self, patches: Tensor) -> Tensor:
-        return torch.ones(len(patches))
 
     def distances(self, grid: Tensor, without: int | None = None) -> Tensor:
         """[rows, columns]: one minus each patch's cosine with its nearest normal patch."""

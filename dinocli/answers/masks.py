@@ -25,7 +25,8 @@ from dinocli.features.mosaic import Mosaic
 from dinocli.features.patches import Patches
 
 NEIGHBOURS, TEMPERATURE, BLOCK = 30, 0.02, 256
-# The bank favours rare classes. 1 would undo that in the vote, and small classes would be outvoted.
+# The bank favours rare classes. 1 would undo that in the vote, and small classes would be outvoted. On
+# surface defects, 0 to 0.75 score within about a point of mIoU.
 _UNDONE = 0.5
 _MOST_VALUES_BESIDE_255 = 64  # a guess; more are the soft edges of a black and white mask
 

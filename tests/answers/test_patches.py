@@ -190,7 +190,10 @@ def grids(count, seed, shots=1):
     generator = torch.Generator().manual_seed(seed)
     objects = torch.randn(count, 4, 5, 6, generator=generator).repeat_interleave(shots, 0)
     noisy = objects + 0.01 * torch.randn(objects.shape, generator=generator)
-    return [Patches(row, torch.empty(0), grid) for row, grid in enumerate(F.normalize(noisy, dim=-1))]
+    return [
+        Patches(row, torch.empty(0), grid, row, (5, 4), (0, 0, 5, 4))
+        for row, grid in enumerate(F.normalize(noisy, dim=-1))
+    ]
 
 
 def test_distances_are_scikit_learns():

@@ -83,7 +83,10 @@ def test_the_next_commands_work_when_pasted(dino, images):
     assert Path("my [red] run's/hf/config.json").exists()
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_recipes() if load_recipe(name).model.init is None])
+FROM_SCRATCH = [name for name in builtin_recipes() if not (load_recipe(name).model.init or name == "distill")]
+
+
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_a_dry_run_prints_the_plan_and_writes_nothing(dino, images, name):
     result = dino("train", name, "--data", images, "--dry-run")
     assert all(

@@ -84,7 +84,7 @@ BOMB = "description: &a [x, x]\ndata:\n  train: &b [*a, *a]\n  eval: [*b, *b]"
         ("crops:\n  global:\n    size: 100", r"line 3: crops.global.size is 100, .* 98 or 112 would do"),
         ("model: {width: 100}", "5 would do"),
         ("model: {frozen_blocks: 12}", "none of the 12 blocks"),
-        ("model: {arch: huge}", "tiny, small, base, large or giant"),
+        ("model: {arch: huge}", "tiny, small, base, large, giant, or timm"),
         ("train: {batch_size: true}", "takes a whole number"),
         ("loss: {koleo: .nan}", "takes a number from 0"),
         ("crops: {global: {scale: [0.9, 0.2]}}", r"takes \[low, high\]"),

@@ -58,7 +58,7 @@ def _block_runner(recomputed: bool, compiled: bool) -> BlockRunner:
 
 def choose_stack(blocks: Sequence[Block], execution: Execution, tokens: int) -> BlockStack:
     is_plain = not (execution.compiled or execution.checkpointing or execution.sharded)
-    if is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
+    if blocks and is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
         return cpu_blocks.CpuBlocks(blocks, execution.hardware.dtype)
     # FSDP's hooks on each block cannot be compiled.
     compiled = execution.compiled and not execution.sharded
