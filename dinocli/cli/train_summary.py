@@ -84,6 +84,7 @@ def _command_to_train_further(recipe: Recipe, run: Run) -> str:
 
 def _next_commands(recipe: Recipe, run: Run) -> list[str]:
     folder, data = _as_argument(run.path), recipe.data
+    form = "timm" if "timm" in (run.folder.record() or {}).get("architecture", {}) else "hf"
     start: list[object] = []
     # The starting model is compared as it is, where options can give it the same pixels.
     if recipe.method == "distill":
@@ -101,7 +102,7 @@ def _next_commands(recipe: Recipe, run: Run) -> list[str]:
             else []
         ),
         command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
-        command("dino", "export", folder, "--format", "hf", "-o", f"{folder}/hf"),
+        command("dino", "export", folder, "--format", form, "-o", f"{folder}/{form}"),
     ]
 
 

@@ -170,3 +170,15 @@ def test_released_resnet_embeds_as_in_timm(images, released):
     ours = dinocli.embed(images / "red", released(name), precision="fp32", l2=True)
     theirs = timms_features(timm.create_model(name[5:], pretrained=True, num_classes=0).eval(), ours.paths)
     assert ((ours.embeddings * theirs).sum(1) / np.linalg.norm(theirs, axis=1)).min() > 0.999
+
+
+def test_a_network_with_batch_norm_gets_a_higher_rate(images, teacher):
+    plain, normed = (planned(images, teacher, "optimizer.lr.peak=auto", *more) for more in ([], [RESNET]))
+    assert normed.recipe.optimizer.lr.peak == pytest.approx(15 * plain.recipe.optimizer.lr.peak)
+
+
+def test_the_export_that_a_run_suggests_works(dino, images, teacher):
+    sources = "--data", images, "--teacher", teacher
+    said = dino("train", "distill", *sources, "--set", RESNET, "--set", "train.steps=2").stderr
+    dino(*said[said.index("dino export") :].splitlines()[0].split()[1:])
+    assert Path("runs/distill/timm/model.safetensors").exists()
