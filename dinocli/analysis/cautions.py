@@ -46,15 +46,19 @@ def _warn_of_labels(split: EvalSplit) -> None:
             f"The references lack the class of {counted(count, 'query', 'queries')} "
             f"({some(split.unknown_classes)}). They count as wrong."
         )
+    warn_of_class_names(split.classes)
+
+
+def warn_of_class_names(classes: list[str]) -> None:
     spellings: dict[str, list[str]] = {}
-    for label in split.classes:
+    for label in classes:
         spellings.setdefault(_spelling(label), []).append(f"`{label}`")
     if alike := [" and ".join(labels) for labels in spellings.values() if len(labels) > 1]:
         log.warning(
-            f"These are scored as different classes: {some(alike)}. If they are one, spell them alike."
+            f"These are taken as different classes: {some(alike)}. If they are one, spell them alike."
         )
-    if blanks := [f"`{label}`" for label in split.classes if _NO_LABEL.fullmatch(label.lower())]:
-        log.warning(f"{some(blanks)} is scored as a class. If it means no label, leave the label empty.")
+    if blanks := [f"`{label}`" for label in classes if _NO_LABEL.fullmatch(label.lower())]:
+        log.warning(f"{some(blanks)} is taken as a class. If it means no label, leave the label empty.")
 
 
 def _warn_of_copies(split: EvalSplit, device: torch.device) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dinocli.analysis.cautions import warn_of_class_names
 from dinocli.analysis.comparing import EmbedOptions
 from dinocli.analysis.sets import ProgressBar, check_alike, open_labelled
 from dinocli.analysis.split import Labelled, check_references, rows_in_role
@@ -114,6 +115,7 @@ class Prediction:
         examples = _embedded(labelled, rows, self._embedder, progress)
         check_references(examples.labels, "Among the images that could be read")
         _warn_of_empty_classes(source, examples)
+        warn_of_class_names(list(examples.labels.counts()))
         self._classes, self._paths = list(examples.labels.counts()), examples.names()
         self._width, self._counts = examples.source.vectors.shape[1], Counter[str]()
         self._unfamiliar = 0

@@ -137,3 +137,10 @@ def test_select_prints_different_paths_even_of_identical_images(dino, images, we
     paths = dino("select", images, "-n", 3, "-m", weights).stdout.splitlines()
     assert {Path(path).parent.name for path in paths} == set(COLOURS)
     assert "there are 5 images" in dino("select", "same", "-n", 6, status=2).stderr
+
+
+def test_a_label_in_two_spellings_is_named(dino, images, weights):
+    labels = {"red/00": "red", "red/01": "Red", "blue/00": "blue"}
+    rows = [f"{images}/{name}.png,{label}" for name, label in labels.items()]
+    Path("labels.csv").write_text("\n".join(["path,label", *rows]))
+    assert "`Red` and `red`" in dino("predict", images, "--examples", "labels.csv", "-m", weights).stderr

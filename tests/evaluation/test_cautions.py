@@ -74,7 +74,7 @@ def test_a_score_that_guessing_would_reach(dino, command):
 
 
 @pytest.mark.parametrize(
-    ("odd", "message"), [("Cat", "`Cat` and `cat`"), ("N/A", "`N/A` is scored as a class")]
+    ("odd", "message"), [("Cat", "`Cat` and `cat`"), ("N/A", "`N/A` is taken as a class")]
 )
 def test_labels_that_look_like_slips(dino, odd, message):
     save_embeddings(["cat", "dog"] * 5 + [odd])
