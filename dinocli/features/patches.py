@@ -47,10 +47,8 @@ def patch_embedder(
     return Embedder(model, FeatureSpec("patches", size or (side, side), layer=layer), hardware, decoding)
 
 
-def cut_for_stitching(
-    embedder: Embedder, images: ImageSet, keeps_small: bool = False, keeps_blank: bool = True
-) -> ImageSet:
-    images = into_tiles(images, for_stitching(embedder.decoding, keeps_blank), keeps_small)
+def cut_for_stitching(embedder: Embedder, images: ImageSet, keeps_blank: bool = True) -> ImageSet:
+    images = into_tiles(images, for_stitching(embedder.decoding, keeps_blank))
     note_lost_detail(images, embedder.decoding, embedder.frame)
     return images
 

@@ -115,8 +115,8 @@ class Prediction:
         examples = _embedded(labelled, rows, self._embedder, progress)
         check_references(examples.labels, "Among the images that could be read")
         _warn_of_empty_classes(source, examples)
-        warn_of_class_names(list(examples.labels.counts()))
         self._classes, self._paths = list(examples.labels.counts()), examples.names()
+        warn_of_class_names(self._classes)
         self._width, self._counts = examples.source.vectors.shape[1], Counter[str]()
         self._unfamiliar = 0
         self._classifier = Classifier(

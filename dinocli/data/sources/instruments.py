@@ -53,7 +53,7 @@ def file_and_frame(path: str) -> tuple[str, int | None]:
     return (file, int(frame)) if is_frame else (path, None)
 
 
-def _file_of(name: str) -> str:
+def file_in(name: str) -> str:
     return file_and_frame(file_and_box(name)[0])[0]
 
 
@@ -75,7 +75,7 @@ def _frames_and_group(path: str) -> tuple[int, str | None]:
 def with_frames(images: ImageSet) -> ImageSet:
     """A group that a table gave stays."""
     loose = (images.path(row) for row in (images.containers.codes < 0).nonzero()[0].tolist())
-    if not any(not is_image(path) and is_dicom(_file_of(path)) for path in loose):
+    if not any(not is_image(path) and is_dicom(file_in(path)) for path in loose):
         return images
     found = ImageSetBuilder()
     for row, path in enumerate(images.paths()):

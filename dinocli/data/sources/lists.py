@@ -8,7 +8,7 @@ from pathlib import Path
 from dinocli.data.sources.columns import Columns, doubts_about
 from dinocli.data.sources.file_names import is_image
 from dinocli.data.sources.image_set import COLUMNS, ImageSetBuilder
-from dinocli.data.sources.instruments import file_and_frame
+from dinocli.data.sources.instruments import file_in
 from dinocli.data.sources.places import file_and_box
 from dinocli.data.sources.splits import TRAIN, role_of
 from dinocli.data.sources.tables import Table
@@ -87,7 +87,7 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         if (
             len(images) == first
             and not is_image(file_and_box(record["path"])[0])
-            and not os.path.isfile(file_and_frame(file_and_box(_locate(record["path"], folder))[0])[0])
+            and not os.path.isfile(file_in(_locate(record["path"], folder)))
         ):
             raise UserError(
                 f"{path}, line {line}: `{record['path']}` is not the path of an image. If the column "
