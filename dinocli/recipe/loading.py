@@ -145,5 +145,7 @@ def _explain(error: ValidationError, merged: Mapping[str, Setting]) -> str:
     setting = next(setting for key, setting in merged.items() if place.startswith(key + "."))
     default = all_keys()[setting.key].default
     advice = f" {shown(default)} would do." if default not in ("", (), None) else ""
+    if isinstance(setting.value, str) and re.fullmatch(r"[-+.\deE]*\d|true|false", setting.value):
+        advice = " If it is in quotes, remove them."
     value = repr(setting.value) if isinstance(setting.value, str) else shown(setting.value)
     return f"{setting.origin}: {setting.key} is {value[:80]}, but it takes {takes(setting.key)}.{advice}"

@@ -69,6 +69,8 @@ def _compose(text: str, name: str) -> yaml.Node | None:
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "escape" in str(error.problem):
             advice = " Put a path with backslashes in single quotes."
+        if ":\xa0" in text:
+            advice = " A colon is followed by a no-break space, as in text from a web page. Retype it."
         raise UserError(f"{name}{line}: this is not valid YAML ({error.problem}).{advice}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{name}: this is not valid YAML ({str(error).splitlines()[0]}).") from error

@@ -95,6 +95,8 @@ BOMB = "description: &a [x, x]\ndata:\n  train: &b [*a, *a]\n  eval: [*b, *b]"
         ("train: {seed: 1}\ntrain: {steps: 2}", "line 2: train is written twice"),
         ("train:\n\tseed: 1", "line 2.*not tabs"),
         ('data: {train: "C:\\data"}', "single quotes"),
+        ("extends:\xa0demo\ntrain: {seed: 1}", "no-break space"),
+        ("train: {seed: '1'}", "in quotes, remove them"),
         ("# nothing", "is empty"),
         ("- 1", "not a recipe"),
         ("extends: r.yaml", "in a loop"),
