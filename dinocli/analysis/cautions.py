@@ -22,8 +22,10 @@ _NO_LABEL = re.compile(r"n/?a|#n/a|nan|null|none|-1|-|\?|unlabell?ed|unsorted|to
 
 
 def warn_of_rows_left_out(items: Labelled, used: Indices, name: str) -> None:
-    if unlabelled := int((items.labels.codes < 0).sum()):
-        log.warning(f"Left out {counted(unlabelled, 'image')} of {name} with no label.")
+    if len(unlabelled := np.flatnonzero(items.labels.codes < 0)):
+        parts = some(f"{split} {count:,}" for split, count in items.splits.take(unlabelled).counts().items())
+        where = f" ({parts})" if parts else ""
+        log.warning(f"Left out {counted(len(unlabelled), 'image')} of {name} with no label{where}.")
     rest = items.splits.take(np.setdiff1d(np.flatnonzero(items.labels.codes >= 0), used))
     odd = {f"the split `{split}`": count for split, count in rest.counts().items() if not role_of(split)}
     for place, count in (odd | {"no split": int((rest.codes < 0).sum())}).items():

@@ -22,8 +22,8 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
     rows = np.flatnonzero(items.labels.codes >= 0)
     if not len(rows):
         raise UserError(
-            f"{name} has no labels. Put each class in a folder of its own, or give a table with a "
-            "`label` column, or name another with --label-column."
+            f"{name} has no labels. Put each class in a folder of its own, or give a .csv table with a "
+            "`label` column. In a table, --label-column names another."
         )
     refuse_typos(items.splits, name)
     classes = items.labels.counts()
@@ -50,7 +50,8 @@ def check_references(labels: Column, name: str) -> None:
     if len(classes := labels.counts()) == 1:
         raise UserError(
             f"{name}: the references have one class, {some(classes)}, so any model would name it every "
-            "time. Scoring needs two classes at least, each in a folder of its own or named in a table."
+            "time. Scoring needs two classes at least, each in a folder of its own or named in a table. "
+            "To find faulty images from sound ones alone, use dino anomalies."
         )
 
 

@@ -271,6 +271,7 @@ def test_rows_outside_the_splits_are_named(dino, weights, images, split, status,
     [
         (["CXR_png/1.png", "ManualMask/left/1.png"], "may hold masks (ManualMask)"),
         (["images_part_1/1.jpg", "images_part_2/2.jpg"], "only parts of a download"),
+        (["images_001/images/1.png", "images_002/images/2.png"], "only parts of a download"),
         (["benign/SOB/p1/1.png", "benign/SOB/p2/1.png", "malignant/SOB/p3/1.png"], "`group` column"),
     ],
 )
@@ -284,3 +285,39 @@ def test_a_table_of_ids_names_the_cause():
     Path("t.csv").write_text("image,label\nISIC_001,nv")
     with pytest.raises(UserError, match="holds IDs"):
         rows("t.csv")
+
+
+@pytest.mark.parametrize("find", [find_images, find_training_images])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ("images/a/1.jpg meta/train.txt meta/test.txt", "meta/test.txt"),
+        ("images/a/1.jpg train_test_split.txt", "train_test_split.txt"),
+        ("images/a/1.jpg labels/val1.txt", "labels/val1.txt"),
+        ("Images/a/1.jpg test_list.mat", "test_list.mat"),
+        ("a/test_0001.jpg a/test_0001.json README.txt", None),
+        ("train/a/1.jpg test/a/2.jpg test.txt", None),
+    ],
+)
+def test_splits_that_are_kept_in_side_files_draw_a_warning(caplog, find, packed, files, named):
+    touch(*(f"d/{name}" for name in files.split()))
+    find([shutil.make_archive("d", "zip", "d") if packed else "d"])
+    assert (f"not read ({named})" in caplog.text) if named else ("not read" not in caplog.text)
+
+
+def test_a_list_of_ids_names_the_cause():
+    Path("train.txt").write_text("apple_pie/1005649\napple_pie/1014775\n")
+    with pytest.raises(UserError, match="the first is `apple_pie/1005649`"):
+        rows("train.txt")
+
+
+def test_a_table_of_bare_names_says_where_paths_start(dino, weights):
+    Path("t.csv").write_text("path,label\n1.png,a\n2.png,b\n")
+    assert "start at that file's folder" in dino("knn-eval", "t.csv", "-m", weights, status=2).stderr
+
+
+def test_a_split_without_labels_is_named(dino, weights):
+    write_classes(Path("d/train"), 2), write_classes(Path("d/x"), 2)
+    Path("d/x/red").rename("d/val"), shutil.rmtree("d/x")
+    assert "no label (val 2)" in dino("knn-eval", "d", "-m", weights, "-q").stderr

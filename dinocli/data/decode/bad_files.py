@@ -1,5 +1,7 @@
 """The one policy for files that cannot be read: name each once, count them, stop when there are too many."""
 
+import errno
+import os
 from collections.abc import Callable
 
 from dinocli.data.decode.decoding import DecodeIssues
@@ -32,13 +34,15 @@ class BadFiles:
     def _skip(self, path: str, reason: str) -> None:
         self.reasons[path] = reason
         count = len(self.reasons)
+        last = f"The last was {path}: {reason}."
+        if reason == os.strerror(errno.ENOENT):
+            last += " Paths in a list or table start at that file's folder."
         if count >= self._total:
-            raise UserError(f"None of the images can be read. The last was {path}: {reason}.")
+            raise UserError(f"None of the images can be read. {last}")
         if count > max(self._max_share * self._total, ALWAYS_TOLERATED):
             raise UserError(
                 f"{count:,} of {self._total:,} images cannot be read, which is more than "
-                f"{self._max_share:.0%}. "
-                f"The last was {path}: {reason}. Mend or remove them, or raise --max-bad-share."
+                f"{self._max_share:.0%}. {last} Mend or remove them, or raise --max-bad-share."
             )
         if count <= NAMED_AT_MOST:
             self._warn(f"Skipped {path}: {reason}.")

@@ -17,12 +17,13 @@ from dinocli.errors import UserError, counted, log, some
 _MASK_FIELDS = ("mask", "seg", "segmentation", "label", "gt")
 
 
-def _images_among(members: dict[str, int], source: str | None) -> list[str]:
-    return list(only_images(source, (name for name in members if not any(map(is_clutter, name.split("/"))))))
+def _images_among(members: dict[str, int], source: str | None, split_lists: list[str]) -> list[str]:
+    names = (name for name in members if not any(map(is_clutter, name.split("/"))))
+    return list(only_images(source, names, split_lists))
 
 
 def _add_as_folder(images: ImageSetBuilder, path: str, members: dict[str, int], split: Annotation) -> None:
-    names = sorted(_images_among(members, path))
+    names = sorted(_images_among(members, path, images.split_lists))
     # Packing a folder puts everything below that folder's name, which is not a label.
     tops = {name.partition("/")[0] for name in names}
     top = tops.pop() + "/" if len(tops) == 1 and "/" in names[0] else ""
@@ -47,7 +48,7 @@ def _add_tar(images: ImageSetBuilder, path: str, split: Annotation) -> None:
     if not labels:
         _add_as_folder(images, path, offsets, split)
         return
-    found = _images_among(offsets, None)
+    found = _images_among(offsets, None, [])
     names = [name for name in found if name[len(sample_key(name)) + 1 :].split(".")[0] not in _MASK_FIELDS]
     if len(names) < len(found):
         log.info(f"Left out {counted(len(found) - len(names), 'mask')} in {path}.")

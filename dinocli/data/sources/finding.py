@@ -18,7 +18,7 @@ from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
 from dinocli.data.sources.instruments import is_instrument_file, with_frames
 from dinocli.data.sources.lists import add_lines, add_list, add_table
 from dinocli.data.sources.shards import expand_braces
-from dinocli.data.sources.splits import TRAIN, UNLABELLED, refuse_typos, role_of, rows_of
+from dinocli.data.sources.splits import TRAIN, UNLABELLED, query_role, refuse_typos, role_of, rows_of
 from dinocli.errors import UserError, counted, log, some
 
 _READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}
@@ -111,6 +111,14 @@ def say_how_understood(source: str, labels: Column, splits: Column, groups: Colu
     log.info(f"{source}: {', '.join(facts)}.")
 
 
+def _warn_of_unread_splits(listed: ImageSetBuilder, images: ImageSet, source: str) -> None:
+    if listed.split_lists and not query_role(images.splits):
+        log.warning(
+            f"{source} seems to keep its splits in files that are not read ({some(listed.split_lists)}), so "
+            "no image is held out. To follow them, give a table with `path`, `label` and `split` columns."
+        )
+
+
 def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
     listed = _listed(sources, columns)
     images = with_frames(listed.build())
@@ -118,12 +126,15 @@ def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels
         say_how_understood(some(sources), images.labels, images.splits, images.groups)
         for doubt in dict.fromkeys(listed.doubts):
             log.warning(doubt)
+        _warn_of_unread_splits(listed, images, some(sources))
     return images
 
 
 def find_training_images(sources: Sequence[str], columns: Columns = _NO_NAMES) -> ImageSet:
     """Like `find_images`, without the images that a split holds out."""
-    images, source = find_images(sources, columns, for_labels=False), some(sources)
+    listed, source = _listed(sources, columns), some(sources)
+    images = with_frames(listed.build())
+    _warn_of_unread_splits(listed, images, source)
     refuse_typos(images.splits, source)
     others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
     if not others:

@@ -53,7 +53,8 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
     first = Listing.of(islice(filter(is_image, _walk(root, "", frozenset())), _MOST_SHEETS + 1))
     has_pictures = len(first) > _MOST_SHEETS or without_own_sheets(first, root, says=False).runs
     listing = Listing.of(() if has_pictures else instrument_files(root, _walk(root, "", frozenset())))
-    listing = listing if listing.runs else Listing.of(only_images(folder, _walk(root, "", frozenset())))
+    if not listing.runs:
+        listing = Listing.of(only_images(folder, _walk(root, "", frozenset()), images.split_lists))
     listing = without_masks(without_own_sheets(listing, root), folder)
     for name, label, split, group in annotated(listing, folder, images.doubts):
         images.add(root + name, label, split, group)

@@ -190,6 +190,7 @@ class ImageSet:
 class ImageSetBuilder:
     columns: Columns = field(default_factory=Columns)  # to take from tables
     doubts: list[str] = field(default_factory=list)  # about the labels, for commands that use them
+    split_lists: list[str] = field(default_factory=list)  # files beside the images, which are not read
     _text: bytearray = field(default_factory=bytearray)
     _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
     _members: "array[int]" = field(default_factory=lambda: array("q"))

@@ -18,6 +18,12 @@ def _says_unlabelled(name: str) -> bool:
     return any(word in UNLABELLED for word in words_of(name))
 
 
+def _is_a_part(name: str) -> bool:
+    """As `part_1` and `images_001` are."""
+    words = words_of(name)
+    return bool(_PARTS & set(words)) or only_says_images("".join(words))
+
+
 class Layout:
     def __init__(self, listing: Listing) -> None:
         self._below = listing.subfolders()
@@ -121,7 +127,7 @@ class Layout:
                     f"{taken} If the folders further down ({inside}) are the classes, give {path} or a "
                     "table. If they are groups, such as patients, give a table with a `group` column."
                 ]
-        if len(classes) > 1 and all(_PARTS & set(words_of(name)) for name in classes):
+        if len(classes) > 1 and all(map(_is_a_part, classes)):
             return [f"{taken} If those are only parts of a download, give a table of labels."]
         return []
 

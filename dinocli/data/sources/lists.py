@@ -22,6 +22,10 @@ def _locate(written: str, folder: str) -> str:
     return path.replace("\\", "/") if "\\" in path and not os.path.exists(path) else path
 
 
+def _names_an_image(written: str, folder: str) -> bool:
+    return is_image(file_and_box(written)[0]) or os.path.isfile(file_in(_locate(written, folder)))
+
+
 def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -> None:
     for line in lines:
         path = line.strip()
@@ -34,7 +38,14 @@ def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -
 
 
 def add_list(images: ImageSetBuilder, path: str) -> None:
-    add_lines(images, read_text(Path(path)).split("\n"), os.path.dirname(path))
+    lines, folder = read_text(Path(path)).split("\n"), os.path.dirname(path)
+    add_lines(images, lines, folder)
+    written = [text for line in lines if (text := line.strip().strip('"'))]
+    if written and not any(_names_an_image(text, folder) for text in written):
+        raise UserError(
+            f"No line of {path} is the path of an image; the first is `{written[0][:80]}`. A list has one "
+            "path on each line, from the list's folder, with its extension. Labels need a .csv table."
+        )
 
 
 def _table(path: str, text: str, columns: Columns) -> Table:
@@ -84,11 +95,7 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         record = {role: cells[at] for role, at in used.items()}
         if not record["path"] or "\0" in record["path"]:
             raise UserError(f"{path}, line {line}: the path is missing. Fill it in, or remove the row.")
-        if (
-            len(images) == first
-            and not is_image(file_and_box(record["path"])[0])
-            and not os.path.isfile(file_in(_locate(record["path"], folder)))
-        ):
+        if len(images) == first and not _names_an_image(record["path"], folder):
             raise UserError(
                 f"{path}, line {line}: `{record['path']}` is not the path of an image. If the column "
                 "holds IDs, add one with each file's path from the table's folder, with its extension."
