@@ -20,6 +20,7 @@ class Execution:
     compiled: bool = False
     checkpointing: bool = False
     parallel: str = "ddp"
+    graphed: bool = False  # all blocks compiled as one graph, which CUDA replays
 
     @property
     def sharded(self) -> bool:

@@ -34,6 +34,11 @@ def share_of(total: int) -> slice:
     return slice(total * index() // count(), total * (index() + 1) // count())
 
 
+def even_share(total: int) -> int:
+    """1 if the shares would differ, which the planner then refuses."""
+    return 1 if total % count() else total // count()
+
+
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the other ranks, if a launcher started any."""

@@ -24,7 +24,9 @@ def test_weights_give_the_stored_embeddings(suffix):
     assert [then.labels[row] for row in range(len(then))] == now.labels
 
 
-@pytest.mark.parametrize("stored", sorted(V1.parent.glob("v*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored", sorted(run.parent for run in V1.parent.glob("v*/run")), ids=lambda path: path.name
+)
 def test_a_stored_run_resumes_and_reports(dino, stored):
     shutil.copytree(stored / "run", "run")
     shutil.copytree(V1 / "images", "images")  # the stored list is relative, and the recipe's path a stand-in

@@ -53,6 +53,8 @@ def _score_table(summary: Summary) -> Table:
         table.add_row(f"start, at {versus['start_size']} px", "", f"{versus['knn']['before']:.1f}")
     if versus := summary.get("versus_teacher"):
         table.add_row("teacher", "", f"{versus['knn']['before']:.1f}")
+    if versus := summary.get("versus_pixels"):
+        table.add_row("raw pixels", "", f"{versus['before']:.1f}")
     table.add_row("start", "0", f"{summary['knn']['start']:.1f}")
     for name, step in (("shrunk", 0), ("best", summary["best_step"]), ("last", summary["steps"])):
         if name not in summary["knn"]:
@@ -72,7 +74,7 @@ def _as_argument(path: Path) -> str:
 def _command_to_train_further(recipe: Recipe, run: Run) -> str:
     folder, data = _as_argument(run.path), recipe.data
     settings = [f"model.init={folder}/{LAST}", *(["head.reuse=true"] if recipe.method == "dinov2" else [])]
-    if recipe.model.init or recipe.method == "distill":  # its settings already suit trained weights
+    if recipe.model.init or recipe.method != "dinov2":  # its settings already suit trained weights
         words = [f"{folder}/{run.folder.recipe.name}", "--set", "optimizer.head_warmup=0"]
     else:
         words = ["adapt", *(word for source in data.train for word in ("--data", source))]
@@ -84,7 +86,9 @@ def _command_to_train_further(recipe: Recipe, run: Run) -> str:
 
 def _next_commands(recipe: Recipe, run: Run) -> list[str]:
     folder, data = _as_argument(run.path), recipe.data
-    form = "timm" if "timm" in (run.folder.record() or {}).get("architecture", {}) else "hf"
+    architecture = (run.folder.record() or {}).get("architecture", {})
+    form = "timm" if "timm" in architecture else "onnx" if "stem" in architecture else "hf"
+    exported = "model.onnx" if form == "onnx" else form
     start: list[object] = []
     # The starting model is compared as it is, where options can give it the same pixels.
     if recipe.method == "distill":
@@ -102,7 +106,7 @@ def _next_commands(recipe: Recipe, run: Run) -> list[str]:
             else []
         ),
         command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
-        command("dino", "export", folder, "--format", form, "-o", f"{folder}/{form}"),
+        command("dino", "export", folder, "--format", form, "-o", f"{folder}/{exported}"),
     ]
 
 

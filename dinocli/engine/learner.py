@@ -80,7 +80,7 @@ class Learner:
                 f"torch could not compile the step. Resume with train.compile=false. ({cause})"
             ) from error
         log.warning(f"torch could not compile the step, so the run goes on uncompiled. ({cause})")
-        self.execution = replace(self.execution, compiled=False)
+        self.execution = replace(self.execution, compiled=False, graphed=False)
         self.augment = Augmenter(self.plan.preprocessing, self.plan.hardware.device)
 
     def _back_off(self) -> None:

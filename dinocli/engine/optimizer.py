@@ -1,4 +1,4 @@
-"""Loss scaling, clipping and AdamW, with each parameter's own rate and decay."""
+"""Loss scaling, clipping, AdamW and Muon, with each parameter's own rate and decay."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dinocli import ranks
+from dinocli.engine.muon import Muon
 from dinocli.methods.base import Network
 from dinocli.plan.plan import Plan
 from dinocli.recipe.schedules import Duration
@@ -32,12 +33,26 @@ def param_group(name: str, network: Network, plan: Plan) -> ParamGroup:
     return ParamGroup(plan.optimizer.layer_decay**layers_above * further, decays)
 
 
+def _is_inner_matrix(name: str, parameter: Tensor) -> bool:
+    """Embeddings, heads and the layer that meets the pixels do better under AdamW."""
+    is_inner = name.startswith(("backbone.blocks.", "backbone.patch_embed.stem."))
+    return is_inner and parameter.ndim > 1 and ".stem.0." not in name
+
+
 class Optimizer:
     def __init__(self, network: Network, plan: Plan) -> None:
         self._plan, self._device = plan, plan.hardware.device
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        matrices = {
+            name: each
+            for name, each in self._parameters.items()
+            if plan.optimizer.muon and _is_inner_matrix(name, each)
+        }
+        self._muon = Muon(matrices, torch.bfloat16 if plan.hardware.precision == "bf16" else torch.float32)
+        self._muon_scales = {name: param_group(name, network, plan).lr_scale for name in matrices}
+        others = {name: each for name, each in self._parameters.items() if name not in matrices}
         # AdamW works on this rank's part of each parameter, so that sharded and whole ones share a group.
-        self._parts = {name: ranks.own_part(each) for name, each in self._parameters.items()}
+        self._parts = {name: ranks.own_part(each) for name, each in others.items()}
         groups: dict[ParamGroup, list[Tensor]] = defaultdict(list)
         for name, part in self._parts.items():
             groups[param_group(name, network, plan)].append(part)
@@ -47,8 +62,8 @@ class Optimizer:
             fused=True,
         )
         # Made now, so that a checkpoint has the same tensors at every step.
-        self._state: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
+        self._state = {f"optimizer.mean.{name}": each for name, each in self._muon.momenta.items()}
+        for name, parameter in others.items():
             for key, stored in _STORED_AS.items():
                 zeros = torch.zeros((), device=self._device) if key == "step" else torch.zeros_like(parameter)
                 self._state[f"optimizer.{stored}.{name}"] = zeros
@@ -74,6 +89,8 @@ class Optimizer:
             is_held = step < self._plan.schedule.course.steps_in(group["held_for"], step)
             group["lr"] = 0.0 if is_held else lr * group["lr_scale"]
             group["weight_decay"] = weight_decay if group["decays"] else 0.0
+        rates = {name: lr * scale for name, scale in self._muon_scales.items()}
+        self._muon.step(rates, weight_decay, self.loss_scale(), finite)
         self.scaler.unscale_(self._adamw)
         # On CUDA this flag cancels the step without the host having to read it.
         on_device = self._device.type in ("cuda", "meta")

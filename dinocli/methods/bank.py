@@ -10,7 +10,7 @@ from torch import Tensor
 from dinocli import ranks
 from dinocli.errors import UserError
 from dinocli.hardware import upload
-from dinocli.methods.base import LossTerm, Network, Passes, StepContext, Targets, Teacher
+from dinocli.methods.base import Basis, LossTerm, Network, Passes, StepContext, Targets, Teacher
 from dinocli.model.backbone import Tokens
 from dinocli.recipe.resolving import Resolver
 
@@ -22,11 +22,11 @@ _FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
 _OVERSAMPLING, _POWER_ITERATIONS = 32, 3
 
 
-def bank_images(resolver: Resolver, given: Any, affordable: int, available: int) -> int:
+def bank_images(resolver: Resolver, given: Any, affordable: int, basis: Basis) -> int:
     """Resolves the `images` key of the method's own section."""
-    method, batch = resolver.recipe.method, resolver.recipe.train.batch_size
+    method, batch = resolver.recipe.method, basis.batch_size
     automatic = max(min(max(affordable, _FEWEST_CHOSEN), _MOST_CHOSEN), batch)
-    images: int = resolver.auto(f"{method}.images", given, min(automatic, available))
+    images: int = resolver.auto(f"{method}.images", given, min(automatic, basis.images))
     if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
         raise UserError(
             f"{method} takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than "
@@ -119,11 +119,9 @@ class Neighbours(LossTerm[BankTargets]):
         return F.cross_entropy(scores, wanted.softmax(1), reduction="sum") / targets.images
 
 
-def neighbours_term(resolver: Resolver, view: str) -> Neighbours:
-    recipe = resolver.recipe
-    if recipe.train.batch_size < 2:
+def neighbours_term(method: str, view: str, batch_size: int) -> Neighbours:
+    if batch_size < 2:
         raise UserError(
-            f"{recipe.method} centres each batch on its own mean, so train.batch_size must be 2 or more."
+            f"{method} centres each batch on its own mean, so train.batch_size must be 2 or more."
         )
-    share, uneven = divmod(recipe.train.batch_size, ranks.count())  # the planner refuses uneven shares
-    return Neighbours("neighbours", 1.0, (view,), group=share if not uneven else 1)
+    return Neighbours("neighbours", 1.0, (view,), group=ranks.even_share(batch_size))

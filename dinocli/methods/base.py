@@ -45,6 +45,7 @@ class Basis:
     size: int
     quarter_turns: bool
     images: int
+    batch_size: int
     course: Course
     start_flops: float  # for an image of `Passes.of_start`
     at_home: float  # from 0 to 1: how well the starting model tells these images apart already
@@ -185,7 +186,7 @@ class Method(ABC, Generic[T]):
         return None
 
     def bounds(self) -> dict[str, float]:
-        """The most that each figure of `Targets.health` can be."""
+        """The most that each figure that `collapse` reads can be. Empty if there is no such check."""
         return {}
 
 

@@ -91,6 +91,9 @@ class Backbone(nn.Module):
         """The parameter that is added to every token last."""
         return self.get_parameter("norm.bias")
 
+    def start_mimetic(self) -> None:
+        raise UserError("This backbone does not take model.attention_init.")
+
     def cls_tokens(self, pixels: Tensor) -> Tensor:
         return self.tokens(pixels).cls
 
@@ -139,6 +142,7 @@ class ModelSpec:
     frozen_blocks: int
     drop_rates: tuple[float, ...]  # of each block
     layerscale: float = 1.0
+    mimetic: bool = False  # for fresh weights
 
     def build(self) -> Backbone:
         backbone = self.arch.build(self.layerscale)

@@ -24,7 +24,8 @@ def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) ->
     switch, defaults = "model.init" if recipe.model.init else "model.arch", flatten(Recipe())
     if recipe.method != "distill":
         raise UserError(f"{name} is {arch.describe()}, which only distill can train as model.init.")
-    unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "train.parallel"]
+    unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "model.stem"]
+    unread += ["train.parallel", "train.cuda_graphs", "optimizer.muon"]
     facts = {key: defaults[key] for key in unread} | {
         **{f"model.{key}": getattr(arch, key) for key in ("width", "depth", "patch_size")},
         **dict.fromkeys(("model.heads", "optimizer.layer_decay", "optimizer.patch_embed_lr_scale"), 1),
@@ -45,13 +46,18 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
+    facts["model.stem"] = arch.stem or 0
     facts["model.positions"] = "rotary" if arch.rotary_base else "table"
     if recipe.method != "distill" and is_deliberate(recipe, "model.arch", switch):  # a student is cut to fit
         # A stored recipe has every size written out, and the name that the run was started with.
         is_stored = "auto" not in (model.width, model.depth, model.heads) and (
             recipe.given["model.arch"] <= recipe.given.get("model.width", -1)
         )
-        if not is_stored and SIZES[model.arch] != (arch.width, arch.depth, arch.heads):
+        if (
+            not is_stored
+            and model.arch != "auto"
+            and SIZES[model.arch] != (arch.width, arch.depth, arch.heads)
+        ):
             raise UserError(
                 f"model.arch is {model.arch}, but model.init decides the architecture, and {init.name} has "
                 f"{arch.describe()}. Give model.init other weights, such as facebook/dinov2-base, or set it "
@@ -60,7 +66,7 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     followed = overruled(recipe, facts, switch, init.name)
     values, defaults = flatten(recipe), flatten(Recipe())
     for key, fact in facts.items():
-        if values[key] not in (fact, defaults[key]):
+        if values[key] not in (fact, defaults[key], "auto"):
             log.warning(
                 f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}."
             )
@@ -69,8 +75,9 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     return followed
 
 
-def fresh_architecture(recipe: Recipe, size: int, channels: int) -> Architecture:
-    model = recipe.model
+def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
+    model, size = recipe.model, recipe.crops.global_.size
+    assert model.patch_size != "auto" and size != "auto"
     return Architecture(
         *dimensions(model),
         patch_size=model.patch_size,
@@ -81,6 +88,7 @@ def fresh_architecture(recipe: Recipe, size: int, channels: int) -> Architecture
         norm_eps=model.norm_eps,
         channels=channels,
         rotary_base=ROTARY_BASE if model.positions == "rotary" else None,
+        stem=model.stem or None,
     )
 
 
@@ -88,4 +96,5 @@ def model_spec(recipe: Recipe, arch: BackboneSpec, frozen: int) -> ModelSpec:
     model, depth = recipe.model, arch.depth
     rate, rising = model.drop_path, model.drop_path_shape == "rising"
     rates = [rate * index / max(depth - 1, 1) if rising else rate for index in range(depth)]
-    return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0)
+    mimetic = model.attention_init == "mimetic"
+    return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0, mimetic)

@@ -23,11 +23,11 @@ _ROWS, _MOST_STEPS_UNLOGGED = 200, 50
 _SHARE_FOR_HEAD_WARMUP, _LONGEST_HEAD_WARMUP = 0.15, 500
 
 
-def steps_of(recipe: Recipe, images: int) -> int | None:
+def steps_of(recipe: Recipe, images: int, batch_size: int) -> int | None:
     """None for a length in minutes, which the clock decides."""
     if not recipe.train.epochs:
         return recipe.train.steps
-    steps = math.ceil(recipe.train.epochs * images / recipe.train.batch_size)
+    steps = math.ceil(recipe.train.epochs * images / batch_size)
     if steps > MOST_STEPS:
         raise UserError(f"train.epochs comes to {steps:,} steps, over the limit of {MOST_STEPS:,}. Lower it.")
     return steps
@@ -46,6 +46,8 @@ def _peak_rate(rule: str, batch: int, steps: int) -> float:
         return 1e-4 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 500, 1)))
     if rule == "distill":  # a student has further to go than a model that is refined
         return 2 * _peak_rate("refine", batch, steps)
+    if rule == "scratch":  # from `python -m benchmarks.time_to_quality` at batch 64; the rest follows `adapt`
+        return 3e-3 * math.sqrt(batch / 64) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
     return 0.004 * math.sqrt(batch / 1024)  # the default in DINOv2's training code
 
 
@@ -57,10 +59,10 @@ def _head_warmup(recipe: Recipe, course: Course) -> Duration:
     return f"{100 * steps / course.steps:.3g}%" if course.is_timed and steps else steps
 
 
-def plan_schedule(resolver: Resolver, course: Course, rate_scale: float) -> Schedule:
+def plan_schedule(resolver: Resolver, course: Course, batch_size: int, rate_scale: float) -> Schedule:
     recipe = resolver.recipe
     optimizer, rate, decay = recipe.optimizer, recipe.optimizer.lr, recipe.optimizer.weight_decay
-    automatic = significant(rate_scale * _peak_rate(rate.rule, recipe.train.batch_size, course.steps))
+    automatic = significant(rate_scale * _peak_rate(rate.rule, batch_size, course.steps))
     peak = resolver.auto("optimizer.lr.peak", rate.peak, automatic)
     if rate.end > peak and recipe.given.get("optimizer.lr.end") == COMMAND_LINE:
         raise UserError(f"optimizer.lr.end is {rate.end:g}, above the peak of {peak:g}. Lower it.")

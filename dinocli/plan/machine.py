@@ -43,9 +43,31 @@ def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps
     )
     step_seconds = max(cost.guessed_seconds(work.step_flops(), hardware, 1), SHORTEST_STEP)
     seconds = 60 * train.minutes if train.minutes else steps * step_seconds
-    wanted = _worth_compiling(work, execution, seconds) if train.compile == "auto" else train.compile
+    if train.cuda_graphs:
+        _check_graphs(work, execution, train.compile is False)
+    is_worth_it = train.cuda_graphs or _worth_compiling(work, execution, seconds)
+    wanted = is_worth_it if train.compile == "auto" else train.compile
     compiled = all(ranks.gathered(wanted and can_compile(hardware.device)))
-    return replace(execution, compiled=resolver.set("train.compile", compiled))
+    resolver.set("train.compile", compiled)
+    graphed = resolver.set("train.cuda_graphs", train.cuda_graphs and compiled)
+    return replace(execution, compiled=compiled, graphed=graphed)
+
+
+def _shapes_vary(work: Workload, micro_batch: int) -> bool:
+    """Each slice then keeps another number of branches, and would be compiled anew."""
+    return any(work.model.drop_rates) and micro_batch % GROUP > 0 and micro_batch < work.batch_size
+
+
+def _check_graphs(work: Workload, execution: Execution, is_uncompiled: bool) -> None:
+    for is_so, reason in (
+        (execution.hardware.device.type != "cuda", "a CUDA device"),
+        (is_uncompiled, "train.compile"),
+        (execution.parallel == "fsdp", "train.parallel=ddp"),
+        (execution.checkpointing, "train.activation_checkpointing=false"),
+        (_shapes_vary(work, execution.micro_batch), f"a train.micro_batch_size that {GROUP} divides"),
+    ):
+        if is_so:
+            raise UserError(f"train.cuda_graphs needs {reason}.")
 
 
 def _micro_batch(work: Workload, execution: Execution) -> int:
@@ -74,10 +96,7 @@ def _worth_compiling(work: Workload, execution: Execution, seconds: float) -> bo
         return False
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return False  # Triton builds its launcher in C
-    micro_batch = execution.micro_batch
-    if any(work.model.drop_rates) and micro_batch % GROUP and micro_batch < work.batch_size:
-        return False  # each slice would keep another number of branches, and be compiled anew
-    return seconds >= _SECONDS_THAT_REPAY_COMPILING
+    return seconds >= _SECONDS_THAT_REPAY_COMPILING and not _shapes_vary(work, execution.micro_batch)
 
 
 def check_shares(work: Workload) -> None:

@@ -36,6 +36,7 @@ class OptimizerSpec:
     betas: tuple[float, float]
     clip: float | None
     clip_by: str
+    muon: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Plan:
     images: ImageSet
     labelled: ImageSet | None
     k: int
+    scores_pixels: bool
     minutes: float | None  # while the clock decides the length
     start: Start | None  # None from scratch, and on a resume
     origin: dict[str, str]  # of the starting weights, and of a teacher
@@ -136,6 +138,8 @@ class Plan:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.batches.seed)
             network = self.fresh_network()
+            if self.model.mimetic and not self.start:
+                network.backbone.start_mimetic()
         if self.start:
             network.backbone.load_state_dict(self.start.first.backbone.state_dict())
         if self.start and self.start.reused:

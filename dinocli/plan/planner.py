@@ -14,6 +14,7 @@ from dinocli.errors import log
 from dinocli.features.embedder import check_side
 from dinocli.hardware import Hardware
 from dinocli.methods.base import Basis, Method
+from dinocli.methods.coding_rate.method import plan_coding_rate
 from dinocli.methods.dinov2.method import plan_dinov2
 from dinocli.methods.distill.method import plan_distill
 from dinocli.methods.refine.method import plan_refine
@@ -23,6 +24,7 @@ from dinocli.plan.cost import Workload
 from dinocli.plan.inputs import inherit_inputs, measure_inputs, tiling_of
 from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
+from dinocli.plan.sizing import automatic_batch, with_sizes
 from dinocli.plan.start import EarlierHeads, Start, frozen_blocks, prepare_start
 from dinocli.plan.student import same_bands, student_start, teacher_for, whole_patches
 from dinocli.plan.survey import size_for_length, small_size, survey
@@ -38,6 +40,7 @@ _METHODS: dict[str, Callable[[Resolver, Basis], Method[Any]]] = {
     "dinov2": plan_dinov2,
     "refine": plan_refine,
     "distill": plan_distill,
+    "coding_rate": plan_coding_rate,
 }
 
 
@@ -87,7 +90,7 @@ class Planner:
         cls, requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
     ) -> "Planner":
         recipe = inherit_inputs(requested, init.preprocessing) if init else requested
-        shaped = architecture.with_shape_of(recipe, init) if init else architecture.with_own_shape(recipe)
+        shaped = architecture.with_shape_of(recipe, init) if init else recipe
         check_unused(recipe)
         check_geometry(shaped)
         inputs = inputs.cut(requested, recipe)
@@ -99,8 +102,11 @@ class Planner:
                 "This run starts from trained weights with a fresh head and no head warm-up, which usually "
                 "wrecks them. Use `extends: adapt`, or set optimizer.head_warmup."
             )
-        recipe = _within_the_images(recipe, len(inputs.images))
+        recipe = _within_the_images(recipe, inputs)
         if init is None:
+            decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
+            recipe = with_sizes(recipe, _batch_size(recipe, inputs), inputs.images, decoding, inputs.hardware)
+            check_geometry(recipe)
             return cls.settled(requested, recipe, inputs, preprocessing)
         return cls._from_weights(requested, recipe, inputs, preprocessing, init, earlier)
 
@@ -120,7 +126,7 @@ class Planner:
             recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
         check_geometry(recipe)
         recipe, teacher = (
-            _within_the_images(recipe, len(inputs.images)),
+            _within_the_images(recipe, inputs),
             teacher_for(recipe, teacher, preprocessing),
         )
         log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
@@ -153,7 +159,9 @@ class Planner:
             size = (
                 init.size
                 if at_home
-                else size_for_length(recipe, init, inputs.images, decoding, inputs.hardware)
+                else size_for_length(
+                    recipe, _batch_size(recipe, inputs), init, inputs.images, decoding, inputs.hardware
+                )
             )
             if teacher and not init.arch.fixed_size:  # more pixels than the teacher saw have nothing to learn
                 size = min(size, whole_patches(teacher.size, init.patch_size))
@@ -180,13 +188,15 @@ class Planner:
             recipe.crops.quarter_turns,
         )
         assert size != "auto" and frozen != "auto" and turns != "auto"
-        arch = arch or architecture.fresh_architecture(recipe, size, len(preprocessing.mean))
+        arch = arch or architecture.fresh_architecture(recipe, len(preprocessing.mean))
         return cls(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)
 
     def plan(self, elapsed: float = 0) -> Plan:
         """`elapsed` is the seconds that a length in minutes has lost already."""
         train = self.recipe.train
-        if steps := length.steps_of(self.recipe, len(self.inputs.images)):
+        if steps := length.steps_of(
+            self.recipe, len(self.inputs.images), _batch_size(self.recipe, self.inputs)
+        ):
             return self.plan_for(Course(list(train.course or [(0, steps)]), is_timed=bool(train.course)))
         seconds, steps = 60 * (train.minutes or 0) - elapsed, 1000
         for _ in range(3):  # the steps and the other work depend on each other, and soon settle
@@ -201,12 +211,15 @@ class Planner:
         model, size = architecture.model_spec(recipe, self.arch, self.frozen_blocks), self.preprocessing.size
         own = self.start and self.start.own
         start_flops = own.arch.forward_flops(own.size) if own else self.arch.forward_flops(size)
-        basis = Basis(model, size, self.quarter_turns, len(inputs.images), course, start_flops, self.at_home)
+        batch_size = resolver.set("train.batch_size", _batch_size(recipe, inputs))
+        basis = Basis(
+            model, size, self.quarter_turns, len(inputs.images), batch_size, course, start_flops, self.at_home
+        )
         method = _METHODS[recipe.method](resolver, basis)
-        work = Workload(model, method, recipe.train.batch_size)
+        work = Workload(model, method, batch_size)
         check_shares(work)
         execution = plan_execution(resolver, work, inputs.hardware, steps)
-        schedule = length.plan_schedule(resolver, course, method.rate_scale())
+        schedule = length.plan_schedule(resolver, course, batch_size, method.rate_scale())
         scored = images_scored(method.images_used(len(inputs.images)), inputs.labelled)
         evaluations = length.evaluations(recipe, work, steps, scored * self.arch.forward_flops(size))
         cadence = length.plan_cadence(resolver, work, execution, steps, evaluations)
@@ -231,6 +244,7 @@ class Planner:
                 optimizer.betas,
                 optimizer.clip,
                 optimizer.clip_by,
+                optimizer.muon,
             ),
             cadence=cadence,
             execution=execution,
@@ -239,13 +253,20 @@ class Planner:
             images=inputs.images,
             labelled=inputs.labelled,
             k=recipe.eval.k,
+            scores_pixels=recipe.eval.pixels,
             minutes=None if recipe.train.steps or recipe.train.epochs else recipe.train.minutes,
             start=self.start,
             origin=self.start.baseline.origin if self.start else {},
         )
 
 
-def _within_the_images(recipe: Recipe, images: int) -> Recipe:
+def _batch_size(recipe: Recipe, inputs: Inputs) -> int:
+    given = recipe.train.batch_size
+    return automatic_batch(len(inputs.images), inputs.hardware) if given == "auto" else given
+
+
+def _within_the_images(recipe: Recipe, inputs: Inputs) -> Recipe:
+    images = len(inputs.images)
     for key, count in {
         "train.batch_size": recipe.train.batch_size,
         "refine.images": recipe.refine.images,

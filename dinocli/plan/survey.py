@@ -49,20 +49,29 @@ def _sample(images: ImageSet, decoding: DecodeOptions, side: int) -> list[torch.
     return found
 
 
+def usual_side(images: ImageSet, decoding: DecodeOptions, most: int) -> float:
+    """The median short side. Above `most`, it may come out too low."""
+    return median(min(image.shape[:2]) for image in _sample(images, decoding, most))
+
+
 def small_size(init: Model) -> int:
     return init.arch.fixed_size or min(_SMALL_GRID * init.patch_size, init.size)
 
 
 def size_for_length(
-    recipe: Recipe, init: Model, images: ImageSet, decoding: DecodeOptions, hardware: Hardware
+    recipe: Recipe,
+    batch_size: int,
+    init: Model,
+    images: ImageSet,
+    decoding: DecodeOptions,
+    hardware: Hardware,
 ) -> int:
-    small, train = small_size(init), recipe.train
-    step_flops = 3 * train.batch_size * init.arch.forward_flops(init.size)
-    steps = steps_of(recipe, len(images)) or 60 * (train.minutes or 0) * flops_a_second(hardware) / step_flops
+    small, seconds = small_size(init), 60 * (recipe.train.minutes or 0)
+    step_flops = 3 * batch_size * init.arch.forward_flops(init.size)
+    steps = steps_of(recipe, len(images), batch_size) or seconds * flops_a_second(hardware) / step_flops
     if steps < _STEPS_FOR_OWN_SIZE:
         return small
-    usual_side = median(min(image.shape[:2]) for image in _sample(images, decoding, init.size))
-    return init.size if usual_side >= (small + init.size) / 2 else small
+    return init.size if usual_side(images, decoding, init.size) >= (small + init.size) / 2 else small
 
 
 def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Hardware) -> Survey:

@@ -15,7 +15,6 @@ SIZES = {
 _NEED_TRAINED_WEIGHTS = {
     "method": "refine",
     "model.frozen_blocks": "auto",
-    "crops.global.size": "auto",
     "crops.quarter_turns": "auto",
 }
 
@@ -40,11 +39,11 @@ def nearest_multiples(size: int, patch: int) -> str:
     return f"{below} or {below + patch}" if below else str(patch)
 
 
-def check_geometry(recipe: Recipe) -> None:
-    width, depth, heads = dimensions(recipe.model)
-    if recipe.model.frozen_blocks != "auto" and recipe.model.frozen_blocks >= depth:
+def _check_blocks(model: Model) -> None:
+    width, depth, heads = dimensions(model)
+    if model.frozen_blocks != "auto" and model.frozen_blocks >= depth:
         raise Conflict(
-            f"model.frozen_blocks is {recipe.model.frozen_blocks}, which leaves none of the {depth} blocks "
+            f"model.frozen_blocks is {model.frozen_blocks}, which leaves none of the {depth} blocks "
             f"to train. {depth // 2} would do.",
             "model.frozen_blocks",
         )
@@ -55,12 +54,17 @@ def check_geometry(recipe: Recipe) -> None:
             "model.heads",
             "model.width",
         )
+
+
+def check_geometry(recipe: Recipe) -> None:
+    if recipe.model.arch != "auto" or all(dimensions(recipe.model)):
+        _check_blocks(recipe.model)
     patch, crops = recipe.model.patch_size, recipe.crops
     sizes = {"crops.global.size": crops.global_.size}
     if crops.local.count:
         sizes["crops.local.size"] = crops.local.size
     for key, size in sizes.items():
-        if size != "auto" and size % patch:
+        if size != "auto" and patch != "auto" and size % patch:
             raise Conflict(
                 f"{key} is {size}, which the patch size {patch} does not divide. "
                 f"{nearest_multiples(size, patch)} would do.",
@@ -93,7 +97,15 @@ def check_bands(data: Data) -> None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    if recipe.model.arch not in SIZES and recipe.method != "distill":
+    if recipe.model.arch == "auto" and recipe.method == "distill":
+        raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
+    if recipe.optimizer.muon and recipe.train.parallel == "fsdp":
+        raise Conflict(
+            "optimizer.muon needs whole matrices, and train.parallel=fsdp cuts them up.",
+            "optimizer.muon",
+            "train.parallel",
+        )
+    if recipe.model.arch.startswith("timm/") and recipe.method != "distill":
         raise Conflict(
             f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"
         )
@@ -109,7 +121,7 @@ def check_recipe(recipe: Recipe) -> None:
                 raise Conflict(f"{key}={value} needs trained weights as model.init.", key, "model.init")
     if recipe.method != "dinov2" and (recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")):
         raise Conflict(
-            f"method={recipe.method} trains no head, so it takes no head.reuse or optimizer.head_warmup.",
+            f"method={recipe.method} has no prototypes, so it takes no head.reuse or optimizer.head_warmup.",
             "method",
             "head.reuse",
             "optimizer.head_warmup",

@@ -17,11 +17,17 @@ _OWN_KEYS = {
     "dinov2": "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes",
     "refine": "refine.",
     "distill": "distill.",
+    "coding_rate": "coding_rate.",
 }
 # Unless they are given, these follow the starting weights or the images.
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
 TILE_KEYS = ("data.tile", "data.tile_overlap", "data.tile_scale")
 FOLLOWING_KEYS = INPUT_KEYS + TILE_KEYS
+
+
+def keys_of(method: str) -> tuple[str, ...]:
+    """A final dot means a section."""
+    return tuple(_OWN_KEYS[method].split())
 
 
 def keys_of_other_methods(recipe: Recipe) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dinocli.errors import UserError
+from dinocli.errors import UserError, log
 from dinocli.files import read_text
 from dinocli.recipe.checks import Conflict, check_recipe
 from dinocli.recipe.keys import (
@@ -21,6 +21,7 @@ from dinocli.recipe.keys import (
     all_keys,
     flatten,
     from_values,
+    keys_of,
     shown,
     takes,
 )
@@ -52,9 +53,9 @@ def find_recipe(name: str, folder: Path = Path()) -> Path:
 
 def load_recipe(name: str, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Recipe:
     """`overrides` are KEY=VALUE texts. `options` are values by key, and win over them."""
-    settings = _read(find_recipe(name), ())
     given = [setting for override in overrides for setting in parse_override(override)]
     given += [Setting(key, value, "the command line") for key, value in (options or {}).items()]
+    settings = _read(find_recipe(name), (), given)
     merged = _merge(settings + [_anchored(setting, Path()) for setting in given])
     try:
         recipe = from_values(
@@ -82,15 +83,27 @@ def portable_text(name: str) -> str:
     )
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
+def _suiting(path: Path, above: Sequence[Setting]) -> Path:
+    """`demo` once used DINOv2's loss. Recipes and commands that set that loss's keys still get it."""
+    builtin, keys = builtin_recipes(), [setting.key for setting in above]
+    theirs = next((key for key in keys if key.startswith(keys_of("dinov2"))), None)
+    if path != builtin["demo"] or not theirs or "method" in keys:
+        return path
+    log.info(f"{theirs} belongs to DINOv2's loss, so demo-dinov2 stands in for demo.")
+    return builtin["demo-dinov2"]
+
+
+def _read(path: Path, children: tuple[Path, ...], above: Sequence[Setting]) -> list[Setting]:
+    """`above` is what overrides this file."""
+    path = _suiting(path, above)
     if path.resolve() in [child.resolve() for child in children]:
         chain = " → ".join(map(str, (*children, path)))
         raise UserError(f"These recipes extend each other in a loop: {chain}. Remove one `extends`.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is too large to be a recipe: the limit is {MAX_RECIPE_BYTES // 1024} KB.")
     inherited: list[Setting] = []
-    own = []
-    for setting in parse_recipe(read_text(path), str(path)):
+    own, written = [], list(parse_recipe(read_text(path), str(path)))
+    for setting in written:
         if setting.key != "extends":
             own.append(_anchored(setting, path.parent))
             continue
@@ -98,7 +111,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
             parent = find_recipe(shown(setting.value), path.parent)
         except UserError as error:
             raise UserError(f"{setting.origin}: {error}") from error
-        inherited = [item for item in _read(parent, (*children, path)) if item.key != "description"]
+        theirs = _read(parent, (*children, path), [*written, *above])
+        inherited = [item for item in theirs if item.key != "description"]
     keys = {setting.key for setting in own}
     if keys >= _PRINTED_IN_FULL and "method" not in keys:
         # Version 1 printed these keys whether or not they were set, and read their defaults as unset.

@@ -60,15 +60,19 @@ class Model(Section):
     frozen_blocks: v.AutoFew = 0
     """The lowest blocks that do not train, with the embeddings. Auto is a third, or 0 for new bands."""
     arch: v.Arch = "small"
-    """Gives the width, depth, heads and feed-forward kind that are left on auto. timm's are for `distill`."""
+    """Gives the sizes that are left on auto. Auto suits the run's length. timm's are for `distill`."""
     width: v.AutoSmall = "auto"
     """Numbers in a token."""
     depth: v.AutoSmall = "auto"
     """Transformer blocks."""
     heads: v.AutoSmall = "auto"
     """Attention heads. They must divide the width."""
-    patch_size: v.Small = 14
-    """Pixels along a patch's side. It must divide the crop sizes."""
+    patch_size: v.AutoSmall = 14
+    """Pixels along a patch's side. It must divide the crop sizes. Auto is 8, or 16 above 128 px."""
+    stem: v.Few = 0
+    """Channels in the first of the convolutions that come before the patches. 0 is none."""
+    attention_init: Literal["random", "mimetic"] = "random"
+    """Mimetic attention starts out looking at tokens that are like its own."""
     positions: Literal["table", "rotary"] = "table"
     """A learned table as in DINOv2, or DINOv3's rotary positions, with no bias on the keys."""
     registers: v.Few = 0
@@ -87,7 +91,7 @@ class Model(Section):
 
 class GlobalCrops(Section):
     size: v.AutoSmall = 224
-    """Pixels along a side, and the trained model's own size. Auto is 8 patches, or that of `model.init`."""
+    """Pixels along a side, and the trained model's own size. Auto suits the images and the length."""
     scale: v.Areas = (0.32, 1.0)
     """The share of the image's area."""
     blur: v.ShareEach = (1.0, 0.1)
@@ -198,7 +202,7 @@ class WeightDecay(Section):
 class Rate(Section):
     peak: v.AutoRate = "auto"
     """The rate after the warm-up. A bare number for `optimizer.lr` sets this alone."""
-    rule: Literal["dinov2", "dino", "adapt", "refine", "distill"] = "dinov2"
+    rule: Literal["dinov2", "dino", "adapt", "refine", "distill", "scratch"] = "dinov2"
     """What auto means: 0.004·√(batch/1024), 0.0005·batch/256, or as the recipe of that name describes."""
     start: v.NonNegative = 0.0
     """Where the warm-up starts."""
@@ -269,7 +273,20 @@ class Distill(Section):
     """At the end, the mean feature of so many images is moved to zero. Null leaves it."""
 
 
+class CodingRate(Section):
+    weight: v.Positive = 1.0
+    """Weight of the term that spreads the images, beside 1 for the term that aligns their views."""
+    epsilon: v.Positive = 0.5
+    """The distance below which two vectors count as one."""
+    head_width: v.Small = 512
+    """Width of the head's hidden layer."""
+    dimensions: v.Small = 128
+    """Numbers in the head's output."""
+
+
 class Optimizer(Section):
+    muon: v.Flag = False
+    """Step the blocks' and the stem's matrices by Muon, and the rest by AdamW."""
     lr: Rate = Rate()
     weight_decay: WeightDecay = WeightDecay()
     layer_decay: v.Share = 0.9
@@ -299,8 +316,8 @@ class Train(Section):
     """The length by the clock, with start-up and evaluations."""
     course: v.CourseEntries = ()
     """Written by a run in minutes: the length that it expected from each step on. It repeats that run."""
-    batch_size: v.Count = 256
-    """Images in an optimiser step."""
+    batch_size: v.AutoCount = 256
+    """Images in an optimiser step. Auto is 64 on a CPU and 512 on a GPU, or fewer for few images."""
     micro_batch_size: v.AutoCount = "auto"
     """Images that go through the model together. It changes memory, speed and rounding only."""
     seed: v.Seed = 0
@@ -311,6 +328,8 @@ class Train(Section):
     """CPU threads for the model. Auto is torch's choice, one for each core."""
     compile: v.AutoFlag = "auto"
     """Compile the blocks. Auto does so on CUDA, for runs of about 10 minutes or more."""
+    cuda_graphs: v.Flag = False
+    """Compile all blocks as one graph of fixed shapes, which CUDA replays. It has not been run on a card."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """With several ranks: a whole model on each, or the blocks sharded over them for ViT-L and ViT-g."""
     activation_checkpointing: v.Flag = False
@@ -330,12 +349,14 @@ class Eval(Section):
     """Neighbours that vote."""
     max_images: v.MaybeCount = None
     """Score a fixed random sample of at most this many references, and as many queries."""
+    pixels: v.Flag = False
+    """Score the raw pixels too, at 32 px or the model's size if that is less."""
 
 
 class Recipe(Section):
     description: v.Text = ""
     """One line for `dino recipes`."""
-    method: Literal["dinov2", "refine", "distill"] = "dinov2"
+    method: Literal["dinov2", "refine", "distill", "coding_rate"] = "dinov2"
     """Only `dinov2` reads `masks`, `head`, `student`, `teacher` and `loss`. The others have their own."""
     data: Data = Data()
     model: Model = Model()
@@ -347,6 +368,7 @@ class Recipe(Section):
     loss: Loss = Loss()
     refine: Refine = Refine()
     distill: Distill = Distill()
+    coding_rate: CodingRate = CodingRate()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     eval: Eval = Eval()

@@ -49,7 +49,7 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
     if not model.init and recipe.method != "distill":
         yield "model.shrink_position_table", "model.init"
     if model.init or recipe.method == "distill":
-        yield "model.layerscale", "model.init" if model.init else "method"
+        yield "model.layerscale model.attention_init", "model.init" if model.init else "method"
     elif "auto" not in (model.width, model.depth, model.heads) and (model.arch, model.ffn) != (
         "giant",
         "auto",
@@ -57,6 +57,8 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "model.arch", "model.width model.depth model.heads"
     if model.frozen_blocks not in (0, "auto"):
         yield "optimizer.patch_embed_lr_scale", "model.frozen_blocks"
+    if not recipe.data.eval:
+        yield "eval.pixels", "data.eval"
     if optimizer.lr.peak != "auto":
         yield "optimizer.lr.rule", "optimizer.lr.peak"
     if recipe.teacher.balance != "centering":

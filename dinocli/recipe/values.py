@@ -82,8 +82,8 @@ MaybeColumn = Annotated[Source | None, Takes("a column's name, or null")]
 MaybeModel = Annotated[Source | None, Takes("a model, or null")]
 Arch = Annotated[
     str,
-    Field(pattern=r"^(tiny|small|base|large|giant|timm/[a-z0-9_]+)$"),
-    Takes("tiny, small, base, large, giant, or timm/NAME such as timm/resnet18"),
+    Field(pattern=r"^(auto|tiny|small|base|large|giant|timm/[a-z0-9_]+)$"),
+    Takes("auto, tiny, small, base, large, giant, or timm/NAME such as timm/resnet18"),
 ]
 Sources = Annotated[tuple[Source, ...], _listed, Takes("a path, or a list of paths")]
 

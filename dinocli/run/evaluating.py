@@ -25,6 +25,9 @@ def evaluate(
         report(min(done, total), total)  # masks without splits are read twice
 
     others = {name: monitor.score(baseline, advance) for name, baseline in baselines.items()}
+    # First, because the first scoring looks for copies, and to a fresh model all images look alike.
+    if progress.step == 0 and plan.labelled and plan.scores_pixels:
+        others["pixels"] = monitor.score_pixels(monitor.embedder(model))
     model = (
         Model(start.baseline.backbone, model.preprocessing, step=0, origin=plan.origin) if start else model
     )

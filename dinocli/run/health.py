@@ -59,7 +59,7 @@ class HealthWatch:
         if found and progress.collapse and not self._has_warned:
             self._has_warned = True
             log.warning(
-                f"Step {progress.step:,}: the teacher gives every image the same output ({found.kind}). "
+                f"Step {progress.step:,}: the model gives every image the same output ({found.kind}). "
                 f"{found.advice}"
             )
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinocli import ranks
 from dinocli.analysis.cautions import warn_of_rows_left_out, warn_of_the_sets
 from dinocli.analysis.knn import knn_rankings, usable_k
 from dinocli.analysis.linear import linear_ranking
@@ -30,7 +31,7 @@ from dinocli.run.mask_scores import MaskMonitor, MasksScored, masks_to_score
 from dinocli.run.progress import NOT_ASKED, Outcomes
 from dinocli.weights.model import Model
 
-_CACHE_BYTES = 2**28
+_CACHE_BYTES, _PIXELS_SIDE = 2**28, 32
 
 
 def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
@@ -84,8 +85,11 @@ class _FixedImages:
         self.images, self._bad_files = images, bad_files
         self._kept: dict[Frame, list[tuple[Indices, Tensor]]] = {}
 
-    def _batches(self, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
-        frame, kept = embedder.frame, []
+    def fitted(self, frame: Frame, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
+        if frame in self._kept:
+            yield from self._kept[frame]
+            return
+        kept = []
         small = len(self.images) * frame.height * frame.width * len(frame.padding) <= _CACHE_BYTES
         with closing(
             fitted_batches(self.images, frame, embedder.decoding, embedder.batch_size, self._bad_files)
@@ -98,9 +102,7 @@ class _FixedImages:
 
     def embed(self, embedder: Embedder, advance: Callable[[int], None]) -> tuple[Indices, Vectors]:
         all_rows, vectors = [np.empty(0, np.int64)], [np.empty((0, *embedder.shape), np.float32)]
-        for rows, batch in starmap(
-            embedder.together, self._kept.get(embedder.frame) or self._batches(embedder)
-        ):
+        for rows, batch in starmap(embedder.together, self.fitted(embedder.frame, embedder)):
             all_rows.append(rows)
             vectors.append(batch)
             advance(len(rows))
@@ -135,9 +137,21 @@ class Monitor:
     def score(self, model: Model, advance: Callable[[int], None]) -> Scored | MasksScored:
         if self._masks:
             return self._masks.score(model, advance)
+        assert self._labelled is not None
+        return self._scored(*self._labelled.embed(self.embedder(model), advance))
+
+    def score_pixels(self, embedder: Embedder) -> Scored:
+        """Whole images, with their values as the features."""
+        assert self._labelled is not None
+        side = min(embedder.model.size, _PIXELS_SIDE)
+        frame = embedder.model.preprocessing.frame(side, side, "squash")
+        parts = [(rows, pixels.flatten(1).float()) for rows, pixels in self._labelled.fitted(frame, embedder)]
+        rows, vectors = zip(*(each for turn in map(ranks.gathered, parts) for each in turn), strict=True)
+        return self._scored(np.concatenate(rows), torch.cat(vectors).numpy())
+
+    def _scored(self, rows: Indices, vectors: Vectors) -> Scored:
         plan, labelled = self._plan, self._labelled
         assert labelled is not None
-        rows, vectors = labelled.embed(self.embedder(model), advance)
         split = single_set_split(
             Embedded.of(labelled.images.take(rows), vectors, {}), str(plan.recipe.data.eval)
         )

@@ -30,6 +30,7 @@ _ROUNDING = (
     "train.micro_batch_size",
     "train.threads",
     "train.compile",
+    "train.cuda_graphs",
     "train.parallel",
     "train.activation_checkpointing",
 )

@@ -161,6 +161,8 @@ class Run:
                 raise UserError(shortfall)
             log.warning(shortfall)
         check_schedule(plan.schedule)
+        if plan.scores_pixels and plan.scores_masks:
+            raise UserError("eval.pixels needs classes, and data.eval has masks. Set it to false.")
         if plan.model.arch.mixes_images and (seen := plan.execution.micro_batch) < plan.batches.size:
             log.warning(
                 f"This backbone has BatchNorm, which will see {seen} of a batch's images at a time. Another "

@@ -83,6 +83,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     }
     if "own" in evaluations and not progress.costs:
         summary["versus_start"] = _versus_own(labelled, progress) | _sizes(plan, progress)
+    if "pixels" in evaluations:
+        summary["versus_pixels"] = _compared(labelled, outcomes["pixels"], outcomes["last"])
     before, after = outcomes.get("own", outcomes["start"]), outcomes["last"]
     if plan.scores_masks:
         classes = np.flatnonzero(after[:, 1].sum(0)).tolist()

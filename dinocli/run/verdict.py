@@ -78,6 +78,12 @@ def _against_the_start(versus: dict[str, Any], score: str) -> list[str]:
     return sentences
 
 
+def _against_pixels(summary: Summary) -> list[str]:
+    if not (change := summary.get("versus_pixels")):
+        return []
+    return [_against("raw pixels", {"result": change["result"], "knn": change, "linear": None}, "k-NN")]
+
+
 def _classes(summary: Summary) -> list[str]:
     classes = summary.get("classes", {})
     ordered = sorted(classes, key=lambda name: -abs(classes[name]["points"]))
@@ -124,7 +130,7 @@ def _which_file(summary: Summary) -> str:
 
 def verdict_sentences(summary: Summary) -> list[str]:
     """The verdict first, then what qualifies it."""
-    collapse = [f"The teacher ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
+    collapse = [f"The model ended collapsed ({summary['collapse']})."] if summary["collapse"] else []
     versus = (
         _against_the_teacher(summary["versus_teacher"], _short_name(summary))
         if "versus_teacher" in summary
@@ -138,7 +144,14 @@ def verdict_sentences(summary: Summary) -> list[str]:
         if "versus_start" in summary
         else versus
     )
-    return [*versus, *_training(summary), *_classes(summary), *collapse, _which_file(summary)]
+    return [
+        *versus,
+        *_training(summary),
+        *_against_pixels(summary),
+        *_classes(summary),
+        *collapse,
+        _which_file(summary),
+    ]
 
 
 def start_in_words(recipe: Mapping[str, Any]) -> str:

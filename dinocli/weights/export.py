@@ -57,6 +57,11 @@ def _check_possible(model: Model, format_name: str) -> None:
         if format_name not in ("timm", "onnx"):
             raise UserError(f"{model.name} is {arch.describe()}. Use --format timm or onnx.")
         return
+    if arch.stem and format_name != "onnx":
+        raise UserError(
+            f"{model.name} has a convolutional stem, for which {form.library} has no place. Use --format "
+            "onnx, or train with model.stem=0."
+        )
     if format_name == "dinov2" and (arch.rotary_base or arch.ffn_width):
         raise UserError(f"Meta's DINOv2 code has no model like {model.name}. Use --format hf, timm or onnx.")
     if form.fixed_eps and arch.norm_eps != (theirs := 1e-5 if arch.rotary_base else 1e-6):

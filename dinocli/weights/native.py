@@ -18,7 +18,7 @@ from dinocli.weights.model import (
     tensors_of,
 )
 
-FORMAT, VERSION = "weights", 2
+FORMAT, VERSION = "weights", 3
 _SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *LATER_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
@@ -32,6 +32,7 @@ def save_weights(model: Model, path: Path) -> None:
     """In the oldest version that holds it, so that earlier releases read what they can."""
     header = describe(model)
     version = 2 if _SINCE_VERSION_2 & {*header["architecture"], *header["preprocessing"]} else 1
+    version = 3 if "stem" in header["architecture"] else version
     container.save(path, FORMAT, version, header, tensors_of(model.backbone))
 
 

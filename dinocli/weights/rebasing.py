@@ -18,10 +18,10 @@ def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]
         range(len(places))
     ):
         return Model(model.backbone, preprocessing, model.source, model.step)
-    if not isinstance(model.arch, Architecture):
+    if not isinstance(model.arch, Architecture) or model.arch.stem:
         raise UserError(
             f"{model.name} is {model.arch.describe()}, whose weights cannot be carried over to other bands, "
-            "data.mean or data.std. Leave those keys out, or train it from scratch with model.arch."
+            "data.mean or data.std. Leave those keys out, or train it from scratch."
         )
     tensors = tensors_of(model.backbone)
     old, bias = tensors["patch_embed.proj.weight"], tensors["patch_embed.proj.bias"].clone()

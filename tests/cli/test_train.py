@@ -175,7 +175,13 @@ def test_quick_answers_do_not_import_torch(arguments):
     assert "typer" in result.stderr and "| torch" not in result.stderr and " torch." not in result.stderr
 
 
-def test_a_short_demo_learns(dino):
+def test_a_short_demo_learns_and_gives_the_pixels_score(dino):
+    result = dino("train", "demo", "--set", "train.steps=60", "--set", "eval.max_images=1000")
+    assert "Better: training took" in result.stdout and "raw pixels: k-NN 7" in result.stdout
+    assert "Warning" not in result.stderr
+
+
+def test_a_short_demo_with_dinov2s_keys_learns(dino):
     settings = [
         "model.depth=1",
         "crops.local.count=0",

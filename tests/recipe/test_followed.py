@@ -26,6 +26,8 @@ OTHER_VALUES = {
     "data.channels": 1,
     "data.rgb_bands": [3, 2, 1],
     "data.range": [0, 100],
+    "data.mean": [0.4, 0.5, 0.6],
+    "data.std": [0.2, 0.3, 0.4],
     "data.tile": 16,
     "data.tile_overlap": 2,
     "data.tile_scale": 0.5,
@@ -33,6 +35,7 @@ OTHER_VALUES = {
     "model.depth": 5,
     "model.heads": 4,
     "model.ffn": "swiglu",
+    "model.layerscale": 0.5,
     "model.patch_size": 2,
     "crops.global.size": 4,
     "crops.local.size": 12,
@@ -64,7 +67,7 @@ OTHER_VALUES = {
 
 
 def other_value(key, value):
-    if value in ("refine", "distill", "auto") and key in ("method", "crops.quarter_turns"):
+    if value in ("refine", "distill", "coding_rate", "auto") and key in ("method", "crops.quarter_turns"):
         return {"method": "dinov2", "crops.quarter_turns": False}[key]
     if (key, value) == ("model.frozen_blocks", "auto"):  # one of two
         return 0
@@ -93,12 +96,14 @@ def what_is_followed(plan):
     return facts | sets | {"start": start}
 
 
-@pytest.mark.parametrize("start", ["scratch", "adapt", "refine", "distill"])
+@pytest.mark.parametrize("start", ["tiny", "scratch", "adapt", "refine", "distill"])
 def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start, monkeypatch):
     monkeypatch.setattr("dinocli.plan.machine.can_compile", lambda _: True)
     base = {"data": {"train": str(images), "eval": str(images)}, "train": {"steps": 100, "precision": "fp32"}}
     base |= {"extends": TINY}
-    if start != "scratch":
+    if start == "scratch":
+        base |= {"extends": start}
+    elif start != "tiny":
         base |= {"extends": start, "model": {"init": str(weights)}, "crops": {"global": {"size": 8}}}
     if start == "distill":
         base["distill"] = {"teacher": str(weights)}
@@ -120,8 +125,8 @@ def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start,
             assert key in str(error) and "but it takes" not in str(error)
             refused.append(key)
     # One is a line of text. From scratch, the other chooses the bands that pictures show.
-    assert ignored == ["description", *(["data.rgb_bands"] if start == "scratch" else [])]
-    assert ("masks.ratio" in refused) == (start != "scratch") and "train.seed" not in refused
+    assert ignored == ["description", *(["data.rgb_bands"] if start in ("tiny", "scratch") else [])]
+    assert ("masks.ratio" in refused) == (start != "tiny") and "train.seed" not in refused
 
 
 @pytest.mark.parametrize("setting", ["model.arch=base", "model.arch=small", "model.patch_size=14"])

@@ -26,6 +26,18 @@ def test_three_steps_on_cuda_equal_the_cpus(images):
     assert_all_close(part_of(on_cuda, "teacher."), part_of(on_cpu, "teacher."), 1e-5)
 
 
+@pytest.mark.parametrize("recipe", [TINY, "scratch"])
+def test_cuda_graphs_train_as_eager_steps_do(images, recipe):
+    settings = "train={steps: 6, batch_size: 32, micro_batch_size: 16, precision: fp32}"
+    plans = (
+        make_plan(images, settings, f"train.cuda_graphs={each}", recipe=recipe, device="cuda")
+        for each in ("true", "false")
+    )
+    replayed, eager = (trained(Learner(plan), plan, 5) for plan in plans)
+    assert replayed.execution.graphed
+    assert_all_close(part_of(replayed, "student."), part_of(eager, "student."), 1e-3)
+
+
 def test_bf16_gives_nearly_the_same_gradients(images):
     plan = make_plan(images, "train.precision=bf16", "loss.koleo=0", device="cuda")
     assert similarity(first_gradients(plan), first_gradients(make_plan(images, "loss.koleo=0"))) > 0.99

@@ -81,7 +81,7 @@ class DinoV2(Method[DinoTargets]):
 
 def _views(resolver: Resolver, basis: Basis) -> dict[str, ViewSpec]:
     recipe = resolver.recipe
-    large, local, patch = recipe.crops.global_, recipe.crops.local, recipe.model.patch_size
+    large, local, patch = recipe.crops.global_, recipe.crops.local, basis.model.arch.patch_size
     augmentation = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
     masks = recipe.masks if recipe.loss.ibot else None
     views = {GLOBAL: ViewSpec(basis.size, large.scale, augmentation, large.blur, large.solarize, masks)}

@@ -79,12 +79,12 @@ def plan_distill(resolver: Resolver, basis: Basis) -> Distill:
     recipe, model = resolver.recipe, basis.model
     settings, crops = recipe.distill, recipe.crops.global_
     augmentation = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
-    work = basis.course.steps * recipe.train.batch_size * model.student_flops(basis.size, 1, trains=True)
+    work = basis.course.steps * basis.batch_size * model.student_flops(basis.size, 1, trains=True)
     affordable = int(_SHARE_FOR_THE_BANK * work / (basis.start_flops + model.arch.forward_flops(basis.size)))
     return Distill(
         {STUDENT: ViewSpec(basis.size, crops.scale, augmentation, crops.blur[:1], crops.solarize[:1])},
-        (neighbours_term(resolver, STUDENT),),
-        bank_images(resolver, settings.images, affordable, basis.images),
+        (neighbours_term(recipe.method, STUDENT, basis.batch_size),),
+        bank_images(resolver, settings.images, affordable, basis),
         settings.temperature,
         settings.centre_on,
         basis.start_flops,

@@ -57,7 +57,7 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
     jitter = strong.jitter.model_copy(
         update={name: strength * settings.student_jitter for name, strength in strengths.items()}
     )
-    images = bank_images(resolver, settings.images, steps * recipe.train.batch_size // _PASSES, basis.images)
+    images = bank_images(resolver, settings.images, steps * basis.batch_size // _PASSES, basis)
     bank = BankSpec(
         images,
         1,
@@ -70,14 +70,14 @@ def plan_refine(resolver: Resolver, basis: Basis) -> Refine:
         basis.course,
         settings.centre_on,
     )
-    work = steps * recipe.train.batch_size * basis.model.student_flops(basis.size, 1, trains=True)
+    work = steps * basis.batch_size * basis.model.student_flops(basis.size, 1, trains=True)
     later = int(_SHARE_FOR_LATER_LOOKS * work / bank.look_flops(basis.model.arch))
     rounds = resolver.auto("refine.rounds", settings.rounds, min(1 + later, _MOST_ROUNDS))
     if rounds > steps and not basis.course.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
     return Refine(
         {STUDENT: ViewSpec(basis.size, settings.student_scale, replace(strong, jitter=jitter, greyscale=0))},
-        (neighbours_term(resolver, STUDENT),),
+        (neighbours_term(recipe.method, STUDENT, basis.batch_size),),
         replace(bank, rounds=rounds),
         basis.start_flops,
     )

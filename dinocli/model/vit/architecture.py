@@ -1,6 +1,8 @@
 """The numbers that define a vision transformer."""
 
+import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 from dinocli.errors import UserError, counted
@@ -25,6 +27,7 @@ class Architecture(BackboneSpec):
     rotary_base: float | None = None  # None for a position table
     ffn_width: int | None = None  # None for DINOv2's
     antialias: bool | None = None  # in resizing the table; None is as `transformers` does it
+    stem: int | None = None  # channels of the first convolution; None if the patches are cut from the pixels
 
     def __post_init__(self) -> None:
         for name in ("width", "depth", "heads", "patch_size", "grid", "channels", "norm_eps"):
@@ -59,6 +62,22 @@ class Architecture(BackboneSpec):
         return (8 * self.width // 3 + 7) // 8 * 8
 
     @property
+    def stem_layers(self) -> list[tuple[int, int, int]]:
+        """The inputs, outputs and stride of each 3 × 3 convolution: one for each halving of a patch."""
+        if not self.stem:
+            return []
+        halvings = (self.patch_size & -self.patch_size).bit_length() - 1
+        outputs = [self.stem * 2**index for index in range(halvings or 1)]
+        return [(*pair, 2 if halvings else 1) for pair in pairwise([self.channels, *outputs])]
+
+    @property
+    def projected(self) -> tuple[int, int]:
+        """The channels and the side of what is projected to one token."""
+        layers = self.stem_layers
+        side = self.patch_size // math.prod(stride for *_, stride in layers)
+        return layers[-1][1] if layers else self.channels, side
+
+    @property
     def prefix(self) -> int:
         """Tokens in front of the patches: CLS and the registers."""
         return 1 + self.registers
@@ -81,8 +100,12 @@ class Architecture(BackboneSpec):
         feed_forward = (2 if self.ffn == "mlp" else 3) * width * self.hidden
         keys_and_values = 2 * width**2
         rest = 2 * width**2 + feed_forward + 2 * tokens * width
+        (channels, side), stem = self.projected, 0
+        for inputs, outputs, stride in self.stem_layers:
+            size //= stride
+            stem += size**2 * 9 * inputs * outputs
         return (
-            2 * tokens * self.channels * self.patch_size**2 * width,
+            2 * (stem + tokens * channels * side**2 * width),
             2 * tokens * (keys_and_values + rest),
             2 * (tokens * keys_and_values + wanted * rest),
         )
@@ -90,5 +113,6 @@ class Architecture(BackboneSpec):
     def describe(self) -> str:
         parts = [super().describe(), f"{self.heads} heads", f"patch {self.patch_size}"]
         parts += [counted(self.registers, "register")] if self.registers else []
+        parts += ["a convolutional stem"] if self.stem else []
         parts += ["rotary positions"] if self.rotary_base else []
         return ", ".join(parts + (["SwiGLU"] if self.ffn == "swiglu" else []))

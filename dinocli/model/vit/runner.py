@@ -15,6 +15,7 @@ from dinocli.hardware import upload
 from dinocli.model.backbone import PatchMasks, Runner, Tokens
 from dinocli.model.stochastic_depth import KeptRows, Scales, find_kept_rows
 from dinocli.model.vit import cpu_blocks
+from dinocli.model.vit.graphs import GraphedBlocks
 from dinocli.model.vit.layers import AutogradBlocks, Block, BlockRunner, BlockStack, Readout, run_block
 from dinocli.model.vit.rotary import angles_of
 
@@ -74,6 +75,12 @@ class VitRunner(Runner):
         self._stack = choose_stack(vit.body_blocks[frozen_blocks:], execution, tokens)
 
     @cached_property
+    def _graph(self) -> GraphedBlocks:
+        return GraphedBlocks(
+            [block for block in self._vit.blocks if isinstance(block, Block)][self._frozen :]
+        )
+
+    @cached_property
     def _frozen_stack(self) -> BlockStack:
         with torch.no_grad():
             return choose_stack(self._vit.body_blocks[: self._frozen], self._execution, self._tokens)
@@ -94,7 +101,11 @@ class VitRunner(Runner):
         prefix = self._vit.arch.prefix
         readout = cls_readout(crops, device) if masks is None else masked_readout(masks, prefix, device)
         kept_rows = None if scales is None else find_kept_rows(scales[..., 2 * self._frozen :], device)
-        tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack, self._angles(x))
+        # While only the heads train, the student has no gradients, and must not be given any.
+        if self._execution.graphed and torch.is_grad_enabled() == (scales is not None):
+            tokens = self._vit.norm(self._graph(x, readout, kept_rows, self._angles(x)))
+        else:
+            tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack, self._angles(x))
         return Tokens(tokens[:crops], tokens[crops:])
 
     def finish(self) -> None:

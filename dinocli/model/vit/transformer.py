@@ -25,6 +25,7 @@ from dinocli.model.vit.layers import (
     Readout,
     attention_weights,
 )
+from dinocli.model.vit.mimetic import mimic_trained_attention
 from dinocli.model.vit.quantising import quantise_blocks, warn_unless_faster
 from dinocli.model.vit.rotary import angles_of
 from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
@@ -40,10 +41,15 @@ def _follows_transformers(tensor: Tensor) -> bool:
 class PatchEmbed(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.size = arch.patch_size
-        self.proj = nn.Conv2d(arch.channels, arch.width, self.size, stride=self.size)
+        channels, self.size = arch.projected
+        self.stem = nn.ModuleList(
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1) for inputs, outputs, stride in arch.stem_layers
+        )
+        self.proj = nn.Conv2d(channels, arch.width, self.size, stride=self.size)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        for convolution in self.stem:
+            pixels = F.gelu(convolution(pixels.contiguous(memory_format=torch.channels_last)))
         if _follows_transformers(pixels):
             convolved: Tensor = self.proj(pixels)
             return convolved.flatten(2).transpose(1, 2)
@@ -97,6 +103,11 @@ class VisionTransformer(Backbone):
         for module in self.modules():
             if isinstance(module, LayerScale):
                 nn.init.constant_(module.gamma, layerscale)
+
+    def start_mimetic(self) -> None:
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            mimic_trained_attention(block.attn)
 
     def position_table(self, rows: int, columns: int) -> Tensor:
         """[1, 1 + rows · columns, width], resized as `transformers` does it."""

@@ -1,0 +1,1 @@
+"""Learning from scratch with no teacher and no prototypes."""
