@@ -8,5 +8,5 @@ crops:   # the clothes are centred and fill the picture, and their brightness sa
   jitter: {brightness: 0.4, contrast: 0.4, saturation: 0, hue: 0}
   greyscale: 0
 coding_rate: {weight: 2}
-train: {steps: 600}
+train: {steps: 500}
 eval: {pixels: true}

@@ -33,21 +33,19 @@ def param_group(name: str, network: Network, plan: Plan) -> ParamGroup:
     return ParamGroup(plan.optimizer.layer_decay**layers_above * further, decays)
 
 
-def _is_inner_matrix(name: str, parameter: Tensor) -> bool:
+def _inner_matrices(network: Network) -> set[str]:
     """Embeddings, heads and the layer that meets the pixels do better under AdamW."""
-    is_inner = name.startswith(("backbone.blocks.", "backbone.patch_embed.stem."))
-    return is_inner and parameter.ndim > 1 and ".stem.0." not in name
+    matrices = [name for name, each in network.named_parameters() if each.ndim > 1]
+    after_the_first = [name for name in matrices if name.startswith("backbone.patch_embed.")][1:]
+    return {*after_the_first, *(name for name in matrices if name.startswith("backbone.blocks."))}
 
 
 class Optimizer:
     def __init__(self, network: Network, plan: Plan) -> None:
         self._plan, self._device = plan, plan.hardware.device
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
-        matrices = {
-            name: each
-            for name, each in self._parameters.items()
-            if plan.optimizer.muon and _is_inner_matrix(name, each)
-        }
+        inner = _inner_matrices(network) if plan.optimizer.muon else set()
+        matrices = {name: each for name, each in self._parameters.items() if name in inner}
         self._muon = Muon(matrices, torch.bfloat16 if plan.hardware.precision == "bf16" else torch.float32)
         self._muon_scales = {name: param_group(name, network, plan).lr_scale for name in matrices}
         others = {name: each for name, each in self._parameters.items() if name not in matrices}

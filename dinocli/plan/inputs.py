@@ -72,7 +72,7 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
             zip(("mean", "std"), as_tuples(measure_moments(samples, decoding, scale)), strict=True)
         )
         values |= {name: moments[name] for name in wanted}
-    preprocessing = Preprocessing(channels=data.channels, bands=data.bands, **values)
+    preprocessing = Preprocessing(channels=data.channels, bands=data.bands, fit=data.fit, **values)
     if data.tile:
         preprocessing = replace(
             preprocessing, tile=data.tile, tile_overlap=data.tile_overlap, tile_scale=data.tile_scale

@@ -40,6 +40,8 @@ class Data(Section):
     """Subtracted from each band, on a scale of 0 to 1. For bands other than RGB the default is auto."""
     std: v.Deviations = (0.229, 0.224, 0.225)
     """Divides each band after that. For bands other than RGB the default is auto."""
+    fit: Literal["crop", "squash"] = "crop"
+    """How the trained model takes an image when it embeds: its centre, or all of it."""
     full_decode: v.Flag = False
     """Decode large JPEGs whole, even where a reduced scale holds all that the crops need."""
     tile: v.MaybeSmall = None

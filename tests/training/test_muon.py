@@ -35,7 +35,8 @@ def test_it_takes_the_inner_matrices_and_adamw_the_rest(images):
         if f"optimizer.square.{name}" not in learner.state()
     ]
     inner = "attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"
-    assert taken == ["patch_embed.stem.1.weight", *(f"blocks.0.{name}.weight" for name in inner)]
+    layers = "patch_embed.stem.1", "patch_embed.proj", *(f"blocks.0.{name}" for name in inner)
+    assert taken == [f"{name}.weight" for name in layers]
     start = plan.first_network().backbone.state_dict()
     assert not any(torch.equal(start[name], learner.student.backbone.get_parameter(name)) for name in taken)
 
