@@ -5,7 +5,7 @@ from dinocli.model.backbone import BackboneSpec, ModelSpec
 from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.model.vit.architecture import Architecture
 from dinocli.model.vit.rotary import ROTARY_BASE
-from dinocli.recipe.checks import SIZES, dimensions
+from dinocli.recipe.checks import SIZES, dimensions, used_bands
 from dinocli.recipe.keys import changed, flatten, shown
 from dinocli.recipe.schema import Recipe
 from dinocli.recipe.unused import is_deliberate, overruled
@@ -47,6 +47,9 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
     facts["model.stem"] = arch.stem or 0
+    if arch.stem and recipe.method != "distill" and len(used_bands(recipe.data)) == arch.channels:
+        # Its padding stands for the mean, so no other normalisation can be folded into its weights.
+        facts |= {"data.mean": list(init.mean), "data.std": list(init.std)}
     facts["model.positions"] = "rotary" if arch.rotary_base else "table"
     if recipe.method != "distill" and is_deliberate(recipe, "model.arch", switch):  # a student is cut to fit
         # A stored recipe has every size written out, and the name that the run was started with.

@@ -86,7 +86,7 @@ class _FixedImages:
         self._kept: dict[Frame, list[tuple[Indices, Tensor]]] = {}
 
     def fitted(self, frame: Frame, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
-        if frame in self._kept:
+        if self._kept.get(frame):
             yield from self._kept[frame]
             return
         kept = []

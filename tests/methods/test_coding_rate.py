@@ -132,7 +132,7 @@ def test_mimetic_attention_starts_near_the_identity(images):
         assert noise.std().item() == pytest.approx(abs(identity) / 32**0.5, rel=0.15)
 
 
-def test_a_stem_exports_to_onnx_alone_and_trains_further(dino, images):
+def test_a_stem_exports_to_onnx_alone_and_trains_further(dino, images, split_images):
     result = dino("train", "scratch", "--data", images, *as_options(SMALL))
     assert "--format onnx" in result.stderr
     for form in ("hf", "timm", "dinov2"):
@@ -143,8 +143,10 @@ def test_a_stem_exports_to_onnx_alone_and_trains_further(dino, images):
     further = dino("train", "scratch", "--data", images, *as_options(SMALL)).stderr.splitlines()[-1].split()
     dino(*further[1:])
     for recipe in ("scratch", "refine"):
-        dino("train", recipe, "--data", images, "-o", recipe, *as_options(["model.init=m.onnx", SMALL[2]]))
-        assert dinocli.load_model(recipe).arch.stem == 8
+        settings = as_options(["model.init=m.onnx", SMALL[2]])
+        dino("train", recipe, "--data", split_images, "-o", recipe, *settings)
+        trained = dinocli.load_model(recipe)
+        assert (trained.arch.stem, trained.mean) == (8, dinocli.load_model("m.onnx").mean)
 
 
 def test_the_raw_pixels_score_as_in_scikit_learn():
@@ -161,6 +163,15 @@ def test_the_raw_pixels_score_as_in_scikit_learn():
     recipe = load_recipe("scratch", [*SMALL, "eval.pixels=true"], {"data.train": "d", "data.eval": "d"})
     assert 40 < expected < 95
     assert Run(recipe, Path("run")).train()["versus_pixels"]["before"] == pytest.approx(expected)
+
+
+def test_labelled_images_that_are_too_many_to_keep_score_the_same(images, monkeypatch):
+    sources = {"data.train": str(images), "data.eval": str(images)}
+    recipe = load_recipe("scratch", [*SMALL, "eval.pixels=true"], sources)
+    kept = Run(recipe, Path("kept")).train()
+    monkeypatch.setattr("dinocli.run.monitor._CACHE_BYTES", 1)
+    read_again = Run(recipe, Path("again")).train()
+    assert all(kept[key] == read_again[key] for key in ("knn", "effective_rank", "versus_pixels"))
 
 
 def test_a_batch_of_one_is_refused(images):
