@@ -93,7 +93,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(dino, images, name):
         word in result.stdout
         for word in ("Images", "steps", "passes", "Parameters", "train.micro_batch_size=")
     )
-    assert "more than there are images. Using 36" in result.stderr
+    is_automatic = name in ("scratch", "demo")
+    assert ("more than there are images. Using 36" in result.stderr) != is_automatic
     assert not list(Path().iterdir())
 
 
