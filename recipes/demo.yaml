@@ -1,4 +1,4 @@
-description: A tiny model on the bundled Fashion-MNIST sample. Beats raw pixels in about two minutes.
+description: A tiny model on the bundled Fashion-MNIST sample. Beats raw pixels in under two minutes.
 extends: scratch
 data:
   train: ../examples/fashion-mnist.zip
