@@ -1,4 +1,4 @@
-description: A tiny model on the bundled Fashion-MNIST sample. Beats raw pixels in under two minutes.
+description: A tiny model on the bundled Fashion-MNIST sample. Shows in under two minutes that training works.
 extends: scratch
 data:
   train: ../examples/fashion-mnist.zip
