@@ -84,7 +84,7 @@ def portable_text(name: str) -> str:
 
 
 def _suiting(path: Path, above: Sequence[Setting]) -> Path:
-    """`demo` once used DINOv2's loss. Recipes and commands that set that loss's keys still get it."""
+    """Released programs set the keys of DINOv2's loss on `demo`, and must keep working."""
     builtin, keys = builtin_recipes(), [setting.key for setting in above]
     theirs = next((key for key in keys if key.startswith(keys_of("dinov2"))), None)
     if path != builtin["demo"] or not theirs or "method" in keys:

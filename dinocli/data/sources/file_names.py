@@ -55,10 +55,12 @@ def original_of(name: str) -> str | None:
 
 def lists_a_split(name: str) -> bool:
     """As `test1.txt` and `train_test_split.txt` do. `test_0042.json` belongs to one image."""
+    if extension(name) not in _LIST_EXTENSIONS:
+        return False
     stem = name.rpartition("/")[2].rpartition(".")[0]
     words = set(words_of(stem))
     is_held_out = any(role_of(word) in (VALIDATION, TEST) or word in ("split", "splits") for word in words)
-    return extension(name) in _LIST_EXTENSIONS and is_held_out and not re.search(r"\d{3}", stem)
+    return is_held_out and not re.search(r"\d{3}", stem)
 
 
 def only_images(source: str | None, names: Iterable[str], split_lists: list[str]) -> Iterator[str]:

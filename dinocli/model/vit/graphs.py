@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from dinocli.model.stochastic_depth import KeptRows
-from dinocli.model.vit.layers import Block, Readout, run_block
+from dinocli.model.vit.layers import AutogradBlocks, Block, Readout
 
 
 def _all_tokens(
     blocks: Sequence[Block], x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None
 ) -> Tensor:
-    for index, block in enumerate(blocks):
-        x = run_block(block, x, kept_rows[2 * index], kept_rows[2 * index + 1], angles)
-    return x
+    return AutogradBlocks(blocks)(x, kept_rows, angles)
 
 
 @cache
