@@ -11,6 +11,8 @@ _LEVELS, _TINY = 255, 1e-6
 _SAFE_WEIGHT, _LARGEST_WEIGHT = 63, 127
 # The share of a channel's range that moves into the weights (SmoothQuant, Xiao et al. 2023).
 _SMOOTHING = 0.5
+# Torch's row-wise quantiser ends each row with its step and its lowest value, as two floats.
+_TRAILING_BYTES = 8
 
 
 class _Product:
@@ -70,22 +72,24 @@ class Int8Linear(nn.Module):
         return _largest_exact_weight()
 
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
-        self._product = _Product(weight, scales)
+        self._product = _Product(F.pad(weight, (0, _TRAILING_BYTES)), scales)  # so rows go in without a copy
 
     def forward(self, x: Tensor) -> Tensor:
         if self._given is not None:
             given, self._given = self._given, None
             self._calibrate(x.flatten(0, -2), *given)
             return F.linear(x, *given)
-        x = torch.addcmul(self.shift, x, self.gain)
-        lowest = x.amin(-1, keepdim=True)
-        step = (x.amax(-1, keepdim=True) - lowest).clamp(min=_TINY) / _LEVELS
-        return self._multiply(x, lowest, step)
+        return self._multiply(torch.addcmul(self.shift, x, self.gain))
 
-    def _multiply(self, x: Tensor, lowest: Tensor, step: Tensor) -> Tensor:
-        # A cast truncates, so a half is added. Torch's cast straight to bytes is three times slower.
-        out = self._product(x.sub_(lowest - step / 2).div_(step).int().byte())
-        return torch.addcmul(self.bias, out, step, out=out).addcmul_(lowest, self.sums)
+    def _multiply(self, x: Tensor) -> Tensor:
+        # Made for embedding tables, it finds the range and casts in one kernel.
+        rows = torch.ops.quantized.embedding_bag_byte_prepack(x.flatten(0, -2))
+        step, lowest = (
+            rows[:, -_TRAILING_BYTES:].reshape(-1).clone().view(torch.float32).view(-1, 2).split(1, 1)
+        )
+        out = self._product(rows)
+        torch.addcmul(self.bias, out, step, out=out).addcmul_(lowest, self.sums)
+        return out.unflatten(0, x.shape[:-1])
 
 
 class OnnxInt8Linear(Int8Linear):
@@ -97,7 +101,9 @@ class OnnxInt8Linear(Int8Linear):
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
         self.weight, self.scales = weight.T.contiguous(), scales
 
-    def _multiply(self, x: Tensor, lowest: Tensor, step: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor) -> Tensor:
+        lowest = x.amin(-1, keepdim=True)
+        step = (x.amax(-1, keepdim=True) - lowest).clamp(min=_TINY) / _LEVELS
         operator, shape = torch.onnx.ops.symbolic, (*x.shape[:-1], len(self.scales))
         inputs = (x - lowest) / step, torch.tensor(1.0)
         levels = operator("QuantizeLinear", inputs, dtype=torch.uint8, shape=x.shape)

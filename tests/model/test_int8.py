@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dinocli
-from dinocli.errors import UserError
+from dinocli.errors import DinoError, UserError
 from dinocli.hardware import choose_hardware
 from dinocli.model.int8 import Int8Linear
 from dinocli.weights.native import save_weights
@@ -51,6 +51,14 @@ def test_every_kind_of_block_agrees_with_float_whatever_the_batch(images, kind, 
     assert not np.array_equal(plain, together) and (plain * together).sum(-1).min() > 0.995
     # Float rounding follows the batch, and now and then tips a value into the next level.
     assert np.median(np.abs(alone - together)) < 1e-6 and (alone * together).sum(-1).min() > 0.9999
+
+
+@pytest.mark.parametrize("name", ["attn.qkv.bias", "mlp.fc1.weight", "norm2.weight"])
+def test_a_broken_weight_is_not_hidden_by_the_cast_to_bytes(images, name):
+    model = random_model(depth=3)
+    model.backbone.blocks[1].get_parameter(name).detach().view(-1)[-1] = torch.nan
+    with pytest.raises(DinoError, match="not finite"):
+        dinocli.embed(images, model, precision="int8")
 
 
 def test_it_is_never_chosen_and_is_refused_where_it_cannot_run(dino):

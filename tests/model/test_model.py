@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from dinocli.errors import UserError
 from dinocli.execution import Execution
@@ -14,7 +15,7 @@ from dinocli.model.stochastic_depth import draw_scales, find_kept_rows
 from dinocli.model.vit.architecture import Architecture
 from dinocli.model.vit.cpu_blocks import CpuBlocks
 from dinocli.model.vit.layers import Attention, AutogradBlocks
-from dinocli.model.vit.runner import choose_stack, masked_readout
+from dinocli.model.vit.runner import choose_stack, cls_readout, masked_readout
 from tests import plain
 from tests.helpers import random_model
 
@@ -59,6 +60,22 @@ def test_the_last_block_feeds_forward_only_the_wanted_tokens():
     masks = np.arange(48).reshape(3, 16) % 10 == 0
     backbone(torch.randn(3, 3, 16, 16), masked_readout(masks, 1, CPU))
     assert seen == [(3 + 5, 32)]
+
+
+def test_the_cls_row_alone_has_the_whole_models_gradients():
+    backbone, pixels, weights = random_model().backbone, torch.randn(3, 3, 16, 16), torch.randn(3, 32)
+    short, whole = (
+        torch.autograd.grad((cls * weights).sum(), list(backbone.blocks.parameters()))
+        for cls in (backbone.cls_tokens(pixels), plain.tokens(backbone, pixels)[0])
+    )
+    torch.testing.assert_close(short, whole, atol=1e-5, rtol=1e-4)
+
+
+def test_the_cls_row_alone_costs_what_is_planned():
+    backbone, x = random_model(depth=1).backbone, torch.randn(1, 17, 32)
+    with FlopCounterMode(display=False) as counter:
+        backbone.from_tokens(x, cls_readout(1, CPU))
+    assert counter.get_total_flops() == backbone.arch.flops(16, 1)[2]
 
 
 @given(seeds, st.integers(1, 5))

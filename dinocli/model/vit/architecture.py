@@ -104,10 +104,13 @@ class Architecture(BackboneSpec):
         for inputs, outputs, stride in self.stem_layers:
             size //= stride
             stem += size**2 * 9 * inputs * outputs
+        last = tokens * keys_and_values + wanted * rest
+        if wanted == 1 and not self.rotary_base:  # each head meets the tokens themselves
+            last = keys_and_values + rest + 2 * (self.heads - 1) * tokens * width
         return (
             2 * (stem + tokens * channels * side**2 * width),
             2 * tokens * (keys_and_values + rest),
-            2 * (tokens * keys_and_values + wanted * rest),
+            2 * last,
         )
 
     def describe(self) -> str:

@@ -74,10 +74,21 @@ class Attention(nn.Module):
         sizes = [x.shape[-1], 2 * x.shape[-1]]
         (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.bias().split(sizes)
         (q,) = self.split(F.linear(queries, q_weight, q_bias), 1)
+        if q.shape[2] == 1 and angles is None:
+            return self._from_one_query(q, x, kv_weight, kv_bias)
         k, v = self.split(F.linear(x, kv_weight, kv_bias), 2)
         if angles is not None:
             q, k = turned(q, angles[places][:, None]), turned(k, angles)
         return attend(q, k, v)
+
+    def _from_one_query(self, q: Tensor, x: Tensor, kv_weight: Tensor, kv_bias: Tensor) -> Tensor:
+        """The same products in another order, so that no token's key or value is ever made."""
+        k_weight, v_weight = kv_weight.unflatten(0, (2, self.heads, -1))
+        # The keys' bias adds the same to each score of a head, which the softmax undoes.
+        probes = (q[:, :, 0].transpose(0, 1) * q.shape[-1] ** -0.5) @ k_weight
+        mixed = (probes.transpose(0, 1) @ x.mT).softmax(-1) @ x
+        values = (mixed.transpose(0, 1) @ v_weight.mT).transpose(0, 1).flatten(1)
+        return (values + kv_bias.chunk(2)[1])[:, None]
 
 
 class Mlp(nn.Module):
