@@ -37,17 +37,22 @@ def usual_log_every(steps: int) -> int:
     return min(max(steps // _ROWS, 1), _MOST_STEPS_UNLOGGED)
 
 
+def _scaled(rate: float, batch_ratio: float, length_ratio: float) -> float:
+    """From a rate that was tuned at one batch and length. A long run moves the weights further."""
+    return rate * math.sqrt(batch_ratio) / math.sqrt(math.sqrt(max(length_ratio, 1)))
+
+
 def _peak_rate(rule: str, batch: int, steps: int) -> float:
     if rule == "dino":  # Caron et al. 2021, section 3.2
         return 0.0005 * batch / 256
-    if rule == "adapt":  # tuned on EuroSAT at batch 32; in a long run a given rate moves the weights further
-        return 6e-5 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
-    if rule == "refine":  # 0.0001 serves runs of a few hundred steps; the rest follows `adapt`
-        return 1e-4 * math.sqrt(batch / 32) / math.sqrt(math.sqrt(max(steps / 500, 1)))
+    if rule == "adapt":  # tuned on EuroSAT
+        return _scaled(6e-5, batch / 32, steps / 1000)
+    if rule == "refine":  # 0.0001 serves runs of a few hundred steps
+        return _scaled(1e-4, batch / 32, steps / 500)
     if rule == "distill":  # a student has further to go than a model that is refined
         return 2 * _peak_rate("refine", batch, steps)
-    if rule == "scratch":  # from `python -m benchmarks.time_to_quality` at batch 64; the rest follows `adapt`
-        return 3e-3 * math.sqrt(batch / 64) / math.sqrt(math.sqrt(max(steps / 1000, 1)))
+    if rule == "scratch":  # from `python -m benchmarks.time_to_quality`
+        return _scaled(3e-3, batch / 64, steps / 1000)
     return 0.004 * math.sqrt(batch / 1024)  # the default in DINOv2's training code
 
 

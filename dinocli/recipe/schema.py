@@ -278,6 +278,8 @@ class Distill(Section):
 class CodingRate(Section):
     weight: v.Positive = 1.0
     """Weight of the term that spreads the images, beside 1 for the term that aligns their views."""
+    cls_weight: v.NonNegative = 0.2
+    """Weight of the same term on the CLS tokens, before the head."""
     epsilon: v.Positive = 0.5
     """The distance below which two vectors count as one."""
     head_width: v.Small = 512

@@ -36,7 +36,10 @@ def as_options(settings):
 
 @pytest.mark.parametrize("dimensions", [16, 40])
 def test_the_step_equals_the_loss_as_it_is_written(images, dimensions):
-    settings = f"coding_rate={{dimensions: {dimensions}, weight: 0.7}}", "train.micro_batch_size=5"
+    settings = (
+        f"coding_rate={{dimensions: {dimensions}, weight: 0.7, cls_weight: 0.3}}",
+        "train.micro_batch_size=5",
+    )
     plan = make_plan(images, *SMALL, *settings, recipe="scratch")
     learner, network = Learner(plan), plan.first_network().double()
     batch = next(plan.training_batches())
@@ -44,8 +47,11 @@ def test_the_step_equals_the_loss_as_it_is_written(images, dimensions):
     cls = network.backbone(learner.augment(view.pixels, view.params).double())[:, 0]
     z = F.normalize(network.heads["projection"](cls), dim=1)
     # The determinant of the other product, by Sylvester's identity.
-    rate = torch.logdet(torch.eye(24) + dimensions / (24 * 0.5**2) * z @ z.T) / min(24, dimensions)
-    loss = (1 - F.cosine_similarity(*z.view(12, 2, -1).unbind(1))).mean() - 0.7 * rate
+    rate, cls_rate = (
+        torch.logdet(torch.eye(24) + rows.shape[1] / (24 * 0.5**2) * rows @ rows.T) / min(rows.shape)
+        for rows in (z, F.normalize(cls, dim=1))
+    )
+    loss = (1 - F.cosine_similarity(*z.view(12, 2, -1).unbind(1))).mean() - 0.7 * rate - 0.3 * cls_rate
     loss.backward()
     assert total.item() == pytest.approx(loss.item(), abs=1e-5)
     assert_all_close(gradients_of(learner.student), gradients_of(network.float()), 1e-5, 1e-3)
@@ -69,7 +75,7 @@ def test_two_ranks_equal_one(dino, images):
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["versus_pixels"]["before"] == alone["versus_pixels"]["before"]
     for one, two in zip(*(read_metrics(Path(run, "metrics.jsonl")) for run in ("one", "two")), strict=True):
-        for key in ("alignment", "spread", "gradient_norm"):
+        for key in ("alignment", "spread", "cls_spread", "gradient_norm"):
             assert two.get(key, 0) == pytest.approx(one.get(key, 0), rel=1e-2, abs=1e-5)
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dinocli.data.sources.columns import Columns, doubts_about
@@ -26,7 +26,7 @@ def _names_an_image(written: str, folder: str) -> bool:
     return is_image(file_and_box(written)[0]) or os.path.isfile(file_in(_locate(written, folder)))
 
 
-def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -> None:
+def _written_paths(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         path = line.strip()
         if len(path) > 1 and path[0] == path[-1] == '"':  # as Windows copies a path
@@ -34,13 +34,18 @@ def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -
         if "\0" in path:
             raise UserError("The list of paths holds NUL bytes. Give UTF-8 text with one path on each line.")
         if path:
-            images.add(_locate(path, folder))
+            yield path
+
+
+def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -> None:
+    for path in _written_paths(lines):
+        images.add(_locate(path, folder))
 
 
 def add_list(images: ImageSetBuilder, path: str) -> None:
     lines, folder = read_text(Path(path)).split("\n"), os.path.dirname(path)
     add_lines(images, lines, folder)
-    written = [text for line in lines if (text := line.strip().strip('"'))]
+    written = list(_written_paths(lines))
     if written and not any(_names_an_image(text, folder) for text in written):
         raise UserError(
             f"No line of {path} is the path of an image; the first is `{written[0][:80]}`. A list has one "

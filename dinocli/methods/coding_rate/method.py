@@ -11,7 +11,7 @@ from dinocli import ranks
 from dinocli.data.views.spec import Augmentation, ViewSpec
 from dinocli.errors import UserError
 from dinocli.methods.base import Basis, Collapse, LossTerm, Method, Network
-from dinocli.methods.coding_rate.terms import HEAD, Alignment, NoTeacher, Projection, Spread
+from dinocli.methods.coding_rate.terms import HEAD, Alignment, ClsSpread, NoTeacher, Projection, Spread
 from dinocli.model.backbone import ModelSpec
 from dinocli.recipe.resolving import Resolver
 from dinocli.recipe.schema import CodingRate as Settings
@@ -61,9 +61,14 @@ def plan_coding_rate(resolver: Resolver, basis: Basis) -> CodingRate:
         raise UserError("coding_rate spreads a batch's images apart, so train.batch_size must be 2 or more.")
     augmentation = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
     share = ranks.even_share(basis.batch_size)
+    terms = (
+        Alignment("alignment", 1.0, (VIEW,), share),
+        Spread("spread", settings.weight, (VIEW,), share),
+        ClsSpread("cls_spread", settings.cls_weight, (VIEW,), share, backbone_only=True),
+    )
     return CodingRate(
         {VIEW: ViewSpec(basis.size, crops.scale, augmentation, crops.blur, crops.solarize)},
-        (Alignment("alignment", 1.0, (VIEW,), share), Spread("spread", settings.weight, (VIEW,), share)),
+        [term for term in terms if term.weight],
         settings,
         min(2 * basis.batch_size, settings.dimensions),
     )

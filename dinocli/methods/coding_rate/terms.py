@@ -40,16 +40,25 @@ class Alignment(LossTerm[Projection]):
         return (1 - (vectors[::2] * vectors[1::2]).sum(1)).sum() / targets.images
 
 
-class Spread(LossTerm[Projection]):
+def _spread(vectors: Tensor, targets: Projection) -> Tensor:
     """Minus log det(I + d/(nε²) ZᵀZ), over the number of directions that the batch can fill."""
+    count, dimensions = 2 * targets.images, vectors.shape[1]
+    own = vectors.T @ vectors
+    # The whole batch's value, with a gradient for this rank's rows.
+    gram = ranks.summed(own.detach().clone()) + (own - own.detach())
+    matrix = torch.eye(dimensions, device=own.device) + dimensions / (count * targets.epsilon**2) * gram
+    factor: Tensor = torch.linalg.cholesky_ex(matrix)[0]  # which does not wait for the device
+    loss = -2 * factor.diagonal().log().sum() / min(count, dimensions)
+    return loss.detach() / ranks.count() + (loss - loss.detach())
+
+
+class Spread(LossTerm[Projection]):
+    def __call__(self, tokens: Tokens, targets: Projection, view: str, rows: slice) -> Tensor:
+        return _spread(targets.of(tokens), targets)
+
+
+class ClsSpread(LossTerm[Projection]):
+    """The head can spread tokens that lie along a few directions, but k-NN sees the tokens themselves."""
 
     def __call__(self, tokens: Tokens, targets: Projection, view: str, rows: slice) -> Tensor:
-        vectors = targets.of(tokens)
-        count, dimensions = 2 * targets.images, vectors.shape[1]
-        own = vectors.T @ vectors
-        # The whole batch's value, with a gradient for this rank's rows.
-        gram = ranks.summed(own.detach().clone()) + (own - own.detach())
-        matrix = torch.eye(dimensions, device=own.device) + dimensions / (count * targets.epsilon**2) * gram
-        factor: Tensor = torch.linalg.cholesky_ex(matrix)[0]  # which does not wait for the device
-        loss = -2 * factor.diagonal().log().sum() / min(count, dimensions)
-        return loss.detach() / ranks.count() + (loss - loss.detach())
+        return _spread(F.normalize(tokens.cls.float(), dim=1), targets)
