@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LEVELS, _TINY = 255, 1e-6
-# Without VNNI, x86 adds two products of a byte and a weight in 16 bits, which larger weights overflow.
+# Without VNNI, x86 adds two neighbouring products of a byte and a weight in 16 bits, which can overflow.
 _SAFE_WEIGHT, _LARGEST_WEIGHT = 63, 127
 # The share of a channel's range that moves into the weights (SmoothQuant, Xiao et al. 2023).
 _SMOOTHING = 0.5
@@ -42,11 +42,11 @@ class _Product:
 
 
 @cache
-def _largest_exact_weight() -> int:
+def _adds_in_32_bits() -> bool:
     side = 64
     product = _Product(torch.full((side, side), _LARGEST_WEIGHT, dtype=torch.int8), torch.ones(side))
     found = product(torch.full((side, side), _LEVELS, dtype=torch.uint8))
-    return _LARGEST_WEIGHT if (found == side * _LEVELS * _LARGEST_WEIGHT).all() else _SAFE_WEIGHT
+    return bool((found == side * _LEVELS * _LARGEST_WEIGHT).all())
 
 
 class Int8Linear(nn.Module):
@@ -63,13 +63,17 @@ class Int8Linear(nn.Module):
         self.gain = pull ** (1 - _SMOOTHING) / reach**_SMOOTHING
         self.shift, self.bias = -centre * self.gain, bias + weight @ centre
         smoothed = weight / self.gain
-        scales = smoothed.abs().amax(1).clamp(min=_TINY**2) / self._largest_weight()
+        scales = self._scales_for(smoothed).clamp(min=_TINY**2)
         whole = (smoothed / scales[:, None]).round()
         self.sums = whole.sum(1) * scales
         self._keep(whole.to(torch.int8), scales)
 
-    def _largest_weight(self) -> int:
-        return _largest_exact_weight()
+    def _scales_for(self, weight: Tensor) -> Tensor:
+        largest = weight.abs().amax(1)
+        if not _adds_in_32_bits():  # it is enough that each pair's sum is in range
+            pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
+            largest = largest.maximum(pairs.abs().amax(1))
+        return largest / _LARGEST_WEIGHT
 
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
         self._product = _Product(F.pad(weight, (0, _TRAILING_BYTES)), scales)  # so rows go in without a copy
@@ -95,8 +99,8 @@ class Int8Linear(nn.Module):
 class OnnxInt8Linear(Int8Linear):
     """The same in ONNX's operators, for any CPU. Once calibrated, it can only be exported."""
 
-    def _largest_weight(self) -> int:
-        return _SAFE_WEIGHT
+    def _scales_for(self, weight: Tensor) -> Tensor:
+        return weight.abs().amax(1) / _SAFE_WEIGHT  # another runtime may pair them in another way
 
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
         self.weight, self.scales = weight.T.contiguous(), scales

@@ -37,7 +37,18 @@ def test_the_largest_products_do_not_overflow():
     layer, x = Int8Linear(torch.ones(64, 64), torch.zeros(64)), torch.ones(4, 64)
     layer(torch.tensor([[1.0], [-1.0]]).expand(2, 64))
     x[:, 0] = 0
-    torch.testing.assert_close(layer(x), torch.full((4, 64), 63.0))
+    torch.testing.assert_close(layer(x), torch.full((4, 64), 63.0), rtol=1 / 126, atol=0)  # half a level
+
+
+@given(seed=st.integers(0, 2**32), inputs=st.sampled_from([31, 64, 385]), rows=st.sampled_from([1, 70]))
+def test_one_large_weight_in_each_pair_does_not_overflow(seed, inputs, rows):
+    torch.manual_seed(seed)
+    first = torch.randint(2, (48, inputs // 2 + 1))
+    weight = torch.stack([first, 1 - first], dim=2).flatten(1)[:, :inputs].float()
+    layer, x = Int8Linear(weight, torch.zeros(48)), torch.ones(rows, inputs)
+    layer(torch.tensor([[1.0], [-1.0]]).expand(2, inputs))
+    x[:, 0] = 0
+    torch.testing.assert_close(layer(x), x @ weight.T)
 
 
 @pytest.mark.parametrize("kind", KINDS)
