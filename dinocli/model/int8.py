@@ -70,9 +70,8 @@ class Int8Linear(nn.Module):
 
     def _scales_for(self, weight: Tensor) -> Tensor:
         largest = weight.abs().amax(1)
-        if not _adds_in_32_bits():  # it is enough that each pair's sum is in range
-            pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
-            largest = largest.maximum(pairs.abs().amax(1))
+        if not _adds_in_32_bits():  # any two neighbours may be paired: oneDNN cuts rows at odd places too
+            largest = largest.maximum((weight[:, 1:] + weight[:, :-1]).abs().amax(1))
         return largest / _LARGEST_WEIGHT
 
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
