@@ -26,7 +26,7 @@ from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
 from dinocli.plan.sizing import automatic_batch, with_sizes
 from dinocli.plan.start import EarlierHeads, Start, frozen_blocks, prepare_start
-from dinocli.plan.student import same_bands, student_start, teacher_for, whole_patches
+from dinocli.plan.student import largest_side, same_bands, student_start, teacher_for
 from dinocli.plan.survey import size_for_length, small_size, survey
 from dinocli.recipe.checks import check_geometry
 from dinocli.recipe.keys import changed
@@ -163,8 +163,8 @@ class Planner:
                     recipe, _batch_size(recipe, inputs), init, inputs.images, decoding, inputs.hardware
                 )
             )
-            if teacher and not init.arch.fixed_size:  # more pixels than the teacher saw have nothing to learn
-                size = min(size, whole_patches(teacher.size, init.patch_size))
+            if teacher and not init.arch.fixed_size:
+                size = min(size, largest_side(requested, teacher, init.patch_size))
         check_side(size, init)
         choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
         recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)

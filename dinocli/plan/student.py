@@ -14,8 +14,8 @@ from dinocli.recipe.unused import is_deliberate
 from dinocli.weights.model import Model
 from dinocli.weights.rebasing import cut_down, with_input
 
-# Of the teacher's blocks. Half would be twice as fast only if reading the images took no time.
-_SHARE_OF_BLOCKS = 5 / 12
+# Of the teacher's, for about a third of its work. Losing blocks costs more k-NN than losing pixels.
+_SHARE_OF_BLOCKS, _SHARE_OF_SIDE = 2 / 3, 3 / 4
 
 
 def same_bands(first: Preprocessing, second: Preprocessing) -> bool:
@@ -47,6 +47,12 @@ def _fresh_network(recipe: Recipe, inputs: Preprocessing, size: int) -> Model:
 
 def whole_patches(size: int, patch_size: int) -> int:
     return -(-size // patch_size) * patch_size
+
+
+def largest_side(recipe: Recipe, teacher: Model, patch_size: int) -> int:
+    """For `auto`. More pixels than the teacher saw have nothing to learn."""
+    is_cut_from_teacher = recipe.model.init is None and recipe.model.arch in SIZES
+    return whole_patches(round(teacher.size * (_SHARE_OF_SIDE if is_cut_from_teacher else 1)), patch_size)
 
 
 def student_start(recipe: Recipe, teacher: Model, init: Model | None, inputs: Preprocessing) -> Model:

@@ -37,7 +37,8 @@ def evaluate(
     if start and plan.teacher:
         pair = {"teacher": monitor.embedder(plan.teacher), "student": evaluation.embedder}
         for (name, each), speed in zip(pair.items(), images_a_second(list(pair.values())), strict=True):
-            facts = {"size": each.model.size, "parameters": each.model.arch.parameter_count()}
+            arch = (plan.model if name == "student" else each.model).arch  # with the positions that are saved
+            facts = {"size": each.model.size, "parameters": arch.parameter_count()}
             progress.costs[name] = facts | {"images_per_second": speed}
     if start and scored:
         own = others.pop("own", scored)

@@ -59,10 +59,15 @@ def unbroken(images, teacher, tmp_path_factory):
 
 def test_the_default_student_is_the_teachers_first_blocks(images, teacher):
     theirs = dinocli.load_model(teacher).backbone.state_dict()
-    for settings, depth in (([], 5), (["model.depth=3"], 3)):
-        student = planned(images, teacher, *settings).first_network().backbone
+    for settings, depth in (([], 8), (["model.depth=3"], 3)):
+        student = planned(images, teacher, "crops.global.size=16", *settings).first_network().backbone
         assert len(student.blocks) == depth
         assert all(torch.equal(tensor, theirs[name]) for name, tensor in student.state_dict().items())
+
+
+def test_only_a_student_cut_from_its_teacher_sees_fewer_pixels(images, teacher, weights):
+    assert planned(images, teacher).preprocessing.size == 12
+    assert planned(images, teacher, f"model.init={weights}").preprocessing.size == 16
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,7 @@ def test_bands_follow_the_teacher_or_are_named(weights):
         tifffile.imwrite(f"d/{index}.tif", pixels, photometric="minisblack", planarconfig="contig")
     inputs = Preprocessing(16, (0.3,) * 5, (0.2,) * 5, (0, 4000), 5)
     five = saved("five.safetensors", channels=5, preprocessing=inputs)
-    assert planned("d", five).preprocessing == inputs
+    assert planned("d", five, "crops.global.size=16").preprocessing == inputs
     with pytest.raises(UserError, match=r"data\.rgb_bands"):
         planned("d", five, f"model.init={weights}")
     with pytest.raises(UserError, match="takes 5 bands"):
