@@ -9,5 +9,5 @@ crops:   # the clothes are centred, fill the picture and face one way, and their
   jitter: {brightness: 0.4, contrast: 0.4, saturation: 0, hue: 0}
   greyscale: 0
 coding_rate: {weight: 2}
-train: {steps: 500}
+train: {steps: 500, eval_every: 125}
 eval: {pixels: true}

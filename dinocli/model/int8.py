@@ -92,7 +92,7 @@ class Int8Linear(nn.Module):
         )
         out = self._product(rows)
         torch.addcmul(self.bias, out, step, out=out).addcmul_(lowest, self.sums)
-        return out.unflatten(0, x.shape[:-1])
+        return out.view(*x.shape[:-1], out.shape[1])
 
 
 class OnnxInt8Linear(Int8Linear):

@@ -87,7 +87,7 @@ class Attention(nn.Module):
         # The keys' bias adds the same to each score of a head, which the softmax undoes.
         probes = (q[:, :, 0].transpose(0, 1) * q.shape[-1] ** -0.5) @ k_weight
         mixed = (probes.transpose(0, 1) @ x.mT).softmax(-1) @ x
-        values = (mixed.transpose(0, 1) @ v_weight.mT).transpose(0, 1).flatten(1)
+        values: Tensor = (mixed.transpose(0, 1) @ v_weight.mT).transpose(0, 1).flatten(1)
         return (values + kv_bias.chunk(2)[1])[:, None]
 
 
