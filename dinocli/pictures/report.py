@@ -16,7 +16,13 @@ from dinocli.pictures.charts import chart
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
 from dinocli.run.progress import SCORES
-from dinocli.run.verdict import overall_result, score_name, start_in_words, verdict_sentences
+from dinocli.run.verdict import (
+    baseline_of_classes,
+    overall_result,
+    score_name,
+    start_in_words,
+    verdict_sentences,
+)
 
 SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
 _NOT_CHARTED = {"step", "epoch", "seconds"}
@@ -74,8 +80,7 @@ def _classes(summary: dict[str, Any]) -> str:
         f"<td>{interval_in_words(each)}</td></tr>"
         for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
     )
-    before = "the starting model as it is" if "versus_start" in summary else "step 0"
-    before = "the teacher" if "versus_teacher" in summary else before
+    before = baseline_of_classes(summary)
     score = score_name(summary).removeprefix("m")
     most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
     headings = "".join(

@@ -49,8 +49,9 @@ def _on_rung(recipe: Recipe, rung: _Rung, side: float) -> Recipe:
     wanted = min(max(side, _SMALLEST_SIDE), rung.side) if size == "auto" else size
     if patch == "auto":
         usual = 16 if wanted > 128 else 8
-        dividing = [usual] if size == "auto" else [n for n in range(1, size + 1) if size % n == 0]
-        patch = min(dividing, key=lambda n: abs(n - usual))
+        # Smaller patches would cost many times as much, so a size that needs them is refused.
+        dividing = [n for n in range(usual // 2, 2 * usual + 1) if size != "auto" and size % n == 0]
+        patch = min(dividing, key=lambda n: abs(n - usual), default=usual)
     sizes = {"crops.global.size": max(round(wanted / patch), 1) * patch if size == "auto" else size}
     if model.arch == "auto":
         width = rung.width if model.width == "auto" else model.width

@@ -83,7 +83,9 @@ def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Ha
         )
         for each in (pixels, pixels.rot90(1, (1, 2)))
     )
-    spread = float(plain.var(0).sum()) if len(plain) > 1 else 0
+    if len(plain) < 2:
+        raise UserError("There is only one image to train on. Give more, or cut a large one with --tile.")
+    spread = float(plain.var(0).sum())
     if not spread > _LEAST_SPREAD:
         raise UserError(
             "The images all look the same to the starting model, so there is nothing to "

@@ -84,21 +84,25 @@ def _against_pixels(summary: Summary) -> list[str]:
     return [_against("raw pixels", {"result": change["result"], "knn": change, "linear": None}, "k-NN")]
 
 
+def baseline_of_classes(summary: Summary) -> str:
+    if "versus_teacher" in summary:
+        return "the teacher"
+    return "the starting model as it is" if "versus_start" in summary else "step 0"
+
+
 def _classes(summary: Summary) -> list[str]:
     classes = summary.get("classes", {})
     ordered = sorted(classes, key=lambda name: -abs(classes[name]["points"]))
-    sentences = []
+    sentences, baseline = [], baseline_of_classes(summary)
     for result, verb in (("better", "Gained"), ("worse", "Lost")):
         names = [
             f"{name} ({classes[name]['points']:+.0f})"
             for name in ordered
             if classes[name]["result"] == result
         ]
-        sentences += (
-            [f"{verb} in {_short_name(summary).removeprefix('m')}: {some(names, _CLASSES_NAMED)}."]
-            if names
-            else []
-        )
+        if names:
+            score = _short_name(summary).removeprefix("m")
+            sentences.append(f"{verb} in {score}: {some(names, _CLASSES_NAMED)}, against {baseline}.")
     if "largest_class" in summary:
         sentences.append(f"Always naming the largest class would score {summary['largest_class']:.1f}.")
     return [" ".join(sentences)] if sentences else []

@@ -72,6 +72,11 @@ def _graph_text(model: Model, frame: Frame) -> str:
         }}"""
 
 
+def _pixels_in_words(model: Model) -> str:
+    order = "RGB, not BGR" if model.arch.channels == 3 else "bands in the files' order"
+    return f"{order}; divide 16-bit values by 257"
+
+
 def add_raw_input(model: Model, path: Path, size: int) -> None:
     """Rewrites a plain export."""
     import onnx
@@ -83,8 +88,8 @@ def add_raw_input(model: Model, path: Path, size: int) -> None:
     merged = onnx.compose.merge_models(front, plain, [("prepare.prepared", INPUT)], name="dino")
     notes = {entry.key: entry.value for entry in plain.metadata_props}
     notes[WORDS] = (
-        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size, "
-        "with colours as RGB and not BGR. The graph resizes and normalises it."
+        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size "
+        f"({_pixels_in_words(model)}). The graph resizes and normalises it."
     )
     onnx.helper.set_model_props(merged, notes)
     onnx.save(merged, path, format="protobuf")
@@ -96,6 +101,7 @@ import numpy as np
 import onnxruntime
 
 session = onnxruntime.InferenceSession({path!r})
-image = np.zeros((480, 640, {model.arch.channels}), np.uint8)  # or your own, of any size; RGB, not BGR
+image = np.zeros((480, 640, {model.arch.channels}), np.uint8)  # or your own, of any size
+# {_pixels_in_words(model)}
 features, patches = session.run(None, {{"{RAW_INPUT}": image[None]}})
 """

@@ -180,6 +180,12 @@ def test_labelled_images_that_are_too_many_to_keep_score_the_same(images, monkey
     assert all(kept[key] == read_again[key] for key in ("knn", "effective_rank", "versus_pixels"))
 
 
+def test_a_side_that_only_tiny_patches_divide_is_refused(images):
+    assert make_plan(images, "crops.global.size=36", recipe="scratch").model.arch.patch_size == 9
+    with pytest.raises(UserError, match="32 or 40 would do"):
+        make_plan(images, "crops.global.size=37", recipe="scratch")
+
+
 def test_a_batch_of_one_is_refused(images):
     with pytest.raises(UserError, match="2 or more"):
         make_plan(images, *SMALL, "train.batch_size=1", recipe="scratch")

@@ -18,6 +18,7 @@ from dinocli.errors import UserError
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.listeners import read_metrics
 from dinocli.run.run import Run
+from dinocli.run.verdict import verdict_sentences
 from dinocli.weights.native import save_weights
 from tests.helpers import make_plan, random_model, run_dino
 from tests.training.test_resume import Crash, outcome
@@ -138,6 +139,8 @@ def test_the_verdict_is_against_the_teacher(dino, images, teacher, unbroken):
     assert "versus_start" not in summary
     text = dino("train", folder / "recipe.yaml", "-o", folder).stdout
     assert "its teacher: k-NN" in text and "times as fast" in text
+    lost = summary | {"classes": {"cat": {"points": -50, "result": "worse"}}}
+    assert "Lost in k-NN: cat (-50), against the teacher." in " ".join(verdict_sentences(lost))
 
 
 def test_the_command_names_its_teacher_and_claims_no_score_without_labels(dino, images, teacher):

@@ -249,7 +249,8 @@ def test_bad_files_and_new_bands_train(images, weights, caplog):
 
 
 @pytest.mark.parametrize(
-    ("count", "same", "message"), [(20, True, "all look the same"), (5, False, "takes 8 to")]
+    ("count", "same", "message"),
+    [(20, True, "all look the same"), (1, False, "only one image"), (5, False, "takes 8 to")],
 )
 def test_images_that_cannot_teach_are_refused(weights, count, same, message):
     for index in range(count):

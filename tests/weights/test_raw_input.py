@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import tifffile
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -80,6 +81,18 @@ def test_a_graph_that_disagrees_with_embed_is_not_written(dino, monkeypatch):
 def test_what_cannot_be_followed_is_refused(dino, preprocessing, arguments, said):
     saved(preprocessing)
     assert said in dino("export", "m.safetensors", *arguments, status=2).stderr
+
+
+def test_a_graph_for_many_bands_takes_16_bit_files_as_it_says(dino):
+    saved(Preprocessing(16, (0.5,) * 5, (0.2,) * 5, channels=5))
+    pixels = np.random.default_rng(0).integers(0, 2**16, (30, 24, 5), np.uint16)
+    tifffile.imwrite("a.tif", pixels, photometric="minisblack", planarconfig="contig")
+    dino("export", "m.safetensors", *RAW, "--check-on", "a.tif")
+    session = onnxruntime.InferenceSession("m.onnx")
+    words = session.get_modelmeta().custom_metadata_map["preprocessing"]
+    assert "by 257" in words and "RGB" not in words
+    (theirs,) = session.run(["cls"], {"image": (pixels[None] / 257).round().astype(np.uint8)})
+    np.testing.assert_allclose(theirs, dinocli.embed("a.tif", "m.safetensors").embeddings, atol=0.02)
 
 
 def test_a_plain_graph_says_how_to_prepare_its_input(dino):

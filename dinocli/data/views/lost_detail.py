@@ -35,9 +35,11 @@ def note_lost_detail(
         return
     shrinking = median((height * width / (frame.height * frame.width)) ** 0.5 for height, width in sizes)
     if shrinking > _MOST_SHRINKING and options.tiling.size is None:
+        tile = max(frame.height, 224)
+        fits = median(map(min, sizes)) > tile
         log.info(
             f"A typical image is shrunk {shrinking:.0f} times, to {frame.height} px. If its fine detail "
-            f"matters, --tile {max(frame.height, 224)} takes it in parts."
+            f"matters, {f'--tile {tile} takes it in parts' if fits else 'a larger size keeps more of it'}."
         )
     ratios = [height * frame.width / (width * frame.height) for height, width in sizes]
     dropped = 1 - frame.share**2 * median(min(ratio, 1 / ratio) for ratio in ratios)

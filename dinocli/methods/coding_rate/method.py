@@ -58,7 +58,9 @@ class CodingRate(Method[Projection]):
 def plan_coding_rate(resolver: Resolver, basis: Basis) -> CodingRate:
     settings, crops = resolver.recipe.coding_rate, resolver.recipe.crops.global_
     if basis.batch_size < 2:
-        raise UserError("coding_rate spreads a batch's images apart, so train.batch_size must be 2 or more.")
+        raise UserError(
+            "coding_rate spreads images apart, so it needs 2 or more, in the data and in train.batch_size."
+        )
     augmentation = Augmentation.resolve(resolver, basis.size, basis.quarter_turns)
     share = ranks.even_share(basis.batch_size)
     terms = (
