@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +46,9 @@ def joined(device: torch.device) -> Iterator[None]:
     if wanted_ranks() == 1:
         yield
         return
+    # Imported later, it would keep the group in its default arguments. Gloo's threads would then
+    # outlive the interpreter, and now and then abort a rank that has finished.
+    import_module("torch.distributed.nn")
     store = os.environ.get(STORE_VARIABLE)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",

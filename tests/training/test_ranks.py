@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dinocli
+from dinocli.launching import STORE_VARIABLE
 from dinocli.run.listeners import read_metrics
 from dinocli.weights.checkpoint_files import checkpoints_in, read_checkpoint
 from tests.helpers import TINY, assert_all_close, json_lines, run_dino
@@ -133,3 +134,27 @@ def test_tensorboard_gets_the_logged_rows(dino, images):
     assert logged == pytest.approx(
         {row["step"]: row["loss"] for row in read_metrics(Path("runs/tiny/metrics.jsonl")) if "loss" in row}
     )
+
+
+THREADS_AFTER_LEAVING = """
+import pathlib, torch
+from dinocli import ranks
+
+with ranks.joined(torch.device("cpu")):
+    import torch.distributed.nn  # as torch's optimisers do
+    ranks.summed(torch.ones(1))
+print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its threads in /proc")
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_rank(tmp_path):
+    shared = os.environ | {"WORLD_SIZE": "2", STORE_VARIABLE: str(tmp_path / "store")}
+    command = [sys.executable, "-c", THREADS_AFTER_LEAVING]
+    processes = [
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    for process in processes:
+        threads = process.communicate(timeout=120)[0]
+        assert process.returncode == 0 and threads.split() and "gloo" not in threads
