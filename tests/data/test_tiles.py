@@ -181,9 +181,13 @@ def test_a_files_tiles_never_vote_for_each_other(dino, weights):
 
 
 def test_shrinking_more_than_eight_times_suggests_tiles(dino, weights):
-    for side, more, is_said in ((200, (), True), (120, (), False), (200, ("--tile", 0), False)):
+    def advice(side, *more):
         save(picture(0, (side, side)), Path("a.jpg"))
-        assert ("--tile" in dino("embed", "a.jpg", "-m", weights, *more).stderr) == is_said
+        return dino("embed", "a.jpg", "-m", weights, *more).stderr.partition("detail matters, ")[2]
+
+    assert advice(500).startswith("--tile 224")
+    assert advice(200).startswith("a larger size")  # smaller than that tile
+    assert not advice(120) and not advice(500, "--tile", 0)
 
 
 @pytest.mark.parametrize(
