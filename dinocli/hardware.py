@@ -20,7 +20,7 @@ from dinocli.errors import UserError, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
 from dinocli.limits import cpu_quota, usable_cores, usable_memory
 
-# In int8, all but the large matrix products is in float32.
+# In int8, what lies between the matrix products is in float32.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MEMORY_FOR_EACH_WORKER = 2**30  # a guess, which leaves room for the run itself

@@ -87,7 +87,7 @@ def test_the_user_is_told_where_it_is_slower(dino, images, weights, monkeypatch,
     def timed(blocks, hardware, *_):
         return seconds if hardware.precision == "int8" else 1
 
-    monkeypatch.setattr("dinocli.model.vit.quantising.seconds_for", timed)
+    monkeypatch.setattr("dinocli.model.vit.inference.seconds_for", timed)
     errors = dino("knn-eval", images, "-m", weights, "--precision", "int8").stderr
     assert ("2.0 times as long" in errors) == warns and ("Leave out --precision int8" in errors) == warns
 

@@ -31,7 +31,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """[crops, heads, tokens, head width] each → [crops, query tokens, width]."""
     # Torch's fused CPU kernel is two to six times slower than plain products in bf16.
     if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= PLAIN_ATTENTION_TOKENS:
-        mixed = attention_weights(q, k) @ v
+        mixed = attention_weights(q.contiguous(), k.contiguous()) @ v  # else the product transposes a copy
     else:
         mixed = F.scaled_dot_product_attention(q, k, v)
     return mixed.transpose(1, 2).flatten(2)

@@ -16,8 +16,8 @@ from dinocli.model.backbone import Backbone, Runner, Tokens
 from dinocli.model.int8 import Int8Linear, made_up_images
 from dinocli.model.stochastic_depth import KeptRows
 from dinocli.model.vit.architecture import Architecture
+from dinocli.model.vit.inference import finish_in_bf16, pack_blocks, quantise_blocks, warn_unless_faster
 from dinocli.model.vit.layers import (
-    PLAIN_ATTENTION_TOKENS,
     AutogradBlocks,
     Block,
     BlockStack,
@@ -26,7 +26,6 @@ from dinocli.model.vit.layers import (
     attention_weights,
 )
 from dinocli.model.vit.mimetic import mimic_trained_attention
-from dinocli.model.vit.quantising import quantise_blocks, warn_unless_faster
 from dinocli.model.vit.rotary import angles_of
 from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
 
@@ -89,7 +88,6 @@ class VisionTransformer(Backbone):
             self.register_tokens = nn.Parameter(torch.empty(1, arch.registers, arch.width))
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
         self.norm = nn.LayerNorm(arch.width, eps=arch.norm_eps)
-        self._inference_stack: BlockStack | None = None
         if not self.cls_token.is_meta:
             self._initialise(layerscale)
 
@@ -165,9 +163,7 @@ class VisionTransformer(Backbone):
         kept_rows: Sequence[KeptRows | None] | None = None,
     ) -> Tensor:
         """Every token as [crops, tokens, width], or only the readout's as [wanted, width]."""
-        x = self.to_tokens(pixels, masks)
-        stack = self._inference_stack if x.shape[1] <= PLAIN_ATTENTION_TOKENS else None
-        return self.from_tokens(x, readout, kept_rows, stack, self._angles(pixels))
+        return self.from_tokens(self.to_tokens(pixels, masks), readout, kept_rows, None, self._angles(pixels))
 
     def from_tokens(
         self,
@@ -191,15 +187,15 @@ class VisionTransformer(Backbone):
         return VitRunner(self, execution, frozen_blocks, self.arch.tokens(size))
 
     def prepare_for_inference(self, hardware: Hardware) -> None:
-        if hardware.precision == "bf16":  # in float32, features must round as they do in `transformers`
-            self._inference_stack = choose_stack(self.body_blocks, Execution(hardware), 1)
-        elif hardware.precision == "int8":
-            plain = copy.deepcopy(self.body_blocks[-1:])
+        pack_blocks(self.body_blocks, hardware)
+        if hardware.precision == "int8" and self.body_blocks:
+            plain = copy.deepcopy(self.body_blocks[-1])
             pixels = made_up_images(
                 self.arch.channels, min(self.arch.grid, _USUAL_GRID) * self.arch.patch_size
             )
             self.quantise(pixels, Int8Linear)
-            warn_unless_faster(self.body_blocks[-1:], plain, self.to_tokens(pixels), self._angles(pixels))
+            finish_in_bf16(self.body_blocks)
+            warn_unless_faster(self.body_blocks[-1], plain, self.to_tokens(pixels), self._angles(pixels))
 
     @torch.no_grad()
     def quantise(self, pixels: Tensor, layer: type[Int8Linear]) -> None:
