@@ -1,4 +1,4 @@
-"""What students keep of a refined run's k-NN, in floats and in int8.
+"""What students keep of a refined run's k-NN, in fp32 and in int8.
 
 SETs and --out are those of `benchmarks.refining`, whose runs are the teachers. What is missing is made.
 
@@ -18,9 +18,9 @@ RESNET = "timm/resnet18.a1_in1k"
 STUDENTS = {"student": [], "resnet": ["--set", f"model.init={RESNET}"]}
 
 
-def score(model, images, vectors, *options):
+def score(model, images, vectors, precision):
     if not vectors.exists():
-        dino("embed", images / "labelled.csv", "-m", model, "-o", vectors, *options)
+        dino("embed", images / "labelled.csv", "-m", model, "-o", vectors, "--precision", precision)
     return json.loads(dino("knn-eval", vectors, "--json"))["models"][0]["results"][0]["top1"]
 
 
@@ -41,10 +41,10 @@ def report(images, arguments):
         dino("train", "distill", *sources, "--set", f"train.minutes={arguments.minutes}", *STUDENTS[name])
         models[name] = place(name)
     for name, model in models.items():
-        plain, quantised = place(f"{name}.npz"), place(f"{name}-int8.npz")
-        line = f"{images.name}, {name}: k-NN {score(model, images, plain):.1f}"
+        plain, quantised = place(f"{name}-fp32.npz"), place(f"{name}-int8.npz")
+        line = f"{images.name}, {name}: k-NN {score(model, images, plain, 'fp32'):.1f}"
         if name in arguments.int8:
-            line += f"; in int8 {score(model, images, quantised, '--precision', 'int8'):.1f}"
+            line += f"; in int8 {score(model, images, quantised, 'int8'):.1f}"
             line += f", with a mean cosine of {mean_cosine(plain, quantised):.4f}"
         print(line, flush=True)
 

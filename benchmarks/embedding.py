@@ -20,7 +20,7 @@ from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory
 from dinocli.weights import DEFAULT_MODEL
 
-FLOPS_A_TURN, SIDE = 2e11, 2048
+FLOPS_A_TURN, TURNS, SIDE = 2e11, 11, 2048
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def main(folder, *names):
             )
             flops[key] = each * (hardware is usual)
     square = torch.randn(SIDE, SIDE).to(usual.dtype)
-    seconds = alternate(work | {"products": lambda: square @ square}, 5)
+    seconds = alternate(work | {"products": lambda: square @ square}, TURNS)
     speeds = {key: counts[key] / seconds[key] for key in work}
     for key, speed in speeds.items():
         ratios = [f"{speed / speeds[other]:.2f}× {other}" for other in baselines if other != key]
