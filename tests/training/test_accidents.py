@@ -43,7 +43,11 @@ def test_a_closed_terminal_saves(images):
     command = [*DINO, *map(str, arguments_for(images, ENDLESS)), "--quiet"]
     # A session's leader takes the first terminal that it opens as its own.
     script = f'exec "$@" <>{os.ttyname(theirs)} >&0 2>&0'
-    process = subprocess.Popen(["bash", "-c", script, "-", *command], start_new_session=True)
+    process = subprocess.Popen(
+        ["bash", "-c", script, "-", *command],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # pytest may be under nohup
+    )
     wait_for_step(process, 3)
     os.close(theirs), os.close(ours)
     assert process.wait(60) == 128 + signal.SIGHUP

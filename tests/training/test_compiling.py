@@ -62,7 +62,8 @@ def test_the_blocks_are_one_graph_that_is_never_traced_again(images, monkeypatch
 
     whole = torch.compile(vit_graphs._all_tokens, backend=backend, fullgraph=True, dynamic=False)
     monkeypatch.setattr(vit_graphs, "_compiled", lambda: whole)
-    plan = make_plan(images, "train={steps: 6, batch_size: 32, micro_batch_size: 16}", recipe=recipe)
+    settings = "train={steps: 6, batch_size: 32, micro_batch_size: 16, precision: fp32}"  # for the tolerance
+    plan = make_plan(images, settings, recipe=recipe)
     learner = Learner(replace(plan, execution=replace(plan.execution, graphed=True)))
     assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)
     assert len(traced) == graphs
