@@ -1,11 +1,18 @@
-"""A linear layer for inference on a CPU with bf16 instructions."""
+"""oneDNN's linear layer, for a CPU with bf16 instructions."""
 
 import torch
 from torch import Tensor, nn
 
 
+def fused_linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
+    """In one pass, where F.linear first fills the output with the bias."""
+    activation, variant = ("gelu", "none") if gelu else ("none", "")
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+    return out
+
+
 class PackedLinear(nn.Module):
-    """Its weight is kept in oneDNN's own layout, which each product would otherwise make anew."""
+    """For inference. Its weight stays in oneDNN's layout, which each product would otherwise make anew."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -13,7 +20,4 @@ class PackedLinear(nn.Module):
         self._bias = bias.detach().bfloat16()
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(
-            x.bfloat16(), self._weight, self._bias, "none", [], ""
-        )
-        return out
+        return fused_linear(x.bfloat16(), self._weight, self._bias)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinocli.hardware import Hardware, cpu_has_bf16
+from dinocli.model.packed import fused_linear
 from dinocli.model.stochastic_depth import KeptRows
 from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Attention, Block, LayerScale, Mlp
 
@@ -67,12 +68,8 @@ class _Linear:
         self._fused = dtype == torch.bfloat16 and cpu_has_bf16()
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
-        if self._fused:  # F.linear first fills the output with the bias
-            activation, variant = ("gelu", "none") if gelu else ("none", "")
-            out: Tensor = torch.ops.mkldnn._linear_pointwise(
-                x, self._weight, self._bias, activation, [], variant
-            )
-            return out
+        if self._fused:
+            return fused_linear(x, self._weight, self._bias, gelu)
         out = F.linear(x, self._weight, self._bias)
         return F.gelu(out) if gelu else out
 

@@ -58,7 +58,7 @@ class _ToBf16(nn.Module):
 
 def finish_in_bf16(quantised: Sequence[Block]) -> None:
     """The products that int8 leaves in floats, where the CPU has the instructions."""
-    if quantised and cpu_has_bf16():
+    if cpu_has_bf16():
         _replace_mlp(quantised[0], PackedLinear)
         for block in quantised:
             block.set_submodule("attn.qkv", nn.Sequential(block.attn.qkv, _ToBf16()))
