@@ -21,7 +21,7 @@ from dinocli.features.embedder import Advance, Embedder, FeatureSpec, Vectors
 from dinocli.features.ranges import decodings_for
 from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.jobs import exporting, predicting
-from dinocli.jobs.rows import check_rows_path, write_rows
+from dinocli.jobs.rows import rows_output, write_rows
 from dinocli.jobs.scoring import score_by_neighbours
 from dinocli.jobs.segmenting import predict_masks
 from dinocli.pictures.report_writer import ReportWriter
@@ -187,14 +187,16 @@ def predict(
     named = None if model is None else _named(model)
     if is_mask_set(source):
         return predict_masks(found, source, path, overwrite, named, embedding, _no_bar)
-    if path:
-        check_rows_path(path, predicting.COLUMNS, [source, *(given if isinstance(given, list) else [])])
-    prediction = predicting.Prediction(found, source, named, embedding, Columns(), _no_bar)
-    rows = prediction.rows(lambda _: None)
     if path is None:
-        return {"predictions": list(rows), **prediction.summary()}
-    write_rows(path, prediction.schema, rows)
-    return prediction.summary()
+        prediction = predicting.Prediction(found, source, named, embedding, Columns(), _no_bar)
+        return {"predictions": list(prediction.rows(lambda _: None)), **prediction.summary(), "file": None}
+    are_files = isinstance(given, list)
+    with rows_output(
+        "predict", path, overwrite, [source, *(given if isinstance(given, list) else [])]
+    ) as target:
+        prediction = predicting.Prediction(found, source, named, embedding, Columns(), _no_bar, target)
+        write_rows(target, prediction.schema, prediction.rows(lambda _: None), are_files)
+    return prediction.summary() | {"file": str(path)}
 
 
 @torch_settings_restored()

@@ -1,16 +1,18 @@
 """Reading users' text files, and writing files so that they appear whole or not at all."""
 
 import os
+import secrets
 import shutil
 import stat
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from dinocli.errors import DinoError, UserError
 
-PARTIAL_PREFIX = ".dino-partial-"
+PARTIAL_PREFIX, LOCK = ".dino-partial-", ".dino-lock"
 
 
 def read_text(path: Path) -> str:
@@ -23,46 +25,60 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def staging_folder(target: Path) -> Iterator[Path]:
-    """A scratch folder on the target's file system, from which a rename is atomic."""
+def locked(folder: Path, patience: float) -> Iterator[None]:
+    """Hold a partial folder, so that no other command takes it for stale. It is removed if left empty."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK)
+    lock.acquire(timeout=patience)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=PARTIAL_PREFIX, dir=target.parent))
-    except OSError as error:
-        raise UserError(f"Cannot write {target}: {error.strerror}. Choose another place.") from error
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):  # only now, because Windows cannot delete a lock that is held
+            if os.listdir(folder) in ([], [LOCK]):
+                shutil.rmtree(folder)
+
+
+def clear(folder: Path) -> None:
+    """Empty a partial folder of all but its lock."""
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        elif entry.name != LOCK:
+            entry.unlink()
+
+
+def publish(moves: Mapping[Path, Path]) -> None:
+    """Rename staged files to their targets. The slow part comes first, so that they appear together."""
+    for staged, target in moves.items():
+        with staged.open("rb+") as file:
+            os.fsync(file.fileno())
+        # Some writers make private files. A replaced file keeps its mode, and a new one gets the umask's.
+        model = target if target.exists() else staged.with_name(PARTIAL_PREFIX + "mode")
+        if model != target:
+            model.touch()
+        with suppress(OSError):  # some network and FAT file systems have no modes
+            staged.chmod(stat.S_IMODE(model.stat().st_mode))
+    for staged, target in moves.items():
+        staged.replace(target)
+
+
+@contextmanager
+def atomic_write(target: Path) -> Iterator[Path]:
+    """Yield a path to write, which replaces `target` on success. For what users name, see `outputs`."""
+    folder = target.parent / (PARTIAL_PREFIX + secrets.token_hex(8))
     try:
-        yield folder
+        with locked(folder, patience=2):
+            yield folder / target.name
+            publish({folder / target.name: target})
     except OSError as error:
         raise DinoError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def publish(staged: Path, target: Path) -> None:
-    with staged.open("rb+") as file:
-        os.fsync(file.fileno())
-    # Some writers make private files. A replaced file keeps its mode, and a new one gets the umask's.
-    model = target if target.exists() else staged.with_name(PARTIAL_PREFIX + "mode")
-    if model != target:
-        model.touch()
-    with suppress(OSError):  # some network and FAT file systems have no modes
-        staged.chmod(stat.S_IMODE(model.stat().st_mode))
-    staged.replace(target)
-
-
-@contextmanager
-def whole_file(target: Path) -> Iterator[Path]:
-    """Yield a path to write. It becomes `target`, with any files written beside it, on success."""
-    if target.is_dir():
-        raise UserError(f"{target} is a folder. Give a file name.")
-    with staging_folder(target) as folder:
-        yield folder / target.name
-        for staged in sorted(folder.iterdir(), key=lambda path: path.name == target.name):
-            publish(staged, target.with_name(staged.name))
-
-
 def write_text(target: Path, text: str) -> None:
-    with whole_file(target) as path:
+    with atomic_write(target) as path:
         path.write_text(text, encoding="utf-8")
 
 
@@ -71,22 +87,3 @@ def check_version(path: Path | str, found: object, newest_known: int) -> None:
         raise UserError(
             f"{path} has format version {found}, and this dino reads up to {newest_known}. Upgrade dinocli."
         )
-
-
-@contextmanager
-def whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a folder to fill. Overwriting replaces files of the same names and deletes nothing else."""
-    if target.exists() and not target.is_dir():
-        raise UserError(f"{target} is a file, and this format is a folder. Choose another path.")
-    occupied = target.is_dir() and any(target.iterdir())
-    if occupied and not overwrite:
-        raise UserError(f"{target} is not empty. Choose another folder, or add --overwrite.")
-    with staging_folder(target) as scratch:
-        folder = scratch / "folder"
-        folder.mkdir()
-        yield folder
-        if not target.exists():
-            folder.rename(target)
-            return
-        for staged in list(folder.iterdir()):
-            publish(staged, target / staged.name)

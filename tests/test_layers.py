@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = (
-    "errors files units limits launching hardware ranks execution recipe data model weights features "
+    "errors files outputs units limits launching hardware ranks execution recipe data model weights features "
     "analysis answers methods plan engine run pictures jobs api cli __main__"
 )
 SOURCES = sorted(path for path in (ROOT / "dinocli").rglob("*.py") if path != ROOT / "dinocli/__init__.py")

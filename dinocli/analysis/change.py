@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.analysis.scores import Hits
+from dinocli.data.sources.image_set import Indices
 from dinocli.data.views.randomness import Stream, generator
 
 _Z_95, _TAIL = 1.96, 0.025
@@ -37,7 +38,19 @@ def interval_in_words(change: Mapping[str, Any], prefix: str = "") -> str:
     return f"{prefix}{change['low']:+.1f} to {change['high']:+.1f}"
 
 
-def paired_change(before: Hits, after: Hits, groups: npt.NDArray[np.int32] | None = None) -> Change:
+def units_of(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices:
+    """From 0 up: each row's group, or else its picture. In either argument, -1 is none."""
+    pictures = np.where(copies >= 0, len(copies) + copies, np.arange(len(copies)))
+    return np.unique(np.where(groups >= 0, groups, -1 - pictures), return_inverse=True)[1]
+
+
+def independent_units(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices | None:
+    """For `paired_change`. None where there are no groups, and no copies."""
+    units = units_of(groups, copies)
+    return units if (groups >= 0).any() or len(np.unique(units)) < len(units) else None
+
+
+def paired_change(before: Hits, after: Hits, groups: Indices | None = None) -> Change:
     """Bonett and Price's interval for paired proportions: Wald's, with one more query changed each way."""
     changes = after.astype(np.float64) - before
     count = len(changes) + 2

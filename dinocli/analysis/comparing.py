@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from dinocli.analysis.cautions import warn_of_the_sets, warn_unless_above_guessing
 from dinocli.analysis.change import paired_change
 from dinocli.analysis.scores import Scores, largest_class
 from dinocli.analysis.sets import ProgressBar, Sets, check_alike
-from dinocli.analysis.split import EvalSplit
+from dinocli.analysis.split import EvalSplit, copies_in, with_copies
 from dinocli.data.decode.options import DecodeOptions, Tiling
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError
@@ -16,6 +18,7 @@ from dinocli.features.embedded import Embedded, provenance
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.features.patches import patch_embedder
 from dinocli.features.ranges import decodings_for
+from dinocli.features.search import Barrier
 from dinocli.hardware import Hardware
 from dinocli.recipe.values import as_tuples
 from dinocli.weights import DEFAULT_MODEL
@@ -44,6 +47,8 @@ class EmbedOptions:
     ) -> list[Embedder]:
         """All are loaded first, so that a mistyped name does not wait behind another model's work."""
         known = like.made_with if like else {}
+        if like and not known and not names:
+            raise UserError("The embeddings file does not record its model. Name it with --model.")
         size = self.size or (tuple(known["size"]) if known else None)
         pool, fit = self.pool or known.get("pool", "cls"), self.fit or known.get("fit")
         features = FeatureSpec(pool, size, fit, known.get("l2", False), self.layer or known.get("layer"))
@@ -60,7 +65,8 @@ class EmbedOptions:
             Embedder(model, features, self.hardware, each, self.batch_size)
             for model, each in zip(models, decodings, strict=True)
         ]
-        check_alike(known, provenance(embedders[0]), "The file", "the images")
+        if like:
+            check_alike(known, provenance(embedders[0]), "The file", "the images")
         return embedders
 
     def for_patches(self, names: Sequence[Named], images: ImageSet) -> list[Embedder]:
@@ -114,10 +120,16 @@ def compare(
     if embedders[0]:
         sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []
+    copies: Barrier = np.empty(0, np.int64), np.empty(0, np.int64)
     for embedder in embedders:
         split = sets.split(embedder, progress)
+        # Found once, so that the models are scored alike, unless one could read other files.
+        if tuple(map(len, copies)) != (len(split.queries), len(split.references)):
+            with progress("Looking for copies", 2 * len(split.queries)) as advance:
+                copies = copies_in(split, embedding.hardware.device, advance)
+        split = with_copies(split, copies, says=not entries)
         if not entries:
-            warn_of_the_sets(split, embedding.hardware.device)
+            warn_of_the_sets(split)
         outcomes = classify(split)
         scores, made_with = outcomes[0][1], split.references.source.made_with
         if not entries:
@@ -133,10 +145,10 @@ def compare(
         }
         warn_unless_above_guessing(entry["model"], scores.summary()["top1"], largest_class(scores.truth))
         if entries and len(baseline.hits) == len(scores.hits):
-            groups = split.queries.groups
-            change = paired_change(baseline.hits, scores.hits, groups.codes if groups.used else None)
+            change = paired_change(baseline.hits, scores.hits, split.query_units)
             entry["versus_first"] = {"result": change.verdict, **asdict(change)}
         entries.append(entry)
+    sources = {id(side.source): side.source.skipped_files for side in (split.references, split.queries)}
     return {
         "references": len(split.references),
         "queries": len(split.queries),
@@ -144,6 +156,8 @@ def compare(
         "largest_class": largest_class(split.query_classes),
         "protocol": split.description,
         "groups": split.queries.groups.used,
+        "copies": int((split.copies[0] >= 0).sum()),
+        "skipped_files": sum(sources.values()),
         "shared_files": split.shared_files,
         "unknown_classes": split.unknown_classes,
         "models": entries,

@@ -1,5 +1,6 @@
 """A linear probe: logistic regression on frozen features."""
 
+import math
 from collections.abc import Callable
 from statistics import median_low
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinocli.analysis.change import units_of
 from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
 from dinocli.data.sources.image_set import Indices
 from dinocli.data.views.randomness import Stream, generator
@@ -87,12 +89,14 @@ def _fitted(
         raise UserError(
             "The references are one image or one group, so none can be held out to choose the regularisation."
         )
-    trial = Probe(features[~held], targets[~held])
-    right = {}
+    trial, classes = Probe(features[~held], targets[~held]), int(targets.max()) + 1
+    asked, losses = held & torch.isin(targets, targets[~held]), {}
+    # By log loss: in accuracy, a penalty that names only the largest class often ties with the best.
     for c in CANDIDATES:
-        right[c] = int((trial.fit(c).ranking(features[held])[:, 0] == targets[held]).sum())
+        logits = trial.fit(c).logits(features[asked], classes)
+        losses[c] = float(F.cross_entropy(logits, targets[asked], reduction="sum"))
         advance(1)
-    chosen = max(right, key=right.__getitem__)
+    chosen = min(losses, key=lambda c: (losses[c], abs(math.log(c))))
     probe = Probe(features, targets).fit(chosen)
     advance(1)
     return probe, chosen
@@ -107,7 +111,8 @@ def linear_ranking(
 ) -> tuple[Indices, float]:
     """Each query's likeliest classes, and the C that was used. `advance` counts the fits."""
     references, labels = split.references, split.reference_classes
-    groups = references.groups.codes.astype(np.int64)
+    copies = split.copies[1]
+    groups = units_of(references.groups.codes, copies)
 
     def vectors(rows: Indices) -> Tensor:
         return torch.from_numpy(references.vectors(rows)).to(device)
@@ -120,28 +125,25 @@ def linear_ranking(
             barred |= np.isin(of_references, of_queries[of_queries >= 0])
         if barred.all():
             raise UserError(
-                "Every reference shares a file or a group with the queries, so none is left to learn from."
+                "Every reference shares a picture or a group with the queries, so none is left to learn from."
             )
         if barred.any():
-            log.warning(
-                f"Left out {counted(int(barred.sum()), 'reference')} sharing a file or a group with "
+            log.info(
+                f"Left out {counted(int(barred.sum()), 'reference')} sharing a picture or a group with "
                 "the queries."
             )
         rows = np.flatnonzero(~barred)
         probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows], advance)
         return probe.ranking(torch.from_numpy(split.queries.vectors()).to(device)).cpu().numpy(), chosen
 
-    # A file that is listed twice stays in one fold, as a group does.
-    files = split.barriers[0][0]
-    repeated = (groups < 0) & (np.bincount(files)[files] > 1)
-    groups = np.where(repeated, groups.max() + 1 + files, groups)
     folds, ranking, choices = assign_folds(labels, groups), np.empty((len(references), 5), np.int64), []
     if folds.max() < 2:
         raise UserError(
             "Cross-validation needs three images or groups at least. Give more, or a separate QUERY set."
         )
     for fold in np.unique(folds):
-        rows, asked = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        is_copy = (copies >= 0) & np.isin(copies, copies[folds == fold])  # one picture may be in two groups
+        rows, asked = np.flatnonzero((folds != fold) & ~is_copy), np.flatnonzero(folds == fold)
         probe, chosen = _fitted(vectors(rows), labels[rows], groups[rows], advance)
         ranking[asked] = probe.ranking(vectors(asked)).cpu().numpy()
         choices.append(chosen)

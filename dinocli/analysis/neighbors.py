@@ -1,11 +1,13 @@
-"""Looking things up in an embeddings file: the nearest images, and groups of near-duplicates."""
+"""Looking things up in an embeddings file: the nearest images, and groups of duplicates."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from dinocli.analysis.copies import connected, find_copies
 from dinocli.data.sources.image_set import Indices
 from dinocli.data.sources.places import located
 from dinocli.errors import UserError
@@ -51,28 +53,62 @@ def neighbours(
             yield located(asked.source.paths[query], asked.source.places, query) | {"neighbors": found}
 
 
-def _join(roots: Indices, one: Indices, other: Indices) -> None:
-    """Merge the groups of each pair, so that every row points at its group's first."""
-    while (apart := roots[one] != roots[other]).any():
-        one, other = roots[one[apart]], roots[other[apart]]
-        np.minimum.at(roots, np.maximum(one, other), np.minimum(one, other))
-        while (roots != (higher := roots[roots])).any():
-            roots[:] = higher
+def _members(codes: Indices) -> list[Indices]:
+    """The rows of each code that several have."""
+    order = np.argsort(codes, kind="stable")
+    return [rows for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(rows) > 1]
 
 
-def duplicate_groups(
-    collection: Embedded, cosine: float, device: torch.device, advance: Advance
-) -> list[list[str]]:
-    """Rows that a chain of pairs at `cosine` or above connects. The largest group comes first."""
-    rows, roots = _everything(collection), np.arange(len(collection))
+def _copy_groups(rows: Selection, device: torch.device, advance: Advance) -> list[Indices]:
+    """Each is its first row and the copies of that very row, so that a chain is no group."""
+    copies, linked = find_copies([rows], device, advance), defaultdict(list)
+    for one, other in np.sort(copies.pairs, axis=1).tolist():
+        linked[one].append(other)
+    firsts = np.arange(len(rows))
+    for row in sorted(linked):
+        if firsts[row] == row:
+            firsts[[other for other in linked[row] if firsts[other] == other]] = row
+    return _members(firsts[copies.identical])
+
+
+def _similar_groups(
+    rows: Selection, cosine: float, device: torch.device, advance: Advance
+) -> Iterator[Indices]:
+    """Within each, every pair is at `cosine` or above (complete linkage, built greedily)."""
+    roots, least = np.arange(len(rows)), cosine - _ROUNDING
     for first in range(0, len(rows), search.QUERY_CHUNK):
         vectors = search.unit_vectors(rows, slice(first, first + search.QUERY_CHUNK), device)
         for start in range(first, len(rows), search.REFERENCE_CHUNK):
             tile = vectors @ search.unit_vectors(rows, slice(start, start + search.REFERENCE_CHUNK), device).T
-            one, other = (tile >= cosine - _ROUNDING).nonzero().cpu().numpy().T
-            _join(roots, one + first, other + start)
+            connected(len(rows), (tile >= least).nonzero().cpu().numpy() + np.array([first, start]), roots)
         advance(len(vectors))
-    groups: dict[int, list[str]] = {}
-    for row in np.flatnonzero(np.bincount(roots)[roots] > 1).tolist():
-        groups.setdefault(int(roots[row]), []).append(collection.name(row))
-    return sorted(groups.values(), key=len, reverse=True)
+    for chain in _members(roots):
+        units = search.unit_vectors(Selection(rows.source, chain), slice(None), device).cpu().numpy()
+        is_free = np.ones(len(chain), bool)
+        for leader in range(len(chain)):
+            if not is_free[leader]:
+                continue
+            cosines = units @ units[leader]
+            group = [leader, *np.flatnonzero(is_free & (cosines >= 1 - _ROUNDING)).tolist()]
+            is_free[group] = False
+            left = np.flatnonzero(is_free & (cosines >= least))
+            left = left[np.argsort(-cosines[left], kind="stable")]
+            while len(left):
+                group.append(left[0])
+                left = left[1:][units[left[1:]] @ units[left[0]] >= least]
+            is_free[group] = False
+            if len(members := np.unique(group)) > 1:
+                yield chain[members]
+
+
+def duplicate_groups(
+    collection: Embedded, cosine: float | None, device: torch.device, advance: Advance
+) -> list[list[str]]:
+    """Copies, or with a `cosine` images that are so alike. The largest group comes first."""
+    rows = _everything(collection)
+    groups = (
+        _copy_groups(rows, device, advance)
+        if cosine is None
+        else _similar_groups(rows, cosine, device, advance)
+    )
+    return sorted(([collection.name(row) for row in group] for group in groups), key=len, reverse=True)

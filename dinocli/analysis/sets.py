@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from dinocli.analysis.split import (
     Labelled,
     check_references,
     make_split,
+    refuse_two_labels,
     rows_in_role,
     single_set_rows,
     single_set_split,
@@ -21,8 +23,9 @@ from dinocli.analysis.split import (
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.labels import cleaned, spelled_as
 from dinocli.data.sources.mask_sets import is_mask_set
-from dinocli.errors import UserError
+from dinocli.errors import UserError, log
 from dinocli.features.embedded import Embedded, Selection, differences, embed_all
 from dinocli.features.embedder import Advance, Embedder
 from dinocli.features.files import checked, holds_embeddings, read_embeddings
@@ -35,10 +38,17 @@ ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
 def open_labelled(name: str, columns: Columns) -> Labelled:
     if is_mask_set(name):
         raise UserError(f"{name} is labelled by masks, which only knn-eval, predict and train take.")
-    if not holds_embeddings(name):
-        return find_images([name], columns)
-    embedded = read_embeddings(Path(name))
-    say_how_understood(name, embedded.labels, embedded.splits, embedded.groups)
+    if holds_embeddings(name):
+        return _with_clean_labels(read_embeddings(Path(name)), name)
+    refuse_two_labels(images := find_images([name], columns), name)
+    return images
+
+
+def _with_clean_labels(embedded: Embedded, name: str) -> Embedded:
+    embedded = replace(embedded, labels=cleaned(embedded.labels, name))
+    if name != PIPE:  # the command before has said it
+        say_how_understood(name, embedded.labels, embedded.splits, embedded.groups)
+    refuse_two_labels(embedded, name)
     return embedded
 
 
@@ -47,7 +57,7 @@ def _from_pipe() -> Embedded:
         raise UserError("Give a labelled folder or an embeddings file, or pipe dino embed into this command.")
     lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
     try:
-        return checked(parse_jsonl(lines, PIPE), PIPE)
+        return _with_clean_labels(checked(parse_jsonl(lines, PIPE), PIPE), PIPE)
     finally:
         lines.detach()
 
@@ -59,6 +69,9 @@ class Sets:
         refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
         self.names = list(names) or [PIPE]
         self._items = [open_labelled(name, columns) for name in names] or [_from_pipe()]
+        if len(self._items) > 1:
+            labels = spelled_as(self._items[1].labels, self._items[0].labels.counts(), self.names[1])
+            self._items[1] = replace(self._items[1], labels=labels)
         for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
             if len(self._items) == 1:
                 rows = np.union1d(*single_set_rows(items, name)[:2])
@@ -94,7 +107,8 @@ class Sets:
             embedded.append(items)
         if len(embedded) == 1:
             return single_set_split(embedded[0], self.names[0])
-        check_alike(embedded[0].made_with, embedded[1].made_with, *self.names)
+        if not self.images:  # images were checked when their model was chosen
+            check_alike(embedded[0].made_with, embedded[1].made_with, *self.names)
         references, queries = (
             Selection(items, rows_in_role(items, name, as_queries))
             for items, name, as_queries in zip(embedded, self.names, (False, True), strict=True)
@@ -103,6 +117,11 @@ class Sets:
 
 
 def check_alike(first: dict[str, object], second: dict[str, object], *names: str) -> None:
+    if not (first and second):
+        log.warning(
+            f"{names[bool(first)]}: no model is recorded, as in files from other programs or an older dino. "
+            "The results mean nothing unless both sets share a model and its options."
+        )
     if found := differences(first, second):
         raise UserError(
             f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one "

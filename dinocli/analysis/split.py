@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
+import torch
 
+from dinocli.analysis.change import independent_units
+from dinocli.analysis.copies import find_copies, say_of_copies
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
+from dinocli.data.sources.patients import comparable, key_file
 from dinocli.data.sources.splits import TRAIN, query_role, refuse_typos, role_of, rows_of
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, some
 from dinocli.features.embedded import Embedded, Selection
+from dinocli.features.embedder import Advance, Vectors
 from dinocli.features.search import Barrier
 
 Labelled = ImageSet | Embedded
@@ -34,6 +40,26 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
             "folder for each class, or give a table with `label` and `split` columns."
         )
     return rows
+
+
+def refuse_two_labels(items: Labelled, name: str) -> None:
+    """Either could be the right one. In joined embedding files, one path may stand for two pictures."""
+    first: dict[str, int] = {}
+    real_folder = lru_cache(os.path.realpath)
+    for row in np.flatnonzero(items.labels.codes >= 0).tolist():
+        folder, file = os.path.split(items.name(row))
+        other = first.setdefault(os.path.join(real_folder(folder), file), row)
+        if items.labels.codes[other] != items.labels.codes[row] and (
+            isinstance(items, ImageSet) or _is_same_picture(items.vectors[row], items.vectors[other])
+        ):
+            raise UserError(
+                f"{name} lists {items.name(row)} as both `{items.labels[other]}` and `{items.labels[row]}`. "
+                "An image can have one label, so remove one of the rows."
+            )
+
+
+def _is_same_picture(one: Vectors, other: Vectors) -> bool:
+    return bool(np.vdot(one, other) >= _SAME_PICTURE_COSINE * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
@@ -86,6 +112,12 @@ class EvalSplit:
     barriers: list[Barrier]
     shared_files: int
     unknown_classes: list[str]
+    copies: Barrier  # a code for each picture that occurs more than once, or -1
+
+    @property
+    def query_units(self) -> Indices | None:
+        """Queries with one code are not independent. None if all are."""
+        return independent_units(self.queries.groups.codes, self.copies[0])
 
     @property
     def reference_classes(self) -> Indices:
@@ -113,8 +145,7 @@ def same_files(references: Selection, queries: Selection) -> Barrier:
         return of_queries, of_references
     # Two embedding files made in different folders may use one relative path for different pictures.
     for at in np.flatnonzero(of_references >= 0).tolist():
-        one, other = references.vectors(at).ravel(), queries.vectors(of_references[at]).ravel()
-        if one @ other < _SAME_PICTURE_COSINE * np.linalg.norm(one) * np.linalg.norm(other):
+        if not _is_same_picture(references.vectors(at), queries.vectors(of_references[at])):
             of_references[at] = -1
     return of_queries, of_references
 
@@ -130,6 +161,11 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
     of_queries, of_references = files = same_files(references, queries)
     shared = int(np.isin(of_queries, of_references).sum())
     barriers = [files] if shared else []
+    if references.source is not queries.source and not comparable(references.groups, queries.groups):
+        raise UserError(
+            "The two sets name their DICOM patients differently, so one who is in both would go unseen. "
+            f"Embed both again as one user on one machine, or with the same {key_file()}."
+        )
     if queries.groups.used:
         barriers.append(
             (queries.groups.recoded(queries.groups.names), references.groups.recoded(queries.groups.names))
@@ -142,8 +178,40 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
         )
     check_references(references.labels, "Among the images that could be read")
     shared *= description != LEAVE_ONE_OUT
+    none = np.full(len(queries), -1), np.full(len(references), -1)
     return EvalSplit(
-        references, queries, description, sorted(known | asked), barriers, shared, sorted(asked - known)
+        references, queries, description, sorted(known | asked), barriers, shared, sorted(asked - known), none
+    )
+
+
+def copies_in(split: EvalSplit, device: torch.device, advance: Advance = lambda _: None) -> Barrier:
+    """For `with_copies`. `advance` counts up to twice the queries."""
+    queries, references = split.queries, split.references
+    sides = [queries] if split.description == LEAVE_ONE_OUT else [queries, references]
+    # If two files use one path for different pictures, what lies there now may be either.
+    is_clear = queries.source is references.source or bool(queries.source.origin and references.source.origin)
+    is_clear = is_clear or len({*queries.names()} & {*references.names()}) <= split.shared_files
+    codes = find_copies(sides, device, advance, reads_pixels=is_clear).codes
+    codes = np.where(np.bincount(codes)[codes] > 1, codes, -1)
+    return codes[: len(queries)], codes[-len(references) :]
+
+
+def with_copies(split: EvalSplit, copies: Barrier, says: bool = True) -> EvalSplit:
+    """The split, with no votes between copies. It is refused if then no query could be right."""
+    if says and not split.shared_files:
+        say_of_copies(copies[0] if split.description == LEAVE_ONE_OUT else np.concatenate(copies))
+    barriers = [*split.barriers, *[copies] * bool((copies[0] >= 0).any())]
+    references, queries = split.reference_classes, split.query_classes
+    for query in range(len(queries)):
+        is_voter = references == queries[query]
+        for of_queries, of_references in barriers:
+            is_voter &= (of_references != of_queries[query]) | (of_references < 0)
+        if is_voter.any():
+            return replace(split, barriers=barriers, copies=copies)
+    raise UserError(
+        "No query has a reference of its own class outside its group and its copies, so any model would "
+        "score 0. A class needs images of two patients, slides or other groups. If the groups are wrong, "
+        "name another column with --group-column; that of the paths makes each file its own."
     )
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.analysis.linear import Probe, assign_folds
+from dinocli.analysis.change import units_of
+from dinocli.analysis.linear import FOLDS, Probe, assign_folds
 from dinocli.data.sources.image_set import Indices
+from dinocli.data.views.randomness import fixed_sample
 
 KNN, LINEAR = "k-NN", "linear probe"
 _VOTE_TEMPERATURES, _PROBE_CS = (0.03, 0.1), (0.01, 1.0)
@@ -23,9 +24,19 @@ _SHARPNESSES = torch.logspace(-1.5, 1.5, 61)
 FEWEST_TO_CALIBRATE = 10
 _UNCALIBRATED = 0.5  # a guess; a probe on so few examples is too sure
 _UNFAMILIAR_SHARE = 0.01
-_COSINES_AT_ONCE = 2**24
+_COSINES_AT_ONCE, _ROWS_AT_ONCE = 2**24, 2**14
+_MOST_TRIED = 20_000  # these fix the accuracy to within a point
 
 Logits = Callable[[Tensor], Tensor]  # of centred vectors; -inf for a class without examples
+
+
+def trial_rows(examples: int) -> Indices:
+    """The examples on which the classifier is chosen and calibrated."""
+    return fixed_sample(examples, _MOST_TRIED)
+
+
+def fitting_steps() -> int:
+    return FOLDS + 2
 
 
 def _parts(queries: Tensor, examples: Tensor) -> tuple[Tensor, ...]:
@@ -34,10 +45,10 @@ def _parts(queries: Tensor, examples: Tensor) -> tuple[Tensor, ...]:
 
 def _votes(examples: Tensor, labels: Tensor, classes: int, temperature: float) -> Logits:
     """Every example votes with weight exp(cosine / temperature), so in effect the nearest few do."""
-    examples = F.normalize(examples, dim=1)
+    lengths = examples.norm(dim=1).clamp(min=1e-12)
 
     def of_part(queries: Tensor) -> Tensor:
-        weights = (F.normalize(queries, dim=1) @ examples.T / temperature).softmax(1)
+        weights: Tensor = (F.normalize(queries, dim=1) @ examples.T / (lengths * temperature)).softmax(1)
         return weights.new_zeros(len(queries), classes).index_add_(1, labels, weights).log()
 
     return lambda queries: torch.cat([of_part(part) for part in _parts(queries, examples)])
@@ -46,10 +57,14 @@ def _votes(examples: Tensor, labels: Tensor, classes: int, temperature: float) -
 def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Standardises, and shrinks the directions in which the examples of one class differ most."""
     deviation = examples.std(0).double().clamp(min=1e-6)
-    rows = examples / deviation
-    sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
-    within = rows - sums[labels] / labels.bincount()[labels, None]
-    variances, axes = torch.linalg.eigh(within.T @ within)
+    parts = list(zip(examples.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True))
+    sums, scatter = (deviation.new_zeros(rows, len(deviation)) for rows in (classes, len(deviation)))
+    for rows, codes in parts:
+        sums.index_add_(0, codes, rows / deviation)
+    for rows, codes in parts:
+        within = rows / deviation - sums[codes] / labels.bincount()[codes, None]
+        scatter += within.T @ within
+    variances, axes = torch.linalg.eigh(scatter)
     shrunk = axes * (1 + variances.clamp(min=0) / (_RIDGE * variances.mean() + 1e-6)).rsqrt()
     return torch.div(shrunk @ axes.T, deviation[:, None]).float()
 
@@ -80,15 +95,24 @@ class Trial:
     truth: Tensor
 
     @classmethod
-    def of(cls, examples: Tensor, labels: Tensor, classes: int, folds: Tensor) -> "Trial":
+    def of(
+        cls,
+        examples: Tensor,
+        labels: Tensor,
+        classes: int,
+        folds: Tensor,
+        copies: Tensor,
+        advance: Callable[[int], None],
+    ) -> "Trial":
         logits, truth = [torch.empty(len(_VOTE_TEMPERATURES + _PROBE_CS), 0, classes)], [labels[:0]]
-        for fold in folds.unique():
-            kept = folds != fold
-            asked = ~kept & torch.isin(labels, labels[kept])
+        for fold in range(FOLDS):
+            kept = ~torch.isin(copies, copies[folds == fold])
+            asked = (folds == fold) & torch.isin(labels, labels[kept])
             if asked.any() and len(labels[kept].unique()) > 1:
                 candidates = _candidates(examples[kept], labels[kept], classes)
                 logits.append(torch.stack([each(examples[asked]) for _, each in candidates]))
                 truth.append(labels[asked])
+            advance(1)
         return cls(torch.cat(logits, dim=1), torch.cat(truth))
 
     def best(self) -> tuple[int, float]:
@@ -111,13 +135,41 @@ class Trial:
         return candidate, factors[candidate]
 
 
+def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> float:
+    """Nearly every example has one that is this near, and is neither in its group nor a copy of it."""
+    barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
+    nearest = []
+    for rows in _parts(torch.arange(len(vectors)), vectors):
+        cosines = vectors[rows] @ vectors.T
+        for codes in barriers or [torch.arange(len(vectors))]:
+            cosines.masked_fill_(codes[rows, None] == codes, -1)
+        nearest.append(cosines.amax(1))
+    return float(torch.cat(nearest).quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
+
+
 class Classifier:
-    def __init__(self, vectors: Tensor, labels: Indices, groups: Indices) -> None:
-        """`labels` counts from 0 with no gap. A group of -1 is none."""
-        vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
+    def __init__(
+        self,
+        vectors: Tensor,
+        labels: Indices,
+        groups: Indices,
+        copies: Indices,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`labels` counts from 0 with no gap. A group of -1 is none. `copies` is for `trial_rows`.
+
+        `vectors` is changed in place, since it may be large.
+        """
+        F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
         self._mean, codes, classes = vectors.mean(0), torch.from_numpy(labels), int(labels.max()) + 1
-        self._examples, self._uncentred = vectors - self._mean, vectors
-        trial = Trial.of(self._examples, codes, classes, torch.from_numpy(assign_folds(labels, groups)))
+        tried = trial_rows(len(labels))
+        self._familiar_from = _least_usual_cosine(vectors[tried], groups[tried], copies)
+        advance(1)
+        self._examples = vectors.sub_(self._mean)
+        folds = torch.from_numpy(assign_folds(labels[tried], units_of(groups[tried], copies)))
+        trial = Trial.of(
+            self._examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), advance
+        )
         self.held_out = len(trial.truth)
         self.is_calibrated = self.held_out >= FEWEST_TO_CALIBRATE
         chosen, self._sharpness = (
@@ -127,20 +179,12 @@ class Classifier:
         self.expected_accuracy = 100 * float(right.float().mean()) if self.is_calibrated else None
         candidates = enumerate(_candidates(self._examples, codes, classes))
         self.name, self._logits = next(each for number, each in candidates if number == chosen)
-        self._familiar_from = self._least_usual_cosine(groups)
-
-    def _least_usual_cosine(self, groups: Indices) -> float:
-        """Nearly every example has one from another group that is this near."""
-        units = torch.from_numpy(np.where(groups >= 0, groups, -1 - np.arange(len(groups))))
-        units = units if len(units.unique()) > 1 else torch.arange(len(units))
-        nearest = [
-            (self._uncentred[rows] @ self._uncentred.T).masked_fill_(units[rows, None] == units, -1).amax(1)
-            for rows in _parts(torch.arange(len(units)), units)
-        ]
-        return float(torch.cat(nearest).quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
+        advance(1)
 
     def __call__(self, vectors: Tensor) -> Guesses:
         vectors = F.normalize(vectors, dim=1)
         confidences, classes = (self._logits(vectors - self._mean) * self._sharpness).softmax(1).max(1)
-        cosines, nearest = (vectors @ self._uncentred.T).max(1)
+        found = [(part @ self._examples.T).max(1) for part in _parts(vectors, self._examples)]
+        products, nearest = map(torch.cat, zip(*found, strict=True))
+        cosines = products + vectors @ self._mean  # with the examples as they were before centring
         return Guesses(classes, confidences, nearest, cosines < self._familiar_from)

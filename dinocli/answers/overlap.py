@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from dinocli.analysis.change import FEWEST_GROUPS, Change
 from dinocli.answers.masks import NEIGHBOURS, TEMPERATURE, MaskSet, Segmenter
+from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.masks import UNMARKED, Mask
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.sources.splits import TRAIN, query_role, rows_of
@@ -87,15 +88,24 @@ class MaskSplit:
         return {query: rows[file] for query, file in files if file in rows}
 
     def overlaps(
-        self, embedder: Embedder, advance: Advance, k: int = NEIGHBOURS, temperature: float = TEMPERATURE
+        self,
+        embedder: Embedder,
+        advance: Advance,
+        k: int = NEIGHBOURS,
+        temperature: float = TEMPERATURE,
+        skipped: set[str] | None = None,
     ) -> Overlaps:
-        grids = patch_grids(embedder, self.examples.tiles, advance)
+        """The files that cannot be read are added to `skipped`."""
+        bad_files = [BadFiles(len(side.tiles), embedder.decoding) for side in (self.examples, self.queries)]
+        grids = patch_grids(embedder, self.examples.tiles, advance, bad_files[0])
         segment, shared = (
             Segmenter(self.examples, grids, embedder.hardware.device, k, temperature),
             self.shared(),
         )
         found = np.zeros((len(self.queries.files), 2, len(self.classes)), np.int64)
-        tiles = patch_grids(embedder, self.queries.tiles, advance)
+        tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
         for mosaic in mosaics(tiles, lambda tile: segment.votes(tile, shared.get(tile.file))):
             found[mosaic.file] = overlap(self.queries.mask(mosaic.file), segment.mask(mosaic), self.classes)
+        if skipped is not None:
+            skipped.update(*(each.reasons for each in bad_files))
         return found

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,33 +18,39 @@ from dinocli.errors import UserError, counted, log, some
 if TYPE_CHECKING:
     from dinocli.features.embedder import Advance
     from dinocli.jobs.rows import Row, Schema
+    from dinocli.outputs import Output
 
 
-def _rows_path(
-    output: Path | None, usual: str, as_json: bool, schema: "Schema", inputs: list[str]
-) -> Path | None:
+def _rows_output(
+    command: str, output: Path | None, usual: str, as_json: bool, overwrite: bool, inputs: list[str]
+) -> AbstractContextManager["Output | None"]:
     """None is standard output."""
-    from dinocli.jobs.rows import check_rows_path
+    from dinocli.jobs.rows import rows_output
 
     if output == Path("-") and as_json:
         raise UserError("--json and -o - would both write to standard output. Give -o a file.")
     if output == Path("-") or (output is None and not as_json and not sys.stdout.isatty()):
-        return None
-    check_rows_path(path := output or Path(usual), schema, inputs)
-    return path
+        return nullcontext()
+    return rows_output(command, output or Path(usual), overwrite, inputs, is_default=output is None)
 
 
 def _write(
-    path: Path | None, schema: "Schema", rows: Callable[["Advance"], Iterator["Row"]], count: int
+    out: "Output | None", schema: "Schema", rows: Callable[["Advance"], Iterator["Row"]], count: int
 ) -> None:
     from dinocli.jobs.rows import stream_rows, write_rows
 
-    with progress_bar("Answering", count, live=path is not None) as advance:
-        if path is None:
+    with progress_bar("Answering", count, live=out is not None) as advance:
+        if out is None:
             stream_rows(sys.stdout, rows(advance))
-            return
-        write_rows(path, schema, rows(advance))
-    log.info(f"Wrote {path}.")
+        else:
+            write_rows(out, schema, rows(advance))
+
+
+def _with_file(summary: dict[str, Any], out: "Output | None") -> dict[str, Any]:
+    """A default name may have got a number, so the summary says which file was written."""
+    if out:
+        log.info(f"Wrote {out.path}.")
+    return summary | {"file": str(out.path) if out else None}
 
 
 def predict(
@@ -74,20 +81,24 @@ def predict(
 ) -> None:
     """Label images, or outline what is in them, after a few examples."""
     from dinocli.data.sources.mask_sets import is_mask_set
-    from dinocli.jobs.predicting import COLUMNS, Prediction, open_images
+    from dinocli.jobs.predicting import Prediction, open_images
     from dinocli.jobs.segmenting import SHEET, predict_masks
 
-    embedding, found = image_options.with_runtime(runtime), open_images(images, runtime.columns, [examples])
+    embedding = image_options.with_runtime(runtime)
     if is_mask_set(examples):
+        found = open_images(images, runtime.columns, [examples])
         summary = predict_masks(found, examples, output, overwrite, model, embedding, progress_bar)
         shares = some((f"class {name} {share:.3g}%" for name, share in summary["pixels"].items()), 8)
         log.info(f"Wrote {counted(summary['images'], 'mask')} and {SHEET} to {output}. Pixels: {shares}.")
     else:
-        path = _rows_path(output, "predictions.csv", as_json, COLUMNS, [*images, examples])
-        prediction = Prediction(found, examples, model, embedding, runtime.columns, progress_bar)
-        log.info(prediction.expectation())
-        _write(path, prediction.schema, prediction.rows, len(prediction.images))
-        summary = prediction.summary()
+        with _rows_output(
+            "predict", output, "predictions.csv", as_json, overwrite, [*images, examples]
+        ) as out:
+            found = open_images(images, runtime.columns, [examples])
+            prediction = Prediction(found, examples, model, embedding, runtime.columns, progress_bar, out)
+            log.info(prediction.expectation())
+            _write(out, prediction.schema, prediction.rows, len(prediction.images))
+        summary = _with_file(prediction.summary(), out)
         commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
         named = some((f"{name} {count:,}" for name, count in commonest), 6)
         log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
@@ -126,26 +137,33 @@ def anomalies(
     runtime: RuntimeOptions,
 ) -> None:
     """Find the images that differ somewhere from normal ones."""
+    from dinocli import outputs
     from dinocli.data.sources.columns import Columns
-    from dinocli.data.sources.finding import find_images, find_training_images, refuse_unused_columns
-    from dinocli.jobs.inspecting import COLUMNS, Inspection
-    from dinocli.jobs.picture_folders import picture_folder
+    from dinocli.data.sources.finding import find_images, find_normal_images, refuse_unused_columns
+    from dinocli.jobs.inspecting import Inspection
 
-    path = _rows_path(output, "anomalies.csv", as_json, COLUMNS, [*images, normal])
+    if not 0 < false_alarms <= 0.5:
+        raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
     refuse_unused_columns([*images, normal], runtime.columns)
-    found = find_images(images, Columns(runtime.path_column), for_labels=False)
-    good = find_training_images([normal], runtime.columns)
     embedding = ImageOptions(size=size, layer=layer).with_runtime(runtime)
     with ExitStack() as stack:
-        staged = maps and stack.enter_context(
-            picture_folder(maps, overwrite, [*found.paths(), *good.paths()])
+        drawn = stack.enter_context(outputs.output("maps", maps, overwrite, is_folder=True)) if maps else None
+        out = stack.enter_context(
+            _rows_output("anomalies", output, "anomalies.csv", as_json, overwrite, [*images, normal])
         )
-        inspection = Inspection(found, good, false_alarms, staged, model, embedding, progress_bar)
-        _write(path, inspection.schema, inspection.rows, len(inspection.images))
-    summary, kind = inspection.summary(), "tile" if inspection.images.tiles else "image"
+        found = find_images(images, Columns(runtime.path_column), for_labels=False)
+        good = find_normal_images(normal, runtime.columns)
+        targets = [each for each in (drawn, out) if each]
+        for target in targets:
+            target.protect(chain(found.files(), good.files()))
+        work = targets[0].work if targets else None  # with the maps, which are kept only beside a journal
+        inspection = Inspection(found, good, false_alarms, drawn, work, model, embedding, progress_bar)
+        _write(out, inspection.schema, inspection.rows, len(inspection.images))
+    summary, kind = _with_file(inspection.summary(), out), "tile" if inspection.images.tiles else "image"
     log.info(
         f"Flagged {summary['anomalous']:,} of {counted(summary['images'], kind)}. They score above "
         f"{summary['threshold']:.3g}, as about {summary['false_alarms']:.1%} of normal ones would."
+        + (f" {summary['skipped_files']:,} more could not be checked." if summary["skipped_files"] else "")
         + (f" The heat maps are in {maps}." if maps else "")
     )
     if as_json:

@@ -1,10 +1,12 @@
 """The `dino` command. Heavy imports wait inside the commands, so that help is quick."""
 
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable
 from functools import wraps
+from itertools import zip_longest
 from types import FrameType
 from typing import Annotated, Any
 
@@ -40,11 +42,15 @@ class _Group(TyperGroup):
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """An option takes a fixed number of values, so `--range auto` gets its second here."""
+        """An option takes a fixed number of values, so `--range auto` and `--duplicates` get theirs here."""
         words: list[str] = []
-        for word in args:
+        for word, following in zip_longest(args, args[1:], fillvalue=""):
             words += ["--range", "auto"] if word == "--range=auto" else [word]
-            words += ["auto"] * (words[-2:] == ["--range", "auto"])
+            is_bare = word == "--duplicates" and not re.fullmatch(
+                r"[-+]?[0-9.,]+(e-?[0-9]+)?%?|auto", following
+            )
+            if is_bare or words[-2:] == ["--range", "auto"]:
+                words.append("auto")
         return super().parse_args(ctx, words)
 
     def get_params(self, ctx: Any) -> list[Any]:

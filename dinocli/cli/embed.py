@@ -1,6 +1,6 @@
 import sys
 from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from dinocli.cli import options
 from dinocli.cli.console import progress_bar
 from dinocli.cli.shared import RuntimeOptions, hand_over_to_ranks
 from dinocli.errors import counted, log
+from dinocli.launching import own_rank
 
 
 def embed(
@@ -37,48 +38,53 @@ def embed(
     layer: options.Layer = None,
     batch_size: options.BatchSize = None,
     ranks: options.Ranks = None,
+    overwrite: options.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
+    from dinocli import outputs
     from dinocli.features.embedded import provenance
     from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
-    from dinocli.features.files import check_target, write_embeddings
+    from dinocli.features.files import check_format, format_of, write_embeddings
     from dinocli.features.files.content import Content
     from dinocli.features.files.text import stream_jsonl
     from dinocli.features.ranges import decodings_for
-    from dinocli.ranks import is_first, joined
+    from dinocli.ranks import broadcast, is_first, joined
     from dinocli.weights.loading import load_model
 
-    if output is None and sys.stdout.isatty():
-        output = Path("embeddings.npz")
-    if output == Path("-"):
-        output = None
-    if output is not None:
-        check_target(output, images)
-    features = FeatureSpec(pool.value, parse_size(size), fit and fit.value, l2, layer)
-    hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
-    loaded = load_model(model)
-    (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
-    embedder = Embedder(loaded, features, hardware, decoding, batch_size)
-    found = embedder.cut(found)
-    # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
-    with (
-        joined(hardware.device),
-        progress_bar("Embedding", len(found), live=output is not None) as advance,
-        closing(embedder.stream(found, advance)) as batches,
-    ):
-        content = Content(found, embedder.shape, provenance(embedder), batches)
-        if not is_first():
-            deque(batches, maxlen=0)  # the others only help
-            return
-        if output is None:
-            stream_jsonl(sys.stdout, content)
-            return
-        write_embeddings(output, content)
-    log.info(
-        f"Wrote {counted(content.written, 'embedding')} of {' × '.join(map(str, embedder.shape))} "
-        f"numbers to {output}."
+    path = output or Path("embeddings.npz" if sys.stdout.isatty() else "-")
+    to_file, features = (
+        path != Path("-"),
+        FeatureSpec(pool.value, parse_size(size), fit and fit.value, l2, layer),
     )
+    with ExitStack() as stack:
+        out = None
+        if to_file and not own_rank():
+            check_format(path, features.pool)
+            companions = format_of(path).companions
+            out = stack.enter_context(
+                outputs.output("embed", path, overwrite, images, is_default=not output, companions=companions)
+            )
+        hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
+        if out:
+            out.protect(found.files())
+        loaded = load_model(model)
+        (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
+        embedder = Embedder(loaded, features, hardware, decoding, batch_size)
+        found = embedder.cut(found)
+        stack.enter_context(joined(hardware.device))
+        # In a pipeline the next command may be writing to the same terminal, so no bar is drawn over it.
+        advance = stack.enter_context(progress_bar("Embedding", len(found), live=to_file))
+        if out is None:
+            start = broadcast(0) if to_file else 0  # the first rank knows where an earlier command stopped
+            batches = stack.enter_context(closing(embedder.stream(found, advance, start=start)))
+            if is_first():
+                stream_jsonl(sys.stdout, Content(found, embedder.shape, provenance(embedder), batches))
+            deque(batches, maxlen=0)  # the other ranks only help
+            return
+        written = write_embeddings(out, embedder, found, advance)
+    shape = " × ".join(map(str, embedder.shape))
+    log.info(f"Wrote {counted(written, 'embedding')} of {shape} numbers to {out.path}.")

@@ -7,7 +7,7 @@ def info(
     model: options.ModelArgument,
     as_json: options.Json = False,
 ) -> None:
-    """Show a model's architecture and preprocessing."""
+    """Show a model's architecture, preprocessing and verdict."""
     from dinocli.model.vit.architecture import Architecture
     from dinocli.recipe.keys import shown
     from dinocli.weights.loading import load_model
@@ -33,6 +33,7 @@ def info(
     facts: dict[str, object] = {
         "File": loaded.source,
         "Step": loaded.step is not None and f"{loaded.step:,}",
+        "Verdict": loaded.verdict and loaded.verdict["text"],
         "Backbone": arch.describe(),
         "Details": details,
         "Parameters": units.millions(parameters),

@@ -26,7 +26,7 @@ def knn_eval(
             min=1,
             metavar="N",
             help="Neighbours that vote. May be repeated.",
-            show_default="20; 30 for masks",
+            show_default="20, or fewer for a small class; 30 for masks",
         ),
     ] = None,
     temperature: Annotated[

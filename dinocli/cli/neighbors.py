@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
     from dinocli.features.embedded import Embedded
 
 _SHOWN_ON_A_TERMINAL = 50
+
+
+def _cosine(given: str | None) -> float | None:
+    if given in (None, "auto"):
+        return None
+    with suppress(ValueError):
+        if 0 < (cosine := float(given or "")) <= 1:
+            return cosine
+    raise UserError("--duplicates takes no number, or a cosine above 0 and up to 1.")
 
 
 def neighbors(
@@ -35,21 +45,26 @@ def neighbors(
         int | None, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.", show_default="5")
     ] = None,
     duplicates: Annotated[
-        float | None, typer.Option(metavar="COSINE", help="List groups of near-duplicates instead. Try 0.95.")
+        str | None,
+        typer.Option(
+            metavar="[COSINE]",
+            help="List the copies of each picture instead. With a number, list images that are so alike.",
+        ),
     ] = None,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
-    """Find the most similar images in an embeddings file, or its near-duplicates."""
+    """Find the most similar images in an embeddings file, or its duplicates."""
     from dinocli.analysis.neighbors import duplicate_groups, neighbours
     from dinocli.analysis.sets import check_alike
     from dinocli.data.sources.finding import refuse_unused_columns
     from dinocli.features.embedded import embed_all
     from dinocli.features.files import holds_embeddings, read_embeddings
 
-    if duplicates is not None and (queries or k or not 0 < duplicates <= 1):
-        raise UserError("--duplicates takes a cosine above 0 and up to 1, such as 0.95, and no QUERY or -k.")
+    if duplicates is not None and (queries or k):
+        raise UserError("--duplicates looks within one file, so it takes no QUERY or -k.")
+    cosine = _cosine(duplicates)
     from_file = queries is not None and len(queries) == 1 and holds_embeddings(queries[0])
     if from_file or not queries:
         refuse_unused_columns([], runtime.columns)
@@ -57,28 +72,20 @@ def neighbors(
     hardware, collection = runtime.hardware(), read_embeddings(embeddings)
     if duplicates is not None:
         with progress_bar("Comparing", len(collection)) as advance:
-            groups = duplicate_groups(collection, duplicates, hardware.device, advance)
-        _show_groups(groups, len(collection))
+            groups = duplicate_groups(collection, cosine, hardware.device, advance)
+        _show_groups(groups, len(collection), cosine)
         return
     asked: Embedded | None = None
     if queries and from_file:
         asked = read_embeddings(Path(queries[0]))
         check_alike(collection.made_with, asked.made_with, str(embeddings), queries[0])
     elif queries:
-        if not collection.made_with and model is None:
-            raise UserError(
-                f"{embeddings} does not record its model. Give --model, or embed to .npz or .parquet."
-            )
         embedding = image_options.with_runtime(runtime)
         images = runtime.find_images(queries)
         (embedder,) = embedding.embedders([model] if model else [], images, collection)
         images = embedder.cut(images, keeps_small=True, notes_crop=False)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)
-    if asked and not (collection.made_with and asked.made_with):
-        log.warning(
-            "That the queries and the file share a model and its options cannot be checked in this format."
-        )
     _show_neighbours(neighbours(collection, asked, k or 5, hardware.device), len(asked or collection))
 
 
@@ -117,7 +124,7 @@ def _show_neighbours(results: Iterable[dict[str, Any]], total: int) -> None:
     _print_table(table, total)
 
 
-def _show_groups(groups: list[list[str]], images: int) -> None:
+def _show_groups(groups: list[list[str]], images: int, cosine: float | None) -> None:
     if sys.stdout.isatty():
         table = _table("Group", "Image")
         for number, paths in enumerate(groups[:_SHOWN_ON_A_TERMINAL], 1):
@@ -126,8 +133,14 @@ def _show_groups(groups: list[list[str]], images: int) -> None:
     else:
         for paths in groups:
             print_json({"paths": paths})
+    if cosine is not None:
+        log.info(
+            f"{counted(len(groups), 'group')} in which every pair has a cosine of {cosine:g} or more. Such "
+            "images need not be copies: --duplicates with no number finds those."
+        )
+        return
     spare = sum(map(len, groups)) - len(groups)
     log.info(
-        f"{counted(len(groups), 'group')} of near-duplicates. Keeping one of each would drop {spare:,} "
+        f"{counted(len(groups), 'group')} of copies. Keeping one of each would drop {spare:,} "
         f"of {images:,} images."
     )

@@ -198,7 +198,9 @@ ImagesOrFile = Annotated[
     list[str],
     typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables; or a file from dino embed."),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an output that exists. An input is never replaced.")
+]
 
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key. May be repeated.")

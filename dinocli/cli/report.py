@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from dinocli.cli import options
 from dinocli.cli.console import out, printable
 from dinocli.errors import UserError
 
@@ -15,11 +16,19 @@ def report(
             "--out", "-o", metavar="FILE", help="Where to write it.", show_default="RUN/report.html"
         ),
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run's verdict, curves and pictures as one HTML file."""
-    from dinocli.pictures.report import write_report
+    from dinocli import outputs
+    from dinocli.pictures.report import report_page, write_report
     from dinocli.run.folder import RunFolder
 
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is a web page, so end the name {output} with .html.")
-    out.print(printable(write_report(RunFolder(run), output)), soft_wrap=True)
+    folder = RunFolder(run)
+    if output is None:
+        write_report(folder)
+    else:
+        with outputs.output("report", output, overwrite) as target:
+            target.staged.write_text(report_page(folder), encoding="utf-8")
+    out.print(printable(output or folder.report), soft_wrap=True)

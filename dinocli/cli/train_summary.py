@@ -15,7 +15,7 @@ from dinocli.recipe.loading import load_recipe
 from dinocli.recipe.schema import Recipe
 from dinocli.run.run import Run
 from dinocli.run.summary import Summary
-from dinocli.run.verdict import score_name, start_in_words, verdict_sentences
+from dinocli.run.verdict import overall_result, score_name, start_in_words, verdict_sentences
 from dinocli.weights.native import LAST
 
 
@@ -84,7 +84,13 @@ def _command_to_train_further(recipe: Recipe, run: Run) -> str:
     return command("dino", "train", *words, "--out", f"{folder}-further")
 
 
-def _next_commands(recipe: Recipe, run: Run) -> list[str]:
+def _is_worth_using(summary: Summary) -> bool:
+    """A student that is worse than its teacher may still be wanted, for its speed."""
+    own_gain = {key: value for key, value in summary.items() if key != "versus_teacher"}
+    return overall_result(own_gain) != "worse" and summary.get("best_step") != 0
+
+
+def _next_commands(recipe: Recipe, run: Run, summary: Summary) -> list[str]:
     folder, data = _as_argument(run.path), recipe.data
     architecture = (run.folder.record() or {}).get("architecture", {})
     form = "timm" if "timm" in architecture else "onnx" if "stem" in architecture else "hf"
@@ -99,6 +105,9 @@ def _next_commands(recipe: Recipe, run: Run) -> list[str]:
         and not (data.range and isinstance(data.range[0], tuple))
     ):
         start = [*(["--range", *data.range] if data.range else []), "--model", recipe.model.init]
+    if not _is_worth_using(summary):
+        has_start = start and recipe.method != "distill"
+        return [command("dino", "embed", *data.train, *start)] if has_start else []
     return [
         *(
             [command("dino", "knn-eval", data.eval or "LABELLED", *start, "--model", folder)]
@@ -139,7 +148,15 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
         return
     if run.folder.report.exists():
         err.print(f"\nCurves and pictures: {printable(run.folder.report)}", soft_wrap=True)
-    err.print("\nTo train further, start a new run from this one:" if was_finished else "\nNext:")
     recipe = load_recipe(str(run.folder.recipe)) if run.folder.recipe.exists() else run.requested
-    for line in [_command_to_train_further(recipe, run)] if was_finished else _next_commands(recipe, run):
+    heading, lines = "Next:", _next_commands(recipe, run, summary)
+    if was_finished:
+        heading, lines = (
+            "To train further, start a new run from this one:",
+            [_command_to_train_further(recipe, run)],
+        )
+    elif not _is_worth_using(summary):
+        heading = "Training did not help." + (" Keep to the starting model:" if lines else "")
+    err.print("\n" + heading)
+    for line in lines:
         err.print("  " + line, style="cyan", soft_wrap=True)

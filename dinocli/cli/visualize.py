@@ -1,4 +1,5 @@
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,8 +11,6 @@ from dinocli.cli.shared import RuntimeOptions
 from dinocli.errors import UserError, log
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from dinocli.data.sources.image_set import ImageSet
     from dinocli.features.embedder import Embedder
 
@@ -34,15 +33,20 @@ LongerSide = Annotated[
 ]
 
 
-def _find(names: list[str], output: Path, runtime: RuntimeOptions) -> "ImageSet":
+@contextmanager
+def _drawing(
+    names: list[str], path: Path, overwrite: bool, runtime: RuntimeOptions
+) -> Iterator[tuple["ImageSet", Path]]:
+    """The images, and where to save their picture."""
+    from dinocli.outputs import output
     from dinocli.pictures.sheet import check_picture_path
 
-    check_picture_path(output)
-    images = runtime.find_images(names)
-    same_name = (path for path in images.paths() if os.path.basename(path) == output.name)
-    if output.exists() and any(os.path.realpath(path) == str(output.resolve()) for path in same_name):
-        raise UserError(f"{output} is one of the images, and would be overwritten. Choose another path.")
-    return images
+    check_picture_path(path)
+    with output("visualize", path, overwrite, names) as out:
+        images = runtime.find_images(names)
+        out.protect(images.files())
+        yield images, out.staged
+    log.info(f"Wrote {path}.")
 
 
 def _some(images: "ImageSet", limit: int) -> "ImageSet":
@@ -66,13 +70,6 @@ def _embedders(models: list[str] | None, runtime: RuntimeOptions, images: "Image
     ]
 
 
-def _save(sheet: "Image.Image", output: Path) -> None:
-    from dinocli.pictures.sheet import save_picture
-
-    save_picture(sheet, output)
-    log.info(f"Wrote {output}.")
-
-
 def pca(
     images: Images,
     output: Output,
@@ -83,27 +80,29 @@ def pca(
     ] = False,
     size: LongerSide = None,
     limit: Limit = 12,
+    overwrite: options.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Patch features as colour. Like parts get like colours across the images."""
     from dinocli.features.patches import cut_for_stitching, patch_embedder
     from dinocli.pictures.model_sheets import map_size, pca_sheet
+    from dinocli.pictures.sheet import save_picture
     from dinocli.pictures.stitched import stitched_pca_sheet
 
-    found = _find(images, output, runtime)
-    embedders = _embedders(models, runtime, found)
-    drawn = cut_for_stitching(embedders[0], _some(found, limit), keeps_blank=False)
-    if not drawn.tiles:
-        _save(pca_sheet(drawn, embedders, size, foreground), output)
-        return
-    if foreground:
-        raise UserError("--foreground needs whole images. Leave it out, or give --tile 0.")
-    embedders = [
-        patch_embedder(each.model, each.hardware, each.decoding, usual=map_size(each, size))
-        for each in embedders
-    ]
-    _save(stitched_pca_sheet(drawn, embedders, progress_bar), output)
+    with _drawing(images, output, overwrite, runtime) as (found, staged):
+        embedders = _embedders(models, runtime, found)
+        drawn = cut_for_stitching(embedders[0], _some(found, limit), keeps_blank=False)
+        if not drawn.tiles:
+            save_picture(pca_sheet(drawn, embedders, size, foreground), staged)
+            return
+        if foreground:
+            raise UserError("--foreground needs whole images. Leave it out, or give --tile 0.")
+        embedders = [
+            patch_embedder(each.model, each.hardware, each.decoding, usual=map_size(each, size))
+            for each in embedders
+        ]
+        save_picture(stitched_pca_sheet(drawn, embedders, progress_bar), staged)
 
 
 def attention(
@@ -112,16 +111,18 @@ def attention(
     models: options.Models = None,
     size: LongerSide = None,
     limit: Limit = 6,
+    overwrite: options.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Where the last block's CLS token looks, head by head."""
     from dinocli.pictures.model_sheets import attention_sheet
+    from dinocli.pictures.sheet import save_picture
 
-    found = _find(images, output, runtime)
-    embedders = _embedders(models, runtime, found)
-    drawn = _some(embedders[0].cut(_some(found, limit), notes_crop=False), limit)
-    _save(attention_sheet(drawn, embedders, size), output)
+    with _drawing(images, output, overwrite, runtime) as (found, staged):
+        embedders = _embedders(models, runtime, found)
+        drawn = _some(embedders[0].cut(_some(found, limit), notes_crop=False), limit)
+        save_picture(attention_sheet(drawn, embedders, size), staged)
 
 
 def crops(
@@ -132,19 +133,22 @@ def crops(
     ] = "adapt",
     overrides: options.Overrides = None,
     limit: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw this many images.")] = 6,
+    overwrite: options.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """What a recipe's student sees: crops, colours and masks."""
     from dinocli.data.decode.bad_files import BadFiles
     from dinocli.pictures.crop_sheet import crop_sheet
+    from dinocli.pictures.sheet import save_picture
     from dinocli.plan.planner import Inputs
     from dinocli.recipe.loading import load_recipe
     from dinocli.run.starting import fresh_planner
 
     settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
-    requested, found = load_recipe(recipe, overrides or (), settings), _find(images, output, runtime)
+    requested = load_recipe(recipe, overrides or (), settings)
     if requested.method != "dinov2":  # a bank takes no batch of one
         requested = load_recipe(recipe, overrides or (), settings | {"train.batch_size": 2})
-    plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
-    _save(crop_sheet(plan, limit, BadFiles(len(plan.images), plan.decoding)), output)
+    with _drawing(images, output, overwrite, runtime) as (found, staged):
+        plan = fresh_planner(requested, Inputs(runtime.hardware(), runtime.decoding(), found)).plan()
+        save_picture(crop_sheet(plan, limit, BadFiles(len(plan.images), plan.decoding)), staged)

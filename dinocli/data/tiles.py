@@ -147,6 +147,7 @@ def into_tiles(
         if total > MOST_TILES:
             raise UserError(f"There are more than {MOST_TILES:,} tiles. Give fewer files, or larger tiles.")
     bad_files.report()
+    cut.unreadable.update(bad_files.reasons)
     if not total:
         raise UserError(f"All {counted(cutter.blanks, 'tile')} are blank. --keep-blank keeps them.")
     if tiling.size and not silent:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
 from dinocli.data.sources.places import Places, tile_name
 from dinocli.features.embedder import Advance, Embedder, Vectors
@@ -23,16 +25,26 @@ class Embedded:
     labels: Column
     splits: Column
     groups: Column
-    made_with: dict[str, Any] = field(default_factory=dict)  # empty where the format has no room for it
+    made_with: dict[str, Any] = field(default_factory=dict)  # empty where a file does not record it
     places: Places | None = None  # of tiles
+    skipped_files: int = 0
+    origin: tuple[ImageSet, DecodeOptions] | None = None  # the rows' images, unless this was read from a file
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     @classmethod
-    def of(cls, images: ImageSet, vectors: Vectors, made_with: dict[str, Any]) -> "Embedded":
-        columns = images.labels, images.splits, images.groups
-        return cls(vectors, list(images.paths()), *columns, made_with, images.places)
+    def of(
+        cls,
+        images: ImageSet,
+        vectors: Vectors,
+        decoding: DecodeOptions,
+        made_with: dict[str, Any],
+        skipped: int = 0,
+    ) -> "Embedded":
+        paths, columns = list(images.paths()), (images.labels, images.splits, images.groups)
+        skipped += len(images.uncut)
+        return cls(vectors, paths, *columns, made_with, images.places, skipped, (images, decoding))
 
     def name(self, row: int) -> str:
         """The path, with the box of a tile."""
@@ -103,8 +115,14 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
 
 def embed_all(embedder: Embedder, images: ImageSet, advance: Advance | None = None) -> Embedded:
     vectors, kept = np.empty((len(images), *embedder.shape), np.float32), np.empty(len(images), np.int64)
-    filled = 0
-    for rows, batch in embedder.stream(images, advance):
+    filled, bad_files = 0, BadFiles(len(images), embedder.decoding)
+    for rows, batch in embedder.stream(images, advance, bad_files):
         vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch, rows
         filled += len(rows)
-    return Embedded.of(images.take(kept[:filled]), vectors[:filled], provenance(embedder))
+    return Embedded.of(
+        images.take(kept[:filled]),
+        vectors[:filled],
+        embedder.decoding,
+        provenance(embedder),
+        len(bad_files.reasons),
+    )

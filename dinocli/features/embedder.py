@@ -155,12 +155,16 @@ class Embedder:
         return patches.mean(1) if pool == "mean" else torch.cat([cls, patches.mean(1)], dim=-1)
 
     def stream(
-        self, images: ImageSet, advance: Advance | None = None
+        self,
+        images: ImageSet,
+        advance: Advance | None = None,
+        bad_files: BadFiles | None = None,
+        start: int = 0,
     ) -> Generator[tuple[Indices, Vectors], None, None]:
-        """The rows of the images that could be read, in order, with their embeddings."""
-        bad_files, done = BadFiles(len(images), self.decoding), 0
+        """The rows from `start` on of the images that could be read, in order, with their embeddings."""
+        bad_files, done = bad_files or BadFiles(len(images), self.decoding), start
         with closing(
-            fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files)
+            fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
         ) as batches:
             for rows, vectors in starmap(self.together, batches):
                 if not len(rows):

@@ -70,11 +70,11 @@ def _grid(embedder: Embedder, pixels: Tensor) -> Tensor:
 
 
 def patch_grids(
-    embedder: Embedder, images: ImageSet, advance: Advance, silent: bool = False
+    embedder: Embedder, images: ImageSet, advance: Advance, bad_files: BadFiles | None = None, start: int = 0
 ) -> Iterator[Patches]:
-    """Of the images that can be read. Each has as many patches as the embedder's own size gives."""
-    bad_files = BadFiles(len(images), embedder.decoding, silent)
-    for row in range(len(images)):
+    """Of the readable images from `start` on. Each has as many patches as the embedder's own size gives."""
+    bad_files = bad_files or BadFiles(len(images), embedder.decoding)
+    for row in range(start, len(images)):
         pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
         bad_files.add(issues)
         if pixels is not None:

@@ -8,6 +8,7 @@ from dinocli.data.sources.finding import find_images
 from dinocli.errors import UserError
 from dinocli.features.agreement import agreement, calibration_pixels
 from dinocli.features.embedder import check_side
+from dinocli.outputs import output
 from dinocli.recipe.loading import load_recipe
 from dinocli.weights.export import FORMATS, Deployment, export_model
 from dinocli.weights.loading import Named, as_model
@@ -32,18 +33,24 @@ def export(
         raise UserError("--int8 and --calibrate IMAGES go together. Give both, or neither.")
     if check_on and not (raw_input or int8):
         raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
-    loaded = as_model(model)
-    size = loaded.size if size is None else size
-    check_side(size, loaded)
-    deployment, check_on = None, check_on or calibrate
-    if raw_input or int8:
-        if not check_on and loaded.preprocessing.channels not in (1, 3):
-            raise UserError(
-                f"The demo's images lack the bands of {loaded.name}. Give some with --check-on IMAGES."
-            )
-        images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
-        pixels = None
-        if calibrate:
-            pixels = calibration_pixels(loaded, find_images([calibrate], for_labels=False), size)
-        deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
-    return export_model(loaded, form, path, size, overwrite, deployment)
+    named = [name for name in (model, calibrate, check_on) if isinstance(name, str)]
+    with output("export", path, overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as out:
+        loaded = as_model(model)
+        out.protect(filter(None, [loaded.source]))
+        size = loaded.size if size is None else size
+        check_side(size, loaded)
+        deployment, check_on = None, check_on or calibrate
+        if raw_input or int8:
+            if not check_on and loaded.preprocessing.channels not in (1, 3):
+                raise UserError(
+                    f"The demo's images lack the bands of {loaded.name}. Give some with --check-on IMAGES."
+                )
+            images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
+            out.protect(images.files())
+            pixels = None
+            if calibrate:
+                typical = find_images([calibrate], for_labels=False)
+                out.protect(typical.files())
+                pixels = calibration_pixels(loaded, typical, size)
+            deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
+        return export_model(loaded, form, out, size, deployment)

@@ -1,27 +1,43 @@
 """`anomalies`: images against normal ones."""
 
-import os
+import time
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from dinocli.analysis.comparing import EmbedOptions
+from dinocli.analysis.copies import find_copies
 from dinocli.analysis.sets import ProgressBar
 from dinocli.answers.anomalies import Detector, check_normal, score_of
+from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.sources.places import located, row_schema
+from dinocli.data.sources.same_files import is_among
 from dinocli.data.tiles import for_stitching, into_tiles
-from dinocli.errors import UserError, counted, log, some
+from dinocli.errors import counted, log
+from dinocli.features.embedded import Embedded, Selection
 from dinocli.features.embedder import Advance
+from dinocli.features.journal import (
+    digest,
+    image_journal,
+    journalled_patches,
+    settings_of,
+    stamp_of,
+    still_unreadable,
+)
 from dinocli.features.mosaic import Mosaic
-from dinocli.features.patches import cut_for_stitching, patch_grids
+from dinocli.features.patches import Patches, cut_for_stitching, patch_grids
 from dinocli.jobs.picture_folders import picture_names
-from dinocli.jobs.rows import Row
+from dinocli.jobs.rows import Row, every_row, schema_of
+from dinocli.outputs import Output
 from dinocli.pictures.overlays import LONGEST_MAP, anomaly_picture
 from dinocli.pictures.sheet import save_picture
+from dinocli.weights.container import read_tensors, write_tensors
 
 COLUMNS = {"score": float, "anomalous": bool}
+_SECONDS_BETWEEN_SAVES = 30
 
 
 class Inspection:
@@ -32,56 +48,112 @@ class Inspection:
         images: ImageSet,
         normal: ImageSet,
         false_alarms: float,
-        maps: Path | None,
+        maps: Output | None,
+        work: Path | None,
         model: str | None,
         embedding: EmbedOptions,
         progress: ProgressBar,
     ) -> None:
-        if not 0 < false_alarms <= 0.5:
-            raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
-        if len(classes := normal.labels.counts()) > 1:
-            log.warning(f"All of {some(classes)} are taken as normal.")
-        known = set(map(os.path.realpath, normal.paths()))
-        if shared := sum(os.path.realpath(path) in known for path in images.paths()):
+        if shared := int(is_among(images, normal).sum()):
             log.warning(
                 f"{counted(shared, 'image')} to score will score low for being among the normal ones."
             )
-        self._maps, self._names = maps, picture_names(images) if maps else []
+        self._maps, self._work, self._names = maps, work, picture_names(images) if maps else []
+        # By name, so that the order of a table's rows changes neither the bank nor the threshold.
+        normal = normal.take(np.array(sorted(range(len(normal)), key=normal.path)))
         (self._embedder,) = embedding.for_patches([model] if model else [], normal)
+        decoding = self._embedder.decoding
         self.images = cut_for_stitching(self._embedder, images)
-        self.schema = row_schema(self.images.places, COLUMNS)
-        normal = into_tiles(normal, for_stitching(self._embedder.decoding), keeps_small=True)
+        self.schema, self._bad_files = schema_of(self.images, COLUMNS), BadFiles(len(self.images), decoding)
+        normal = into_tiles(normal, for_stitching(decoding), keeps_small=True)
         check_normal(len(normal))
+        self._key = digest(
+            [settings_of(self._embedder), [stamp_of(normal, row) for row in range(len(normal))]]
+        )
         with progress("Reading the normal images", len(normal)) as advance:
-            grids = patch_grids(self._embedder, normal, advance)
-            self._detector = Detector(grids, normal.groups, embedding.hardware.device, false_alarms)
-        if self._detector.false_alarms > false_alarms:
+            self._detector = self._learned(normal, advance)
+        rows = np.array(self._detector.rows)
+        means = Embedded.of(normal.take(rows), torch.stack(self._detector.means).numpy(), decoding, {})
+        copies = find_copies([Selection(means, np.arange(len(rows)))], embedding.hardware.device).codes
+        self._threshold = self._detector.calibrate(means.groups, copies, false_alarms)
+        if self._threshold.false_alarms > false_alarms:
             log.warning(
-                f"With {self._detector.held_out} normal images held out, false alarms cannot be kept under "
-                f"{self._detector.false_alarms:.1%}."
+                f"With {self._threshold.held_out} normal images held out, false alarms cannot be kept under "
+                f"{self._threshold.false_alarms:.1%}."
             )
-        self._normal, self._scored, self._flagged = len(normal), 0, 0
+        self._skipped_normal = len(normal) - len(rows) + len(normal.uncut)
+        self._scored = self._flagged = 0
+
+    def _learned(self, normal: ImageSet, advance: Advance) -> Detector:
+        """Saved now and then, so that a stop loses little."""
+        embedder, saved = self._embedder, self._work and self._work / "normal.safetensors"
+        detector, bad_files = (
+            Detector(len(normal), embedder.hardware.device),
+            BadFiles(len(normal), embedder.decoding),
+        )
+        start, saved_at = 0, time.monotonic()
+        if saved and saved.exists():
+            metadata, state = read_tensors(saved)
+            read = state["rows"].tolist()
+            skipped = sorted({*range(read[-1])} - {*read})
+            if metadata["key"] == self._key and still_unreadable(embedder, normal, skipped, bad_files):
+                detector.load_state(state)
+                advance(start := read[-1] + 1)
+                log.info(f"Resuming: {start:,} of {len(normal):,} normal images were read before.")
+        for image in patch_grids(embedder, normal, advance, bad_files, start):
+            detector.learn(image)
+            if saved and (
+                image.row == len(normal) - 1 or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+            ):
+                write_tensors(saved, detector.state(), {"key": self._key})
+                saved_at = time.monotonic()
+        return detector
+
+    def _scores(self, tiles: Iterator[Patches]) -> list[float]:
+        mosaic, scores = None, []
+        for tile in tiles:
+            distances = self._detector.distances(tile.grid)
+            scores.append(score_of(distances))
+            if self._maps:
+                mosaic = mosaic or Mosaic(tile, LONGEST_MAP)
+                mosaic.add(tile, distances[None])
+        if self._maps and mosaic:
+            picture = anomaly_picture(mosaic, self._threshold.score)
+            save_picture(picture, self._maps.staged / self._names[mosaic.file])
+        return scores
+
+    def _answers(self, advance: Advance) -> Iterator[tuple[int, Row]]:
+        images, maps, names, threshold, drawn = (
+            self.images,
+            self._maps,
+            self._names,
+            self._threshold.score,
+            [],
+        )
+        settings = self._key, self._detector.rows, threshold
+        journal = image_journal(self._work and self._work / "journal", self._embedder, images, settings)
+        has_map = (lambda file: (maps.staged / names[file]).exists()) if maps else None
+        for rows, scores in journalled_patches(
+            journal, self._embedder, images, self._bad_files, advance, self._scores, has_map
+        ):
+            if maps:
+                drawn.append(names[images.file_of(rows[0])])
+            for row, score in zip(rows, scores, strict=True):
+                self._scored, self._flagged = self._scored + 1, self._flagged + (score > threshold)
+                yield row, {"score": score, "anomalous": score > threshold}
+        if maps:
+            maps.mark(drawn)
 
     def rows(self, advance: Advance) -> Iterator[Row]:
-        images, threshold = self.images, self._detector.threshold
-        for file, tiles in groupby(patch_grids(self._embedder, images, advance), lambda tile: tile.file):
-            mosaic = None
-            for tile in tiles:
-                distances = self._detector.distances(tile.grid)
-                if self._maps:
-                    mosaic = mosaic or Mosaic(tile, LONGEST_MAP)
-                    mosaic.add(tile, distances[None])
-                score, record = score_of(distances), located(images.path(tile.row), images.places, tile.row)
-                self._scored, self._flagged = self._scored + 1, self._flagged + (score > threshold)
-                yield record | {"score": score, "anomalous": score > threshold}
-            if self._maps and mosaic:
-                save_picture(anomaly_picture(mosaic, threshold), self._maps / self._names[file])
+        return every_row(self.images, self.schema, self._answers(advance), self._bad_files.reasons)
 
     def summary(self) -> dict[str, Any]:
         return {
             "images": self._scored,
-            "normal": self._normal,
+            "normal": len(self._detector.rows),
+            "skipped_files": len(self._bad_files.reasons) + len(self.images.uncut),
+            "skipped_normal": self._skipped_normal,
             "anomalous": self._flagged,
-            "threshold": self._detector.threshold,
-            "false_alarms": self._detector.false_alarms,
+            "threshold": self._threshold.score,
+            "false_alarms": self._threshold.false_alarms,
         }

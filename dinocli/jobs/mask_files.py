@@ -15,11 +15,13 @@ from dinocli.pictures.overlays import PALETTE, mask_picture
 _MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger
 
 
-def save_mask(path: Path, segmenter: Segmenter, mosaic: Mosaic, place: Georeference | None) -> Indices:
-    """Returns the pixels of each class."""
+def save_mask(
+    path: Path, segmenter: Segmenter, mosaic: Mosaic, place: Georeference | None
+) -> tuple[Path, Indices]:
+    """Returns the file that was written, and the pixels of each class."""
     if place is None and mosaic.width * mosaic.height <= _MOST_IN_A_PNG:
         mask_picture(mask := segmenter.mask(mosaic)).save(path)
-        return np.bincount(mask.ravel(), minlength=UNMARKED + 1)
+        return path, np.bincount(mask.ravel(), minlength=UNMARKED + 1)
     import tifffile
 
     pixels = np.zeros(UNMARKED + 1, np.int64)
@@ -43,4 +45,4 @@ def save_mask(path: Path, segmenter: Segmenter, mosaic: Mosaic, place: Georefere
         buffersize=2**24,
         extratags=[*(place.tags if place else ()), (GDAL_NODATA, "s", 0, str(UNMARKED), True)],
     )
-    return pixels
+    return path.with_suffix(".tif"), pixels

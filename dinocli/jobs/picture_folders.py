@@ -1,14 +1,11 @@
-"""A folder with one picture for each image."""
+"""The names in a folder with one picture for each image."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError, log
-from dinocli.files import whole_folder
 
 _NUMBERED = re.compile(r"(\.\w+)#([0-9_]+)$")  # a frame or a box, which would be lost with the suffix
 
@@ -32,13 +29,3 @@ def picture_names(images: ImageSet, reserved: str = "") -> list[str]:
         raise UserError(f"Two pictures would be named {names[row]}. Rename {images.path(row)}.")
     log.info("Some images share a stem, so each picture's name starts with its folders.")
     return names
-
-
-@contextmanager
-def picture_folder(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) -> Iterator[Path]:
-    if folder.resolve() in {parent.resolve() for parent in {Path(path).parent for path in inputs}}:
-        raise UserError(
-            f"{folder} holds some of the inputs, which could be overwritten. Choose another folder."
-        )
-    with whole_folder(folder, overwrite) as staged:
-        yield staged

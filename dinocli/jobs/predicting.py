@@ -1,6 +1,7 @@
 """`predict` for classes, and `select`: each from images or from embedding files."""
 
 import os
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -11,24 +12,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from dinocli.analysis.cautions import warn_of_class_names
 from dinocli.analysis.comparing import EmbedOptions
+from dinocli.analysis.copies import find_copies, say_of_copies
 from dinocli.analysis.sets import ProgressBar, check_alike, open_labelled
 from dinocli.analysis.split import Labelled, check_references, rows_in_role
-from dinocli.answers.classes import FEWEST_TO_CALIBRATE, Classifier
+from dinocli.answers.classes import FEWEST_TO_CALIBRATE, Classifier, fitting_steps, trial_rows
 from dinocli.answers.selecting import MOST_CANDIDATES, MOST_SELECTED, select
+from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.file_names import is_clutter
 from dinocli.data.sources.finding import find_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet, Indices
-from dinocli.data.sources.places import located, row_schema
+from dinocli.data.sources.in_memory import InMemory
 from dinocli.data.tiles import into_tiles
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, counted, log, some
-from dinocli.features.embedded import Embedded, Selection, embed_all
+from dinocli.features.embedded import Embedded, Selection, embed_all, provenance
 from dinocli.features.embedder import Advance, Embedder, Vectors
 from dinocli.features.files import holds_embeddings, read_embeddings
-from dinocli.jobs.rows import Row
+from dinocli.features.journal import Journal, VectorFile, digest, image_journal, still_unreadable
+from dinocli.jobs.rows import Row, every_row, schema_of
+from dinocli.outputs import Output
 from dinocli.weights.loading import Named
 
 COLUMNS = {"label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
@@ -53,13 +57,10 @@ def _embedder_for(sets: Sequence[Labelled], model: Named | None, embedding: Embe
     images = [each for each in sets if isinstance(each, ImageSet)]
     if embedding.pool == "patches" or any(each.vectors.ndim != 2 for each in files):
         raise UserError("This needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
-    if files and len(sets) > 1 and not all(each.made_with for each in files):
-        if images and model is None:
-            raise UserError("The file does not record its model. Give --model, or embed to .npz or .parquet.")
-        log.warning("That both sets share a model and its options cannot be checked in this format.")
     if not images:
         embedding.refuse_without_images(model is not None)
-        check_alike(files[0].made_with, files[-1].made_with, "The examples", "the images")
+        if len(files) > 1:
+            check_alike(files[0].made_with, files[1].made_with, "The examples", "the images")
         return None
     (embedder,) = embedding.embedders([model] if model else [], images[0], files[0] if files else None)
     return embedder
@@ -69,13 +70,26 @@ def _cut(items: Labelled, embedder: Embedder | None) -> Labelled:
     return embedder.cut(items) if embedder and isinstance(items, ImageSet) else items
 
 
-def _embedded(items: Labelled, rows: Indices, embedder: Embedder | None, progress: ProgressBar) -> Selection:
+def _embedded(
+    items: Labelled, rows: Indices, embedder: Embedder | None, progress: ProgressBar, work: Path | None = None
+) -> Selection:
     if isinstance(items, Embedded):
         return Selection(items, rows)
     assert embedder is not None
     images = into_tiles(items.take(rows), embedder.decoding, keeps_small=True)
     with progress("Embedding", len(images)) as advance:
-        embedded = embed_all(embedder, images, advance)
+        if work is None:
+            embedded = embed_all(embedder, images, advance)
+        else:
+            store, bad_files = (
+                VectorFile(work / "examples", work / "examples-journal"),
+                BadFiles(len(images), embedder.decoding),
+            )
+            read = store.fill(embedder, images, bad_files, advance)
+            vectors = np.fromfile(store.path, np.float32).reshape(len(read), *embedder.shape)
+            embedded = Embedded.of(
+                images.take(read), vectors, embedder.decoding, provenance(embedder), len(bad_files.reasons)
+            )
     return Selection(embedded, np.arange(len(embedded)))
 
 
@@ -101,8 +115,12 @@ class Prediction:
         embedding: EmbedOptions,
         columns: Columns,
         progress: ProgressBar,
+        out: Output | None = None,
     ) -> None:
-        labelled = open_labelled(source, columns)
+        labelled, self._work = open_labelled(source, columns), out.work if out else None
+        for items in (images, labelled):
+            if out and isinstance(items, ImageSet):
+                out.protect(items.files())
         rows = rows_in_role(labelled, source, as_queries=False)
         check_references(labelled.labels.take(rows), source)
         if len(rows) < len(labelled):
@@ -111,50 +129,91 @@ class Prediction:
             )
         self._embedder = _embedder_for([labelled, images], model, embedding)
         self.images = _cut(images, self._embedder)
-        self.schema = row_schema(self.images.places, COLUMNS)
-        examples = _embedded(labelled, rows, self._embedder, progress)
+        self.schema = schema_of(self.images, COLUMNS)
+        # By name, so that the order of a table's rows changes neither the folds nor the threshold.
+        rows = np.array(sorted(rows.tolist(), key=labelled.name))
+        self._examples = examples = _embedded(labelled, rows, self._embedder, progress, self._work)
         check_references(examples.labels, "Among the images that could be read")
         _warn_of_empty_classes(source, examples)
-        self._classes, self._paths = list(examples.labels.counts()), examples.names()
-        warn_of_class_names(self._classes)
-        self._width, self._counts = examples.source.vectors.shape[1], Counter[str]()
-        self._unfamiliar = 0
-        self._classifier = Classifier(
-            torch.from_numpy(examples.vectors()),
-            examples.labels.recoded(self._classes),
-            examples.groups.codes.astype(np.int64),
-        )
+        self._classes, self._counts, self._unfamiliar = list(examples.labels.counts()), Counter[str](), 0
+        self._bad_files = BadFiles(len(self.images), embedding.decoding)
+        labels, vectors = examples.labels.recoded(self._classes), torch.from_numpy(examples.vectors())
+        self._key = [
+            zlib.crc32(vectors.numpy().data),
+            digest([labels.tolist(), examples.groups.codes.tolist()]),
+        ]
+        with progress("Learning from the examples", fitting_steps()) as advance:
+            tried = Selection(examples.source, examples.rows[trial_rows(len(examples))])
+            copies = find_copies([tried], embedding.hardware.device).codes
+            say_of_copies(copies)
+            self._classifier = Classifier(
+                vectors, labels, examples.groups.codes.astype(np.int64), copies, advance
+            )
 
-    def _batches(self, advance: Advance) -> Iterator[tuple[list[Row], Vectors]]:
+    def _batches(self, advance: Advance, start: int) -> Iterator[tuple[Indices, Vectors]]:
         images = self.images
         if isinstance(images, Embedded):
-            for first in range(0, len(images), _ROWS_AT_ONCE):
-                part = range(first, min(first + _ROWS_AT_ONCE, len(images)))
-                yield [located(images.paths[row], images.places, row) for row in part], images.vectors[part]
-                advance(len(part))
+            for first in range(start, len(images), _ROWS_AT_ONCE):
+                rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(images)))
+                yield rows, images.vectors[rows]
+                advance(len(rows))
             return
         assert self._embedder is not None
-        with closing(self._embedder.stream(images, advance)) as batches:
-            for rows, vectors in batches:
-                yield [located(images.path(row), images.places, row) for row in rows.tolist()], vectors
+        with closing(self._embedder.stream(images, advance, self._bad_files, start)) as batches:
+            yield from batches
+
+    def _guesses(self, advance: Advance) -> Iterator[list[Any]]:
+        """For each image its row, class, confidence, nearest example, and whether that is far."""
+        images, embedder, path = self.images, self._embedder, self._work and self._work / "journal"
+        if isinstance(images, InMemory):  # nothing tells whether they are the same as before a stop
+            path = None
+        if isinstance(images, Embedded):
+            journal = Journal(
+                path, self._key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)
+            )
+        else:
+            assert embedder is not None
+            journal = image_journal(path, embedder, images, self._key)
+
+        def holds(rows: range, guesses: list[list[Any]]) -> bool:
+            if isinstance(images, Embedded) or embedder is None:
+                return True
+            skipped = sorted({*rows} - {guess[0] for guess in guesses})
+            return still_unreadable(embedder, images, skipped, self._bad_files)
+
+        for done, guesses in journal.replay(holds):
+            yield from guesses
+            advance(len(done))
+        for rows, vectors in self._batches(advance, journal.done):
+            if vectors.shape[1] != (width := self._examples.source.vectors.shape[1]):
+                raise UserError(
+                    f"The examples are {width} wide and the images {vectors.shape[1]}. Embed alike."
+                )
+            columns = (each.tolist() for each in (rows, *self._classifier(torch.tensor(vectors))))
+            guesses = list(map(list, zip(*columns, strict=True)))
+            journal.append(int(rows[-1]) + 1, guesses)
+            yield from guesses
+
+    def _answers(self, advance: Advance) -> Iterator[tuple[int, Row]]:
+        examples = self._examples
+        for row, code, confidence, nearest, unfamiliar in self._guesses(advance):
+            self._counts[self._classes[code]] += 1
+            self._unfamiliar += unfamiliar
+            example = examples.source.name(examples.rows[nearest])
+            values = self._classes[code], round(confidence, 4), example, unfamiliar
+            yield row, dict(zip(COLUMNS, values, strict=True))
 
     def rows(self, advance: Advance) -> Iterator[Row]:
-        for records, vectors in self._batches(advance):
-            if vectors.shape[1] != self._width:
-                raise UserError(
-                    f"The examples are {self._width} wide and the images {vectors.shape[1]}. Embed alike."
-                )
-            guesses = (each.tolist() for each in self._classifier(torch.tensor(vectors)))
-            for record, code, confidence, nearest, unfamiliar in zip(records, *guesses, strict=True):
-                self._counts[self._classes[code]] += 1
-                self._unfamiliar += unfamiliar
-                values = self._classes[code], round(confidence, 4), self._paths[nearest], unfamiliar
-                yield record | dict(zip(COLUMNS, values, strict=True))
+        return every_row(self.images, self.schema, self._answers(advance), self._bad_files.reasons)
 
     def summary(self) -> dict[str, Any]:
+        images = self.images
+        before = images.skipped_files if isinstance(images, Embedded) else len(images.uncut)
         return {
             "images": self._counts.total(),
-            "examples": len(self._paths),
+            "examples": len(self._examples),
+            "skipped_files": before + len(self._bad_files.reasons),
+            "skipped_examples": self._examples.source.skipped_files,
             "classifier": self._classifier.name,
             "expected_accuracy": self._classifier.expected_accuracy,
             "held_out": self._classifier.held_out,
@@ -165,7 +224,7 @@ class Prediction:
 
     def expectation(self) -> str:
         classifier = self._classifier
-        opening = f"A {classifier.name} on {counted(len(self._paths), 'example')}."
+        opening = f"A {classifier.name} on {counted(len(self._examples), 'example')}."
         if classifier.expected_accuracy is None:
             return (
                 f"{opening} Fewer than {FEWEST_TO_CALIBRATE} can be held out, so its accuracy is not known "

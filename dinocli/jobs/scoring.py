@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dinocli.analysis.comparing import EmbedOptions, compare
-from dinocli.analysis.knn import TEMPERATURE, check_temperature, knn_rankings, usable_k
+from dinocli.analysis.knn import NEIGHBOURS, TEMPERATURE, check_temperature, knn_rankings, usable_k
 from dinocli.analysis.scores import Scores
 from dinocli.analysis.sets import ProgressBar, Sets
 from dinocli.analysis.split import EvalSplit
@@ -15,8 +15,6 @@ from dinocli.data.sources.mask_sets import is_mask_set
 from dinocli.errors import UserError
 from dinocli.jobs.segmenting import score_masks
 from dinocli.weights.loading import Named
-
-_NEIGHBOURS = 20
 
 
 def score_by_neighbours(
@@ -37,12 +35,15 @@ def score_by_neighbours(
         refuse_unused_columns([], columns)
         k = ks[0] if ks else masks.NEIGHBOURS
         return {"temperature": used, **score_masks(sources, models, k, used, embedding, progress)}
-    usable: dict[int, int] = {}
+    asked: Sequence[int | None] = ks or [None]
+    usable: dict[int | None, int] = {}
 
     def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
-        usable.update({k: usable_k(k, split) for k in ks or [_NEIGHBOURS] if k not in usable})
+        usable.update({k: usable_k(k, split) for k in asked if k not in usable})
         with progress("Searching", len(split.queries)) as advance:
-            rankings = knn_rankings(split, list(usable.values()), embedding.hardware.device, used, advance)
-        return [({"k": k}, Scores.of(split, rankings[each])) for k, each in usable.items()]
+            rankings = knn_rankings(
+                split, list(usable.values()), embedding.hardware.device, used, advance, not ks
+            )
+        return [({"k": k or NEIGHBOURS}, Scores.of(split, rankings[each])) for k, each in usable.items()]
 
     return {"temperature": used, **compare(Sets(sources, columns), models, embedding, vote, progress)}

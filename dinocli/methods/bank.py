@@ -11,7 +11,7 @@ from dinocli import ranks
 from dinocli.errors import UserError
 from dinocli.hardware import upload
 from dinocli.methods.base import Basis, LossTerm, Network, Passes, StepContext, Targets, Teacher
-from dinocli.model.backbone import Tokens
+from dinocli.model.backbone import Backbone, Tokens
 from dinocli.recipe.resolving import Resolver
 
 _FEWEST_CHOSEN = 512  # a guess; fewer images are soon learned by heart
@@ -76,10 +76,10 @@ class Bank(Teacher[BankTargets]):
             live.copy_(new)
         self._rounds_done += 1
 
-    def finish(self, passes: Passes) -> None:
+    def finish(self, backbone: Backbone, passes: Passes) -> None:
         """The loss sees only centred tokens. Left in, their mean can be nearly all of a cosine."""
         if self._centre_on:
-            self.student.backbone.offset.detach().copy_(-passes.mean_before_offset(self._centre_on))
+            backbone.offset.detach().copy_(-passes.mean_before_offset(self._centre_on))
 
     def targets(self, step: StepContext) -> BankTargets:
         ids = upload(step.batch.ids, self.vectors.device)

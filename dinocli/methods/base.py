@@ -98,8 +98,11 @@ class Teacher(ABC, Generic[T]):
         """Called before a step that it is not ready for. It changes nothing until its passes are over."""
         return
 
-    def finish(self, passes: Passes) -> None:
-        """Called before the last evaluation. After a stop it is called again, to the same effect."""
+    def finish(self, backbone: Backbone, passes: Passes) -> None:
+        """Readies a backbone for use: the student's before the last evaluation, and a copy before others.
+
+        After a stop it is called again, to the same effect.
+        """
         return
 
     def flops_to_come(self) -> float:

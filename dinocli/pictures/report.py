@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
 from html import escape
@@ -13,6 +14,7 @@ from dinocli.analysis.change import interval_in_words
 from dinocli.errors import UserError, counted
 from dinocli.files import read_text, write_text
 from dinocli.pictures.charts import chart
+from dinocli.recipe.keys import MODEL_KEYS, from_values, to_yaml
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Row, read_metrics
 from dinocli.run.progress import SCORES
@@ -49,6 +51,19 @@ def _text(value: object) -> str:
     return escape(
         re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value))
     )
+
+
+def _name(path: str) -> str:
+    """The page is passed on, and folders can name users, projects and patients."""
+    return os.path.basename(os.path.normpath(path))
+
+
+def _without_folders(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A hub id stays whole."""
+    paths = {
+        key: _name(path) for key in ("data.eval", *MODEL_KEYS) if os.path.isabs(path := recipe.get(key) or "")
+    }
+    return recipe | paths | {"data.train": list(map(_name, recipe["data.train"]))}
 
 
 def read_gallery(folder: RunFolder) -> dict[str, Any]:
@@ -114,7 +129,7 @@ def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
 
 
 def _image(picture: dict[str, Any], style: str = "") -> str:
-    name = _text(picture["path"])
+    name = _text(_name(picture["path"]))
     return f'<img src="{_text(picture["uri"])}" alt="{name}" title="{name}"{style}>'
 
 
@@ -156,21 +171,21 @@ def _features(gallery: dict[str, Any]) -> str:
     )
 
 
-def _skipped(gallery: dict[str, Any]) -> str:
+def _skipped(gallery: dict[str, Any], sources: Sequence[str]) -> str:
     count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
     if not count:
         return "<h2>Skipped files</h2><p>None.</p>"
-    items = "".join(
-        f"<li><code>{_text(path)}</code>: {_text(reason)}</li>" for path, reason in reasons.items()
-    )
+    items = ""
+    for path, reason in reasons.items():
+        # Within its source, so that the owner can still find it.
+        within = (os.path.relpath(path, each) for each in sources if path.startswith(os.path.join(each, "")))
+        name, folder = next(within, _name(path)), os.path.join(os.path.dirname(path), "")
+        items += f"<li><code>{_text(name)}</code>: {_text(reason.replace(folder, ''))}</li>"
     more = f"<li>and {count - len(reasons):,} more</li>" if count > len(reasons) else ""
-    return (
-        f"<h2>Skipped files</h2><p>{counted(count, 'training image')} could not be "
-        f"read.</p><ul>{items}{more}</ul>"
-    )
+    return f"<h2>Skipped files</h2><p>{counted(count, 'image')} could not be read.</p><ul>{items}{more}</ul>"
 
 
-def write_report(folder: RunFolder, target: Path | None = None) -> Path:
+def report_page(folder: RunFolder) -> str:
     record = folder.record() if folder.path.is_dir() else None
     if record is None:
         raise UserError(
@@ -195,24 +210,27 @@ def write_report(folder: RunFolder, target: Path | None = None) -> Path:
         else ""
     )
     latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
+    shared, sources = _without_folders(recipe), [*recipe["data.train"], *filter(None, [recipe["data.eval"]])]
     name = _text(folder.path.resolve().name)
-    page = f"""<!doctype html>
+    return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <link rel="icon" href="data:,"><title>{name}: dino report</title>
 <style>{read_text(Path(__file__).with_name("report.css"))}</style>
 <h1>{name}</h1>
-<p class="soft">{state}. Started from {_text(start_in_words(recipe))}. dino {__version__}.</p>
+<p class="soft">{state}. Started from {_text(start_in_words(shared))}. dino {__version__}.</p>
 {_verdict(latest, bool(summary), evaluated)}
 {_classes(latest) if latest and evaluated else ""}
 {_charts(rows, recipe)}
 {_features(gallery)}
 {crops}
-{_skipped(gallery)}
-<h2>Recipe</h2><details><summary>Every value, resolved</summary>
-<pre>{_text(read_text(folder.recipe))}</pre></details>
+{_skipped(gallery, sources)}
+<h2>Recipe</h2><details><summary>Every value, with paths cut to their last names</summary>
+<pre>{_text(to_yaml(from_values(shared)))}</pre></details>
 </html>
 """
-    write_text(target or folder.report, page)
-    return target or folder.report
+
+
+def write_report(folder: RunFolder) -> None:
+    write_text(folder.report, report_page(folder))

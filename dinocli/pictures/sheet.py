@@ -11,7 +11,6 @@ from torch import Tensor
 
 from dinocli.data.sources.not_data import SHEET_MARK
 from dinocli.errors import UserError
-from dinocli.files import whole_file
 
 CELL, _GAP, _HEADING = 256, 6, 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -77,8 +76,7 @@ def check_picture_path(path: Path) -> None:
 def save_picture(picture: Image.Image, path: Path) -> None:
     exif = Image.Exif()
     exif[ExifTags.Base.Software] = SHEET_MARK
-    with whole_file(path) as staged:
-        picture.save(staged, _FORMATS[path.suffix.lower()], quality=92, exif=exif)
+    picture.save(path, _FORMATS[path.suffix.lower()], quality=92, exif=exif)
 
 
 def data_uri(picture: Image.Image, form: str = "JPEG") -> str:

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from dinocli.analysis.sets import ProgressBar
+from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.features.embedder import Advance, Embedder
@@ -20,7 +21,8 @@ _FITTED_ON, _LONGEST = 32, 1024
 def _coloured(tiles: ImageSet, embedder: Embedder, advance: Advance) -> dict[int, Mosaic]:
     """One PCA, of a sample of the tiles, serves them all."""
     rows = fixed_sample(len(tiles), _FITTED_ON)
-    sample = [tile.grid for tile in patch_grids(embedder, tiles.take(rows), advance, silent=True)]
+    unnamed = BadFiles(len(rows), embedder.decoding, silent=True)
+    sample = [tile.grid for tile in patch_grids(embedder, tiles.take(rows), advance, unnamed)]
     colour = colouring(torch.cat([grid.flatten(0, 1) for grid in sample]))
     found = mosaics(
         patch_grids(embedder, tiles, advance), lambda tile: colour(tile.grid).permute(2, 0, 1), _LONGEST

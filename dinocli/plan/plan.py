@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from dinocli import ranks
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.same_files import is_among
 from dinocli.data.views.batches import Batch, training_batches
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.data.views.randomness import fixed_sample
@@ -66,7 +69,7 @@ class Plan:
     decoding: DecodeOptions
     images: ImageSet
     labelled: ImageSet | None
-    k: int
+    k: int | None
     scores_pixels: bool
     minutes: float | None  # while the clock decides the length
     start: Start | None  # None from scratch, and on a resume
@@ -97,6 +100,12 @@ class Plan:
             if used == len(self.images)
             else self.images.take(fixed_sample(len(self.images), used))
         )
+
+    @cached_property
+    def is_trained_on(self) -> npt.NDArray[np.bool_]:
+        """For each labelled image."""
+        assert self.labelled is not None
+        return is_among(self.labelled, self.used_images)
 
     @property
     def images_scored(self) -> int:

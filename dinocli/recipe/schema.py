@@ -349,8 +349,8 @@ class Train(Section):
 
 
 class Eval(Section):
-    k: v.Count = 20
-    """Neighbours that vote."""
+    k: v.MaybeCount = None
+    """Neighbours that vote. Null is 20, or fewer where the nearest is of a smaller class."""
     max_images: v.MaybeCount = None
     """Score a fixed random sample of at most this many references, and as many queries."""
     pixels: v.Flag = False

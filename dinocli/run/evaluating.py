@@ -7,7 +7,7 @@ from dinocli.features.speed import images_a_second
 from dinocli.plan.plan import Plan
 from dinocli.run.mask_scores import MasksScored
 from dinocli.run.monitor import Evaluation, Monitor, Scored
-from dinocli.run.progress import Progress
+from dinocli.run.progress import Progress, score_in
 from dinocli.weights.model import Model
 
 
@@ -49,6 +49,10 @@ def evaluate(
     for name, other in others.items():
         progress.keep(name, other.figures, other.outcomes())
     is_best = progress.record(evaluation.figures, scored.outcomes() if scored else None)
+    # A run must beat what the user would use instead. A teacher is not that: its student is for speed.
+    if start and scored and not plan.teacher and score_in(own.figures) >= score_in(scored.figures):
+        progress.keep("best", own.figures | {"size": start.own.size}, own.outcomes())
+        return evaluation, Model(start.own.backbone, start.own.preprocessing, step=0, origin=plan.origin)
     return evaluation, model if is_best else None
 
 

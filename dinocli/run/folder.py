@@ -13,14 +13,13 @@ import filelock
 from dinocli import ranks
 from dinocli.data.sources.folders import RUN_MARKER
 from dinocli.errors import UserError
-from dinocli.files import PARTIAL_PREFIX, check_version, read_text, write_text
+from dinocli.files import LOCK, PARTIAL_PREFIX, check_version, read_text, write_text
 from dinocli.plan.plan import Plan
 from dinocli.recipe.keys import flatten, to_yaml
 from dinocli.weights.checkpoint_files import checkpoints_in
 from dinocli.weights.native import BEST, LAST
 
 VERSION = 2
-_LOCK = ".dino-lock"
 
 
 class RunFolder:
@@ -84,7 +83,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / _LOCK)
+        lock = filelock.FileLock(self.path / LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=2)  # a killed run's workers take a moment to let go

@@ -13,7 +13,7 @@ from dinocli.data.sources.image_set import Column, Cut, ImageSet, ImageSetBuilde
 from dinocli.data.sources.places import Places
 from dinocli.data.sources.shards import ANY_COLUMN
 from dinocli.errors import UserError, counted, log, some
-from dinocli.files import whole_file
+from dinocli.files import atomic_write
 from dinocli.run.moving import after_moves, moved_folders
 
 _COLUMNS = ("containers", "labels", "splits", "groups")
@@ -48,7 +48,7 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
         "names": {name: column.names for name, column in columns.items()},
         "dates": {place: _changed_at(place) for place in _places(images, sources)},
     }
-    with whole_file(path) as staged:
+    with atomic_write(path) as staged:
         np.savez(
             staged,
             text=np.frombuffer(images.text, np.uint8),

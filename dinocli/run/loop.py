@@ -1,5 +1,6 @@
 """The outer loop: step, record, evaluate if due, save if due."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -22,6 +23,7 @@ from dinocli.run.monitor import Monitor
 from dinocli.run.pace import Pace
 from dinocli.run.progress import Progress
 from dinocli.run.signals import deferred_stop
+from dinocli.run.verdict import stored_verdict
 from dinocli.weights.model import Model
 from dinocli.weights.native import save_weights
 
@@ -43,7 +45,7 @@ class Loop:
         self._plan, self._learner, self._progress = plan, learner, progress
         self._folder, self._listeners = folder, listeners
         self._bad_files = BadFiles(len(plan.used_images), plan.decoding)
-        self._monitor = Monitor(plan, self._bad_files)
+        self._monitor = Monitor(plan, self._bad_files, progress)
         self._health = HealthWatch(plan, progress)
         self._clock_zero = began - progress.seconds
         self._saved_step = progress.step
@@ -71,7 +73,7 @@ class Loop:
                 self._save_before_leaving(error)
                 raise
             if progress.step == first_step:  # the kill may have come between the checkpoint and this file
-                self._write(self._model(), self._folder.last)
+                self._write_last()
         self._bad_files.report()
         self._health.check_trained()
 
@@ -96,7 +98,7 @@ class Loop:
         if step < self._plan.steps and not teacher.is_ready(step):
             teacher.prepare(passes)
         elif step == self._plan.steps and not self._progress.is_evaluated:
-            teacher.finish(passes)
+            teacher.finish(self._learner.student.backbone, passes)
 
     def _check_for_stop(self) -> None:
         # A signal reaches each rank at another moment, or only some. They must stop at the same place.
@@ -122,6 +124,12 @@ class Loop:
     def _model(self) -> Model:
         plan = self._plan
         return Model(self._learner.result(), plan.preprocessing, step=self._progress.step, origin=plan.origin)
+
+    def _write_last(self) -> None:
+        model = self._model()
+        if self._progress.step == self._plan.steps and self._progress.is_evaluated:
+            model.verdict = stored_verdict(self._plan, self._progress, "last")
+        self._write(model, self._folder.last)
 
     def _step(self, batches: Iterator[Batch]) -> None:
         plan, number, start = self._plan, self._progress.step + 1, time.monotonic()
@@ -161,12 +169,19 @@ class Loop:
     def _evaluate(self) -> None:
         progress = self._progress
         report = self._reporter(lambda listener, done, total: listener.evaluating(done, total))
-        evaluation, best = evaluate(self._plan, self._monitor, progress, self._model(), report)
-        began = time.monotonic()
+        model, began = self._model(), time.monotonic()
+        if 0 < progress.step < self._plan.steps:  # it may become `best`, so it is finished as `last` will be
+            model.backbone = copy.deepcopy(model.backbone)
+            passes = ImagePasses(self._learner, self._bad_files, lambda *_: self._check_for_stop())
+            self._learner.teacher.finish(model.backbone, passes)
+        finishing = time.monotonic() - began
+        evaluation, best = evaluate(self._plan, self._monitor, progress, model, report)
+        began = time.monotonic() - finishing
         if best:
+            best.verdict = stored_verdict(self._plan, progress, "best")
             self._write(best, self._folder.best)
         self._log({"step": progress.step, **evaluation.figures})
-        progress.unreadable |= self._bad_files.reasons
+        progress.unreadable |= self._bad_files.reasons | self._monitor.unreadable
         for listener in self._listeners:
             listener.evaluated(evaluation, progress)
         progress.durations["evaluation"] += time.monotonic() - began
@@ -177,7 +192,7 @@ class Loop:
         progress.unreadable |= self._bad_files.reasons
         progress.course = list(plan.schedule.course.entries) if plan.minutes else []
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
-        self._write(self._model(), self._folder.last)
+        self._write_last()
         if plan.minutes and ranks.is_first():
             self._folder.write_record(plan)
         self._saved_step, progress.durations["save"] = progress.step, time.monotonic() - began

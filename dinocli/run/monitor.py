@@ -14,7 +14,15 @@ from dinocli.analysis.cautions import warn_of_rows_left_out, warn_of_the_sets
 from dinocli.analysis.knn import knn_rankings, usable_k
 from dinocli.analysis.linear import linear_ranking
 from dinocli.analysis.scores import Scores
-from dinocli.analysis.split import EvalSplit, sampled_sides, single_set_rows, single_set_split
+from dinocli.analysis.split import (
+    EvalSplit,
+    copies_in,
+    refuse_two_labels,
+    sampled_sides,
+    single_set_rows,
+    single_set_split,
+    with_copies,
+)
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images
@@ -28,7 +36,7 @@ from dinocli.features.embedder import Embedder, FeatureSpec, Vectors
 from dinocli.plan.plan import RANK_SAMPLE, Plan
 from dinocli.run.health import effective_rank
 from dinocli.run.mask_scores import MaskMonitor, MasksScored, masks_to_score
-from dinocli.run.progress import NOT_ASKED, Outcomes
+from dinocli.run.progress import COPIES, NOT_ASKED, Outcomes, Progress
 from dinocli.weights.model import Model
 
 _CACHE_BYTES, _PIXELS_SIDE = 2**28, 32
@@ -38,6 +46,7 @@ def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
     if is_mask_set(name):
         return masks_to_score(name, most)
     labelled = find_images([name], columns)
+    refuse_two_labels(labelled, name)
     sides = single_set_rows(labelled, name)[:2]
     warn_of_rows_left_out(labelled, np.union1d(*sides), name)
     return sampled_sides(labelled, sides, most)
@@ -116,11 +125,13 @@ class _FixedImages:
 
 
 class Monitor:
-    def __init__(self, plan: Plan, bad_training_files: BadFiles) -> None:
+    def __init__(self, plan: Plan, bad_training_files: BadFiles, progress: Progress) -> None:
         self._plan, images = plan, plan.used_images
         self._sample = _FixedImages(images.take(fixed_sample(len(images), RANK_SAMPLE)), bad_training_files)
         labelled = plan.labelled
-        self._labelled = _FixedImages(labelled, BadFiles(len(labelled), plan.decoding)) if labelled else None
+        bad_files, self._progress = BadFiles(len(labelled or ()), plan.decoding), progress
+        self._labelled = _FixedImages(labelled, bad_files) if labelled else None
+        self.unreadable = bad_files.reasons  # of the labelled images
         self._masks = MaskMonitor(plan, labelled) if labelled and plan.scores_masks else None
         self._k: int | None = None
 
@@ -153,10 +164,17 @@ class Monitor:
         plan, labelled = self._plan, self._labelled
         assert labelled is not None
         split = single_set_split(
-            Embedded.of(labelled.images.take(rows), vectors, {}), str(plan.recipe.data.eval)
+            Embedded.of(labelled.images.take(rows), vectors, plan.decoding, {}), str(plan.recipe.data.eval)
         )
+        places = rows[split.references.rows], rows[split.queries.rows]
+        if COPIES not in self._progress.outcomes:  # found once, so that every step is scored alike
+            copies = np.full(len(labelled.images), -1)
+            copies[places[1]], copies[places[0]] = copies_in(split, plan.hardware.device)
+            self._progress.outcomes[COPIES] = copies
+        copies = self._progress.outcomes[COPIES].astype(np.int64)
+        split = with_copies(split, (copies[places[1]], copies[places[0]]), says=self._k is None)
         if self._k is None:
-            warn_of_the_sets(split, plan.hardware.device)
+            warn_of_the_sets(split)
             self._k = usable_k(plan.k, split)
-        ranking = knn_rankings(split, [self._k], plan.hardware.device)[self._k]
+        ranking = knn_rankings(split, [self._k], plan.hardware.device, fits_classes=plan.k is None)[self._k]
         return Scored(split, rows[split.queries.rows], len(labelled.images), Scores.of(split, ranking))

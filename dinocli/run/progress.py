@@ -11,6 +11,7 @@ import numpy.typing as npt
 Outcomes = npt.NDArray[np.integer[Any]]
 SCORES = {"knn_top1": "k-NN top-1", "miou": "mIoU"}  # an evaluation has one, or without labels none
 NOT_ASKED = -1
+COPIES = "copies"
 CHECKS_IN_A_ROW = 5  # that make a collapse; a guess, so that one odd batch does not
 
 
@@ -34,7 +35,8 @@ class Progress:
     costs: dict[str, dict[str, float]] = field(default_factory=dict)  # of a "teacher" and its "student"
     unreadable: dict[str, str] = field(default_factory=dict)
     # Each by "start" and "last", and with labels by "best" and the plan's other baselines. The linear
-    # probe's outcomes have ".linear" after the name.
+    # probe's outcomes have ".linear" after the name. COPIES has a code for each labelled image, which its
+    # copies share, or -1.
     evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
 

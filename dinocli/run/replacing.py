@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dinocli.errors import log
-from dinocli.files import PARTIAL_PREFIX, whole_file
+from dinocli.files import PARTIAL_PREFIX, atomic_write
 from dinocli.run.folder import RunFolder
 from dinocli.run.listeners import Listener, Row
 
@@ -34,7 +34,7 @@ class EarlierRun(Listener):
         self._moving.mkdir()
         for path in (folder.record_file, folder.recipe):  # copied, so that the folder stays a run's
             if path.exists():
-                with whole_file(self._moving / path.name) as copy:
+                with atomic_write(self._moving / path.name) as copy:
                     shutil.copyfile(path, copy)
         for path in folder.results():
             target = self._moving / path.relative_to(folder.path)

@@ -45,6 +45,8 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     for key in MODEL_KEYS:
         if wanted[key] and os.path.abspath(wanted[key]) == first[key]:
             del wanted[key]
+    if wanted["eval.k"] is None and first["eval.k"] == 20:  # the default that earlier releases stored
+        del wanted["eval.k"]
     # These held a default only for want of a value, so that default is a change when it is given now.
     first |= {
         key: resolved[key] for key in FOLLOWING_KEYS if key in requested.given and key not in record["given"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dinocli import ranks, units
+from dinocli.analysis.cautions import warn_unless_above_guessing
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_training_images, refuse_unused_columns
@@ -102,6 +103,10 @@ class Run:
             loop.run()
             stack.enter_context(deferred_stop())  # the rest takes a moment, and leaves a finished run
             summary = summarise(plan, progress, loop.pace.images_per_second())
+            if "largest_class" in summary:
+                warn_unless_above_guessing(
+                    "The trained model", summary["knn"]["last"], summary["largest_class"]
+                )
             self._write_record(plan, summary)
             if writes:  # only `head.reuse` reads a finished run's checkpoints
                 self.folder.drop_checkpoints(

@@ -5,11 +5,13 @@ from typing import Any
 
 from dinocli import units
 from dinocli.analysis.change import interval_in_words
-from dinocli.errors import some
-from dinocli.run.progress import SCORES
-from dinocli.run.summary import Summary
+from dinocli.errors import counted, some
+from dinocli.plan.plan import Plan
+from dinocli.run.progress import SCORES, Progress
+from dinocli.run.summary import Summary, compare, summarise
 
 _CLASSES_NAMED = 3
+_NOT_KNOWN = "Without labels, it is not known whether the features got better."
 
 
 def _change(change: dict[str, Any]) -> str:
@@ -39,7 +41,7 @@ def _without_labels(summary: Summary) -> list[str]:
         unsure = "The run was too short, or ended too unsettled, to rule out a collapse. "
         health = "No collapse was seen at the end. " if summary["collapse_checked"] else unsure
     return [
-        "Without labels, it is not known whether the features got better.",
+        _NOT_KNOWN,
         f"{health}The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
         "That can show a failure, but not a gain, and nor can the loss.",
         "To find out, sort about a hundred images into a folder for each class, and compare the models "
@@ -122,11 +124,21 @@ def _training(summary: Summary) -> list[str]:
     return [sentence]
 
 
+def _trained_on(summary: Summary) -> list[str]:
+    if not (count := summary.get("trained_on")):
+        return []
+    return [
+        f"{counted(count, 'scored image was', 'scored images were')} also trained on, without labels, so new "
+        "images may score lower."
+    ]
+
+
 def _which_file(summary: Summary) -> str:
     if summary["best_step"] == summary["steps"]:
         return "The run's folder stands for best.safetensors, which is the same as last.safetensors."
     if summary["best_step"] == 0:
-        holds = "which holds the starting weights, because nothing beat step 0"
+        size = f" at {summary['best_size']} px" if "best_size" in summary else ""  # older runs lack it
+        holds = f"which holds the starting weights{size}, because nothing beat them"
     else:
         holds = f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
     return f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {holds}."
@@ -151,11 +163,33 @@ def verdict_sentences(summary: Summary) -> list[str]:
     return [
         *versus,
         *_training(summary),
+        *_trained_on(summary),
         *_against_pixels(summary),
         *_classes(summary),
         *collapse,
         _which_file(summary),
     ]
+
+
+def stored_verdict(plan: Plan, progress: Progress, name: str) -> dict[str, Any]:
+    """What travels with the weights of `best` or `last`. It has no timings, so that a run repeats."""
+    if plan.labelled is None:
+        return {"result": None, "text": _NOT_KNOWN}
+    summary = summarise(plan, progress, 0)
+    if name == "best" and not summary["best_step"]:
+        return {"result": None, "text": "These are the starting weights. No step of training scored higher."}
+    is_last = name == "last" or summary["best_step"] == plan.steps
+    first, other = ("own", "its teacher") if "versus_teacher" in summary else ("start", "step 0")
+    if "versus_start" in summary:
+        first, other = "own", f"the starting model as it is, at {summary['versus_start']['start_size']} px"
+    change = compare(plan.labelled, progress, first, "last" if is_last else "best")
+    sentences = [
+        _against(other, change, _short_name(summary)),
+        f"It was scored on {counted(change['knn']['queries'], 'image')}.",
+        *([] if is_last else ["This step was picked on their labels, so it scores a little high."]),
+        *_trained_on(summary),
+    ]
+    return change | {"trained_on": summary["trained_on"], "text": " ".join(sentences)}
 
 
 def start_in_words(recipe: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dinocli.errors import DinoError, UserError
-from dinocli.files import check_version, whole_file
+from dinocli.files import atomic_write, check_version
 
 _KEY = "dinocli"
 
@@ -20,7 +20,7 @@ class Damaged(UserError):
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    with whole_file(path) as staged:
+    with atomic_write(path) as staged:
         try:
             save_file(tensors, staged, metadata)
         except SafetensorError as error:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dinocli import __version__
 from dinocli.errors import DinoError, UserError, log
-from dinocli.files import whole_file, whole_folder
 from dinocli.model.vit.architecture import Architecture
+from dinocli.outputs import Output
 from dinocli.weights import huggingface, meta, onnx, raw_input, timm
 from dinocli.weights.model import Model
 
@@ -74,32 +74,29 @@ def _check_possible(model: Model, format_name: str) -> None:
 def export_model(
     model: Model,
     format_name: str,
-    path: Path,
+    out: Output,
     size: int,
-    overwrite: bool = False,
     deployment: Deployment | None = None,
 ) -> dict[str, Any]:
     form, is_raw = FORMATS[format_name], deployment is not None and deployment.raw_input
     _check_possible(model, format_name)
-    if path.resolve() == Path(model.source).resolve():
-        raise UserError(f"{path} is the model itself. Choose another path.")
+    path, staged = out.path, out.staged
     if is_raw:
         raw_input.check_possible(model)
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
-    with whole_folder(path, overwrite) if form.is_folder else whole_file(path) as staged:
-        difference, can_check = None, find_spec(form.library) is not None
-        if deployment and deployment.calibration is not None:
-            onnx.write_file(model, staged, size, deployment.calibration)
-        else:
-            form.write(model, staged, size)
-            difference = _largest_difference(model, form, staged, size) if can_check else None
-            can_check = difference is not None
-        if form.is_folder:
-            (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
-        if is_raw:
-            raw_input.add_raw_input(model, staged, size)
-        agreement = deployment.judge(staged) if deployment and can_check else None
+    difference, can_check = None, find_spec(form.library) is not None
+    if deployment and deployment.calibration is not None:
+        onnx.write_file(model, staged, size, deployment.calibration)
+    else:
+        form.write(model, staged, size)
+        difference = _largest_difference(model, form, staged, size) if can_check else None
+        can_check = difference is not None
+    if form.is_folder:
+        (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
+    if is_raw:
+        raw_input.add_raw_input(model, staged, size)
+    agreement = deployment.judge(staged) if deployment and can_check else None
     snippet = raw_input.snippet(model, str(path)) if is_raw else form.snippet(model, str(path), size)
     return {
         "model": model.name,
@@ -138,7 +135,7 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
 
 
 def _model_card(model: Model, form: Format, name: str, size: int) -> str:
-    origin = "converted" if model.step is None else f"trained without labels for {model.step:,} steps"
+    origin = "converted" if not model.step else f"trained without labels for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
     tiles = model.preprocessing.tiles_in_words()
     scaling = (steps and f" Before that, {steps}.") + (tiles and f" It was trained on {tiles}.")
@@ -152,6 +149,7 @@ def _model_card(model: Model, form: Format, name: str, size: int) -> str:
             front = f"license: other\nlicense_name: {json.dumps(licence)}\n"
     facts = ", ".join(f"{key} `{value}`" for key, value in model.origin.items())
     source = f"It comes from other weights, whose licence applies to it ({facts}).\n" if facts else ""
+    verdict = f"\n## Verdict\n\n{model.verdict['text']}\n" if model.verdict else ""
     return f"""\
 ---
 {front}library_name: {form.library}
@@ -168,6 +166,6 @@ It takes {size} × {size} pixels, normalised with mean {model.mean} and std {mod
 
 ```python
 {form.snippet(model, name, size)}```
-
+{verdict}
 If you publish it, add the images it was trained on, the weights it started from, and their licences.
 """

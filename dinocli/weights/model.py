@@ -34,6 +34,7 @@ class Model(nn.Module):
         self.step = step  # None for weights that were not trained here
         self.name = source  # what the user called it
         self.origin = dict(origin or {})  # what is known of the released weights: model, commit, licence
+        self.verdict: dict[str, Any] | None = None  # of the run that made these weights
 
     @property
     def arch(self) -> BackboneSpec:
@@ -91,6 +92,7 @@ def describe(model: Model) -> dict[str, Any]:
         "preprocessing": {name: value for name, value in values.items() if name not in unset},
         "step": model.step,
         **({"origin": model.origin} if model.origin else {}),
+        **({"verdict": model.verdict} if model.verdict else {}),
     }
 
 

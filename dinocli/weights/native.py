@@ -46,4 +46,6 @@ def load_weights(path: Path) -> Model:
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has a damaged header ({error}).") from error
     backbone = backbone_from(arch, tensors, str(path))
-    return Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))
+    model = Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))
+    model.verdict = header.get("verdict")
+    return model

@@ -94,7 +94,9 @@ def load_file(path: Path) -> Model:
             "that it was made from."
         ) from error
     preprocessing = preprocessing_from(header["preprocessing"])
-    return Model(backbone, preprocessing, str(path), header["step"], header.get("origin"))
+    model = Model(backbone, preprocessing, str(path), header["step"], header.get("origin"))
+    model.verdict = header.get("verdict")
+    return model
 
 
 def snippet(model: Model, path: str, size: int) -> str:

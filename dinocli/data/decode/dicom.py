@@ -4,6 +4,7 @@ from typing import Any, BinaryIO
 
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.raster import Raster, Unreadable, Values, check_size
+from dinocli.data.sources.instruments import frames_are_there
 from dinocli.errors import optional_module
 
 
@@ -34,9 +35,13 @@ def _window(holder: Any, values: Values, remarks: dict[str, str]) -> tuple[float
 def read_dicom(file: BinaryIO, frame: int, options: DecodeOptions) -> Raster:
     pydicom, pixels = (optional_module(name, "DICOM") for name in ("pydicom", "pydicom.pixels"))
     header = pydicom.dcmread(file, stop_before_pixels=True)
+    start = file.tell()
     if "Rows" not in header or not file.read(1):
         raise Unreadable("it is a DICOM without pixels")
     check_size(header.Columns, header.Rows, options)
+    file.seek(start)
+    if frame == 0 and not frames_are_there(header, file):  # such a file is listed as one image
+        raise Unreadable(f"it states {header.NumberOfFrames:,} frames, which it does not hold")
     values, kind = pixels.pixel_array(file, index=frame), header.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         return Raster(pixels.apply_color_lut(values, header))

@@ -1,5 +1,6 @@
 """Reading a part of a TIFF, at the level of its pyramid that suits."""
 
+import math
 from collections import OrderedDict
 from itertools import product
 from typing import Any, BinaryIO
@@ -49,6 +50,13 @@ class TiffScene:
 
     def check_whole(self) -> None:
         for page in (page for level in self._levels for page in level):
+            if not page.keyframe.is_final and len(page.dataoffsets) < (
+                needed := math.prod(page.keyframe.chunked)
+            ):
+                raise Unreadable(
+                    f"its header says {self.width:,}×{self.height:,} pixels, and it holds "
+                    f"{len(page.dataoffsets):,} of the {needed:,} parts that those take"
+                )
             ends = np.add(page.dataoffsets, page.databytecounts, dtype=np.int64)
             if (end := int(ends.max())) > self._file.size:
                 raise Unreadable(f"it is cut off after {self._file.size:,} of at least {end:,} bytes")

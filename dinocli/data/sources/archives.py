@@ -10,25 +10,34 @@ from dinocli.data.sources.image_set import Annotation, ImageSetBuilder
 from dinocli.data.sources.layout import Layout, annotated
 from dinocli.data.sources.not_data import Listing, without_masks
 from dinocli.data.sources.parquet_rows import has_images, parquet_rows
-from dinocli.data.sources.shards import sample_key, tar_samples
+from dinocli.data.sources.shards import read_member, sample_key, tar_samples
+from dinocli.data.sources.split_files import SplitFiles, may_list_splits
 from dinocli.data.sources.splits import role_of, split_in_name
 from dinocli.errors import UserError, counted, log, some
 
 _MASK_FIELDS = ("mask", "seg", "segmentation", "label", "gt")
 
 
-def _images_among(members: dict[str, int], source: str | None, split_lists: list[str]) -> list[str]:
+def _images_among(members: dict[str, int], source: str | None) -> list[str]:
     names = (name for name in members if not any(map(is_clutter, name.split("/"))))
-    return list(only_images(source, names, split_lists))
+    return list(only_images(source, names))
 
 
 def _add_as_folder(images: ImageSetBuilder, path: str, members: dict[str, int], split: Annotation) -> None:
-    names = sorted(_images_among(members, path, images.split_lists))
+    names = sorted(_images_among(members, path))
     # Packing a folder puts everything below that folder's name, which is not a label.
     tops = {name.partition("/")[0] for name in names}
     top = tops.pop() + "/" if len(tops) == 1 and "/" in names[0] else ""
     listing = without_masks(Listing.of(name[len(top) :] for name in names), path)
-    for name, label, own_split, group in annotated(listing, path, images.doubts):
+    others = {
+        name.removeprefix(top): at
+        for name, at in members.items()
+        if not any(map(is_clutter, name.split("/")))
+    }
+    side = SplitFiles(
+        lambda name: read_member(path, others[name]), [] if split else list(filter(may_list_splits, others))
+    )
+    for name, label, own_split, group in annotated(listing, path, images.findings, side):
         images.add(f"{path}/{top}{name}", label, own_split or split, group, path, members[top + name])
 
 
@@ -48,7 +57,7 @@ def _add_tar(images: ImageSetBuilder, path: str, split: Annotation) -> None:
     if not labels:
         _add_as_folder(images, path, offsets, split)
         return
-    found = _images_among(offsets, None, [])
+    found = _images_among(offsets, None)
     names = [name for name in found if name[len(sample_key(name)) + 1 :].split(".")[0] not in _MASK_FIELDS]
     if len(names) < len(found):
         log.info(f"Left out {counted(len(found) - len(names), 'mask')} in {path}.")
@@ -61,7 +70,7 @@ def _add_tar(images: ImageSetBuilder, path: str, split: Annotation) -> None:
 
 def _add_parquet(images: ImageSetBuilder, path: str, split: Annotation) -> None:
     for row, (position, label, own_split, group) in enumerate(
-        parquet_rows(path, images.columns, images.doubts)
+        parquet_rows(path, images.columns, images.findings)
     ):
         images.add(f"{path}#{row}", label, own_split or split, group, path, position)
 

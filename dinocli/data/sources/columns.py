@@ -14,12 +14,22 @@ _USUAL_NAMES = {
     "split": "split",
     "group": "group",
 }
-_LIKE_A_GROUP = re.compile(r"(patient|subject|lesion|slide|case|study|scene|specimen|video|group)(id)?")
+_SUBJECTS = (
+    "patient|pat|subject|subj|participant|person|individual|donor|animal|mouse|lesion|slide|case|study|scene"
+    "|specimen|video"
+)
+_SUBJECT_COLUMN = re.compile(rf"(?:{_SUBJECTS})(?:id|uid|no|nr|num|number|name|code)?|groupid")
+SUBJECT_FOLDER = re.compile(rf"(?:{_SUBJECTS})(?:[\W_].*|(?-i:[A-Z]+))", re.IGNORECASE)
 
 
 def plain_name(heading: str) -> str:
     """`File name`, `file_name` and `filename` are one name."""
     return re.sub(r"[\s_-]+", "", heading).casefold()
+
+
+def is_subject(heading: str) -> bool:
+    """Whether such a column names what several images may be of."""
+    return bool(_SUBJECT_COLUMN.fullmatch(re.sub(r"[.#]", "", plain_name(heading))))
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,8 @@ class Columns:
         if given in header:
             return [at for at, heading in enumerate(header) if heading == given]
         own, *others = [plain_name(given)] if given else _USUAL_NAMES[role].split()
+        if role == "group" and not given:
+            others = [name for name in names if is_subject(name)]
         taken = {plain_name(name) for name in asdict(self).values() if name and not given}
         wanted = {own} if own in names and own not in taken else set(others) - taken
         return [at for at, name in enumerate(names) if name in wanted]
@@ -52,18 +64,3 @@ class Columns:
         if len(found) > 1 and len({plain_name(header[at]) for at in found}) == 1:
             raise UserError(f"{source}: there are two `{header[found[0]]}` columns. Remove one.")
         return found[0] if len(found) == 1 else None
-
-
-def doubts_about(source: str, unused: Sequence[str], has_group: bool) -> list[str]:
-    """Unused columns that would change a score."""
-    doubts = []
-    for heading in unused:
-        name = plain_name(heading)
-        if _LIKE_A_GROUP.fullmatch(name) and not has_group:
-            advice = "If its images belong together, they flatter a score: name it with --group-column."
-        elif re.fullmatch(r"is(train|val|test)\w*|subset|partition", name):
-            advice = "For splits, give a column that says train, val or test."
-        else:
-            continue
-        doubts.append(f"The column `{heading}` of {source} is not used. {advice}")
-    return doubts

@@ -7,23 +7,27 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dinocli.data.sources.archives import ARCHIVES, add_archive, archive_splits, is_archive
-from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.columns import Columns, plain_name
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.folders import add_folder, shards_in
-from dinocli.data.sources.image_set import Column, ImageSet, ImageSetBuilder
+from dinocli.data.sources.image_set import Column, Findings, ImageSet, ImageSetBuilder
 from dinocli.data.sources.instruments import is_instrument_file, with_frames
+from dinocli.data.sources.labels import cleaned
 from dinocli.data.sources.lists import add_lines, add_list, add_table
 from dinocli.data.sources.shards import expand_braces
-from dinocli.data.sources.splits import TRAIN, UNLABELLED, query_role, refuse_typos, role_of, rows_of
+from dinocli.data.sources.splits import TRAIN, UNLABELLED, refuse_typos, role_of, rows_of
 from dinocli.errors import UserError, counted, log, some
 
 _READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}
 _COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _NO_NAMES = Columns()
+_GIVE_SPLITS = "To follow a split, give a table with `path` and `split` columns."
+_SOUND = ("good", "ok", "normal", "pass", "passed", "sound", "free", "defectfree", "nodefect")
 
 
 def _matches(pattern: str) -> list[str]:
@@ -111,30 +115,53 @@ def say_how_understood(source: str, labels: Column, splits: Column, groups: Colu
     log.info(f"{source}: {', '.join(facts)}.")
 
 
-def _warn_of_unread_splits(listed: ImageSetBuilder, images: ImageSet, source: str) -> None:
-    if listed.split_lists and not query_role(images.splits):
-        log.warning(
-            f"{source} seems to keep its splits in files that are not read ({some(listed.split_lists)}), so "
-            "no image is held out. To follow them, give a table with `path`, `label` and `split` columns."
-        )
+def _say(findings: Findings, uses_groups: bool) -> None:
+    if uses_groups and findings.unclear_groups:
+        raise UserError(findings.unclear_groups[0])
+    for notice in dict.fromkeys(findings.notices):
+        log.info(notice)
 
 
 def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
     listed = _listed(sources, columns)
-    images = with_frames(listed.build())
-    if for_labels:
-        say_how_understood(some(sources), images.labels, images.splits, images.groups)
-        for doubt in dict.fromkeys(listed.doubts):
-            log.warning(doubt)
-        _warn_of_unread_splits(listed, images, some(sources))
+    images, findings = with_frames(listed.build()), listed.findings
+    if not for_labels:
+        return images
+    _say(findings, uses_groups=True)
+    images = replace(images, labels=cleaned(images.labels, some(sources)))
+    say_how_understood(some(sources), images.labels, images.splits, images.groups)
+    for warning in dict.fromkeys(findings.warnings):
+        log.warning(warning)
+    for cause in findings.unclear_splits:
+        log.warning(f"{cause} So no image is held out. {_GIVE_SPLITS}")
     return images
 
 
-def find_training_images(sources: Sequence[str], columns: Columns = _NO_NAMES) -> ImageSet:
+def find_normal_images(source: str, columns: Columns) -> ImageSet:
+    """The training images, and of several classes only one that is named as sound."""
+    images = find_training_images([source], columns, uses_groups=True)
+    classes = images.labels.counts()
+    sound = [name for name in classes if plain_name(name) in _SOUND]
+    if sound and len(sound) < len(classes):
+        log.info(f"Of {source}, only {some(sound)} is normal, without {some(sorted({*classes} - {*sound}))}.")
+        return images.take(np.flatnonzero(images.labels.recoded(sound) >= 0))
+    if len(classes) > 1:
+        log.warning(f"All of {some(classes)} are taken as normal.")
+    return images
+
+
+def find_training_images(
+    sources: Sequence[str], columns: Columns = _NO_NAMES, uses_groups: bool = False
+) -> ImageSet:
     """Like `find_images`, without the images that a split holds out."""
     listed, source = _listed(sources, columns), some(sources)
+    if listed.findings.unclear_splits:
+        raise UserError(
+            f"{listed.findings.unclear_splits[0]} Held-out images would be trained on. {_GIVE_SPLITS} To use "
+            "all the images, move those files away."
+        )
+    _say(listed.findings, uses_groups)
     images = with_frames(listed.build())
-    _warn_of_unread_splits(listed, images, source)
     refuse_typos(images.splits, source)
     others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
     if not others:

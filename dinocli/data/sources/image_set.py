@@ -85,6 +85,7 @@ class Cut:
     scale: float
     sizes: Indices  # [files, 2]: width and height
     is_slow: npt.NDArray[np.bool_]  # [files]: much more than a tile must be decoded to get one
+    unreadable: dict[str, str] = field(default_factory=dict)  # the files that gave no tiles, with the reasons
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,22 @@ class ImageSet:
         renamed = replace(whole, text=files.text, spans=files.spans, groups=files.groups)
         return replace(renamed.take(tiles.files), tiles=tiles)
 
+    @property
+    def uncut(self) -> dict[str, str]:
+        """The files that could not be cut into tiles, and so have no row, with the reasons."""
+        return self.tiles.cut.unreadable if self.tiles else {}
+
+    def file(self, row: int) -> str:
+        """The file on disk that holds the image."""
+        return self.containers[row] or file_and_box(self.path(row))[0]
+
+    def files(self) -> Iterator[str]:
+        return map(self.file, range(len(self)))
+
     def open(self, row: int) -> BinaryIO:
         container = self.containers[row]
         if container is None or not holds_files(container):
-            return Path(container or file_and_box(self.path(row))[0]).open("rb")
+            return Path(self.file(row)).open("rb")
         return BytesIO(read_member(container, int(self.members[row])))
 
     def frame(self, row: int) -> int:
@@ -187,10 +200,19 @@ class ImageSet:
 
 
 @dataclass
+class Findings:
+    """What listing a set brought up. Each kind matters only to some commands."""
+
+    notices: list[str] = field(default_factory=list)  # how it was understood
+    warnings: list[str] = field(default_factory=list)  # about the labels
+    unclear_groups: list[str] = field(default_factory=list)  # refused where groups count
+    unclear_splits: list[str] = field(default_factory=list)  # refused in training
+
+
+@dataclass
 class ImageSetBuilder:
     columns: Columns = field(default_factory=Columns)  # to take from tables
-    doubts: list[str] = field(default_factory=list)  # about the labels, for commands that use them
-    split_lists: list[str] = field(default_factory=list)  # files beside the images, which are not read
+    findings: Findings = field(default_factory=Findings)
     _text: bytearray = field(default_factory=bytearray)
     _ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
     _members: "array[int]" = field(default_factory=lambda: array("q"))

@@ -32,6 +32,9 @@ class InMemory(ImageSet):
             raise UserError("No images were given.")
         return cls(**vars(names.build()), items=items)
 
+    def file(self, row: int) -> str:
+        return ""
+
     def open(self, row: int) -> BinaryIO:
         import tifffile
 

@@ -1,21 +1,28 @@
 """Listing DICOM and NumPy files. A DICOM's frames are images, and its patient is their group."""
 
 import os
-import re
 import warnings
-from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
+from dinocli.data.sources.patients import patient_group
 from dinocli.data.sources.places import file_and_box, tile_name
-from dinocli.errors import log, optional_module
+from dinocli.errors import optional_module
 
 _DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
 _MOST_FRAMES = 100_000  # more is a damaged header
-_NOBODY = re.compile(r"(anon\w*|unknown|none|removed|0+)?", re.IGNORECASE)
-# A group is named after a file, so that no header field is written anywhere, even as a hash. One patient
-# keeps that name through the process, so that two sets agree.
-_GROUPS: dict[tuple[str, ...], str] = {}
+_PIXEL_TAG_BYTES = 12
+_KEYS = [
+    "PatientID",
+    "StudyInstanceUID",
+    "NumberOfFrames",
+    "Rows",
+    "Columns",
+    "SamplesPerPixel",
+    "BitsAllocated",
+    "PhotometricInterpretation",
+]
 
 
 def starts_as_dicom(start: bytes) -> bool:
@@ -42,10 +49,6 @@ def is_instrument_file(path: str) -> bool:
     return is_dicom(path)
 
 
-def instrument_files(root: str, names: Iterable[str]) -> Iterator[str]:
-    return (name for name in names if is_instrument_file(root + name))
-
-
 def file_and_frame(path: str) -> tuple[str, int | None]:
     """From FILE#FRAME, as a frame's path is written."""
     file, _, frame = path.rpartition("#")
@@ -57,19 +60,30 @@ def file_in(name: str) -> str:
     return file_and_frame(file_and_box(name)[0])[0]
 
 
+def frames_are_there(header: Any, file: BinaryIO) -> bool:
+    """Whether the pixel data, at which `file` stands, has room for the frames that the header states."""
+    stated, syntax = int(header.get("NumberOfFrames") or 1), header.file_meta.TransferSyntaxUID
+    if stated == 1 or syntax.is_deflated:
+        return True
+    if syntax.is_encapsulated:  # each frame takes a fragment at least
+        encaps = optional_module("pydicom.encaps", "DICOM")
+        file.seek(_PIXEL_TAG_BYTES, os.SEEK_CUR)
+        encaps.parse_basic_offsets(file)
+        return bool(1 < stated <= min(encaps.parse_fragments(file)[0], _MOST_FRAMES))
+    needed, start = optional_module("pydicom.pixels.utils", "DICOM").get_expected_length(header), file.tell()
+    return bool(1 < stated <= _MOST_FRAMES and needed <= file.seek(0, os.SEEK_END) - start)
+
+
 def _frames_and_group(path: str) -> tuple[int, str | None]:
     pydicom = optional_module("pydicom", "DICOM")
-    keys = "PatientID", "PatientName", "StudyInstanceUID", "NumberOfFrames"
     try:
-        with warnings.catch_warnings(action="ignore"):
-            header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=keys)
-            number, name, study, frames = (str(header.get(key) or "").strip() for key in keys)
-        count = int(frames or 1)
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+            header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=_KEYS)
+            number, study = (str(header.get(key) or "").strip() for key in ("PatientID", "StudyInstanceUID"))
+            count = int(header.get("NumberOfFrames") or 1) if frames_are_there(header, file) else 1
     except Exception:  # decoding will name it
         return 1, None
-    patient = (study,) if _NOBODY.fullmatch(number) else (number, name)
-    group = _GROUPS.setdefault(patient, f"the patient of {path}") if any(patient) else path
-    return count if 0 < count <= _MOST_FRAMES else 1, group
+    return count, patient_group(number, study) or path
 
 
 def with_frames(images: ImageSet) -> ImageSet:
@@ -91,9 +105,4 @@ def with_frames(images: ImageSet) -> ImageSet:
             continue
         for each in range(count) if frame is None else [frame]:
             found.add(tile_name(f"{file}#{each}", box), label, split, group or patient, file, each)
-    built = found.build()
-    if len(built.groups.counts()) == 1 < len(built.labels.counts()):
-        log.warning(
-            "All these DICOM files are of one patient, and so one group. If not, give a table of groups."
-        )
-    return built
+    return found.build()

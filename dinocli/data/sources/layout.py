@@ -1,10 +1,13 @@
 """The labels and splits that images' places in a tree of folders imply."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
+from dinocli.data.sources.columns import SUBJECT_FOLDER
 from dinocli.data.sources.file_names import original_of
-from dinocli.data.sources.image_set import Annotation
+from dinocli.data.sources.image_set import Annotation, Findings
 from dinocli.data.sources.not_data import Folder, Listing, may_hold_masks, only_says_images
+from dinocli.data.sources.split_files import SplitFiles
 from dinocli.data.sources.splits import TRAIN, UNLABELLED, role_of, split_in_name, words_of
 from dinocli.errors import some
 
@@ -22,6 +25,13 @@ def _is_a_part(name: str) -> bool:
     """As `part_1` and `images_001` are."""
     words = words_of(name)
     return bool(_PARTS & set(words)) or only_says_images("".join(words))
+
+
+def _names_a_subject(name: str) -> bool:
+    """As `patient_a` and `P017` do. `40X` is a magnification, and `n01440764` or `001.Albatross` a class."""
+    if _is_a_part(name) or re.fullmatch(r"[0-9]+[xX]|[xX][0-9]+|n[0-9]{8}|[0-9]+\.\D+", name):
+        return False
+    return bool(re.search(r"[0-9]", name) or SUBJECT_FOLDER.fullmatch(name))
 
 
 class Layout:
@@ -103,6 +113,21 @@ class Layout:
         is_one_heap = self._breadth(self._top) == 1 and only_says_images(parts[-1])
         return None if parts[0].lower() in UNLABELLED or is_one_heap else parts[0], split
 
+    def subjects(self, folders: Iterable[Folder]) -> dict[Folder, str]:
+        """Each folder's group, if the folders within the classes are plainly patients, slides or the like."""
+        found, of_classes = {}, dict[str, set[str]]()
+        for folder in folders:
+            if label := self.place(folder)[0]:
+                parts = folder[len(self._top) :]
+                below = parts[parts.index(label) + 1 :]
+                if name := next(
+                    (each for each in below if not (role_of(each) or only_says_images(each))), None
+                ):
+                    found[folder] = name
+                    of_classes.setdefault(label, set()).add(name)
+        is_forked = any(len(names) > 1 for names in of_classes.values())
+        return found if is_forked and all(map(_names_a_subject, found.values())) else {}
+
     def _fork(self, folder: Folder) -> Folder | None:
         """The first place below a class where the tree parts into anything but splits."""
         inside = sorted(self._inside(folder))
@@ -133,11 +158,19 @@ class Layout:
 
 
 def annotated(
-    listing: Listing, source: str, doubts: list[str]
+    listing: Listing, source: str, findings: Findings, side: SplitFiles
 ) -> Iterator[tuple[str, Annotation, Annotation, Annotation]]:
     """Each path with its label, split and group."""
     layout = Layout(listing)
-    doubts += layout.doubts(source)
     places = {folder: layout.place(folder) for folder, _ in listing.runs}
+    if subjects := layout.subjects(places):
+        names = some(dict.fromkeys(subjects.values()))
+        findings.notices.append(f"In {source}, the folders within the classes ({names}) are the groups.")
+    else:
+        findings.warnings += layout.doubts(source)
+    listed = {}
+    if side.names and not {role_of(split or "") for _, split in places.values()} - {TRAIN, None}:
+        listed = side.splits([path for _, path in listing.paths()], source, findings)
     for folder, path in listing.paths():
-        yield path, *places[folder], original_of(path)
+        label, split = places[folder]
+        yield path, label, listed.get(path, split), subjects.get(folder) or original_of(path)

@@ -3,17 +3,21 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-from dinocli.data.sources.columns import Columns, doubts_about
-from dinocli.data.sources.file_names import is_image
+from dinocli.data.sources.column_roles import column_roles
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.file_names import is_clutter, is_image, original_of
 from dinocli.data.sources.image_set import COLUMNS, ImageSetBuilder
 from dinocli.data.sources.instruments import file_in
-from dinocli.data.sources.places import file_and_box
-from dinocli.data.sources.splits import TRAIN, role_of
+from dinocli.data.sources.not_data import may_hold_masks
+from dinocli.data.sources.places import Places, file_and_box, tile_name
 from dinocli.data.sources.tables import Table
-from dinocli.errors import UserError, log, some
+from dinocli.errors import UserError, some
 from dinocli.files import read_text
+
+_ROWS_TRIED = 100
 
 
 def _locate(written: str, folder: str) -> str:
@@ -62,48 +66,59 @@ def _table(path: str, text: str, columns: Columns) -> Table:
     return Table(io.StringIO(text), path, known)
 
 
-def _column_of_splits(table: Table, taken: Iterable[int | None]) -> int | None:
-    """Such a column goes by many names (subset, set, usage), and its values give it away."""
-    values: dict[int, set[str]] = {at: set() for at in set(range(len(table.header))) - set(taken)}
-    for _, cells in table.rows() if values else ():
-        for at, seen in values.items():
-            if len(seen) < 10 and at < len(cells):
-                seen.add(cells[at])
-    found = [at for at, seen in values.items() if TRAIN in map(role_of, seen) and len(seen) < 10]
+def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
+    """The table's folder, or the one subfolder that holds its images if they are not there."""
+
+    def hits(folder: str) -> int:
+        return sum(os.path.isfile(file_in(_locate(each, folder))) for each in written)
+
+    folder = os.path.dirname(path)
+    if hits(folder):
+        return folder
+    names = (
+        name
+        for name in sorted(os.listdir(folder or "."))
+        if not is_clutter(name) and not may_hold_masks(name)
+    )
+    below = {each: hits(each) for name in names if os.path.isdir(each := os.path.join(folder, name))}
+    found = [each for each, count in below.items() if count == max(below.values()) > 0]
     if len(found) > 1:
-        names = some(table.header[at] for at in found)
-        raise UserError(f"{table.name} has several columns of splits ({names}). Choose with --split-column.")
-    return found[0] if found else None
+        raise UserError(
+            f"The images of {path} could be in any of {some(found)}. Move the table into the right one."
+        )
+    notices += [f"The images of {path} are in {each}." for each in found]
+    return found[0] if found else folder
 
 
 def add_table(images: ImageSetBuilder, path: str) -> None:
-    text, folder = read_text(Path(path)), os.path.dirname(path)
+    text = read_text(Path(path))
     table = _table(path, text, images.columns)
     header, where = table.header, f"{path}, line {table.line}"
     places = {role: images.columns.place(role, header, where) for role in ("path", *COLUMNS)}
-    if places["path"] is None or any(is_image(cell) for cells in table.above for cell in cells):
+    if (paths := places["path"]) is None or any(is_image(cell) for cells in table.above for cell in cells):
         raise UserError(
             f"{where}: the header has no `path` column, only: {some(header, 6) or 'nothing'}. The first row "
             "must name the columns. Say which one holds the images' paths with --path-column."
         )
-    if places["split"] is None:
-        places["split"] = _column_of_splits(_table(path, text, images.columns), places.values())
-    used = {role: at for role, at in places.items() if at is not None}
-    if renamed := [
-        f"`{header[at]}` is the {role}" for role, at in used.items() if header[at].lower() != role
-    ]:
-        log.info(f"In {path}, {', '.join(renamed)}.")
-    unused = [heading for at, heading in enumerate(header) if at not in used.values()]
-    images.doubts += doubts_about(path, unused, "group" in used)
-    first = len(images)
+
+    def rows() -> Iterator[list[str]]:
+        return (cells for _, cells in _table(path, text, images.columns).rows())
+
+    named = {role: at for role, at in places.items() if at is not None}
+    roles, first = column_roles(path, header, rows, named, images.findings), len(images)
+    folder = _folder_of_images(
+        path, [cells[paths] for cells in islice(rows(), _ROWS_TRIED)], images.findings.notices
+    )
     for line, cells in table.rows():
-        record = {role: cells[at] for role, at in used.items()}
-        if not record["path"] or "\0" in record["path"]:
+        if not (written := cells[paths]) or "\0" in written:
             raise UserError(f"{path}, line {line}: the path is missing. Fill it in, or remove the row.")
-        if len(images) == first and not _names_an_image(record["path"], folder):
+        if len(images) == first and not _names_an_image(written, folder):
             raise UserError(
-                f"{path}, line {line}: `{record['path']}` is not the path of an image. If the column "
+                f"{path}, line {line}: `{written}` is not the path of an image. If the column "
                 "holds IDs, add one with each file's path from the table's folder, with its extension."
             )
-        split = record.get("split", "").lower()
-        images.add(_locate(record["path"], folder), record.get("label"), split, record.get("group"))
+        # Our own rows of tiles have a box, and these columns.
+        tile = {"box", "error"} <= {*header} and Places.of([{"box": cells[header.index("box")]}])
+        label, split, group = roles.read(cells)
+        name = tile_name(_locate(written, folder), tile.box(0) if tile else None)
+        images.add(name, label, split, group or original_of(written))

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dinocli.data.sources.columns import Columns, doubts_about
-from dinocli.data.sources.image_set import COLUMNS, Annotation
+from dinocli.data.sources.column_roles import column_roles
+from dinocli.data.sources.columns import Columns
+from dinocli.data.sources.image_set import COLUMNS, Findings
 from dinocli.data.sources.shards import parquet_position
 from dinocli.errors import UserError, optional_module, some
 
@@ -47,7 +48,7 @@ def _image_column(file: Any, path: str, columns: Columns) -> str:
     return names[place or 0]
 
 
-def parquet_rows(path: str, columns: Columns, doubts: list[str]) -> Iterator[tuple[Any, ...]]:
+def parquet_rows(path: str, columns: Columns, findings: Findings) -> Iterator[tuple[Any, ...]]:
     """Each row's position, label, split and group."""
     with _opened(path) as file:
         schema, pictures = file.schema_arrow, _image_columns(file)
@@ -67,21 +68,22 @@ def parquet_rows(path: str, columns: Columns, doubts: list[str]) -> Iterator[tup
             used |= {"label": first[0]} if len(first) == 1 else {}
             if len(named) > 1:
                 taken = f"`{used['label']}` is" if "label" in used else "None is"
-                doubts.append(
+                findings.warnings.append(
                     f"There are several kinds of label ({some(named)}). {taken} used: see --label-column."
                 )
-        doubts += doubts_about("the Parquet files", sorted({*plain} - {*used.values()}), "group" in used)
 
-        def texts(role: str) -> list[Annotation]:
-            if role not in used:
-                return [None] * file.metadata.num_rows
-            values, names = file.read([used[role]]).column(0).to_pylist(), classes.get(used[role])
-            return [names.get(each) if names else None if each is None else str(each) for each in values]
+        def texts(name: str) -> list[str]:
+            values, names = file.read([name]).column(0).to_pylist(), classes.get(name)
+            return [names.get(each, "") if names else "" if each is None else str(each) for each in values]
 
+        header = [name for name in plain if name in used.values() or name not in classes]
+        rows = list(zip(*map(texts, header), strict=True)) if header else [()] * file.metadata.num_rows
+        named_places = {role: header.index(name) for role, name in used.items()}
+        roles = column_roles("the Parquet files", header, lambda: rows, named_places, findings)
         column = schema.names.index(_image_column(file, path, columns))
         positions = [
             parquet_position(column, group, row)
             for group in range(file.num_row_groups)
             for row in range(file.metadata.row_group(group).num_rows)
         ]
-        return zip(positions, *map(texts, COLUMNS), strict=True)
+        return ((position, *roles.read(cells)) for position, cells in zip(positions, rows, strict=True))

@@ -15,6 +15,10 @@ _ROLES = {
     **dict.fromkeys(("test", "testing", "testset", "eval", "evaluation", "holdout"), TEST),
 }
 UNLABELLED = ("unlabeled", "unlabelled", "unsupervised")
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes", "t", "y"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "f", "n"), False),
+}
 _LIKENESS_OF_A_TYPO = 0.7
 
 
@@ -26,6 +30,11 @@ def words_of(name: str) -> list[str]:
 def role_of(split: str) -> str | None:
     """TRAIN, VALIDATION or TEST, for any of their usual spellings."""
     return _ROLES.get(split.lower())
+
+
+def truth_of(cell: str) -> bool | None:
+    """None if it is no flag."""
+    return _FLAGS.get(cell.lower())
 
 
 def split_in_name(name: str) -> str | None:

@@ -147,13 +147,14 @@ class _Fitter:
     decoding: DecodeOptions
     batch_size: int
     pixels: SharedPixels
+    start: int
 
     def __call__(self, task: tuple[int, int]) -> tuple[list[int], DecodeIssues]:
         number, first = task
         out, issues = self.pixels.slot(number), DecodeIssues()
         side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / min(self.frame.share, CROP_SHARE)
         rows: list[int] = []
-        for row in range(first, min(first + self.batch_size, len(self.images))):
+        for row in range(max(first, self.start), min(first + self.batch_size, len(self.images))):
             image = decode(self.images, row, self.decoding, side, issues)
             if image is not None:
                 out[len(rows)] = self.frame(image)
@@ -162,19 +163,26 @@ class _Fitter:
 
 
 def fitted_batches(
-    images: ImageSet, frame: Frame, decoding: DecodeOptions, batch_size: int, bad_files: BadFiles
+    images: ImageSet,
+    frame: Frame,
+    decoding: DecodeOptions,
+    batch_size: int,
+    bad_files: BadFiles,
+    start: int = 0,
 ) -> Generator[tuple[Indices, Tensor], None, None]:
     """This rank's batches: the rows that could be read, and uint8 pixels that last until the next batch.
 
-    The ranks take batches in turn, and each yields the same number, of which some may be empty.
+    The ranks take batches in turn, and each yields the same number, of which some may be empty. Rows before
+    `start` are passed over, and the rest keep their batches, so that they are rounded as without it.
     """
     batch_size = min(batch_size, len(images))
-    rounds = -(-len(images) // (batch_size * ranks.count()))
-    workers = min(decoding.workers or 0, rounds - 1)
+    in_a_round = batch_size * ranks.count()
+    firsts = range(start - start % in_a_round, len(images), in_a_round)
+    workers = min(decoding.workers or 0, max(len(firsts) - 1, 0))
     ahead = workers + 2 if workers else 0
     shape = (batch_size, frame.height, frame.width, len(frame.padding))
-    fitter = _Fitter(images, frame, decoding, batch_size, SharedPixels(ahead + 1, shape, workers > 0))
-    tasks = ((number, (number * ranks.count() + ranks.index()) * batch_size) for number in range(rounds))
+    fitter = _Fitter(images, frame, decoding, batch_size, SharedPixels(ahead + 1, shape, workers > 0), start)
+    tasks = enumerate(first + ranks.index() * batch_size for first in firsts)
     with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
         for number, (rows, issues) in enumerate(results):
             for each in ranks.gathered(issues):

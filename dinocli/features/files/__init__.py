@@ -6,23 +6,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinocli.errors import DinoError, UserError
-from dinocli.features.embedded import Embedded
+from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.sources.image_set import ImageSet
+from dinocli.errors import DinoError, UserError, optional_module
+from dinocli.features.embedded import Embedded, provenance
+from dinocli.features.embedder import Advance, Embedder
 from dinocli.features.files import arrays, parquet, text
-from dinocli.features.files.content import Content
-from dinocli.files import whole_file
+from dinocli.features.files.content import Content, sidecar
+from dinocli.features.journal import VectorFile
+from dinocli.outputs import Companions, Output
 
 
 class Format(NamedTuple):
     write: Callable[[Path, Content], None]
     read: Callable[[Path], Embedded]
+    companions: Companions = lambda _: ()
+    offset: Callable[[tuple[int, ...]], int] | None = None  # where the file itself holds raw float32 rows
 
 
 FORMATS = {
-    ".npz": Format(arrays.write_npz, arrays.read_npz),
-    ".npy": Format(arrays.write_npy, arrays.read_npy),
+    ".npz": Format(arrays.write_npz, arrays.read_npz, offset=arrays.npz_offset),
+    ".npy": Format(arrays.write_npy, arrays.read_npy, arrays.companions, arrays.npy_offset),
     ".parquet": Format(parquet.write, parquet.read),
-    ".csv": Format(text.write_csv, text.read_csv),
+    ".csv": Format(text.write_csv, text.read_csv, lambda path: [sidecar(path)]),
     ".jsonl": Format(text.write_jsonl, text.read_jsonl),
 }
 
@@ -44,28 +50,27 @@ def holds_embeddings(name: str) -> bool:
     return path.suffix.lower() not in tests or tests[path.suffix.lower()](path)
 
 
-def check_target(path: Path, sources: Sequence[str]) -> None:
-    """Only an earlier embeddings file may be replaced."""
-    format_of(path)
-    foreign = [path] if path.is_file() and not holds_embeddings(str(path)) else []
-    if path.suffix.lower() == ".npy":
-        inputs = {Path(source).resolve() for source in sources}
-        foreign += [
-            each
-            for each in arrays.companions(path)
-            if each.exists() and (each.resolve() in inputs or not path.exists())
-        ]
-    if foreign:
-        raise UserError(
-            f"{foreign[0]} exists and is not from dino embed, so it is left alone. Choose another name "
-            "for the output."
-        )
+def with_companions(sources: Sequence[str]) -> list[str | Path]:
+    """The files that are read for these inputs, apart from images."""
+    paths = [Path(name) for name in sources if holds_embeddings(name)]
+    return [*sources, *(each for path in paths for each in format_of(path).companions(path))]
 
 
-def write_embeddings(path: Path, content: Content) -> None:
-    write = format_of(path).write
-    with whole_file(path) as staged:
-        write(staged, content)
+def check_format(path: Path, pool: str) -> None:
+    if format_of(path) is FORMATS[".parquet"]:
+        optional_module("pyarrow", "Parquet")
+    if format_of(path) is FORMATS[".csv"] and pool == "patches":
+        raise UserError("A CSV row cannot hold a grid of patches. Use .npz, .npy, .parquet or .jsonl.")
+
+
+def write_embeddings(out: Output, embedder: Embedder, images: ImageSet, advance: Advance) -> int:
+    """Goes on from where an earlier command stopped. Returns the number of rows."""
+    form, shape = format_of(out.path), embedder.shape
+    place, offset = (out.staged, form.offset(shape)) if form.offset else (out.work / "vectors", 0)
+    store = VectorFile(place, out.work / "journal", offset)
+    rows = store.fill(embedder, images, BadFiles(len(images), embedder.decoding), advance)
+    form.write(out.staged, Content(images, shape, provenance(embedder), store.batches(rows, shape), rows))
+    return len(rows)
 
 
 def read_embeddings(path: Path) -> Embedded:

@@ -1,5 +1,6 @@
 """Parquet, through the optional pyarrow."""
 
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,9 @@ def write(path: Path, content: Content) -> None:
     kind = arrow.float32()
     for size in reversed(content.shape):
         kind = arrow.list_(kind, size)
-    schema = arrow.schema([*arrow_fields(content.schema), ("embedding", kind)], {_KEY: content.header()})
+    schema = arrow.schema(
+        [*arrow_fields(content.schema), ("embedding", kind)], {_KEY: json.dumps(content.header())}
+    )
     records = content.records()
     with parquet.ParquetWriter(path, schema, use_dictionary=list(content.columns)) as writer:
         while group := list(islice(records, max(1, _NUMBERS_IN_A_GROUP // math.prod(content.shape)))):
@@ -59,7 +62,7 @@ def is_embedding_table(path: Path) -> bool:
 def read(path: Path) -> Embedded:
     file = optional_module("pyarrow.parquet", "Parquet").ParquetFile(path)
     schema, rows = file.schema_arrow, file.metadata.num_rows
-    made_with = read_header((schema.metadata or {}).get(_KEY), path)
+    header = read_header((schema.metadata or {}).get(_KEY), path)
     vectors, filled = np.empty((0, 0), np.float32), 0
     for batch in file.iter_batches(4096, columns=["embedding"]):
         values, shape = batch["embedding"], []
@@ -72,4 +75,4 @@ def read(path: Path) -> Embedded:
         filled += len(batch)
     texts = file.read([name for name in ("path", *COLUMNS, *PLACE_KEYS) if name in schema.names]).to_pydict()
     labels, splits, groups = (column_of(texts.get(name), rows) for name in COLUMNS)
-    return Embedded(vectors, texts["path"], labels, splits, groups, made_with, Places.of_columns(texts))
+    return Embedded(vectors, texts["path"], labels, splits, groups, places=Places.of_columns(texts), **header)

@@ -6,6 +6,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,9 +17,9 @@ from dinocli.data.sources.image_set import COLUMNS, ColumnBuilder
 from dinocli.data.sources.places import PLACE_KEYS, Places
 from dinocli.data.sources.tables import Table, guard_cell
 from dinocli.errors import UserError
-from dinocli.features.embedded import Embedded
+from dinocli.features.embedded import Embedded, differences
 from dinocli.features.embedder import Vectors
-from dinocli.features.files.content import Content
+from dinocli.features.files.content import Content, read_header, read_sidecar, write_sidecar
 
 _FIRST_VALUE = "e0"
 _FEWEST_FOR_A_TOTAL = 3  # with fewer rows above it, a row may be their sum by chance
@@ -42,9 +43,13 @@ def _numbers(vector: Vectors) -> Any:
 
 
 def stream_jsonl(file: IO[str], content: Content) -> None:
+    """The header is in the first row, so that it goes through a pipe too."""
+    header = {"metadata": content.header()}
     for record, vector in content.records():
-        file.write(json.dumps({**record, "embedding": _numbers(vector)}, separators=(",", ":")) + "\n")
+        row = {**record, "embedding": _numbers(vector), **header}
+        file.write(json.dumps(row, separators=(",", ":")) + "\n")
         file.flush()
+        header = {}
 
 
 def write_jsonl(path: Path, content: Content) -> None:
@@ -53,8 +58,7 @@ def write_jsonl(path: Path, content: Content) -> None:
 
 
 def write_csv(path: Path, content: Content) -> None:
-    if len(content.shape) > 1:
-        raise UserError("A CSV row cannot hold a grid of patches. Use .npz, .npy, .parquet or .jsonl.")
+    write_sidecar(path, content)
     with open_text(path, "w") as file:
         writer = csv.writer(file)
         writer.writerow([*content.schema, *(f"e{index}" for index in range(math.prod(content.shape)))])
@@ -65,6 +69,7 @@ def write_csv(path: Path, content: Content) -> None:
 def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Embedded:
     values, paths, shape = array("f"), list[str](), (0,)
     columns, tiles = {column: ColumnBuilder() for column in COLUMNS}, []
+    header: dict[str, Any] = {}
     for line, record in records:
         try:
             vector = np.array(record["embedding"], np.float32)
@@ -75,6 +80,13 @@ def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Emb
             raise UserError(
                 f"{name}, line {line}: the embedding's shape is {vector.shape}, and the first was {shape}."
             )
+        if isinstance(stored := record.get("metadata"), dict) and "format_version" in stored:
+            own = read_header(json.dumps(stored), name)  # files that were joined have one each
+            if found := differences(header.get("made_with", {}), own["made_with"]):
+                raise UserError(
+                    f"{name}, line {line}: these rows are not embedded like those above: {found[0]}."
+                )
+            header = own | {"skipped_files": own["skipped_files"] + header.get("skipped_files", 0)}
         shape = vector.shape
         values.frombytes(vector.tobytes())
         paths.append(str(record.get("path") or f"{name}#{line}"))
@@ -86,7 +98,7 @@ def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Emb
     if 0 < len(tiles) < len(paths):
         raise UserError(f"{name}: only some of the rows have a box. Keep tiles and whole images apart.")
     vectors = np.frombuffer(values, np.float32).reshape(len(paths), *shape)
-    return Embedded(vectors, paths, labels, splits, groups, places=Places.of(tiles))
+    return Embedded(vectors, paths, labels, splits, groups, places=Places.of(tiles), **header)
 
 
 def parse_jsonl(lines: Iterable[str], name: str) -> Embedded:
@@ -150,4 +162,4 @@ def read_csv(path: Path) -> Embedded:
             raise UserError(
                 f"{path}: the last row, {embedded.paths[-1]}, is the sum of the others. Delete it."
             )
-    return embedded
+    return replace(embedded, **read_sidecar(path))
