@@ -23,9 +23,9 @@ def main(folder):
         for seed in range(count):
             save(picture(seed, (64, 64)), images / f"{seed}.jpg")
         commands = {
-            "predict": ["predict", "--examples", labelled, "-o", folder / "labels.csv"],
+            "predict": ["predict", "--examples", labelled, "-o", folder / f"labels{count}.csv"],
             "masks": ["predict", "--examples", folder / "marked", "-o", folder / f"masks{count}"],
-            "anomalies": ["anomalies", "--normal", labelled, "-o", folder / "scores.csv"],
+            "anomalies": ["anomalies", "--normal", labelled, "-o", folder / f"scores{count}.csv"],
         }
         for name, command in commands.items():
             peak = run_measured([*DINO, *command, images, "-m", model, "--size", 32, "-q"])[1]

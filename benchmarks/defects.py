@@ -71,18 +71,18 @@ def report_anomalies(grids, count):
     places = np.linspace(0, len(grids["good"]) - 1, count).astype(int)
     normal = [grids["good"][place]._replace(row=row) for row, place in enumerate(places)]
     images, sound = grids["good-test"] + grids["test"], len(grids["good-test"])
-    detector, is_faulty = (
-        Detector(normal, Column.of([None] * count), CPU, FALSE_ALARMS),
-        np.arange(len(images)) >= sound,
-    )
+    detector, is_faulty = Detector(count, CPU), np.arange(len(images)) >= sound
+    for image in normal:
+        detector.learn(image)
+    threshold = detector.calibrate(Column.of([None] * count), np.arange(count), FALSE_ALARMS)
     scores = np.array([score_of(detector.distances(image.grid)) for image in images])
     ours, theirs = (
         100 * roc_auc_score(is_faulty, each) for each in (scores, list(plain_scores(normal, images)))
     )
-    flagged = scores > detector.threshold
+    flagged = scores > threshold.score
     print(
         f"  {count} normal: AUROC {ours:.1f}, baseline {theirs:.1f}; {flagged[is_faulty].mean():.0%} of "
-        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {detector.false_alarms:.1%}",
+        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {threshold.false_alarms:.1%}",
         flush=True,
     )
 

@@ -22,7 +22,7 @@ from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import fitted_batches
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, keep_freed_memory
-from tests.helpers import batches_of, make_plan
+from tests.helpers import make_plan
 
 MODEL = "facebook/dinov2-small"
 
@@ -43,7 +43,7 @@ def torchvision_crop(size, scale, blur, solarize):
 
 
 def workers(folder, paths):
-    batches = batches_of(make_plan(folder, f"train.batch_size={len(paths)}", recipe="dinov2-vits14"))
+    batches = make_plan(folder, f"train.batch_size={len(paths)}", recipe="dinov2-vits14").training_batches()
     crops = [torchvision_crop(224, (0.32, 1), 1, 0), torchvision_crop(224, (0.32, 1), 0.1, 0.2)]
     crops += [torchvision_crop(98, (0.05, 0.32), 0.5, 0)] * 8
 
@@ -74,12 +74,8 @@ def jpeg(folder, paths):
         model, images = dinocli.load_model(MODEL), find_images([large])
         frame = Embedder(model, FeatureSpec(), choose_hardware("cpu"), DecodeOptions()).frame
         plan = make_plan(large, "train.batch_size=8", recipe="dinov2-vits14")
-        streams = [
-            batches_of(plan),
-            batches_of(
-                make_plan(large, "train.batch_size=8", "data.full_decode=true", recipe="dinov2-vits14")
-            ),
-        ]
+        in_full = make_plan(large, "train.batch_size=8", "data.full_decode=true", recipe="dinov2-vits14")
+        streams = [plan.training_batches(), in_full.training_batches()]
 
         def load(full):
             decoding = replace(plan.decoding, full_decode=full)

@@ -29,7 +29,9 @@ def calibration_error(confidences, right):
 
 def ours(vectors, labels, groups, examples, queries):
     known, codes = np.unique(labels[examples], return_inverse=True)
-    classifier = Classifier(torch.from_numpy(vectors[examples]), codes, groups[examples])
+    classifier = Classifier(
+        torch.from_numpy(vectors[examples]), codes, groups[examples], np.arange(len(codes))
+    )
     guesses = classifier(torch.from_numpy(vectors[queries]))
     return classifier, guesses, known[guesses.classes] == labels[queries]
 

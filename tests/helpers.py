@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import torch
 from PIL import Image
 
@@ -98,6 +99,24 @@ def scene(seed, width, height):
     """Blobs with grain, so that no two boxes are alike."""
     grain = np.random.default_rng(seed).integers(-20, 20, (height, width, 3))
     return (np.asarray(picture(seed, (width, height))) + grain).clip(0, 255).astype(np.uint8)
+
+
+RAMP = (np.arange(400).reshape(20, 20) * 10).astype(np.uint16)
+
+
+def dicom(path, values=RAMP, kind="MONOCHROME2", change=None, **fields):
+    file = pydicom.Dataset()
+    file.SOPClassUID, file.SOPInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    file.file_meta = pydicom.dataset.FileMetaDataset()
+    file.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    if values is not None:
+        file.set_pixel_data(values, kind, 8 * values.itemsize)
+    file.update(fields)
+    if change:
+        change(file)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    file.save_as(path, enforce_file_format=True)
+    return file
 
 
 # GeoTIFF tags: pixels of 10 m in UTM zone 33 north, from 500,000 east and 4,000,000 north.

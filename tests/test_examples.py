@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import ROOT, TINY
 
 
@@ -18,6 +20,14 @@ def test_the_shell_pipeline(split_images, weights):
     assert result.returncode == 0 and "Error" not in result.stderr, result.stderr
     for part in ("15 queries, 30 references", '{"path":', "AutoModel.from_pretrained('exported')"):
         assert part in result.stdout
+
+
+# The peer's driver runs in another program's environment.
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("benchmarks/*.py")} - {"peer_driver"})
+)
+def test_every_benchmark_starts(name):
+    assert "Usage" in runpy.run_module(f"benchmarks.{name}")["__doc__"] or name == "tools"
 
 
 def test_the_python_example(images, capsys):

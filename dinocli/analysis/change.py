@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.analysis.scores import Hits
 from dinocli.data.sources.image_set import Indices
 from dinocli.data.views.randomness import Stream, generator
 
+Hits = npt.NDArray[np.bool_]
 _Z_95, _TAIL = 1.96, 0.025
 # Five groups all change the same way by chance once in 16 times, which is more than 5%.
 FEWEST_GROUPS = 6

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
+from dinocli.analysis.change import Hits
 from dinocli.analysis.split import EvalSplit
 from dinocli.data.sources.image_set import Indices
-
-Hits = npt.NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

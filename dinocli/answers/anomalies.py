@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -78,20 +79,23 @@ class Detector:
 
     def calibrate(self, groups: Column, copies: Indices, false_alarms: float) -> Threshold:
         """Each image is scored without its fold and its copies. Both arguments are for `rows`."""
-        rows, folds = np.array(self.rows), folds_of(groups)
+        self._folds, self._copies = folds_of(groups), copies
         originals = {copies[at]: at for at, row in enumerate(self.rows) if row in self._held_out}
         check_normal(len(originals), len(self._held_out) - len(originals))
         scores = []
         for at in originals.values():
-            without = torch.from_numpy(rows[(folds == folds[at]) | (copies == copies[at])])
-            if len(without) == len(rows):
-                raise UserError(
-                    "The normal images are all of one group, so none can be held out for a threshold."
-                )
+            without = self.related_to(np.arange(len(self.rows)) == at)
             scores.append(score_of(self.distances(self._held_out[self.rows[at]].float(), without)))
         # A new normal image is as likely to fall in any gap between these scores.
         above = max(math.floor(false_alarms * (len(scores) + 1)), 1)
         return Threshold(sorted(scores)[-above], above / (len(scores) + 1), len(scores))
+
+    def related_to(self, chosen: npt.NDArray[np.bool_]) -> Tensor:
+        """The rows to leave out when the chosen ones of `rows` are scored: their folds and their copies."""
+        related = np.isin(self._folds, self._folds[chosen]) | np.isin(self._copies, self._copies[chosen])
+        if related.all():
+            raise UserError("The normal images are all of one group, so none can be held out for a score.")
+        return torch.from_numpy(np.array(self.rows)[related])
 
     def distances(self, grid: Tensor, without: Tensor | None = None) -> Tensor:
         """[rows, columns]: one minus each patch's cosine with its nearest normal patch."""

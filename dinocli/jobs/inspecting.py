@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dinocli.analysis.comparing import EmbedOptions
 from dinocli.analysis.copies import find_copies
@@ -14,7 +15,7 @@ from dinocli.analysis.sets import ProgressBar
 from dinocli.answers.anomalies import Detector, check_normal, score_of
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.sources.same_files import is_among
+from dinocli.data.sources.same_files import places_among
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import counted, log
 from dinocli.features.embedded import Embedded, Selection
@@ -54,10 +55,6 @@ class Inspection:
         embedding: EmbedOptions,
         progress: ProgressBar,
     ) -> None:
-        if shared := int(is_among(images, normal).sum()):
-            log.warning(
-                f"{counted(shared, 'image')} to score will score low for being among the normal ones."
-            )
         self._maps, self._work, self._names = maps, work, picture_names(images) if maps else []
         # By name, so that the order of a table's rows changes neither the bank nor the threshold.
         normal = normal.take(np.array(sorted(range(len(normal)), key=normal.path)))
@@ -67,12 +64,17 @@ class Inspection:
         self.schema, self._bad_files = schema_of(self.images, COLUMNS), BadFiles(len(self.images), decoding)
         normal = into_tiles(normal, for_stitching(decoding), keeps_small=True)
         check_normal(len(normal))
+        self._normal, self._among_normal = normal, places_among(self.images, normal)
+        if shared := len({*self.images.take(np.flatnonzero(self._among_normal >= 0)).paths()}):
+            files = counted(shared, "file is", "files are")
+            log.info(f"{files} also among the normal ones, and scored against the rest of those.")
         self._key = digest(
             [settings_of(self._embedder), [stamp_of(normal, row) for row in range(len(normal))]]
         )
         with progress("Reading the normal images", len(normal)) as advance:
             self._detector = self._learned(normal, advance)
         rows = np.array(self._detector.rows)
+        self._learned_paths = np.array(list(map(normal.path, rows)))
         means = Embedded.of(normal.take(rows), torch.stack(self._detector.means).numpy(), decoding, {})
         copies = find_copies([Selection(means, np.arange(len(rows)))], embedding.hardware.device).codes
         self._threshold = self._detector.calibrate(means.groups, copies, false_alarms)
@@ -109,10 +111,16 @@ class Inspection:
                 saved_at = time.monotonic()
         return detector
 
+    def _left_out(self, row: int) -> Tensor | None:
+        """A normal image would match itself, whatever it shows."""
+        if (place := int(self._among_normal[row])) < 0:
+            return None
+        return self._detector.related_to(self._learned_paths == self._normal.path(place))
+
     def _scores(self, tiles: Iterator[Patches]) -> list[float]:
         mosaic, scores = None, []
         for tile in tiles:
-            distances = self._detector.distances(tile.grid)
+            distances = self._detector.distances(tile.grid, self._left_out(tile.row))
             scores.append(score_of(distances))
             if self._maps:
                 mosaic = mosaic or Mosaic(tile, LONGEST_MAP)

@@ -70,9 +70,7 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     values, defaults = flatten(recipe), flatten(Recipe())
     for key, fact in facts.items():
         if values[key] not in (fact, defaults[key], "auto"):
-            log.warning(
-                f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}."
-            )
+            log.info(f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}.")
     if arch.rotary_base:  # there is no table
         return overruled(followed, {"model.shrink_position_table": False}, switch, init.name)
     return followed

@@ -12,7 +12,7 @@ import torch
 from dinocli import ranks
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.sources.same_files import is_among
+from dinocli.data.sources.same_files import places_among
 from dinocli.data.views.batches import Batch, training_batches
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.data.views.randomness import fixed_sample
@@ -105,7 +105,7 @@ class Plan:
     def is_trained_on(self) -> npt.NDArray[np.bool_]:
         """For each labelled image."""
         assert self.labelled is not None
-        return is_among(self.labelled, self.used_images)
+        return places_among(self.labelled, self.used_images) >= 0
 
     @property
     def images_scored(self) -> int:

@@ -90,6 +90,7 @@ class Planner:
         cls, requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
     ) -> "Planner":
         recipe = inherit_inputs(requested, init.preprocessing) if init else requested
+        recipe = _with_head_warmup(recipe) if init and not earlier else recipe
         shaped = architecture.with_shape_of(recipe, init) if init else recipe
         check_unused(recipe)
         check_geometry(shaped)
@@ -97,11 +98,6 @@ class Planner:
         recipe, preprocessing = measure_inputs(shaped, inputs.images, inputs.decoding)
         if init and earlier:
             recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
-        if init and not earlier and recipe.method == "dinov2" and recipe.optimizer.head_warmup in (0, "0%"):
-            log.warning(
-                "This run starts from trained weights with a fresh head and no head warm-up, which usually "
-                "wrecks them. Use `extends: adapt`, or set optimizer.head_warmup."
-            )
         recipe = _within_the_images(recipe, inputs)
         if init is None:
             decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
@@ -263,6 +259,16 @@ class Planner:
 def _batch_size(recipe: Recipe, inputs: Inputs) -> int:
     given = recipe.train.batch_size
     return automatic_batch(len(inputs.images), inputs.hardware) if given == "auto" else given
+
+
+def _with_head_warmup(recipe: Recipe) -> Recipe:
+    """A fresh head's first gradients would wreck trained weights. A 0 set beside model.init is followed."""
+    key = "optimizer.head_warmup"
+    is_chosen = recipe.given.get(key, -2) >= recipe.given.get("model.init", -1)
+    if recipe.method != "dinov2" or is_chosen or recipe.optimizer.head_warmup not in (0, "0%"):
+        return recipe
+    log.info(f"The head is fresh and the backbone is trained, so {key} is auto.")
+    return changed(recipe, {key: "auto"})
 
 
 def _within_the_images(recipe: Recipe, inputs: Inputs) -> Recipe:

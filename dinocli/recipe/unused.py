@@ -1,13 +1,13 @@
 """Settings that a run cannot follow, because another key switches them off or overrules them.
 
 An inherited setting gives way in silence: that is how one recipe extends another. One that was written
-after its switch shows a wrong belief about the run, so it is refused or named.
+after its switch shows a wrong belief about the run, so it is refused.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError
 from dinocli.recipe.keys import changed, flatten, keys_of_other_methods, shown
 from dinocli.recipe.schema import COMMAND_LINE, Recipe
 
@@ -76,10 +76,8 @@ def check_unused(recipe: Recipe) -> None:
             if not is_named or values[key] in (0, None, "auto") or key in switches:
                 continue
             reason = " and ".join(f"{switch} is {shown(values[switch])}" for switch in switches)
-            if layer == COMMAND_LINE > switched_at:
-                raise UserError(f"{key} has no effect while {reason}. Change that too, or leave {key} out.")
             if layer == COMMAND_LINE or layer > switched_at:
-                log.warning(f"{key} has no effect, because {reason}.")
+                raise UserError(f"{key} has no effect while {reason}. Change that too, or leave {key} out.")
 
 
 def is_deliberate(recipe: Recipe, key: str, switch: str) -> bool:

@@ -26,7 +26,8 @@ def blobs(each, noise, seed, classes=4):
 
 
 def fitted(vectors, labels, groups=None):
-    return Classifier(vectors, labels, np.full(len(labels), -1) if groups is None else groups)
+    groups = np.full(len(labels), -1) if groups is None else groups
+    return Classifier(vectors.clone(), labels, groups, np.arange(len(labels)))
 
 
 def test_the_promised_accuracy_and_the_confidence_hold_on_new_points():
@@ -106,8 +107,8 @@ def test_mistakes_are_named_and_no_file_is_lost(dino, images, weights):
     dino("embed", images, "-m", weights, "--layer", 1, "-o", "first.npz")
     dino("embed", images, "-m", weights, "-o", "last.npz")
     for arguments, message in [
-        ((images, "--examples", "labels.csv", "-o", "labels.csv"), "left alone"),
-        ((images, "--examples", "labels.csv", "-o", "other.csv"), "left alone"),
+        ((images, "--examples", "labels.csv", "-o", "labels.csv"), "never replaced"),
+        ((images, "--examples", "labels.csv", "-o", "other.csv"), "--overwrite"),
         ((images, "--examples", "labels.csv", "-o", "p.txt"), "no format"),
         ((images, "--examples", images / "red"), "no labels"),
         (("first.npz", "--examples", "last.npz"), "layer"),
@@ -139,8 +140,9 @@ def test_select_prints_different_paths_even_of_identical_images(dino, images, we
     assert "there are 5 images" in dino("select", "same", "-n", 6, status=2).stderr
 
 
-def test_a_label_in_two_spellings_is_named(dino, images, weights):
+def test_a_label_in_two_spellings_is_one_class(dino, images, weights):
     labels = {"red/00": "red", "red/01": "Red", "blue/00": "blue"}
     rows = [f"{images}/{name}.png,{label}" for name, label in labels.items()]
     Path("labels.csv").write_text("\n".join(["path,label", *rows]))
-    assert "`Red` and `red`" in dino("predict", images, "--examples", "labels.csv", "-m", weights).stderr
+    result = dino("predict", images, "--examples", "labels.csv", "-m", weights)
+    assert {row["label"] for row in json_lines(result.stdout)} == {"Red", "blue"}

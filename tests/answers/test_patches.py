@@ -127,7 +127,7 @@ def test_an_empty_class_is_named_and_the_inputs_are_never_overwritten(dino, tile
     assert "class 1, so it is never predicted" in errors and "class 1, so its IoU is 0" in errors
     for folder in ("set/test/images", "set/train/masks"):
         arguments = "--examples", tiles, "-m", weights, "-o", folder, "--overwrite"
-        assert "could be overwritten" in dino("predict", "set/test/images", *arguments, status=2).stderr
+        assert "never replaced" in dino("predict", "set/test/images", *arguments, status=2).stderr
 
 
 def test_a_run_is_judged_by_masks_and_resumes(dino, tiles, weights):
@@ -196,12 +196,19 @@ def grids(count, seed, shots=1):
     ]
 
 
+def learned(normal):
+    detector = Detector(len(normal), CPU)
+    for image in normal:
+        detector.learn(image)
+    return detector
+
+
 def test_distances_are_scikit_learns():
     normal, (query,) = grids(8, 0), grids(1, 1)
     search = NearestNeighbors(n_neighbors=1, metric="cosine").fit(
         torch.cat([each.grid.flatten(0, 1) for each in normal])
     )
-    ours = Detector(normal, Column.of([None] * 8), CPU, 0.05).distances(query.grid)
+    ours = learned(normal).distances(query.grid)
     np.testing.assert_allclose(
         ours.flatten(), search.kneighbors(query.grid.flatten(0, 1))[0][:, 0], atol=1e-6
     )
@@ -211,11 +218,12 @@ def test_distances_are_scikit_learns():
 def test_false_alarms_come_at_the_stated_rate_even_with_several_shots_of_each_object(shots):
     rates = []
     for seed in range(10):
-        detector = Detector(grids(40, seed, shots), Column.of([None] * 40 * shots), CPU, 0.1)
+        detector = learned(grids(40, seed, shots))
+        threshold = detector.calibrate(Column.of([None] * 40 * shots), np.arange(40 * shots), 0.1)
         rates += [
-            score_of(detector.distances(each.grid)) > detector.threshold for each in grids(100, 100 + seed)
+            score_of(detector.distances(each.grid)) > threshold.score for each in grids(100, 100 + seed)
         ]
-    assert np.mean(rates) == pytest.approx(detector.false_alarms, abs=0.045)
+    assert np.mean(rates) == pytest.approx(threshold.false_alarms, abs=0.045)
 
 
 def test_a_defect_in_the_corner_of_a_long_image_is_found_and_drawn(dino, weights):

@@ -121,7 +121,7 @@ def test_the_pca_picture_is_one_for_each_file_with_blanks_left_white(dino, weigh
     pixels, _ = large(0)
     pixels[:, 96:] = 0
     Image.fromarray(pixels).save("scene.png")
-    command = "visualize", "pca", "scene.png", "-m", weights, "--tile", 32, "-o", "pca.png"
+    command = "visualize", "pca", "scene.png", "-m", weights, "--tile", 32, "-o", "pca.png", "--overwrite"
     dino(*command)
     colours = np.asarray(Image.open("pca.png"))[24:168, 204:396]
     assert colours[:, :96].std() > 30 and (colours[:, 128:] == 255).all()

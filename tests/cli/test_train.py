@@ -74,7 +74,10 @@ def test_the_stored_recipe_has_no_auto_and_repeats_the_run(dino, images):
     assert not Path("a/best.safetensors").exists()
 
 
-def test_the_next_commands_work_when_pasted(dino, images):
+def test_the_next_commands_work_when_pasted(dino, images, monkeypatch):
+    monkeypatch.setattr(
+        "dinocli.cli.train_summary._is_worth_using", lambda _: True
+    )  # step 0 is flawless here
     result = dino("train", TINY, "--data", images, "--eval-data", images, "--out", "my [red] run's")
     commands = [shlex.split(line) for line in result.stderr.splitlines() if line.startswith("  dino ")]
     assert [words[1] for words in commands] == ["knn-eval", "embed", "export"]

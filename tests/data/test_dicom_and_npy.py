@@ -13,24 +13,7 @@ import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
-from tests.helpers import TINY, picture, save
-
-RAMP = (np.arange(400).reshape(20, 20) * 10).astype(np.uint16)
-
-
-def dicom(path, values=RAMP, kind="MONOCHROME2", change=None, **fields):
-    file = pydicom.Dataset()
-    file.SOPClassUID, file.SOPInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
-    file.file_meta = pydicom.dataset.FileMetaDataset()
-    file.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
-    if values is not None:
-        file.set_pixel_data(values, kind, 8 * values.itemsize)
-    file.update(fields)
-    if change:
-        change(file)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    file.save_as(path, enforce_file_format=True)
-    return file
+from tests.helpers import RAMP, TINY, dicom, picture, save
 
 
 def read(source, **options):
@@ -145,8 +128,19 @@ def test_an_array_is_never_unpickled_and_a_stack_is_not_guessed_at():
     assert read("d/b.npy", channels=7)[0][0].shape == (20, 20, 7)
 
 
-def test_beside_pictures_they_are_passed_over_as_before():
-    save(Image.new("RGB", (8, 8)), Path("d/a.png"))
+def test_arrays_beside_pictures_are_passed_over_unless_they_are_the_set():
+    for name in "ab":
+        save(Image.new("RGB", (8, 8)), Path(f"d/{name}.png"))
     np.save("d/a_seg.npy", RAMP)
-    dicom("d/a.dcm")
-    assert list(find_images(["d"]).paths()) == ["d/a.png"]
+    assert list(find_images(["d"]).paths()) == ["d/a.png", "d/b.png"]
+    for number in range(5):
+        np.save(f"d/scan{number}.npy", RAMP)
+    assert len(find_images(["d"])) == 8
+
+
+def test_frames_that_are_not_there_are_not_listed():
+    dicom("d/good.dcm")
+    dicom("d/liar.dcm", NumberOfFrames=99_999)
+    assert len(find_images(["d"])) == 2
+    found, (reason,) = read("d")
+    assert len(found) == 1 and "99,999" in reason

@@ -117,7 +117,7 @@ def deep():
 def test_range_auto_on_the_command_line_is_the_recipes(dino, weights, deep, option):
     (black, white), *_ = make_plan("d", "data.range=auto").preprocessing.range
     measured, given = (
-        json_lines(dino("embed", *words, "d", "-m", weights).stdout)
+        [row["embedding"] for row in json_lines(dino("embed", *words, "d", "-m", weights).stdout)]
         for words in (option, ["--range", black, white])
     )
     assert measured == given

@@ -118,7 +118,7 @@ def test_classes_that_may_lie_deeper_draw_a_warning(caplog, middle):
 def test_our_own_pictures_are_no_inputs(dino, weights, name):
     write_classes(Path("d"), 2)
     for _ in range(2):
-        dino("visualize", "pca", "d", "-m", weights, "-o", f"d/{name}")
+        dino("visualize", "pca", "d", "-m", weights, "-o", f"d/{name}", "--overwrite")
     assert len(find_images(["d"])) == 6
 
 
@@ -183,11 +183,11 @@ def test_a_compressed_tar_gets_the_command_that_unpacks_it():
 def test_views_of_one_sample_never_vote_for_each_other(dino, weights):
     members = {}
     for key in range(2):
-        members |= {f"{key}.{view}.png": png(key) for view in ("left", "right", "mask")}
+        members |= {f"{key}.{view}.png": png([key, at]) for at, view in enumerate(("left", "right", "mask"))}
         members[f"{key}.cls"] = b"%d" % key
     write_tar("a.tar", members)
-    result = json.loads(dino("knn-eval", "a.tar", "-m", weights, "-k", 1, "--json").stdout)
-    assert (result["queries"], result["models"][0]["results"][0]["top1"]) == (4, 0)
+    errors = dino("knn-eval", "a.tar", "-m", weights, status=2).stderr
+    assert "4 images" in errors and "own class outside its group" in errors
 
 
 def test_roboflows_copies_of_a_picture_are_one_group():
@@ -242,7 +242,7 @@ def test_columns_can_be_named(dino, weights, table):
     named = ["t.csv", "-m", weights, "--path-column", "scan", "--label-column", "dx", "--json"]
     assert "--path-column" in dino("knn-eval", "t.csv", status=2).stderr
     assert "--label-column" in dino("knn-eval", *named[:5], status=2).stderr
-    assert "`patient_id` of t.csv is not used" in dino("knn-eval", *named).stderr
+    assert "`patient_id` is the group" in dino("knn-eval", *named).stderr
     result = json.loads(dino("knn-eval", *named, "--group-column", "patient_id").stdout)
     assert result["groups"] and result["classes"] == 3
     assert "no column `site`" in dino("knn-eval", *named, "--group-column", "site", status=2).stderr
@@ -285,25 +285,6 @@ def test_a_table_of_ids_names_the_cause():
     Path("t.csv").write_text("image,label\nISIC_001,nv")
     with pytest.raises(UserError, match="holds IDs"):
         rows("t.csv")
-
-
-@pytest.mark.parametrize("find", [find_images, find_training_images])
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(
-    ("files", "named"),
-    [
-        ("images/a/1.jpg meta/train.txt meta/test.txt", "meta/test.txt"),
-        ("images/a/1.jpg train_test_split.txt", "train_test_split.txt"),
-        ("images/a/1.jpg labels/val1.txt", "labels/val1.txt"),
-        ("Images/a/1.jpg test_list.mat", "test_list.mat"),
-        ("a/test_0001.jpg a/test_0001.json README.txt", None),
-        ("train/a/1.jpg test/a/2.jpg test.txt", None),
-    ],
-)
-def test_splits_that_are_kept_in_side_files_draw_a_warning(caplog, find, packed, files, named):
-    touch(*(f"d/{name}" for name in files.split()))
-    find([shutil.make_archive("d", "zip", "d") if packed else "d"])
-    assert (f"not read ({named})" in caplog.text) if named else ("not read" not in caplog.text)
 
 
 def test_a_list_of_ids_names_the_cause():

@@ -75,14 +75,14 @@ def test_a_list_keeps_its_order_and_starts_at_its_own_folder(text):
 @pytest.mark.parametrize(
     "text",
     [
-        'path,label,split,group\nb.jpg,007,train,p1\n"a,1.jpg",NA,test,\n',
-        '\ufeff\r\nLabel; Path ;SPLIT;Group;note\r\n007;b.jpg;Train;p1;x\r\n;;;;\r\n"NA";a,1.jpg;test\r\n',
-        "path\tlabel\tsplit\tgroup\nb.jpg\t007\ttrain\tp1\na,1.jpg\tNA\ttest\t",
+        'path,label,split,group\nb.jpg,007,train,p1\n"a,1.jpg",no,test,\n',
+        '\ufeff\r\nLabel; Path ;SPLIT;Group;note\r\n007;b.jpg;Train;p1;x\r\n;;;;\r\n"no";a,1.jpg;test\r\n',
+        "path\tlabel\tsplit\tgroup\nb.jpg\t007\ttrain\tp1\na,1.jpg\tno\ttest\t",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(text):
     Path("t.csv").write_bytes(text.encode())
-    assert rows("t.csv") == [("b.jpg", "007", "train", "p1"), ("a,1.jpg", "NA", "test", None)]
+    assert rows("t.csv") == [("b.jpg", "007", "train", "p1"), ("a,1.jpg", "no", "test", None)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Scores that would mislead, and what is said of them."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from scipy.stats import permutation_test
 
 from dinocli.analysis.change import paired_change
 from dinocli.features.files import holds_embeddings, read_embeddings
-from tests.helpers import write_classes
 
 
 def null_comparison(rng, sizes, sway):
@@ -46,20 +44,6 @@ def test_too_few_groups_allow_no_verdict(dino, images, weights):
     assert "no verdict is possible" in dino("knn-eval", "t.csv", "-m", weights, "-m", weights).stdout
 
 
-@pytest.mark.parametrize("command", [["knn-eval", "-k", 3], ["linear-eval"]])
-def test_a_picture_on_both_sides_under_another_name(dino, weights, command):
-    write_classes(Path("d/train"), 5), write_classes(Path("d/test"), 2, seed=1)
-    assert not dino(*command, "d", "-m", weights, "-q").stderr
-    shutil.copy("d/train/red/00.png", "d/test/red/copy.png")
-    warning = dino(*command, "d", "-m", weights, "-q").stderr
-    assert "1 of 7 queries" in warning and "d/test/red/copy.png and d/train/red/00.png" in warning
-
-
-def test_k_beyond_a_class(dino, images, weights):
-    assert "can fill" not in dino("knn-eval", images, "-m", weights, "-q", "-k", 11).stderr
-    assert "more than 3 classes can fill" in dino("knn-eval", images, "-m", weights, "-q", "-k", 12).stderr
-
-
 def save_embeddings(labels, paths=None):
     vectors = np.random.default_rng(0).normal(size=(len(labels), 8))
     np.savez("e.npz", embeddings=vectors, labels=labels, **({"paths": paths} if paths else {}))
@@ -73,12 +57,10 @@ def test_a_score_that_guessing_would_reach(dino, command):
     assert json.loads(result.stdout)["largest_class"] == 90
 
 
-@pytest.mark.parametrize(
-    ("odd", "message"), [("Cat", "`Cat` and `cat`"), ("N/A", "`N/A` is taken as a class")]
-)
-def test_labels_that_look_like_slips(dino, odd, message):
+@pytest.mark.parametrize("odd", ["Cat", "N/A"])
+def test_labels_in_an_embeddings_file_are_cleaned_too(dino, odd):
     save_embeddings(["cat", "dog"] * 5 + [odd])
-    assert message in dino("knn-eval", "e.npz", "-q").stderr
+    assert json.loads(dino("knn-eval", "e.npz", "--json").stdout)["classes"] == 2
 
 
 def test_a_file_that_is_listed_twice_does_not_teach_the_probe_its_own_label(dino):

@@ -114,7 +114,7 @@ def test_every_format_gives_back_what_was_written(dino, weights, suffix, pool):
         ("=x", "test", "p"),
         (None, None, "q"),
     ]
-    assert read.made_with.get("model") == (str(weights) if suffix in (".npz", ".parquet") else None)
+    assert read.made_with.get("model") == str(weights) and read.skipped_files == 1
 
 
 def test_other_programs_read_the_files(dino, weights):
@@ -133,7 +133,9 @@ def test_other_programs_read_the_files(dino, weights):
         pyarrow.parquet.read_table("e.parquet").to_pylist(),
         json_lines(Path("e.jsonl").read_text()),
     ):
-        assert list(row) == ["path", "label", "embedding"] and (np.float32(row["embedding"]) == vector).all()
+        assert (
+            list(row)[:3] == ["path", "label", "embedding"] and (np.float32(row["embedding"]) == vector).all()
+        )
     (row,) = csv.DictReader(Path("e.csv").read_text().splitlines())
     assert row["label"] == "'=cat" and np.float32(row["e31"]) == vector[31]
 
@@ -158,10 +160,10 @@ def test_a_closed_pipe_ends_quietly(images, weights):
         (["--size", "big"], "HEIGHTxWIDTH"),
         (["--size", "40000"], "over the limit"),
         (["-o", "e.xlsx"], ".npz, .npy"),
-        (["-o", "labels.csv"], "left alone"),
+        (["-o", "labels.csv"], "--overwrite"),
         (["-o", "my.npy"], "my.labels.csv exists"),
         (["-o", "e.csv", "--pool", "patches"], "cannot hold a grid"),
-        (["broken.png", "--strict", "-o", "old.npz"], "Cannot read broken.png"),
+        (["broken.png", "--strict", "-o", "old.npz", "--overwrite"], "Cannot read broken.png"),
     ],
 )
 def test_a_mistake_changes_no_file(dino, weights, arguments, message):

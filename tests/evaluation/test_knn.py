@@ -66,22 +66,19 @@ def test_the_vote_equals_scikit_learns(score, seed, temperature):
 
 def test_leave_one_out_and_groups_equal_scikit_learns(score):
     data, groups = write_features("a.npz", 0, 80), np.arange(80) % 4
-    assert top1(score("a.npz")) == pytest.approx(
+    assert top1(score("a.npz", "-k", 20)) == pytest.approx(
         100 * cross_val_score(judge(20), *data, cv=LeaveOneOut()).mean()
     )
     write_features("b.npz", 0, 80, groups=groups.astype(str))
     expected = cross_val_score(judge(20), *data, groups=groups, cv=LeaveOneGroupOut()).mean()
-    assert top1(score("b.npz")) == pytest.approx(100 * expected) != top1(score("a.npz"))
+    assert top1(score("b.npz", "-k", 20)) == pytest.approx(100 * expected) != top1(score("a.npz", "-k", 20))
 
 
 def test_a_query_with_no_one_to_vote_is_wrong(score):
-    write_features("a.npz", 0, 16, groups=["one"] * 16)
-    assert score("a.npz")["models"][0]["results"][0] == {
-        "k": 20,
-        "top1": 0,
-        "top5": 0,
-        "mean_class_accuracy": 0,
-    }
+    np.savez("r.npz", embeddings=np.eye(4)[:2] + 1, labels=["a", "b"], groups=["one", "one"])
+    np.savez("q.npz", embeddings=np.eye(4)[[0, 0]] + np.eye(4)[2:], labels=["a", "a"], groups=["one", "two"])
+    (result,) = score("r.npz", "q.npz")["models"][0]["results"]
+    assert (result["top1"], result["top5"]) == (50, 50)
 
 
 def test_validation_is_preferred_to_test_and_top5_needs_six_classes(score):

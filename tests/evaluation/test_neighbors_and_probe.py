@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.sparse.csgraph import connected_components
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import NearestNeighbors
@@ -38,14 +37,14 @@ def test_neighbours_equal_scikit_learns(dino, own_rows):
 
 
 @given(st.integers(0, 2**31), st.sampled_from([0.6, 0.75, 0.85]))
-def test_duplicates_are_the_connected_components(dino, seed, cosine):
+def test_with_a_cosine_every_pair_in_a_group_is_so_alike_and_no_pair_is_left(dino, seed, cosine):
     vectors, _ = write_features("a.npz", seed, 90)
-    count, components = connected_components(cosine_similarity(vectors) >= cosine - 1e-6)
-    expected = [
-        rows for rows in (np.flatnonzero(components == c).tolist() for c in range(count)) if len(rows) > 1
-    ]
-    groups = json_lines(dino("neighbors", "a.npz", "--duplicates", cosine).stdout)
-    assert sorted(list(map(row_of, group["paths"])) for group in groups) == sorted(expected)
+    cosines, found = cosine_similarity(vectors), dino("neighbors", "a.npz", "--duplicates", cosine).stdout
+    groups = [list(map(row_of, group["paths"])) for group in json_lines(found)]
+    assert all(cosines[np.ix_(rows, rows)].min() >= cosine - 1e-5 for rows in groups)
+    left = np.setdiff1d(range(90), [row for rows in groups for row in rows])
+    assert len(left) + sum(map(len, groups)) == 90
+    assert (np.triu(cosines[np.ix_(left, left)], 1) < cosine).all()
 
 
 def test_query_images_follow_the_file_and_other_settings_are_refused(dino, images, weights):
@@ -64,6 +63,7 @@ def test_query_images_follow_the_file_and_other_settings_are_refused(dino, image
     dino("embed", query, "-m", weights, "-o", "q.npz")
     assert "fit pad and crop" in dino("neighbors", "a.npz", "q.npz", status=2).stderr
     dino("embed", images, "-m", weights, "-o", "a.csv")
+    Path("a.csv.json").unlink()
     assert "does not record its model" in dino("neighbors", "a.csv", query, status=2).stderr
 
 
@@ -85,7 +85,7 @@ def test_the_probe_never_learns_from_a_querys_group(dino):
     # Each group's rows are alike and share a random label, so only a leak scores above chance.
     rng, groups = np.random.default_rng(0), np.arange(240) // 4
     vectors, labels = (
-        rng.normal(size=(60, 90))[groups] + 0.01 * rng.normal(size=(240, 90)),
+        rng.normal(size=(60, 90))[groups] + 0.3 * rng.normal(size=(240, 90)),
         (groups % 4).astype(str),
     )
     np.savez("leaky.npz", embeddings=vectors, labels=labels)

@@ -147,7 +147,9 @@ def test_the_command_names_its_teacher_and_claims_no_score_without_labels(dino, 
     result = dino("train", "distill", "--data", images, "--teacher", teacher, "--set", *SETTINGS)
     assert f"The teacher is {teacher}" in result.stderr
     assert "it is not known" in result.stdout and "times as fast" in result.stdout
-    assert f"part of its teacher, {teacher}" in Path("runs/distill/report.html").read_text(encoding="utf-8")
+    assert f"part of its teacher, {teacher.name}" in Path("runs/distill/report.html").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize("step", [2, 7])

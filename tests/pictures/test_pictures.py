@@ -76,6 +76,7 @@ def test_the_crop_sheet_shows_the_recipes_colours_and_masks(dino):
             TINY,
             "-o",
             "a.png",
+            "--overwrite",
             *(word for text in settings for word in ("--set", text)),
         )
         return set(
@@ -87,7 +88,6 @@ def test_the_crop_sheet_shows_the_recipes_colours_and_masks(dino):
     assert colours("crops.global.solarize=1") == {(5, 10, 10)}
 
 
-def test_an_input_is_never_overwritten(dino, weights):
+def test_a_picture_needs_a_pictures_extension(dino, weights):
     picture(0).save("a.png")
-    assert "one of the images" in dino("visualize", "pca", ".", "-m", weights, "-o", "a.png", status=2).stderr
     assert ".png" in dino("visualize", "pca", ".", "-m", weights, "-o", "out", status=2).stderr

@@ -53,6 +53,7 @@ OTHER_VALUES = {
     "train.compile": True,
     "train.course": [[0, 50], [9, 100]],
     "train.keep_every": 5,
+    "eval.k": 20,
     "method": "refine",
     "model.frozen_blocks": 1,
     "crops.quarter_turns": True,
@@ -135,12 +136,12 @@ def test_a_shape_that_the_starting_weights_lack_is_refused(dino, images, weights
     assert setting.partition("=")[0] in dino("train", "adapt", "--data", images, *arguments, status=2).stderr
 
 
-def test_a_setting_that_a_file_switches_off_is_named_unless_it_is_inherited(images, caplog):
+def test_a_setting_that_a_file_switches_off_is_refused_unless_it_is_inherited(images, caplog):
     make_plan(images, "loss.koleo=0", "crops.local.count=0")
     assert not caplog.text
     Path("r.yaml").write_text(f"extends: {TINY}\noptimizer: {{head_lr: 0.5}}")
-    make_plan(images, recipe="r.yaml")
-    assert "optimizer.head_lr has no effect, because optimizer.head_warmup is 0" in caplog.text
+    with pytest.raises(UserError, match="head_lr has no effect while"):
+        make_plan(images, recipe="r.yaml")
 
 
 @pytest.fixture

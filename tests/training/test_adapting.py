@@ -33,31 +33,50 @@ def test_step_0_scores_the_given_weights_and_training_starts_from_a_shrunk_table
     assert dinocli.load_model("runs/adapt/last.safetensors").arch.grid == 2
 
 
-def test_ruined_weights_are_called_worse_and_best_is_the_start(dino, images, weights):
+@pytest.mark.parametrize("size", [8, 16])
+def test_ruined_weights_are_called_worse_and_best_is_the_start_at_its_own_size(dino, images, weights, size):
     # A rate times a decay of 1 sets every matrix to zero, so all images get the same features.
     ruinous = {
         "optimizer.patch_embed_lr_scale": 1,
         "optimizer.lr": {"peak": 1e-6, "end": 1e-6},
         "optimizer.weight_decay": 1e6,
     }
-    summary = adapt(images, weights, **ruinous, **{"optimizer.layer_decay": 1, "teacher.momentum": 0})
+    summary = adapt(
+        images,
+        weights,
+        **ruinous,
+        **{"optimizer.layer_decay": 1, "teacher.momentum": 0, "crops.global.size": size},
+    )
     assert summary["verdict"]["last"]["result"] == "worse" and summary["best_step"] == 0
     assert_all_close(
         dinocli.load_model("runs/adapt").state_dict(), dinocli.load_model(weights).state_dict(), 0
     )
+    assert dinocli.load_model("runs/adapt").size == 16
     text = dino("train", "runs/adapt/recipe.yaml", "--out", "runs/adapt").stdout
     assert "Worse than the starting model" in text and "holds the starting weights" in text
+
+
+def test_the_verdict_travels_with_the_weights(dino, images, weights):
+    arguments = "--data", images, "--eval-data", images, "--set", f"model.init={weights}"
+    ruinous = "optimizer={lr: {peak: 1.0e-6, end: 1.0e-6}, weight_decay: 1.0e+6, layer_decay: 1, patch_embed_lr_scale: 1}"
+    result = dino("train", TINY, *arguments, "--set", ruinous, "--set", "teacher.momentum=0")
+    assert "Worse" in result.stdout and "dino export" not in result.stderr
+    last = "runs/tiny/last.safetensors"
+    assert json.loads(dino("info", last, "--json").stdout)["verdict"]["result"] == "worse"
+    assert "Worse than the starting model" in dino("info", last).stdout
+    assert "starting weights" in dino("info", "runs/tiny").stdout
+    dino("export", last, "-f", "hf", "-o", "hf", "--size", 8)
+    assert "Worse than the starting model" in Path("hf/README.md").read_text(encoding="utf-8")
 
 
 def test_without_labels_the_verdict_says_what_is_not_known(dino, images):
     assert "not known whether the features got better" in dino("train", TINY, "--data", images).stdout
 
 
-def test_trained_weights_without_a_head_warm_up_draw_a_warning(dino, images, weights):
-    assert (
-        "wrecks"
-        in dino("train", TINY, "--data", images, "--set", f"model.init={weights}", "--dry-run").stderr
-    )
+def test_a_fresh_head_on_trained_weights_is_warmed_up_unless_told_not_to(images, weights):
+    settings = f"model.init={weights}", "train.steps=100"
+    assert make_plan(images, *settings).recipe.optimizer.head_warmup == 15
+    assert make_plan(images, *settings, "optimizer.head_warmup=0").recipe.optimizer.head_warmup == 0
 
 
 def test_the_command_for_training_further_reuses_the_heads(dino, images):

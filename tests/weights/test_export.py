@@ -170,7 +170,7 @@ def test_nothing_of_the_users_is_lost(dino, weights):
     assert Path("out/README.md").read_text() == "mine"
     dino("export", weights, "--format", "hf", "-o", "out", "--overwrite")
     assert Path("out/other").exists() and Path("out/config.json").exists()
-    assert "the model itself" in dino("export", weights, "--format", "onnx", "-o", weights, status=2).stderr
+    assert "never replaced" in dino("export", weights, "--format", "onnx", "-o", weights, status=2).stderr
     assert "16 or 20" in dino("export", weights, "--format", "hf", "-o", "new", "--size", 18, status=2).stderr
 
 

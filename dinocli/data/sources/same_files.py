@@ -3,11 +3,11 @@
 import hashlib
 import os
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 
 import numpy as np
-import numpy.typing as npt
 
-from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.sources.image_set import ImageSet, Indices
 
 _SAMPLED_BYTES = 4096
 
@@ -23,11 +23,13 @@ def _whole(path: str) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def is_among(images: ImageSet, others: ImageSet) -> npt.NDArray[np.bool_]:
-    """For each image, whether `others` has its file, or one with the same bytes."""
-    ours, theirs = ({*map(os.path.realpath, {*each.paths()})} for each in (images, others))
-    shared = ours & theirs
-    ours -= shared
+def places_among(images: ImageSet, others: ImageSet) -> Indices:
+    """For each image, the first row of `others` with its file or with the same bytes, or -1."""
+    own_paths, other_paths = (
+        list(map(lru_cache(None)(os.path.realpath), each.paths())) for each in (images, others)
+    )
+    rows = {path: row for row, path in reversed(list(enumerate(other_paths)))}
+    ours, theirs = {*own_paths} - rows.keys(), {*rows}
     tests: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _whole]
     for test in tests:  # the cheapest first
         own, other = (
@@ -36,5 +38,6 @@ def is_among(images: ImageSet, others: ImageSet) -> npt.NDArray[np.bool_]:
         )
         common = {*own.values()} & {*other.values()}
         ours, theirs = ({path for path, key in side.items() if key in common} for side in (own, other))
-    shared |= ours
-    return np.array([os.path.realpath(path) in shared for path in images.paths()])
+    by_content = {other[path]: rows[path] for path in sorted(theirs, reverse=True)}
+    rows |= {path: by_content[own[path]] for path in ours}
+    return np.array([rows.get(path, -1) for path in own_paths], np.int64)
