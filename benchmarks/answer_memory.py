@@ -1,10 +1,14 @@
-"""Peak memory of predict, masks and anomalies with a tiny model, on 1,000 and on 10,000 images.
+"""Peak memory of predict, masks and anomalies with a tiny model, on 1,000 and on 10,000 images; and
+of predict with 200,000 examples.
 
 Usage, from the project's root: python -m benchmarks.answer_memory
 """
 
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.tools import run_measured
 from dinocli.weights.native import save_weights
@@ -34,6 +38,22 @@ def main(folder):
         print(f"{name}: {few:.0f} MB for 1,000 images, and {many - few:+.0f} MB for 10,000")
 
 
+def write_examples(path, count):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(10, size=count)
+    centres = 0.15 * rng.standard_normal((10, 384), np.float32)
+    np.savez(path, embeddings=rng.standard_normal((count, 384), np.float32) + centres[labels], labels=labels)
+
+
+def many_examples(folder):
+    with ProcessPoolExecutor(1) as apart:  # a child's peak starts from its parent's
+        list(apart.map(write_examples, (folder / "many.npz", folder / "new.npz"), (200_000, 1000)))
+    command = ["predict", folder / "new.npz", "--examples", folder / "many.npz", "-o", folder / "new.csv"]
+    peak = run_measured([*DINO, *command])[1]
+    print(f"200,000 examples of 384 numbers, which are 307 MB: {peak / 1e6:.0f} MB")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        many_examples(Path(folder))
         main(Path(folder))

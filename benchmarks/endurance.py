@@ -1,6 +1,6 @@
-"""Checks too slow for the test suite: 20 kills at random moments, and memory over 2,000 steps.
+"""Checks too slow for the tests: 20 kills at random moments of each long command, and memory in training.
 
-Usage, from the project's root: python -m benchmarks.endurance [kills|memory]...
+Usage, from the project's root: python -m benchmarks.endurance [kills|embed|predict|memory]...
 """
 
 import random
@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from dinocli.run.listeners import read_metrics
-from tests.helpers import DINO, write_classes
+from dinocli.weights.native import save_weights
+from tests.helpers import DINO, random_model, write_classes
 from tests.training.test_resume import arguments_for, is_running, outcome
 
 KILLS = 20
@@ -56,6 +58,34 @@ def kills(images, folder):
     print(f"{KILLS} kills, {in_a_save} of them during a save: the same weights and rows, and no worker left")
 
 
+def kills_of_a_job(name, images, folder):
+    save_weights(random_model(), model := folder / "model.safetensors")
+    many, rng, outputs = write_classes(folder / name, 4000), random.Random(0), {}
+    words = [*DINO, name, many, "-m", model, "--size", 64, "--batch-size", 8, "--precision", "fp32", "-q"]
+    words += ["--examples", images] * (name == "predict")
+    for suffix in (".npz", ".csv") if name == "embed" else (".csv",):
+        for kills, output in ((0, folder / f"{name}-unbroken{suffix}"), (KILLS, folder / f"{name}{suffix}")):
+            command = list(map(str, [*words, "-o", output]))
+            for kill in range(kills):
+                before, process = journalled(folder), subprocess.Popen(command)
+                while (
+                    kill % 5 and journalled(folder) <= before
+                ):  # every fifth comes while it starts or replays
+                    assert process.poll() is None, "the command ended before it could be killed"
+                    time.sleep(0.005)
+                time.sleep(rng.uniform(0, 0.3 if kill % 5 else 3))
+                process.kill()
+                process.wait()
+            subprocess.run(command, check=True)
+            outputs[kills] = output.read_bytes()
+        assert outputs[KILLS] == outputs[0] and not any(folder.glob(".dino-partial-*"))
+        print(f"{KILLS} kills of {name} -o {suffix}: the same bytes, and no partial folder left")
+
+
+def journalled(folder):
+    return sum(path.stat().st_size for path in folder.glob(".dino-partial-*/*/journal"))
+
+
 def memory(images, folder):
     run, readings = folder / "long", {}
     process = start(images, run, 2, ["train={steps: 2050, batch_size: 8, precision: auto}", "head.width=32"])
@@ -72,5 +102,7 @@ def memory(images, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
         pictures = write_classes(Path(root, "images"), 12)
-        for name in sys.argv[1:] or ("kills", "memory"):
-            {"kills": kills, "memory": memory}[name](pictures, Path(root))
+        parts = {"kills": kills, **{name: partial(kills_of_a_job, name) for name in ("embed", "predict")}}
+        parts["memory"] = memory
+        for name in sys.argv[1:] or parts:
+            parts[name](pictures, Path(root))

@@ -17,9 +17,10 @@ V1 = ROOT / "tests/formats/v1"
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_weights_give_the_stored_embeddings(suffix):
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_weights_give_the_stored_embeddings(version, suffix):
     now = dinocli.embed(V1 / "images", V1 / "run", precision="fp32")
-    then = read_embeddings(V1 / f"embeddings{suffix}")
+    then = read_embeddings(V1.parent / version / f"embeddings{suffix}")
     np.testing.assert_allclose(then.vectors, now.embeddings, atol=1e-4)
     assert [then.labels[row] for row in range(len(then))] == now.labels
 

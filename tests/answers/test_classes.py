@@ -100,6 +100,14 @@ def test_one_example_a_class_works_and_promises_nothing(dino, images, weights):
     assert min(summary["labels"].values()) > 6
 
 
+def test_learning_from_the_examples_shows_progress(dino, images, weights, monkeypatch):
+    monkeypatch.setattr("dinocli.cli.console.SECONDS_BETWEEN_PLAIN_LINES", 0)
+    assert (
+        "Learning from the examples: 7 of 7"
+        in dino("predict", images, "--examples", images, "-m", weights).stderr
+    )
+
+
 def test_mistakes_are_named_and_no_file_is_lost(dino, images, weights):
     table = "path,label\n" + "".join(f"{images}/{name}/00.png,{name}\n" for name in COLOURS)
     for name in ("labels.csv", "other.csv"):

@@ -51,7 +51,7 @@ def test_a_named_file_needs_overwrite(dino, words, name):
 @pytest.mark.parametrize("name", WRITERS)
 def test_an_unwritable_output_is_refused_before_the_model_is_loaded(dino, words, weights, name):
     Path("file").touch()
-    arguments = ["no-such-model" if word in (weights, TINY) else word for word in words(name)]
+    arguments = ["no-such-model" if word == weights else word for word in words(name)]
     assert "Cannot write" in dino(*arguments, "-o", f"file/{name}", status=2).stderr
 
 

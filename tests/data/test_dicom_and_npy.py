@@ -135,7 +135,7 @@ def test_arrays_beside_pictures_are_passed_over_unless_they_are_the_set():
     assert list(find_images(["d"]).paths()) == ["d/a.png", "d/b.png"]
     for number in range(5):
         np.save(f"d/scan{number}.npy", RAMP)
-    assert len(find_images(["d"])) == 8
+    assert len(find_images(["d"])) == 7  # and a_seg is the mask of a
 
 
 def test_frames_that_are_not_there_are_not_listed():

@@ -201,3 +201,11 @@ def test_shrinking_more_than_eight_times_suggests_tiles(dino, weights):
 )
 def test_options_that_cannot_be_followed_are_refused(dino, weights, images, options):
     assert "tile" in dino("embed", images, "-m", weights, *options, status=2).stderr
+
+
+def test_a_header_that_promises_more_tiles_than_the_file_holds_is_refused(dino, weights):
+    tifffile.imwrite("liar.tif", SCENE[:64, :64], tile=(64, 64), compression="zlib", metadata=None)
+    with tifffile.TiffFile("liar.tif", mode="r+") as file:
+        for name in ("ImageWidth", "ImageLength"):
+            file.pages[0].tags[name].overwrite(800_000, dtype="I")
+    assert "800,000" in dino("embed", "liar.tif", "-m", weights, "--tile", 16, status=2).stderr

@@ -77,8 +77,7 @@ def test_leave_one_out_and_groups_equal_scikit_learns(score):
 def test_a_query_with_no_one_to_vote_is_wrong(score):
     np.savez("r.npz", embeddings=np.eye(4)[:2] + 1, labels=["a", "b"], groups=["one", "one"])
     np.savez("q.npz", embeddings=np.eye(4)[[0, 0]] + np.eye(4)[2:], labels=["a", "a"], groups=["one", "two"])
-    (result,) = score("r.npz", "q.npz")["models"][0]["results"]
-    assert (result["top1"], result["top5"]) == (50, 50)
+    assert top1(score("r.npz", "q.npz")) == 50
 
 
 def test_validation_is_preferred_to_test_and_top5_needs_six_classes(score):

@@ -29,6 +29,7 @@ from dinocli.plan.planner import Inputs
 from dinocli.plan.survey import Survey
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.listeners import Listener, read_metrics
+from dinocli.run.progress import Progress
 from dinocli.run.run import Run
 from dinocli.run.starting import fresh_planner
 from dinocli.weights.checkpoint_files import checkpoints_in
@@ -214,6 +215,21 @@ def test_images_with_an_up_are_not_turned(weights, lit_from_above):
         )
     plan = make_plan("d", f"model.init={weights}", "train.steps=9", recipe="refine")
     assert plan.recipe.crops.quarter_turns != lit_from_above
+
+
+def test_a_best_from_the_middle_of_a_run_is_centred_too(images, weights, monkeypatch):
+    def peaks_at_step_6(progress, *arguments):
+        record(progress, *arguments)
+        return progress.step in (0, 6)
+
+    record = Progress.record
+    monkeypatch.setattr(Progress, "record", peaks_at_step_6)
+    start(images, weights, "run", "train.eval_every=6").train()
+    assert dinocli.load_model("run/best.safetensors").step == 6
+    assert (
+        np.abs(dinocli.embed(images, "run/best.safetensors", precision="fp32").embeddings.mean(0)).max()
+        < 1e-4
+    )
 
 
 def test_the_result_is_centred_and_otherwise_the_same(images, weights):

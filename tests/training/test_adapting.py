@@ -7,10 +7,20 @@ import pytest
 import torch
 
 import dinocli
+from dinocli.features.embedder import Embedder
 from dinocli.run.health import effective_rank
 from dinocli.run.listeners import read_metrics
 from dinocli.weights.checkpoint_files import read_checkpoint
 from tests.helpers import TINY, assert_all_close, make_plan
+
+# A rate times a decay of 1 sets every matrix to zero, so all images get the same features.
+RUINOUS = {
+    "optimizer.patch_embed_lr_scale": 1,
+    "optimizer.lr": {"peak": 1e-6, "end": 1e-6},
+    "optimizer.weight_decay": 1e6,
+    "optimizer.layer_decay": 1,
+    "teacher.momentum": 0,
+}
 
 
 def adapt(images, weights, **overrides):
@@ -35,18 +45,7 @@ def test_step_0_scores_the_given_weights_and_training_starts_from_a_shrunk_table
 
 @pytest.mark.parametrize("size", [8, 16])
 def test_ruined_weights_are_called_worse_and_best_is_the_start_at_its_own_size(dino, images, weights, size):
-    # A rate times a decay of 1 sets every matrix to zero, so all images get the same features.
-    ruinous = {
-        "optimizer.patch_embed_lr_scale": 1,
-        "optimizer.lr": {"peak": 1e-6, "end": 1e-6},
-        "optimizer.weight_decay": 1e6,
-    }
-    summary = adapt(
-        images,
-        weights,
-        **ruinous,
-        **{"optimizer.layer_decay": 1, "teacher.momentum": 0, "crops.global.size": size},
-    )
+    summary = adapt(images, weights, **RUINOUS, **{"crops.global.size": size})
     assert summary["verdict"]["last"]["result"] == "worse" and summary["best_step"] == 0
     assert_all_close(
         dinocli.load_model("runs/adapt").state_dict(), dinocli.load_model(weights).state_dict(), 0
@@ -56,10 +55,26 @@ def test_ruined_weights_are_called_worse_and_best_is_the_start_at_its_own_size(d
     assert "Worse than the starting model" in text and "holds the starting weights" in text
 
 
+def test_a_run_that_beats_step_0_and_loses_to_the_start_is_not_best(images, weights, monkeypatch):
+    embed = Embedder.__call__
+
+    def handicapped(embedder, pixels):
+        """At the run's size, noise hides the classes: wholly at step 0, and partly after it."""
+        model, vectors = embedder.model, embed(embedder, pixels)
+        noise = 0 if model.size == 16 else 1.5 if model.step else 100
+        return vectors + noise * np.random.default_rng(0).standard_normal(vectors.shape, np.float32)
+
+    monkeypatch.setattr(Embedder, "__call__", handicapped)
+    summary = adapt(images, weights, **{"crops.global.size": 8})
+    assert summary["knn"]["start"] < summary["knn"]["last"] < summary["versus_start"]["knn"]["before"]
+    assert (summary["best_step"], dinocli.load_model("runs/adapt").size) == (0, 16)
+
+
 def test_the_verdict_travels_with_the_weights(dino, images, weights):
     arguments = "--data", images, "--eval-data", images, "--set", f"model.init={weights}"
-    ruinous = "optimizer={lr: {peak: 1.0e-6, end: 1.0e-6}, weight_decay: 1.0e+6, layer_decay: 1, patch_embed_lr_scale: 1}"
-    result = dino("train", TINY, *arguments, "--set", ruinous, "--set", "teacher.momentum=0")
+    result = dino(
+        "train", TINY, *arguments, *(f"--set={key}={json.dumps(each)}" for key, each in RUINOUS.items())
+    )
     assert "Worse" in result.stdout and "dino export" not in result.stderr
     last = "runs/tiny/last.safetensors"
     assert json.loads(dino("info", last, "--json").stdout)["verdict"]["result"] == "worse"

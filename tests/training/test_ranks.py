@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -108,6 +109,16 @@ def test_a_batch_that_splits_a_koleo_group_is_refused_once(images):
         result.returncode == 2
         and result.stderr.count("train.batch_size=32 would do, or loss.koleo_group=8") == 1
     )
+
+
+def test_two_ranks_go_on_with_a_file_that_one_began(dino, images, weights):
+    shutil.copytree(images, "d")
+    Path("d/red/cut.png").write_bytes(b"no picture")
+    words = "embed", "d", "-m", weights, "--batch-size", 5, "--precision", "fp32", "-o", "e.npz"
+    dino(*words, "--strict", status=2)
+    assert "Resuming: 35 of 37" in run_dino(*words, "--ranks", 2, check=True).stderr
+    wanted = dinocli.embed("d", weights, precision="fp32").embeddings
+    np.testing.assert_allclose(np.load("e.npz")["embeddings"], wanted, atol=1e-5)
 
 
 def test_embedding_on_two_ranks_keeps_the_order(images, weights):
