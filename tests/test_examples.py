@@ -1,3 +1,4 @@
+import importlib
 import os
 import runpy
 import subprocess
@@ -22,12 +23,12 @@ def test_the_shell_pipeline(split_images, weights):
         assert part in result.stdout
 
 
-# The peer's driver runs in another program's environment.
+# The peer's driver runs in another program's environment, and the tools are no benchmark.
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in ROOT.glob("benchmarks/*.py")} - {"peer_driver"})
+    "name", sorted({path.stem for path in ROOT.glob("benchmarks/*.py")} - {"peer_driver", "tools"})
 )
 def test_every_benchmark_starts(name):
-    assert "Usage" in runpy.run_module(f"benchmarks.{name}")["__doc__"] or name == "tools"
+    assert f"python -m benchmarks.{name}" in importlib.import_module(f"benchmarks.{name}").__doc__
 
 
 def test_the_python_example(images, capsys):

@@ -136,7 +136,8 @@ def test_a_score_counts_the_skipped_files(dino, weights, command, source):
 
 
 def test_our_maps_are_not_taken_for_images(dino, images, weights):
-    shutil.copytree(images / "blue", "new")
+    for seed in range(12):
+        save(picture(seed), Path(f"new/IMG_{seed:04}.png"))
     command = ["anomalies", "new", "--normal", images / "red", "-m", weights, "--size", 16]
     assert len(json_lines(dino(*command, "--maps", "new/maps").stdout)) == 12
     assert len(list(Path("new/maps").glob("*.*g"))) == 12
