@@ -60,7 +60,9 @@ def with_table_for(model: Model, size: int) -> Model:
         tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
     arch = replace(model.arch, grid=grid) if isinstance(model.arch, Architecture) else model.arch
     backbone = backbone_from(arch, tensors, model.name)
-    return Model(backbone, replace(model.preprocessing, size=size), "", model.step, model.origin).eval()
+    baked = Model(backbone, replace(model.preprocessing, size=size), "", model.step, model.origin)
+    baked.verdict = model.verdict
+    return baked.eval()
 
 
 def cut_down(model: Model, width: int, depth: int, heads: int) -> Model:

@@ -82,6 +82,8 @@ def test_the_verdict_travels_with_the_weights(dino, images, weights):
     assert "starting weights" in dino("info", "runs/tiny").stdout
     dino("export", last, "-f", "hf", "-o", "hf", "--size", 8)
     assert "Worse than the starting model" in Path("hf/README.md").read_text(encoding="utf-8")
+    dino("export", last, "-f", "onnx", "-o", "last.onnx")
+    assert "Worse than the starting model" in dino("info", "last.onnx").stdout
 
 
 def test_without_labels_the_verdict_says_what_is_not_known(dino, images):
