@@ -16,7 +16,7 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 import dinocli
 from dinocli.answers.anomalies import FALSE_ALARMS, Detector, score_of
 from dinocli.answers.masks import MaskSet, Segmenter
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.sources.image_set import Column
 from dinocli.data.sources.mask_sets import find_mask_set

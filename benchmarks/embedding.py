@@ -14,7 +14,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 import dinocli
 from benchmarks.tools import alternate
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory

@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.batches import prefetch_to_device
 from dinocli.engine.learner import Learner

@@ -17,7 +17,7 @@ from torchvision import transforms as T
 import dinocli
 from benchmarks.tools import alternate
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import fitted_batches
 from dinocli.features.embedder import Embedder, FeatureSpec

@@ -11,14 +11,14 @@ import numpy.typing as npt
 from PIL import Image
 
 from dinocli.analysis.comparing import EmbedOptions
-from dinocli.data.decode.options import DecodeOptions, Tiling
+from dinocli.data.options import DecodeOptions, Range, Tiling
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns
 from dinocli.data.sources.in_memory import InMemory
 from dinocli.data.sources.mask_sets import is_mask_set
 from dinocli.features.embedded import embed_all
 from dinocli.features.embedder import Advance, Embedder, FeatureSpec, Vectors
-from dinocli.features.ranges import decodings_for
+from dinocli.features.reading import decodings_for
 from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.jobs import exporting, predicting
 from dinocli.jobs.rows import rows_output, write_rows
@@ -26,6 +26,7 @@ from dinocli.jobs.scoring import score_by_neighbours
 from dinocli.jobs.segmenting import predict_masks
 from dinocli.pictures.report_writer import ReportWriter
 from dinocli.recipe.loading import load_recipe
+from dinocli.recipe.values import as_tuples
 from dinocli.run.run import Run, default_folder
 from dinocli.weights import DEFAULT_MODEL, loading
 from dinocli.weights.model import Model
@@ -45,6 +46,7 @@ class Embeddings(_Fields):
     """It unpacks as three, with tiles too."""
 
     boxes: npt.NDArray[Any] | None = None
+    range: Range | None = None
 
 
 def _names(paths: PathLike | Sequence[PathLike]) -> list[str]:
@@ -71,12 +73,17 @@ def _embedding(
     layer: int | None,
     device: str,
     precision: str,
+    bands: Sequence[int] | None,
     tiling: Tiling,
     strict: bool = False,
 ) -> EmbedOptions:
     hardware, is_named = choose_hardware(device, precision), precision not in ("auto", "fp32")
     return EmbedOptions(
-        hardware, DecodeOptions(0, strict, tiling=tiling), _sides(size), layer=layer, names_precision=is_named
+        hardware,
+        DecodeOptions(0, strict, bands=as_tuples(bands), tiling=tiling),
+        _sides(size),
+        layer=layer,
+        names_precision=is_named,
     )
 
 
@@ -104,13 +111,16 @@ def embed(
     precision: str = "auto",
     workers: int = 0,
     strict: bool = False,
-    range: tuple[float, float] | Literal["auto"] | None = None,
+    range: Range | Literal["auto"] | None = None,
     full_decode: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
+    bands: Sequence[int] | None = None,
     tile: int | None = None,
     tile_overlap: int | None = None,
     tile_scale: float | None = None,
+    tile_mpp: float | None = None,
+    min_tissue: float | None = None,
     keep_blank: bool = False,
 ) -> Embeddings:
     """What `dino embed` writes, in memory. Files that cannot be read are left out of all three fields."""
@@ -122,14 +132,22 @@ def embed(
         loading.as_model(_named(model)),
     )
     strict |= isinstance(found, InMemory)  # a row that is left out would shift the others unseen
-    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
-    decoding = DecodeOptions(workers, strict, None if range == "auto" else range, full_decode, tiling=tiling)
-    (decoding,) = decodings_for([loaded], decoding, found if range == "auto" else None)
+    tiling = Tiling(tile, tile_overlap, tile_scale, tile_mpp, keep_blank, min_tissue)
+    decoding = DecodeOptions(
+        workers,
+        strict,
+        None if range == "auto" else range,
+        full_decode,
+        bands=as_tuples(bands),
+        tiling=tiling,
+    )
+    (decoding,) = decodings_for([loaded], decoding, [found], range == "auto")
     embedder = Embedder(loaded, features, hardware, decoding, batch_size)
     embedded = embed_all(embedder, embedder.cut(found))
     labels = [embedded.labels[row] for row, _ in enumerate(embedded.paths)]
     result = Embeddings(embedded.vectors, list(embedded.paths), labels)
     result.boxes = embedded.places.boxes if embedded.places else None
+    result.range = decoding.range
     return result
 
 
@@ -174,16 +192,19 @@ def predict(
     layer: int | None = None,
     device: str = "auto",
     precision: str = "auto",
+    bands: Sequence[int] | None = None,
     tile: int | None = None,
     tile_overlap: int | None = None,
     tile_scale: float | None = None,
+    tile_mpp: float | None = None,
+    min_tissue: float | None = None,
     keep_blank: bool = False,
 ) -> dict[str, Any]:
     """What `dino predict --json` prints. Without `out`, the rows are in it as `predictions`."""
     given, source, path = _sources(images), os.fspath(examples), Path(out) if out else None
     found = predicting.open_images(given, Columns()) if isinstance(given, list) else given
-    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
-    embedding = _embedding(size, layer, device, precision, tiling, isinstance(found, InMemory))
+    tiling = Tiling(tile, tile_overlap, tile_scale, tile_mpp, keep_blank, min_tissue)
+    embedding = _embedding(size, layer, device, precision, bands, tiling, isinstance(found, InMemory))
     named = None if model is None else _named(model)
     if is_mask_set(source):
         return predict_masks(found, source, path, overwrite, named, embedding, _no_bar)
@@ -211,16 +232,22 @@ def knn_eval(
     layer: int | None = None,
     device: str = "auto",
     precision: str = "auto",
+    bands: Sequence[int] | None = None,
     tile: int | None = None,
     tile_overlap: int | None = None,
     tile_scale: float | None = None,
+    tile_mpp: float | None = None,
+    min_tissue: float | None = None,
     keep_blank: bool = False,
 ) -> dict[str, Any]:
     """What `dino knn-eval --json` prints."""
     sources = _names([reference, query] if query else [reference])
     named = list(map(_named, [models] if isinstance(models, Model | str | os.PathLike) else models))
-    tiling = Tiling(tile, tile_overlap, tile_scale, keep_blank)
-    embedding, ks = _embedding(size, layer, device, precision, tiling), [k] if isinstance(k, int) else k
+    tiling = Tiling(tile, tile_overlap, tile_scale, tile_mpp, keep_blank, min_tissue)
+    embedding, ks = (
+        _embedding(size, layer, device, precision, bands, tiling),
+        [k] if isinstance(k, int) else k,
+    )
     return score_by_neighbours(sources, named, ks, temperature, embedding, Columns(), _no_bar)
 
 

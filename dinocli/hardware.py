@@ -65,8 +65,8 @@ class Hardware:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class of error for it."""
-    words = "MPS backend out of memory|Invalid buffer size|DefaultCPUAllocator"
+    """Only CUDA's caching allocator has a class of error for it. The driver and the libraries use words."""
+    words = "out of memory|Invalid buffer size|DefaultCPUAllocator|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search(words, str(error)))
 
 
@@ -86,8 +86,10 @@ def torch_settings_restored() -> Iterator[None]:
 
 
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
-    if precision == "int8" and (device not in ("auto", "cpu") or not torch.backends.mkldnn.is_available()):
-        raise UserError("int8 needs --device cpu, and a torch that was built with oneDNN.")
+    if precision == "int8" and device not in ("auto", "cpu"):
+        raise UserError("int8 needs --device cpu.")
+    if precision == "int8" and not torch.backends.mkldnn.is_available():
+        raise UserError("int8 needs a torch with oneDNN, which that for a Mac lacks. Leave --precision out.")
     chosen = _choose_device("cpu" if precision == "int8" else device)
     if precision == "auto":
         precision = fastest_precision(chosen)
@@ -103,9 +105,7 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
 
 def _choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        if name == "cpu":
-            _warn_of_an_unused_card()
+        name = _best_device()
     if not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", name):
         raise UserError(f"There is no device {name}. Use auto, cpu, cuda, cuda:N or mps.")
     if name == "mps" and not torch.backends.mps.is_available():
@@ -122,7 +122,39 @@ def _choose_device(name: str) -> torch.device:
     if index >= found:
         advice = (not found and _why_the_card_is_unused()) or "Use --device auto."
         raise UserError(f"--device {name}: torch finds {found} CUDA devices here. {advice}")
+    if reason := _why_too_old(index):
+        raise UserError(f"--device {name}: {reason}")
     return torch.device("cuda", index)
+
+
+def _best_device() -> str:
+    if not torch.cuda.is_available():
+        if torch.backends.mps.is_available():
+            return "mps"
+        _warn_of_an_unused_card(_why_the_card_is_unused())
+        return "cpu"
+    if wanted_ranks() > 1:  # each rank has its own card, and all must be on one kind of device
+        return "cuda"
+    for index in range(torch.cuda.device_count()):
+        if not _why_too_old(index):
+            return f"cuda:{index}"
+    _warn_of_an_unused_card(_why_too_old(0))
+    return "cpu"
+
+
+def _why_too_old(index: int) -> str:
+    """Empty unless the card is older than all that this torch has kernels for."""
+    built = [
+        int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor >= min(built, default=0):
+        return ""
+    return (
+        f"The {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}, and this torch "
+        f"needs {min(built) / 10} or more. Install one for an older CUDA, as "
+        "https://pytorch.org/get-started/locally/ shows."
+    )
 
 
 def _why_the_card_is_unused() -> str:
@@ -144,8 +176,8 @@ def _why_the_card_is_unused() -> str:
 
 
 @cache
-def _warn_of_an_unused_card() -> None:
-    if reason := _why_the_card_is_unused():
+def _warn_of_an_unused_card(reason: str) -> None:
+    if reason:
         log.warning(f"{reason} Going on with the CPU; --device cpu does so in silence.")
 
 

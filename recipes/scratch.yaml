@@ -1,6 +1,6 @@
 description: Learn from scratch in minutes, for images that no released model suits. Sizes follow the run.
 method: coding_rate
-data: {mean: auto, std: auto, fit: squash}
+data: {mean: auto, std: auto}
 model: {arch: auto, patch_size: auto, stem: 32, attention_init: mimetic, layerscale: null, drop_path: 0}
 crops:
   global: {size: auto, scale: [0.4, 1.0], blur: 0, solarize: 0}

@@ -10,7 +10,7 @@ import pydicom
 import torch
 from PIL import Image
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_training_images
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.hardware import choose_hardware

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dinocli
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.features.files import FORMATS, read_embeddings
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.run import Run

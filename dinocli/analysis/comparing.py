@@ -11,16 +11,16 @@ from dinocli.analysis.change import paired_change
 from dinocli.analysis.scores import Scores, largest_class
 from dinocli.analysis.sets import ProgressBar, Sets, check_alike
 from dinocli.analysis.split import EvalSplit, copies_in, with_copies
-from dinocli.data.decode.options import DecodeOptions, Tiling
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.views.fitting import usual_share
 from dinocli.errors import UserError
 from dinocli.features.embedded import Embedded, provenance
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.features.patches import patch_embedder
-from dinocli.features.ranges import decodings_for
+from dinocli.features.reading import decodings_for
 from dinocli.features.search import Barrier
 from dinocli.hardware import Hardware
-from dinocli.recipe.values import as_tuples
 from dinocli.weights import DEFAULT_MODEL
 from dinocli.weights.loading import Named, as_model
 
@@ -43,24 +43,22 @@ class EmbedOptions:
     names_precision: bool = False  # other than auto or fp32
 
     def embedders(
-        self, names: Sequence[Named], images: ImageSet, like: Embedded | None = None
+        self, names: Sequence[Named], sets: Sequence[ImageSet], like: Embedded | None = None
     ) -> list[Embedder]:
-        """All are loaded first, so that a mistyped name does not wait behind another model's work."""
+        """All are loaded first, so that a mistyped name does not wait behind another model's work.
+
+        The references come first in `sets`.
+        """
         known = like.made_with if like else {}
         if like and not known and not names:
             raise UserError("The embeddings file does not record its model. Name it with --model.")
         size = self.size or (tuple(known["size"]) if known else None)
         pool, fit = self.pool or known.get("pool", "cls"), self.fit or known.get("fit")
         features = FeatureSpec(pool, size, fit, known.get("l2", False), self.layer or known.get("layer"))
-        decoding = replace(
-            self.decoding,
-            range=self.decoding.range or as_tuples(known.get("range")),
-            tiling=self.decoding.tiling.or_else(Tiling(*known.get("tile", ()))),
-        )
+        if fit and not self.fit:
+            features = replace(features, crop_share=known.get("resizing", [None, usual_share(fit)])[1])
         models = [as_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
-        decodings = decodings_for(
-            models, decoding, images if self.measures_range and not decoding.range else None
-        )
+        decodings = decodings_for(models, self.decoding, sets, self.measures_range, known)
         embedders = [
             Embedder(model, features, self.hardware, each, self.batch_size)
             for model, each in zip(models, decodings, strict=True)
@@ -69,7 +67,7 @@ class EmbedOptions:
             check_alike(known, provenance(embedders[0]), "The file", "the images")
         return embedders
 
-    def for_patches(self, names: Sequence[Named], images: ImageSet) -> list[Embedder]:
+    def for_patches(self, names: Sequence[Named], sets: Sequence[ImageSet]) -> list[Embedder]:
         """For `patch_grids`."""
         given = {"--pool": self.pool, "--fit": self.fit, "--batch-size": self.batch_size}
         if unused := [name for name, value in given.items() if value]:
@@ -77,7 +75,7 @@ class EmbedOptions:
                 f"{', '.join(unused)} would have no effect: each image's patches are taken whole."
             )
         models = [as_model(name) for name in names or [DEFAULT_MODEL]]
-        decodings = decodings_for(models, self.decoding, images if self.measures_range else None)
+        decodings = decodings_for(models, self.decoding, sets, self.measures_range)
         return [
             patch_embedder(model, self.hardware, decoding, self.size, self.layer)
             for model, decoding in zip(models, decodings, strict=True)
@@ -87,6 +85,7 @@ class EmbedOptions:
         given: dict[str, object] = {"model": has_model, "range": self.decoding.range or self.measures_range}
         given |= {
             "full-decode": self.decoding.full_decode,
+            "bands": self.decoding.bands,
             "size": self.size,
             "pool": self.pool,
             "fit": self.fit,
@@ -97,6 +96,8 @@ class EmbedOptions:
             "tile": tiling.size,
             "tile-overlap": tiling.overlap,
             "tile-scale": tiling.scale,
+            "tile-mpp": tiling.mpp,
+            "min-tissue": tiling.min_tissue,
             "keep-blank": tiling.keeps_blank,
         }
         if names := [f"--{name}" for name, value in given.items() if value]:
@@ -116,7 +117,7 @@ def compare(
             "An embeddings file belongs to one model. To compare models, give images for both sets."
         )
     like = sets.files[0] if sets.files else None
-    embedders = embedding.embedders(models, sets.images[0], like) if sets.images else [None]
+    embedders = embedding.embedders(models, sets.images, like) if sets.images else [None]
     if embedders[0]:
         sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []

@@ -20,6 +20,7 @@ from dinocli.analysis.split import (
     single_set_rows,
     single_set_split,
 )
+from dinocli.data.ranges import range_in_words
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.sources.image_set import ImageSet
@@ -30,6 +31,7 @@ from dinocli.features.embedded import Embedded, Selection, differences, embed_al
 from dinocli.features.embedder import Advance, Embedder
 from dinocli.features.files import checked, holds_embeddings, read_embeddings
 from dinocli.features.files.text import parse_jsonl
+from dinocli.recipe.values import as_tuples
 
 PIPE = "standard input"
 ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
@@ -127,3 +129,6 @@ def check_alike(first: dict[str, object], second: dict[str, object], *names: str
             f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one "
             "set of options for both."
         )
+    if first and second and bool(first.get("range")) != bool(second.get("range")):
+        ends = range_in_words(as_tuples(first.get("range") or second.get("range")))
+        log.info(f"Only one of {' and '.join(names)} has a range, {ends}. It would not change the other.")

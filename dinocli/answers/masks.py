@@ -15,8 +15,8 @@ from torch import Tensor
 from dinocli.answers.patch_bank import PatchBank
 from dinocli.data.decode.decoding import DecodeIssues, reading
 from dinocli.data.decode.masks import UNMARKED, Mask, read_mask
-from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.scenes import open_scene
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.sources.mask_sets import masks_of
 from dinocli.data.tiles import for_stitching, into_tiles

@@ -51,7 +51,7 @@ def embed(
     from dinocli.features.files import check_format, format_of, write_embeddings
     from dinocli.features.files.content import Content
     from dinocli.features.files.text import stream_jsonl
-    from dinocli.features.ranges import decodings_for
+    from dinocli.features.reading import decodings_for
     from dinocli.ranks import broadcast, is_first, joined
     from dinocli.weights.loading import load_model
 
@@ -72,7 +72,7 @@ def embed(
         if out:
             out.protect(found.files())
         loaded = load_model(model)
-        (decoding,) = decodings_for([loaded], runtime.decoding(), found if runtime.measures_range else None)
+        (decoding,) = decodings_for([loaded], runtime.decoding(), [found], runtime.measures_range)
         embedder = Embedder(loaded, features, hardware, decoding, batch_size)
         found = embedder.cut(found)
         stack.enter_context(joined(hardware.device))

@@ -82,7 +82,7 @@ def neighbors(
     elif queries:
         embedding = image_options.with_runtime(runtime)
         images = runtime.find_images(queries)
-        (embedder,) = embedding.embedders([model] if model else [], images, collection)
+        (embedder,) = embedding.embedders([model] if model else [], [images], collection)
         images = embedder.cut(images, keeps_small=True, notes_crop=False)
         with progress_bar("Embedding", len(images)) as advance:
             asked = embed_all(embedder, images, advance)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dinocli.cli.console import mode
-from dinocli.data.decode.options import LARGEST_TILE, MOST_WORKERS
+from dinocli.data.options import LARGEST_TILE, MOST_WORKERS
 from dinocli.weights import DEFAULT_MODEL
 
 _HARDWARE, _IMAGES, _TILES, _OUTPUT = "Hardware", "Reading images", "Large images", "Messages"
@@ -95,7 +95,16 @@ Range = Annotated[
     typer.Option(
         "--range",
         metavar="LO HI|auto",
-        help="The pixel values that mean black and white. Auto measures them.",
+        help="The pixel values that mean black and white. Auto stretches each band.",
+        show_default="to suit the images",
+        rich_help_panel=_IMAGES,
+    ),
+]
+Bands = Annotated[
+    str | None,
+    typer.Option(
+        metavar="R,G,B",
+        help="The bands or channels to use, counted from 1, such as 4,3,2.",
         rich_help_panel=_IMAGES,
     ),
 ]
@@ -157,12 +166,29 @@ TileScale = Annotated[
         rich_help_panel=_TILES,
     ),
 ]
+TileMpp = Annotated[
+    float | None,
+    typer.Option(
+        metavar="MICRONS",
+        help="Microns per pixel at which to cut slides: about 0.5 at 20×.",
+        show_default="the model's own, or the coarser slides'",
+        rich_help_panel=_TILES,
+    ),
+]
+MinTissue = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        help="Leave out tiles with less tissue or data than this, such as 0.25.",
+        rich_help_panel=_TILES,
+    ),
+]
 KeepBlank = Annotated[
     bool, typer.Option("--keep-blank", help="Keep tiles of bare glass or no data.", rich_help_panel=_TILES)
 ]
 
 POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."
-FIT_HELP = "crop the centre, squash the whole image, or pad it."
+FIT_HELP = "squash the whole image, pad it, or crop as the model's publisher does."
 MODEL_HELP = "A run, a weights or checkpoint file, or a Hugging Face or timm id or folder."
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 OneModel = Annotated[
@@ -188,7 +214,9 @@ Query = Annotated[
 ScoredPool = Annotated[
     Pools | None, typer.Option(metavar="KIND", help="cls, mean or cls+mean.", show_default="cls")
 ]
-Fit = Annotated[Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="the model's own")]
+Fit = Annotated[
+    Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="squash, or as a run stored")
+]
 
 Layer = Annotated[
     int | None,

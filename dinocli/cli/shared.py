@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from dinocli.cli import options
-from dinocli.data.decode.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions, Tiling
+from dinocli.data.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions, Tiling
 from dinocli.data.sources.columns import Columns
 from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
@@ -30,6 +30,7 @@ class RuntimeOptions:
     workers: options.Workers = None
     strict: options.Strict = False
     scale: options.Range = None
+    bands: options.Bands = None
     full_decode: options.FullDecode = False
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS
     max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE
@@ -40,6 +41,8 @@ class RuntimeOptions:
     tile: options.Tile = None
     tile_overlap: options.TileOverlap = None
     tile_scale: options.TileScale = None
+    tile_mpp: options.TileMpp = None
+    min_tissue: options.MinTissue = None
     keep_blank: options.KeepBlank = False
 
     def __post_init__(self) -> None:
@@ -64,7 +67,13 @@ class RuntimeOptions:
             scale = None if self.scale is None or self.measures_range else tuple(map(float, self.scale))
         except ValueError as error:
             raise UserError("--range takes two numbers, such as 0 4095, or the word auto.") from error
-        tiling = Tiling(self.tile, self.tile_overlap, self.tile_scale, self.keep_blank)
+        try:
+            bands = None if self.bands is None else tuple(map(int, self.bands.split(",")))
+        except ValueError as error:
+            raise UserError("--bands takes numbers with commas between them, such as 4,3,2.") from error
+        tiling = Tiling(
+            self.tile, self.tile_overlap, self.tile_scale, self.tile_mpp, self.keep_blank, self.min_tissue
+        )
         return DecodeOptions(
             self.workers,
             self.strict,
@@ -72,6 +81,7 @@ class RuntimeOptions:
             self.full_decode,
             self.max_pixels,
             self.max_bad_share,
+            bands=bands,
             tiling=tiling,
         )
 
@@ -82,6 +92,8 @@ class RuntimeOptions:
         keys = {f"data.{role}_column": name for role, name in asdict(self.columns).items()}
         keys |= {"data.range": scale, "data.full_decode": self.full_decode, "train.precision": precision}
         keys |= {"data.tile_scale": self.tile_scale, "data.keep_blank": self.keep_blank}
+        keys |= {"data.tile_mpp": self.tile_mpp, "data.min_tissue": self.min_tissue}
+        keys |= {"data.bands": self.decoding().bands}
         given = {key: value for key, value in keys.items() if value}
         given |= {} if self.tile is None else {"data.tile": self.tile or None}
         return given | ({} if self.tile_overlap is None else {"data.tile_overlap": self.tile_overlap})

@@ -59,11 +59,11 @@ def _some(images: "ImageSet", limit: int) -> "ImageSet":
 
 def _embedders(models: list[str] | None, runtime: RuntimeOptions, images: "ImageSet") -> list["Embedder"]:
     from dinocli.features.embedder import Embedder, FeatureSpec
-    from dinocli.features.ranges import decodings_for
+    from dinocli.features.reading import decodings_for
     from dinocli.weights.loading import load_model
 
     loaded = list(map(load_model, models)) if models else [load_model()]
-    decodings = decodings_for(loaded, runtime.decoding(), images if runtime.measures_range else None)
+    decodings = decodings_for(loaded, runtime.decoding(), [images], runtime.measures_range)
     return [
         Embedder(model, FeatureSpec(), runtime.hardware(), decoding)
         for model, decoding in zip(loaded, decodings, strict=True)

@@ -1,6 +1,7 @@
 """Cutting a set's files into tiles, each of which then counts as an image."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,16 +9,19 @@ import numpy as np
 from dinocli.data.decode import blank
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.decoding import DecodeIssues, checked, reading
-from dinocli.data.decode.options import DecodeOptions, Tiling
 from dinocli.data.decode.raster import Unreadable
-from dinocli.data.decode.scenes import scene_of
+from dinocli.data.decode.scenes import open_scene, scene_of
+from dinocli.data.options import DecodeOptions, Tiling
+from dinocli.data.sources.file_names import SLIDE_EXTENSIONS, TIFF_EXTENSIONS, extension
+from dinocli.data.sources.frames import file_in, with_pages_as_bands
 from dinocli.data.sources.image_set import Cut, ImageSet, Indices, Tiles
 from dinocli.data.sources.places import Box, Places, file_and_box
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, counted, log, some
 
 MOST_TILES = 20_000_000  # their list takes about 3 GB
-_SECONDS_BETWEEN_NOTICES = 10
+_SECONDS_BETWEEN_NOTICES, _SLIDES_OPENED = 10, 64
+_SCALE_FOR_BLANKS = 1 / 4  # of the tiles' own; a mark of a few pixels still shows there
 
 
 def _starts(length: int, side: int, step: int) -> list[int]:
@@ -40,9 +44,34 @@ def for_stitching(options: DecodeOptions, keeps_blank: bool = True) -> DecodeOpt
     if not tiling.size:
         return options
     overlap = tiling.size // 4 if tiling.overlap is None else tiling.overlap
-    return replace(
-        options, tiling=replace(tiling, overlap=overlap, keeps_blank=keeps_blank or tiling.keeps_blank)
+    keeps_blank = tiling.keeps_blank or (keeps_blank and tiling.min_tissue is None)
+    return replace(options, tiling=replace(tiling, overlap=overlap, keeps_blank=keeps_blank))
+
+
+def _resolutions(images: ImageSet) -> list[float]:
+    """The microns per pixel that a sample of the slides state."""
+    kinds, found = SLIDE_EXTENSIONS | TIFF_EXTENSIONS, []
+    rows = np.flatnonzero(
+        [extension(file_in(path) if "#" in path else path) in kinds for path in images.paths()]
     )
+    for row in rows[fixed_sample(len(rows), _SLIDES_OPENED)].tolist():
+        with reading("", DecodeIssues()):
+            found.append(open_scene(images, row, DecodeOptions()).mpp)
+    return list(filter(None, found))
+
+
+def with_mpp(tiling: Tiling, sets: Sequence[ImageSet], is_asked: bool) -> Tiling:
+    """Where the tiling has none, the first set with slides gives a coarse one, so that few are enlarged."""
+    if not tiling.size or (tiling.mpp and not is_asked):
+        return tiling
+    for images in sets:
+        if found := _resolutions(images):
+            return replace(tiling, mpp=tiling.mpp or float(np.quantile(found, 0.9, method="higher")))
+    if is_asked:
+        raise UserError(
+            "--tile-mpp needs slides that state their resolution, and these do not. Use --tile-scale."
+        )
+    return tiling
 
 
 @dataclass
@@ -53,46 +82,53 @@ class _Cutter:
     blanks: int = 0
     small: list[int] = field(default_factory=list)  # files that were taken whole
     named: int = 0  # rows that gave their own box
+    slides: int = 0  # files that were cut at a physical size
+    others: list[int] = field(default_factory=list)  # files that were cut by their pixels
     done: int = 0
 
     def __post_init__(self) -> None:
-        tiling, self._said = self.options.tiling, time.monotonic()
-        size = tiling.size or 0
-        self._side, self._step = (
-            round(each / self.cut.scale) for each in (size, size - (tiling.overlap or 0))
-        )
+        self._said = time.monotonic()
 
     def __call__(self, file: int, named: Box | None) -> Places:
         scene = scene_of(self.cut, file, self.options)
         width, height = self.cut.sizes[file] = scene.width, scene.height
         self.cut.is_slow[file] = scene.is_slow
+        tiling, size = self.options.tiling, self.options.tiling.size or 0
+        if scene.mpp and tiling.mpp:
+            self.cut.scales[file] *= scene.mpp / tiling.mpp
+        side, step = (
+            round(each / float(self.cut.scales[file])) for each in (size, size - (tiling.overlap or 0))
+        )
         checked(scene.read((0, 0, 1, 1), 1), self.options)
         boxes = np.array([named or (0, 0, width, height)], np.int64)
         if named and not (named[0] < named[2] <= width and named[1] < named[3] <= height):
             raise Unreadable(f"the box is not within its {width:,}×{height:,} pixels")
-        if not named and self._side > min(width, height):
+        if not named and side > min(width, height):
             if not self.keeps_small:
                 raise Unreadable(
-                    f"its {width:,}×{height:,} pixels are too few for a tile of {self._side:,}; give a "
+                    f"its {width:,}×{height:,} pixels are too few for a tile of {side:,}; give a "
                     "smaller --tile"
                 )
             self.small.append(file)
-        elif not named and self._side:
-            boxes = grid_of(width, height, self._side, self._step)
-            if not self.options.tiling.keeps_blank and not (self.keeps_small and len(boxes) == 1):
+        elif not named and size:
+            boxes = grid_of(width, height, max(side, 1), max(step, 1))
+            if scene.mpp and tiling.mpp:
+                self.slides += 1
+            else:
+                self.others.append(file)
+            if not tiling.keeps_blank and not (self.keeps_small and len(boxes) == 1):
                 boxes = self._without_blanks(file, boxes)
         self.named += bool(named)
         self._count(0)
-        if (place := scene.georeference) is None or place.affine is None:
-            return Places(boxes)
-        return Places(boxes, place.map_boxes(boxes), np.full(len(boxes), place.crs))
+        return scene.georeference.places(boxes) if scene.georeference else Places(boxes)
 
     def _without_blanks(self, file: int, boxes: Indices) -> Indices:
         is_blank, places = np.zeros(len(boxes), bool), Places(boxes)
         for at in range(len(boxes)):
             with reading("", DecodeIssues()):  # a damaged tile is named when it is used
                 scene = scene_of(self.cut, file, self.options)
-                is_blank[at] = blank.is_blank(scene.read(places.box(at), min(blank.SIDE / self._side, 1)))
+                tile = scene.read(places.box(at), float(self.cut.scales[file]) * _SCALE_FOR_BLANKS)
+                is_blank[at] = blank.is_blank(tile, self.options.tiling.min_tissue)
             self._count(1)
         self.blanks += int(is_blank.sum())
         return boxes[~is_blank]
@@ -127,13 +163,18 @@ def into_tiles(
 
     With `keeps_small`, a file that is too small for a tile is one itself, as examples often are.
     """
-    tiling = options.tiling
+    tiling, images = options.tiling, with_pages_as_bands(images, options, silent)
     if tiling.is_given and not tiling.size:
-        raise UserError("--tile-overlap, --tile-scale and --keep-blank need tiles. Give --tile N too.")
+        raise UserError(
+            "--tile-overlap, --tile-scale, --tile-mpp, --min-tissue and --keep-blank need tiles. "
+            "Give --tile N too."
+        )
     if images.tiles or not (tiling.size or _names_boxes(images)):
         return images
     count, parts = len(images), dict[int, Places]()
-    cut = Cut(images, tiling.scale or 1, np.zeros((count, 2), np.int64), np.zeros(count, bool))
+    cut = Cut(
+        images, np.full(count, tiling.scale or 1.0), np.zeros((count, 2), np.int64), np.zeros(count, bool)
+    )
     cutter, bad_files = (
         _Cutter(cut, options, keeps_small or tiling.is_inherited),
         BadFiles(count, options, silent),
@@ -149,7 +190,7 @@ def into_tiles(
     bad_files.report()
     cut.unreadable.update(bad_files.reasons)
     if not total:
-        raise UserError(f"All {counted(cutter.blanks, 'tile')} are blank. --keep-blank keeps them.")
+        raise UserError(f"All {counted(cutter.blanks, 'tile')} are {_why_left_out(tiling)}.")
     if tiling.size and not silent:
         _say(tiling, cutter, total, len(parts))
     files = np.repeat(list(parts), [len(each.boxes) for each in parts.values()])
@@ -158,24 +199,38 @@ def into_tiles(
 
 def sample_of_tiles(images: ImageSet, options: DecodeOptions, count: int) -> ImageSet:
     """Without cutting more files than that takes."""
+    images = with_pages_as_bands(images, options, silent=True)
     tiles = into_tiles(images.take(fixed_sample(len(images), count)), options, keeps_small=True, silent=True)
     return tiles.take(fixed_sample(len(tiles), count))
 
 
+def _why_left_out(tiling: Tiling) -> str:
+    return (
+        f"less than {100 * tiling.min_tissue:g}% tissue"
+        if tiling.min_tissue
+        else "blank; --keep-blank keeps them"
+    )
+
+
 def _say(tiling: Tiling, cutter: _Cutter, tiles: int, files: int) -> None:
-    whole, scale = len(cutter.small) + cutter.named, cutter.cut.scale
+    whole, scale = len(cutter.small) + cutter.named, tiling.scale or 1
     if files > whole:
         text = f"Cut {counted(files - whole, 'file')} into {counted(tiles - whole, 'tile')}"
         text += f" of {tiling.size:,} px"
-        text += f" at a scale of {scale:g}" if scale < 1 else ""
+        if cutter.slides and tiling.mpp:
+            text += f" at {tiling.mpp / scale:g} µm per pixel"
+        elif scale < 1:
+            text += f" at a scale of {scale:g}"
         text += (
             ", as the model or the embeddings had (--tile 0 takes them whole)."
             if tiling.is_inherited
             else "."
         )
-        log.info(
-            text
-            + (f" Left out {cutter.blanks:,} as blank; --keep-blank keeps them." if cutter.blanks else "")
+        log.info(text + (f" Left out {cutter.blanks:,} as {_why_left_out(tiling)}." if cutter.blanks else ""))
+    if tiling.mpp and cutter.others:
+        names = some(map(cutter.cut.whole.path, cutter.others))
+        log.warning(
+            f"Cut {counted(len(cutter.others), 'file')} by pixels, for want of a stated resolution ({names})."
         )
     if cutter.small:
         names = some(map(cutter.cut.whole.path, cutter.small))

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.tiles import sample_of_tiles
 from dinocli.errors import DinoError, log
 from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli.features.reading import decodings_for
 from dinocli.hardware import choose_hardware
 from dinocli.weights.model import Model
 from dinocli.weights.onnx import INPUT, open_session
@@ -26,8 +27,9 @@ _LOWEST_COSINE = 0.99
 _LOWEST_IN_INT8 = 0.8
 
 
-def _embedder(model: Model, size: int) -> Embedder:
-    return Embedder(model, FeatureSpec(size=(size, size)), choose_hardware("cpu", "fp32"), DecodeOptions(0))
+def _embedder(model: Model, images: ImageSet, size: int) -> Embedder:
+    (decoding,) = decodings_for([model], DecodeOptions(0), [images])
+    return Embedder(model, FeatureSpec(size=(size, size)), choose_hardware("cpu", "fp32"), decoding)
 
 
 def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -43,14 +45,14 @@ def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[tuple[
 
 
 def calibration_pixels(model: Model, images: ImageSet, size: int) -> Tensor:
-    embedder = _embedder(model, size)
+    embedder = _embedder(model, images, size)
     fitted = [embedder.frame(pixels) for pixels, _ in _sample(embedder, images, _FOR_CALIBRATION)]
     return embedder.normalised(torch.stack(fitted))
 
 
 def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Path) -> dict[str, float]:
     """Of the CLS tokens, over a sample of the images."""
-    session, embedder, cosines = open_session(file), _embedder(model, size), []
+    session, embedder, cosines = open_session(file), _embedder(model, images, size), []
     is_raw = session.get_inputs()[0].name == RAW_INPUT
     for pixels, ours in _sample(embedder, images, _IMAGES):
         given = pixels[None] if is_raw else embedder.normalised(embedder.frame(pixels)[None])

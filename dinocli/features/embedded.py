@@ -8,13 +8,15 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
+from dinocli.data.ranges import TYPES_OWN
 from dinocli.data.sources.image_set import Column, ImageSet, Indices
 from dinocli.data.sources.places import Places, tile_name
 from dinocli.features.embedder import Advance, Embedder, Vectors
 from dinocli.recipe.values import as_tuples
 from dinocli.weights.model import fingerprint
 
+_LIKE_RESOLUTIONS = 1.1  # scanners differ by a few percent at one magnification
 Texts = Sequence[str] | npt.NDArray[np.str_]
 
 
@@ -82,8 +84,9 @@ class Selection:
 def provenance(embedder: Embedder) -> dict[str, Any]:
     """Everything that two sets of embeddings must share to be comparable, and the model's name."""
     model, features = embedder.model, asdict(embedder.features)
+    del features["crop_share"]  # it is in `resizing`
     if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
-        features["tile"] = [tiling.size, tiling.overlap, tiling.scale]
+        features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
     return features | {
         "model": model.name,
         "step": model.step,
@@ -94,9 +97,18 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
         "mean": list(model.mean),
         "std": list(model.std),
         "range": embedder.decoding.range,
+        "deep_only": embedder.decoding.deep_only,
         "bands": embedder.decoding.bands,
         "layer": None if embedder.features.layer == model.arch.depth else embedder.features.layer,
     }
+
+
+def _ranges_agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether the first set, which has no range, would be the same with that of the second."""
+    if first.get("range") or not second.get("deep_only"):
+        return False
+    is_8_bit = first.get("deep_only") is False  # files of earlier releases do not say
+    return is_8_bit or as_tuples(second["range"]) in TYPES_OWN
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
@@ -107,7 +119,11 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         for key in ("pool", "size", "fit", "mean", "std", "range", "bands", "resizing", "layer")
         if as_tuples(first.get(key)) != as_tuples(second.get(key))
         and (key != "resizing" or (key in first and key in second))  # older files lack it
+        and (key != "range" or not (_ranges_agree(first, second) or _ranges_agree(second, first)))
     ]
+    microns = [mpp for each in (first, second) for mpp in each.get("tile", [])[3:]]
+    if microns and max(microns) > _LIKE_RESOLUTIONS * min(microns):
+        found.append(f"--tile-mpp {microns[0]:g} and {microns[1]:g}")
     if first.get("weights") != second.get("weights"):
         found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")
     return found

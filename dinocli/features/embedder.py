@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.tiles import into_tiles
 from dinocli.data.views.augmenter import to_unit_range
@@ -42,6 +42,7 @@ class FeatureSpec:
     fit: str | None = None  # None is the model's own
     l2: bool = False
     layer: int | None = None  # blocks to go through; None is all
+    crop_share: float | None = None  # with `fit`, exactly as an embedding file records them
 
     def __post_init__(self) -> None:
         for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):
@@ -104,10 +105,18 @@ class Embedder:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
         self.model, self.features, self.hardware = model, features, hardware
-        self.frame = model.preprocessing.frame(height, width, features.fit)
         self.grid = (height // model.patch_size, width // model.patch_size)
         workers = hardware.automatic_workers() if decoding.workers is None else decoding.workers
         self.decoding = model.preprocessing.applied_to(replace(decoding, workers=workers))
+        self.frame = model.preprocessing.frame(height, width, features.fit)
+        if features.fit and features.crop_share:
+            self.frame = replace(self.frame, fit=features.fit, crop_share=features.crop_share)
+        if self.decoding.tiling.size:
+            if features.fit == "crop" and not features.crop_share:
+                raise UserError(
+                    "--fit crop would cut off each tile's border. Leave it out, or give --tile 0."
+                )
+            self.frame = self.frame.uncropped()
         # A CPU is fastest while a batch's activations stay in its cache.
         numbers = 2**20 if hardware.device.type == "cpu" else 2**23
         self.batch_size = batch_size or min(

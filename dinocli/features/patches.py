@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.places import Box
 from dinocli.data.tiles import for_stitching, into_tiles

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
+from dinocli.data.sources.frames import file_in, with_frames
 from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder, Indices
-from dinocli.data.sources.instruments import file_in, with_frames
 from dinocli.data.tiles import into_tiles
 from dinocli.data.views.workers import map_in_order
 from dinocli.errors import UserError
@@ -65,11 +65,15 @@ def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
     found: dict[str, Thumbnail | None] = {}
     if len(listed) and not embedded.made_with.get("bands"):
         channels = len(embedded.made_with.get("mean", "rgb"))
-        decoding = DecodeOptions(
-            0, range=as_tuples(embedded.made_with.get("range")), max_bad_share=1, channels=channels
+        ends, deep_only = (
+            as_tuples(embedded.made_with.get("range")),
+            embedded.made_with.get("deep_only", False),
         )
+        decoding = DecodeOptions(0, range=ends, max_bad_share=1, channels=channels, deep_only=deep_only)
         try:
-            images = into_tiles(with_frames(listed.build()), decoding, keeps_small=True, silent=True)
+            images = into_tiles(
+                with_frames(listed.build(), silent=True), decoding, keeps_small=True, silent=True
+            )
         except UserError:  # none can be read, or not without an extra
             return [None] * len(rows)
         read = _read(images, np.arange(len(images)), decoding)

@@ -1,5 +1,6 @@
 """`export`: its options checked, and real images found for the graphs that need them."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,9 @@ def export(
     named = [name for name in (model, calibrate, check_on) if isinstance(name, str)]
     with output("export", path, overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as out:
         loaded = as_model(model)
+        if loaded.preprocessing.tile:  # a tile is never cropped, whatever the weights store
+            loaded = copy.copy(loaded)
+            loaded.preprocessing = loaded.preprocessing.uncropped()
         out.protect(filter(None, [loaded.source]))
         size = loaded.size if size is None else size
         check_side(size, loaded)

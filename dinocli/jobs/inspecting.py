@@ -14,6 +14,7 @@ from dinocli.analysis.copies import find_copies
 from dinocli.analysis.sets import ProgressBar
 from dinocli.answers.anomalies import Detector, check_normal, score_of
 from dinocli.data.decode.bad_files import BadFiles
+from dinocli.data.sources.frames import with_pages_as_bands
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.same_files import places_among
 from dinocli.data.tiles import for_stitching, into_tiles
@@ -55,11 +56,13 @@ class Inspection:
         embedding: EmbedOptions,
         progress: ProgressBar,
     ) -> None:
-        self._maps, self._work, self._names = maps, work, picture_names(images) if maps else []
+        self._maps, self._work = maps, work
         # By name, so that the order of a table's rows changes neither the bank nor the threshold.
         normal = normal.take(np.array(sorted(range(len(normal)), key=normal.path)))
-        (self._embedder,) = embedding.for_patches([model] if model else [], normal)
+        (self._embedder,) = embedding.for_patches([model] if model else [], [normal, images])
         decoding = self._embedder.decoding
+        images = with_pages_as_bands(images, decoding)
+        self._names = picture_names(images) if maps else []
         self.images = cut_for_stitching(self._embedder, images)
         self.schema, self._bad_files = schema_of(self.images, COLUMNS), BadFiles(len(self.images), decoding)
         normal = into_tiles(normal, for_stitching(decoding), keeps_small=True)

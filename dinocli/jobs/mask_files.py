@@ -1,14 +1,15 @@
 """Saving a predicted mask: as a PNG, or as a TIFF where it is huge or lies on a map."""
 
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 
 import numpy as np
 
 from dinocli.answers.masks import BLOCK, Segmenter
-from dinocli.data.decode.geotiff import GDAL_NODATA, Georeference
-from dinocli.data.decode.masks import UNMARKED, Mask
+from dinocli.data.decode.masks import UNMARKED
+from dinocli.data.decode.raster import BYTES_OF_TILES
 from dinocli.data.sources.image_set import Indices
+from dinocli.data.sources.places import Georeference
 from dinocli.features.mosaic import Mosaic
 from dinocli.pictures.overlays import PALETTE, mask_picture
 
@@ -22,27 +23,19 @@ def save_mask(
     if place is None and mosaic.width * mosaic.height <= _MOST_IN_A_PNG:
         mask_picture(mask := segmenter.mask(mosaic)).save(path)
         return path, np.bincount(mask.ravel(), minlength=UNMARKED + 1)
-    import tifffile
+    import rasterio
 
-    pixels = np.zeros(UNMARKED + 1, np.int64)
-
-    def blocks() -> Iterator[Mask]:
-        for _, block in segmenter.blocks(mosaic):
-            pixels[:] += np.bincount(block.ravel(), minlength=UNMARKED + 1)
-            yield block
-
-    tifffile.imwrite(
-        path.with_suffix(".tif"),
-        blocks(),
-        shape=(mosaic.height, mosaic.width),
-        dtype=np.uint8,
-        tile=(BLOCK, BLOCK),
-        compression="zlib",
-        photometric="palette",
-        colormap=np.array(PALETTE, np.uint16).T * 257,
-        bigtiff=mosaic.width * mosaic.height >= 2**32,
-        metadata=None,
-        buffersize=2**24,
-        extratags=[*(place.tags if place else ()), (GDAL_NODATA, "s", 0, str(UNMARKED), True)],
-    )
-    return path.with_suffix(".tif"), pixels
+    pixels, path = np.zeros(UNMARKED + 1, np.int64), path.with_suffix(".tif")
+    profile = {"width": mosaic.width, "height": mosaic.height, "count": 1, "dtype": "uint8"}
+    profile |= {"nodata": UNMARKED, "photometric": "palette", "compress": "deflate", "bigtiff": "if_safer"}
+    profile |= {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, **(place.profile if place else {})}
+    with (
+        warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
+        rasterio.Env(GDAL_CACHEMAX=BYTES_OF_TILES),
+        rasterio.open(path.absolute(), "w", driver="GTiff", **profile) as file,
+    ):
+        file.write_colormap(1, dict(enumerate(map(tuple, PALETTE))))
+        for window, block in segmenter.blocks(mosaic):
+            pixels += np.bincount(block.ravel(), minlength=UNMARKED + 1)
+            file.write(block, 1, window=rasterio.windows.Window.from_slices(*window))
+    return path, pixels

@@ -62,7 +62,7 @@ def _embedder_for(sets: Sequence[Labelled], model: Named | None, embedding: Embe
         if len(files) > 1:
             check_alike(files[0].made_with, files[1].made_with, "The examples", "the images")
         return None
-    (embedder,) = embedding.embedders([model] if model else [], images[0], files[0] if files else None)
+    (embedder,) = embedding.embedders([model] if model else [], images, files[0] if files else None)
     return embedder
 
 

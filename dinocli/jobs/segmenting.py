@@ -14,7 +14,8 @@ from dinocli.analysis.split import LEAVE_ONE_OUT, Labelled
 from dinocli.answers.masks import MaskSet, Segmenter
 from dinocli.answers.overlap import MaskSplit, compared, ious, mean_iou, sides_of
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.scenes import georeference_of
+from dinocli.data.decode.scenes import open_scene
+from dinocli.data.sources.frames import with_pages_as_bands
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.mask_sets import find_mask_set, is_mask_set
 from dinocli.data.views.lost_detail import note_lost_detail
@@ -47,9 +48,11 @@ def predict_masks(
 ) -> dict[str, Any]:
     if not isinstance(images, ImageSet) or folder is None or folder.suffix in (".csv", ".parquet", ".jsonl"):
         raise UserError(f"{source} has masks. Give the images themselves, and -o FOLDER for their masks.")
-    found, names = _side(find_mask_set(source), as_queries=False), picture_names(images)
+    found = _side(find_mask_set(source), as_queries=False)
     with output("masks", folder, overwrite, chain(images.files(), found.files()), is_folder=True) as out:
-        (embedder,) = embedding.for_patches([model] if model else [], found)
+        (embedder,) = embedding.for_patches([model] if model else [], [found, images])
+        images = with_pages_as_bands(images, embedder.decoding)
+        names = picture_names(images)
         examples = MaskSet.checked(found, embedder.decoding)
         out.protect(examples.files)
         examples.check_as_examples()
@@ -62,7 +65,7 @@ def predict_masks(
 
         def outline(parts: Iterator[Patches]) -> tuple[str, list[int]]:
             (mosaic,) = mosaics(parts, segmenter.votes, CELL)
-            place = georeference_of(images, mosaic.file, embedder.decoding)
+            place = open_scene(images, mosaic.file, embedder.decoding).georeference
             path, counts = save_mask(out.staged / names[mosaic.file], segmenter, mosaic, place)
             if mosaic.file in to_show or not shown:
                 pair = overlay_row(mosaic.preview, segmenter.winners(mosaic.over_preview()))
@@ -105,7 +108,7 @@ def score_masks(
         raise UserError("Only one of the sets has images/ beside masks/. Give two that are labelled alike.")
     sets = [find_mask_set(source) for source in sources]
     sides = _side(sets[0], as_queries=False), _side(sets[-1], as_queries=True)
-    embedders = embedding.for_patches(models, sides[0])
+    embedders = embedding.for_patches(models, sides)
     split = MaskSplit(*(MaskSet.checked(side, embedders[0].decoding) for side in sides))
     split.check()
     entries: list[dict[str, Any]] = []

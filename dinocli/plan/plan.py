@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from dinocli import ranks
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.same_files import places_among
 from dinocli.data.views.batches import Batch, training_batches

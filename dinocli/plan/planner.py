@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dinocli.analysis.split import sampled_sides, single_set_rows
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
+from dinocli.data.sources.frames import with_pages_as_bands
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.tiles import into_tiles
 from dinocli.data.views.fitting import Preprocessing
@@ -21,7 +22,7 @@ from dinocli.methods.refine.method import plan_refine
 from dinocli.model.backbone import BackboneSpec
 from dinocli.plan import architecture, budget, length
 from dinocli.plan.cost import Workload
-from dinocli.plan.inputs import inherit_inputs, measure_inputs, tiling_of
+from dinocli.plan.inputs import inherit_inputs, measure_inputs, suited_to, tiling_of
 from dinocli.plan.machine import check_shares, plan_execution
 from dinocli.plan.plan import OptimizerSpec, Plan, images_scored
 from dinocli.plan.sizing import automatic_batch, with_sizes
@@ -53,12 +54,13 @@ class Inputs:
     images: ImageSet
     labelled: ImageSet | None = None
 
-    def cut(self, requested: Recipe, recipe: Recipe) -> "Inputs":
+    def cut(self, requested: Recipe, recipe: Recipe) -> tuple["Inputs", Recipe]:
         """Into tiles, if the recipe has them. A set with masks cuts itself."""
+        recipe = suited_to(recipe, requested, list(filter(None, [self.images, self.labelled])), self.decoding)
         data, labelled = recipe.data, self.labelled
-        decoding = replace(
-            self.decoding, channels=data.channels, tiling=tiling_of(data, not requested.data.tile)
-        )
+        tiling = tiling_of(data, not requested.data.tile)
+        decoding = replace(self.decoding, channels=data.channels, bands=data.bands, tiling=tiling)
+        labelled = labelled and with_pages_as_bands(labelled, decoding, silent=True)
         images = into_tiles(self.images, decoding, keeps_small=True)
         if (
             labelled
@@ -68,7 +70,7 @@ class Inputs:
             labelled = sampled_sides(
                 tiles, single_set_rows(tiles, str(data.eval))[:2], recipe.eval.max_images
             )
-        return replace(self, images=images, labelled=labelled)
+        return replace(self, images=images, labelled=labelled), recipe
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,8 @@ class Planner:
         shaped = architecture.with_shape_of(recipe, init) if init else recipe
         check_unused(recipe)
         check_geometry(shaped)
-        inputs = inputs.cut(requested, recipe)
-        recipe, preprocessing = measure_inputs(shaped, inputs.images, inputs.decoding)
+        inputs, recipe = inputs.cut(requested, shaped)
+        recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
         if init and earlier:
             recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
         recipe = _within_the_images(recipe, inputs)
@@ -114,7 +116,7 @@ class Planner:
             theirs = replace(theirs, mean=init.mean, std=init.std)
         recipe = inherit_inputs(requested, theirs, key)
         check_unused(recipe)
-        inputs = inputs.cut(requested, recipe)
+        inputs, recipe = inputs.cut(requested, recipe)
         recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
         student = student_start(recipe, teacher, init, preprocessing)
         recipe = architecture.with_shape_of(recipe, student, "model.init" if init else key)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dinocli import ranks
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.hardware import Hardware
 from dinocli.plan.architecture import fresh_architecture, with_own_shape

@@ -24,7 +24,7 @@ def same_bands(first: Preprocessing, second: Preprocessing) -> bool:
 
 def teacher_for(recipe: Recipe, teacher: Model, inputs: Preprocessing) -> Model:
     """As it is, but reading the files as the student does."""
-    theirs = replace(teacher.preprocessing, range=inputs.range)
+    theirs = replace(teacher.preprocessing, range=inputs.range, deep_only=inputs.deep_only)
     if not same_bands(theirs, inputs):
         theirs = replace(
             theirs, mean=inputs.mean, std=inputs.std, channels=inputs.channels, bands=inputs.bands

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from dinocli import ranks
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError
@@ -89,7 +89,7 @@ def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Ha
     if not spread > _LEAST_SPREAD:
         raise UserError(
             "The images all look the same to the starting model, so there is nothing to "
-            "learn. Check them with dino visualize pca; images of more than 8 bits may need --range."
+            "learn. Check them with dino visualize pca."
         )
     moves = turned - plain
     # Less what chance alone would give so small a sample.

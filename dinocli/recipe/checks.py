@@ -79,7 +79,7 @@ def used_bands(data: Data) -> list[int]:
 
 def check_bands(data: Data) -> None:
     used, default = used_bands(data), Data()
-    if max(used) > data.channels or len(set(used)) < len(used):
+    if max(used) > data.channels != 3 or len(set(used)) < len(used):
         raise Conflict(
             f"data.bands must be different numbers from 1 to data.channels, which is {data.channels}.",
             "data.bands",

@@ -21,8 +21,8 @@ _OWN_KEYS = {
 }
 # Unless they are given, these follow the starting weights or the images.
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
-TILE_KEYS = ("data.tile", "data.tile_overlap", "data.tile_scale")
-FOLLOWING_KEYS = INPUT_KEYS + TILE_KEYS
+TILE_KEYS = ("data.tile", "data.tile_overlap", "data.tile_scale", "data.tile_mpp")
+FOLLOWING_KEYS = (*INPUT_KEYS, "data.deep_only", *TILE_KEYS)
 
 
 def keys_of(method: str) -> tuple[str, ...]:

@@ -35,13 +35,15 @@ class Data(Section):
     rgb_bands: v.RgbBands = None
     """The bands that take the red, green and blue filters of `model.init`. The others start at zero."""
     range: v.PixelRange = None
-    """The values that mean black and white. Null is the file type's whole range; auto measures each band."""
+    """The values that mean black and white. Null suits the images; auto stretches each band."""
+    deep_only: v.Flag = False
+    """The range is only for files of more than 8 bits. A run sets this when it chooses the range."""
     mean: v.Means = (0.485, 0.456, 0.406)
     """Subtracted from each band, on a scale of 0 to 1. For bands other than RGB the default is auto."""
     std: v.Deviations = (0.229, 0.224, 0.225)
     """Divides each band after that. For bands other than RGB the default is auto."""
-    fit: Literal["crop", "squash"] = "crop"
-    """How the trained model takes an image when it embeds: its centre, or all of it."""
+    fit: Literal["crop", "squash"] = "squash"
+    """How the trained model takes an image when it embeds: all of it, or with `crop` its centre."""
     full_decode: v.Flag = False
     """Decode large JPEGs whole, even where a reduced scale holds all that the crops need."""
     tile: v.MaybeSmall = None
@@ -50,6 +52,10 @@ class Data(Section):
     """Pixels that neighbouring tiles share. Null is none, or a quarter of a tile for masks and maps."""
     tile_scale: v.Reduction = 1
     """The resolution to cut at. At 0.25 a tile covers four times its side."""
+    tile_mpp: v.MaybePositive = None
+    """Microns per pixel at which slides are cut, before `data.tile_scale`. Null is the coarser slides'."""
+    min_tissue: v.Share = 0
+    """Leave out tiles with a smaller share of tissue or data."""
     keep_blank: v.Flag = False
     """Train on tiles of bare glass or no data too."""
 

@@ -43,9 +43,12 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "crops.jitter.saturation crops.jitter.hue crops.greyscale", "data.channels data.bands"
     if not recipe.data.tile:
         yield (
-            "data.tile_overlap data.keep_blank" + " data.tile_scale" * (recipe.data.tile_scale < 1),
+            "data.tile_overlap data.tile_mpp data.min_tissue data.keep_blank"
+            + " data.tile_scale" * (recipe.data.tile_scale < 1),
             "data.tile",
         )
+    elif recipe.data.fit == "crop":
+        yield "data.fit", "data.tile"
     if not model.init and recipe.method != "distill":
         yield "model.shrink_position_table", "model.init"
     if model.init or recipe.method == "distill":

@@ -62,7 +62,10 @@ class RunFolder:
                 f"{self.record_file} is damaged. Restore it, or start again with --overwrite."
             ) from error
         check_version(self.record_file, record.get("format_version"), VERSION)
-        return {"given": list(record.get("requested", ()))} | record  # version 1 does not list them
+        record.setdefault("given", list(record.get("requested", ())))  # version 1 does not list them
+        for recipe in ("requested", "resolved"):
+            record.get(recipe, {}).setdefault("data.fit", "crop")  # version 1 had no other
+        return record
 
     def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
         recipe = plan.recipe_as_run()

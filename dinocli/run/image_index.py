@@ -41,7 +41,7 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
     cut: dict[str, Any] = {}
     if tiles := images.tiles:
         images, cut = tiles.cut.whole, {"files": tiles.files, "boxes": tiles.places.boxes}
-        cut |= {"scale": tiles.cut.scale, "sizes": tiles.cut.sizes, "is_slow": tiles.cut.is_slow}
+        cut |= {"scale": tiles.cut.scales, "sizes": tiles.cut.sizes, "is_slow": tiles.cut.is_slow}
     columns: dict[str, Column] = {name: getattr(images, name) for name in _COLUMNS}
     notes = {
         "sources": list(sources),
@@ -109,7 +109,8 @@ def load_index(
             )
         _name_changes(images, current)
     if cut:
-        shared = Cut(images, float(cut["scale"]), cut["sizes"], cut["is_slow"])
+        scales = np.broadcast_to(cut["scale"], len(images))  # version 2 has one for all files
+        shared = Cut(images, scales, cut["sizes"], cut["is_slow"])
         images = ImageSet.of_tiles(Tiles(shared, cut["files"], Places(cut["boxes"])))
     if moves and may_write:
         save_index(path, images, now)

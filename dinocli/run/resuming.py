@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dinocli import ranks
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.errors import UserError, log
 from dinocli.hardware import choose_hardware
@@ -47,6 +47,8 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
             del wanted[key]
     if wanted["eval.k"] is None and first["eval.k"] == 20:  # the default that earlier releases stored
         del wanted["eval.k"]
+    if "data.fit" not in requested.given:  # the default was crop in earlier releases
+        del wanted["data.fit"]
     # These held a default only for want of a value, so that default is a change when it is given now.
     first |= {
         key: resolved[key] for key in FOLLOWING_KEYS if key in requested.given and key not in record["given"]

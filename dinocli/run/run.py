@@ -11,7 +11,7 @@ from typing import Any
 
 from dinocli import ranks, units
 from dinocli.analysis.cautions import warn_unless_above_guessing
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.finding import find_training_images, refuse_unused_columns
 from dinocli.data.sources.image_set import ImageSet

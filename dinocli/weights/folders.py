@@ -23,6 +23,10 @@ CONFIG, WEIGHTS, PROCESSOR, CARD = "config.json", "model.safetensors", "preproce
 WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 DINOV3_LICENCE = "dinov3-license"
 _EPSILONS = {"dinov2": 1e-6, "dinov2_with_registers": 1e-6, "dinov3_vit": 1e-5, "vit": 1e-12}
+# The architectures that our own transformer computes. timm runs all others.
+_PLAIN_TIMM_VIT = re.compile(
+    r"vit_[a-z0-9]+(_plus)?_patch\d+(_36x1|_plus|_reg\d)?_(\d+(_miil)?|dinov2|dinov3(_qkvb)?|tipsv2)"
+)
 # timm's arguments that are followed, show in the tensors, or matter only in its own training.
 _TIMM_ARGUMENTS = re.compile(
     r"img_size|patch_size|in_chans|embed_dim|depth|num_heads|mlp_ratio|init_values|(num_)?reg_tokens|qkv_bias"
@@ -45,7 +49,7 @@ def known_from(config: Mapping[str, Any], source: str) -> Known | None:
     """Refuses what we would compute wrongly, before any weights are fetched. None leaves it to timm."""
     if is_timms(config):
         name, arguments = str(config["architecture"]), config.get("model_args") or {}
-        if not name.startswith("vit_") or re.search(r"rope|relpos|clip|quickgelu|siglip|_pe_|naflex", name):
+        if not _PLAIN_TIMM_VIT.fullmatch(name):
             timm_networks.architecture_of(config, source)
             return None
         if unknown := [key for key in arguments if not _TIMM_ARGUMENTS.fullmatch(key)]:
@@ -109,11 +113,13 @@ def load_folder(folder: Path, source: str) -> Model:
         if is_timms(config):
             preprocessing = processors.from_timm(config | config.get("pretrained_cfg", {}), *about)
         elif (folder / PROCESSOR).exists():
-            preprocessing = processors.from_transformers(read_json(folder / PROCESSOR), *about)
+            preprocessing = processors.from_transformers(
+                read_json(folder / PROCESSOR), config["model_type"], *about
+            )
         else:
             log.info(f"{source} has no {PROCESSOR}, so its family's usual preprocessing is assumed.")
             usual = {"image_processor_type": "DINOv3" if known and known.rotary_base else "Bit"}
-            preprocessing = processors.from_transformers(usual, *about)
+            preprocessing = processors.from_transformers(usual, config["model_type"], *about)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, StopIteration) as error:
         raise UserError(f"The configuration of {source} has a missing or wrong value ({error}).") from error
     if known:

@@ -49,6 +49,11 @@ def fetch(name: str) -> Path:
         _complete(repo, folder)
         return folder
     try:
+        Path(hub.constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        hub.get_token()  # it is read from beside the cache, which below would look like a failed request
+    except OSError as error:
+        raise _failure(error, name) from error
+    try:
         # One short request first, because a download retries for minutes when there is no network.
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, CONFIG, revision=revision), timeout=_PATIENCE_SECONDS)
     except HfHubHTTPError as error:
@@ -114,6 +119,12 @@ def _refusal(error: HfHubHTTPError, name: str) -> DinoError:
         return UserError(f"{name}: the model has no such branch, tag or commit.")
     if code == "EntryNotFound":
         return UserError(f"{name} has no {CONFIG}. Download its weights file, and give that path.")
+    if status == 401 and "authorization" in error.response.request.headers:
+        # A good token gets 403 from a gated model, and 404 from an unknown one.
+        return UserError(
+            f"Hugging Face refused your token for {name} (HTTP 401): it is wrong or has expired. Log in "
+            "again with `hf auth login`, or correct or unset HF_TOKEN."
+        )
     if code == "GatedRepo" or (status in (401, 403) and code != "RepoNotFound"):
         kind = "is gated" if code == "GatedRepo" else "is gated, private or unknown"
         return UserError(

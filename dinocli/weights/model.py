@@ -13,7 +13,8 @@ from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.model.vit.transformer import VisionTransformer
 from dinocli.recipe.values import as_tuples
 
-LATER_FIELDS = ("fit", "crop_share", "resample", "tile", "tile_overlap", "tile_scale")  # than version 1
+SINCE_VERSION_4 = ("tile_mpp", "deep_only")
+LATER_FIELDS = ("fit", "crop_share", "resample", "tile", "tile_overlap", "tile_scale", *SINCE_VERSION_4)
 
 
 class Model(nn.Module):
@@ -86,7 +87,7 @@ def fingerprint(model: Model) -> str:
 def describe(model: Model) -> dict[str, Any]:
     """What version 1 of the weights has no field for is left out where it is the default."""
     values, defaults = asdict(model.preprocessing), asdict(Preprocessing())
-    unset = [name for name in LATER_FIELDS if values[name] == defaults[name]]
+    unset = ["published", *(name for name in LATER_FIELDS if values[name] == defaults[name])]
     return {
         "architecture": model.arch.as_dict(),
         "preprocessing": {name: value for name, value in values.items() if name not in unset},

@@ -11,6 +11,7 @@ from dinocli.model.vit.architecture import Architecture
 from dinocli.weights import container
 from dinocli.weights.model import (
     LATER_FIELDS,
+    SINCE_VERSION_4,
     Model,
     backbone_from,
     describe,
@@ -18,7 +19,7 @@ from dinocli.weights.model import (
     tensors_of,
 )
 
-FORMAT, VERSION = "weights", 3
+FORMAT, VERSION = "weights", 4
 _SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *LATER_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
@@ -33,6 +34,7 @@ def save_weights(model: Model, path: Path) -> None:
     header = describe(model)
     version = 2 if _SINCE_VERSION_2 & {*header["architecture"], *header["preprocessing"]} else 1
     version = 3 if "stem" in header["architecture"] else version
+    version = 4 if header["preprocessing"].keys() & SINCE_VERSION_4 else version
     container.save(path, FORMAT, version, header, tensors_of(model.backbone))
 
 

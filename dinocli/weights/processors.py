@@ -7,6 +7,7 @@ from typing import Any
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError, log
 from dinocli.recipe.values import as_tuples
+from dinocli.weights.model import SINCE_VERSION_4
 
 PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 NOTE = "dinocli"  # what only we record, in either library's file
@@ -65,7 +66,10 @@ def _shape(size: Any) -> tuple[int, int]:
 
 
 def _with_note(preprocessing: Preprocessing, settings: Mapping[str, Any]) -> Preprocessing:
-    return replace(preprocessing, **{key: as_tuples(value) for key, value in settings.get(NOTE, {}).items()})
+    """Our own exports keep the fit that they were written with."""
+    if NOTE not in settings:
+        return preprocessing.of_released_model()
+    return replace(preprocessing, **{key: as_tuples(value) for key, value in settings[NOTE].items()})
 
 
 def note_of(preprocessing: Preprocessing) -> dict[str, Any]:
@@ -74,12 +78,17 @@ def note_of(preprocessing: Preprocessing) -> dict[str, Any]:
         "channels",
         "bands",
         *(("tile", "tile_overlap", "tile_scale") if preprocessing.tile else ()),
+        *(name for name in SINCE_VERSION_4 if getattr(preprocessing, name)),
     ]
     return {NOTE: {name: getattr(preprocessing, name) for name in names}}
 
 
-def from_transformers(given: Mapping[str, Any], source: str, patch_size: int, channels: int) -> Preprocessing:
-    kind = str(given.get("image_processor_type") or given.get("feature_extractor_type") or "Bit")
+def from_transformers(
+    given: Mapping[str, Any], model_type: str, source: str, patch_size: int, channels: int
+) -> Preprocessing:
+    """As in `transformers`, a file that names no class has that of the model's type."""
+    named = given.get("image_processor_type") or given.get("feature_extractor_type")
+    kind = str(named or {"vit": "ViT", "dinov3_vit": "DINOv3"}.get(model_type, "Bit"))
     family = next(
         (name for name in _DEFAULTS if kind.startswith(name)), "Bit" if "crop_size" in given else "ViT"
     )

@@ -1,5 +1,6 @@
 """The front of an ONNX graph that takes an image of any size, and prepares it as `embed` does."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from dinocli.data.views.fitting import Frame
@@ -31,7 +32,8 @@ _SIZING = {
 
 
 def check_possible(model: Model) -> None:
-    if steps := model.preprocessing.steps_before_normalising():
+    inputs = model.preprocessing
+    if steps := replace(inputs, range=None if inputs.deep_only else inputs.range).steps_before_normalising():
         raise UserError(f"--raw-input takes 8-bit pixels as they are, and for {model.name} one must {steps}.")
 
 
@@ -74,7 +76,7 @@ def _graph_text(model: Model, frame: Frame) -> str:
 
 def _pixels_in_words(model: Model) -> str:
     order = "RGB, not BGR" if model.arch.channels == 3 else "bands in the files' order"
-    return f"{order}; divide 16-bit values by 257"
+    return f"{order}; {model.preprocessing.steps_before_normalising() or 'divide 16-bit values by 257'}"
 
 
 def add_raw_input(model: Model, path: Path, size: int) -> None:

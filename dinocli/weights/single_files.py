@@ -36,6 +36,7 @@ def load_file(path: Path) -> Model:
     if model.vit.arch.rotary_base:
         model.preprocessing = _SATELLITE if "sat493m" in path.name.lower() else _DINOV3
         model.origin = {"licence": DINOV3_LICENCE}
+    model.preprocessing = model.preprocessing.of_released_model()
     log.info(
         f"{path} does not say how to prepare images. {model.size} px, mean {shown(model.mean)} and std "
         f"{shown(model.std)} are assumed."

@@ -9,7 +9,7 @@ import yaml
 from rich.console import Console
 
 from dinocli.cli.train_display import Display
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.recipe.loading import builtin_recipes, load_recipe
 from dinocli.run.run import Run
 from dinocli.weights.loading import load_model

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from tests.helpers import json_lines, picture, random_model, save
 

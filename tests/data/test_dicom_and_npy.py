@@ -11,7 +11,7 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 
 import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from tests.helpers import RAMP, TINY, dicom, picture, save
 

@@ -14,7 +14,7 @@ from PIL import Image
 import dinocli
 from dinocli.data.decode import scenes
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions, Tiling
+from dinocli.data.options import DecodeOptions, Tiling
 from dinocli.data.sources.finding import find_images
 from dinocli.data.tiles import grid_of, into_tiles
 from dinocli.errors import UserError

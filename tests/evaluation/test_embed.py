@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import dinocli
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import Frame
 from dinocli.features.embedder import Embedder, FeatureSpec

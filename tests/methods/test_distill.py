@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import dinocli
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.engine.learner import Learner
 from dinocli.engine.passes import ImagePasses

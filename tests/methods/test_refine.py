@@ -15,7 +15,7 @@ from PIL import Image
 
 import dinocli
 from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.engine.learner import Learner

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 from sklearn.decomposition import PCA
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.features.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware
 from dinocli.pictures.maps import attention_maps, pca_pictures, principal_scores

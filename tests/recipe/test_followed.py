@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dinocli
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.engine.learner import Learner
 from dinocli.errors import UserError

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import dinocli
 from dinocli.cli.app import app
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.views.augmenter import Augmenter
 from dinocli.errors import DinoError
 from dinocli.recipe.keys import all_keys

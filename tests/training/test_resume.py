@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.recipe.loading import load_recipe
 from dinocli.run.listeners import Listener, read_metrics
 from dinocli.run.run import Run

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from dinocli.data.decode.decoding import DecodeIssues
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.errors import UserError, counted, log
 
 NAMED_AT_MOST = 50

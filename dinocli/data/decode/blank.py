@@ -2,28 +2,37 @@
 
 import numpy as np
 
-from dinocli.data.decode.raster import Raster, thinned
+from dinocli.data.decode.raster import Raster, Values, thinned
 
-SIDE = 64  # pixels that are looked at, along each side
-# Scanned glass is about 230 to 245 of 255, and varies by a few levels. Dust covers less than 1% of a tile.
-_DARKEST_GLASS, _NOISE, _LEAST_CONTENT = 200, 12, 0.01
+# Scanned glass is about 230 to 245 of 255, and varies by a few levels. A mark is far darker than that noise.
+_DARKEST_GLASS, _NOISE, _MARK, _FAINT_TISSUE = 200, 12, 32, 0.01
 
 
-def is_blank(raster: Raster) -> bool:
-    values = thinned(raster.values, SIDE)
-    is_missing = (
-        ~np.isfinite(values) if raster.nodata is None else ~np.isfinite(values) | (values == raster.nodata)
+def _measured(raster: Raster) -> Values:
+    """[pixels, bands]"""
+    is_there = (
+        np.isfinite(raster.values) if raster.missing is None else np.isfinite(raster.values) & ~raster.missing
     )
-    is_measured = ~is_missing.all(2)
-    if raster.alpha is not None:
-        is_measured &= thinned(raster.alpha, SIDE)[..., 0] > 0
-    pixels, least = values[is_measured], _LEAST_CONTENT * is_measured.size
-    if len(pixels) < least:
-        return True
-    if (pixels == pixels[0]).all():  # thinning may have missed a speck
-        return not is_measured.all() or bool((raster.values == pixels[0]).all())
-    if values.dtype != np.uint8 or values.shape[2] != 3 or pixels.mean() < _DARKEST_GLASS:
-        return False
-    glass = np.median(pixels[::7], axis=0)
-    is_grey = glass.min() >= _DARKEST_GLASS and np.ptp(glass) <= 2 * _NOISE
-    return bool(is_grey and (np.abs(pixels - glass) > _NOISE).any(1).sum() < least)
+    return raster.values[
+        is_there.any(2) if raster.alpha is None else is_there.any(2) & (raster.alpha[..., 0] > 0)
+    ]
+
+
+def is_blank(raster: Raster, least_tissue: float | None = None) -> bool:
+    """Without `least_tissue`, one small mark is enough."""
+    sample = raster.mapped(lambda values: thinned(values, 64))
+    pixels, area, glass = _measured(sample), sample.values[..., 0].size, None
+    tissue = len(pixels) * bool((pixels != pixels[:1]).any())
+    if pixels.dtype == np.uint8 and pixels.shape[1] == 3:
+        greys = pixels[::7][
+            (pixels[::7].min(1) >= _DARKEST_GLASS) & (np.ptp(pixels[::7], axis=1) <= 2 * _NOISE)
+        ]
+        if len(greys):
+            glass = np.median(greys, axis=0)
+            tissue = int((np.abs(pixels - glass) > _NOISE).any(1).sum())
+    if least_tissue or tissue >= _FAINT_TISSUE * area:
+        return tissue < (least_tissue or 0) * area
+    # Thinning may have missed a mark.
+    is_plain = raster.missing is None and raster.alpha is None and raster.values.dtype.kind != "f"
+    pixels = raster.values.reshape(-1, raster.values.shape[2]) if is_plain else _measured(raster)
+    return bool((pixels == pixels[:1]).all() if glass is None else pixels.min() >= glass.min() - _MARK)

@@ -1,7 +1,7 @@
 """From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,12 +9,12 @@ import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
-from dinocli.data.decode.formats import read_whole
-from dinocli.data.decode.isolation import own_settings
-from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.decode.raster import Raster, Unreadable, thinned
+from dinocli.data.decode.formats import open_image
+from dinocli.data.decode.raster import PAGES, Raster, Unreadable, thinned
 from dinocli.data.decode.scaling import to_8_bits
 from dinocli.data.decode.scenes import read_tile
+from dinocli.data.isolation import own_settings
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 
 
@@ -45,8 +45,11 @@ def read_raster(
     with reading(images.name(row), issues):
         if tiles := images.tiles:
             return checked(read_tile(tiles.cut, images.file_of(row), tiles.places.box(row), options), options)
-        with images.open(row) as file:
-            return checked(read_whole(file, images.frame(row), options, side), options)
+        with ExitStack() as stack:
+            scene = open_image(images, row, options, side, stack)
+            raster = scene.whole()
+            raster.remarks |= {"pages": PAGES} if scene.hides_frames else {}
+            return checked(raster, options)
     return None
 
 
@@ -71,8 +74,15 @@ def checked(raster: Raster, options: DecodeOptions) -> Raster:
     if (found, options.channels) == (3, 1):
         if np.ptp(thinned(values), axis=2).any():
             raster.remarks["colour"] = "is in colour. It is turned grey, as are all such files."
-    elif found != options.channels and (found, options.channels) != (1, 3):
+    elif options.channels != 3 and found != options.channels:
         raise Unreadable(
             f"it has {found} bands where {options.channels} are expected; a recipe's data.channels sets that"
+        )
+    elif options.bands and 1 < found < max(options.bands):
+        raise Unreadable(f"it has {found} bands, and so no band {max(options.bands)}")
+    elif not options.bands and options.channels == 3 < found:
+        raise Unreadable(
+            f"it has {found} bands, and the model takes three: choose them as in --bands 3,2,1, or "
+            f"train on all with --set data.channels={found}"
         )
     return raster

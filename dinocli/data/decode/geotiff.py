@@ -1,53 +1,60 @@
-"""Where a GeoTIFF's pixels lie on its map."""
+"""Reading a georeferenced raster, through rasterio."""
 
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
-import numpy.typing as npt
 
-GDAL_NODATA = 42113
-_SCALE, _TIE_POINTS, _MATRIX = 33550, 33922, 34264
-GEO_TAGS = (_SCALE, _TIE_POINTS, _MATRIX, 34735, 34736, 34737)
-_PIXEL_IS_POINT, _PROJECTED, _USER_DEFINED = 2, 1, 32767
-Floats = npt.NDArray[np.float64]
+from dinocli.data.decode.raster import LEVEL_ROUNDING, Raster, check_size
+from dinocli.data.decode.regions import TiffScene
+from dinocli.data.decode.tiff import GDAL_NODATA
+from dinocli.data.options import DecodeOptions
+from dinocli.data.sources.places import Box, Georeference
+from dinocli.data.sources.stacks import TiffImage, path_of
 
-
-@dataclass(frozen=True)
-class Georeference:
-    tags: list[tuple[int, int, int, Any, bool]]  # as tifffile writes them
-    affine: Floats | None  # [2, 3], from a pixel corner's column and row; None for control points alone
-    crs: str
-
-    @classmethod
-    def of(cls, page: Any) -> "Georeference | None":
-        tags = [page.tags[code] for code in GEO_TAGS if code in page.tags]
-        if not tags:
-            return None
-        keys, affine = page.geotiff_tags or {}, _affine(page)
-        if affine is not None and keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:
-            affine[:, 2] -= affine[:, :2].sum(1) / 2
-        is_projected = keys.get("GTModelTypeGeoKey") == _PROJECTED
-        code = int(keys.get("ProjectedCSTypeGeoKey" if is_projected else "GeographicTypeGeoKey", 0))
-        kept = [(tag.code, tag.dtype, tag.count, _writable(tag.value), True) for tag in tags]
-        return cls(kept, affine, f"EPSG:{code}" if 0 < code < _USER_DEFINED else "")
-
-    def map_boxes(self, boxes: npt.NDArray[np.int64]) -> Floats:
-        """Around the four corners, since a map may be turned."""
-        if self.affine is None:
-            return np.full(boxes.shape, np.nan)
-        corners = boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ self.affine[:, :2].T + self.affine[:, 2]
-        return np.concatenate([corners.min(1), corners.max(1)], axis=1)
+_GEO_TAGS = {33550, 33922, 34264, 34735, 50844, GDAL_NODATA}  # scale, tie points, matrix, keys and RPCs
+_LERC = 34887
 
 
-def _writable(value: Any) -> Any:
-    """tifffile refuses text that is not ASCII, and takes any bytes."""
-    return value.encode() if isinstance(value, str) else value
+def is_gdals(tiff: Any) -> bool:
+    page = tiff.pages[0]
+    has_mask = any(each.aspage().is_mask for each in tiff.pages[1:2])
+    return has_mask or page.compression == _LERC or not _GEO_TAGS.isdisjoint(page.tags.keys())
 
 
-def _affine(page: Any) -> Floats | None:
-    scale, ties, matrix = map(page.tags.valueof, (_SCALE, _TIE_POINTS, _MATRIX))
-    if scale is not None and ties is not None:
-        (across, down), (column, row, _, x, y) = scale[:2], ties[:5]
-        return np.array([[across, 0, x - column * across], [0, -down, y + row * down]], np.float64)
-    return None if matrix is None else np.array(matrix, np.float64).reshape(4, 4)[:2, [0, 1, 3]]
+class GeoScene(TiffScene):
+    def __init__(
+        self, file: BinaryIO, tiff: Any, image: TiffImage, options: DecodeOptions, stack: ExitStack
+    ) -> None:
+        """GDAL sees only the first page, and lacks a few codecs. Other pixels are read as any TIFF's."""
+        import rasterio
+
+        super().__init__(tiff, image, options, stack)
+        file.seek(0)
+        try:
+            with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):  # a folder may hold a million files
+                source = Path(path) if (path := path_of(file)) else file
+                self._dataset = stack.enter_context(rasterio.open(source, driver="GTiff"))
+                self._overviews = [1, *self._dataset.overviews(1)]
+                self.georeference = Georeference.of(self._dataset)
+        except rasterio.RasterioIOError:
+            self._overviews = []
+        if [page.number for page in image.levels[0]] != [0] or image.in_series:
+            self._overviews = []
+        self.mpp = None
+
+    def stored(self, box: Box, scale: float) -> Raster:
+        import rasterio
+
+        if not self._overviews:
+            return super().stored(box, scale)
+        factor = max(each for each in self._overviews if each == 1 or each * scale <= LEVEL_ROUNDING)
+        width, height = (max(round(side / factor), 1) for side in (box[2] - box[0], box[3] - box[1]))
+        check_size(width, height, self._options)
+        part = {"window": ((box[1], box[3]), (box[0], box[2])), "out_shape": (height, width)}
+        with rasterio.Env(GDAL_CACHEMAX=self.room):
+            raster = Raster(np.moveaxis(self._dataset.read(**part), 0, 2))
+            if self._dataset.mask_flag_enums[0] == [rasterio.enums.MaskFlags.per_dataset]:
+                raster.mark_missing(self._dataset.read_masks(1, **part)[..., None] == 0)
+        return raster

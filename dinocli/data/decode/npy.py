@@ -5,8 +5,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.raster import Raster, Unreadable, check_size
+from dinocli.data.options import DecodeOptions
+
+_MOST_BANDS = 32  # that are told from a side by their number alone
 
 
 def read_npy(file: BinaryIO, options: DecodeOptions) -> Raster:
@@ -15,12 +17,14 @@ def read_npy(file: BinaryIO, options: DecodeOptions) -> Raster:
     if dtype.kind not in "buif":
         raise Unreadable(f"it holds values of type {dtype}, not real numbers")
     # The bands come last, as in Pillow, unless only the first axis has their number.
-    expected = (options.channels, 1)
-    axis = next((at for at in (2, 0) if len(shape) == 3 and shape[at] in expected), None)
+    fitting = [at for at in (2, 0) if len(shape) == 3 and shape[at] in (options.channels, 1)]
+    few = [
+        at for at in (2, 0) if len(shape) == 3 and shape[at] < min(shape[1], shape[2 - at], _MOST_BANDS + 1)
+    ]
+    axis = next(iter(fitting + few), None)
     if axis is None and len(shape) != 2:
         raise Unreadable(
-            f"its shape is {list(shape)}, where one image has two sides, and {options.channels} bands first, "
-            "last or not at all; a recipe's data.channels sets that number"
+            f"its shape is {list(shape)}, where one image has two sides, with its bands first or last"
         )
     height, width = (side for at, side in enumerate(shape) if at != axis)
     check_size(width, height, options)

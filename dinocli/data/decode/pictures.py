@@ -8,17 +8,19 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image
 
-from dinocli.data.decode.options import DecodeOptions
 from dinocli.data.decode.raster import PAGES, Raster, Unreadable, Values, check_size, strips, upright
+from dinocli.data.options import DecodeOptions
 
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _FAULTY = "has faulty metadata. Its pixels are used as they are stored, in all such files."
 
 
-def read_picture(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> Raster:
+def read_picture(
+    file: BinaryIO, start: bytes, options: DecodeOptions, side: float, page: int | None = None
+) -> Raster:
     """A JPEG may come reduced, but not below `side`."""
     try:
-        return _read(file, start, options, side)
+        return _read(file, start, options, side, page)
     except (OSError, ValueError, SyntaxError) as error:
         if not start.startswith(_PNG_START):
             raise
@@ -29,10 +31,15 @@ def read_picture(file: BinaryIO, start: bytes, options: DecodeOptions, side: flo
             raise error from None
 
 
-def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> Raster:
+def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float, page: int | None) -> Raster:
     with _open_heic(file) if start[4:12] in (b"ftypheic", b"ftypheix") else Image.open(file) as image:
+        image.seek(page or image.tell())
         check_size(image.width, image.height, options)
-        remarks = {"pages": PAGES} if image.format != "MPO" and getattr(image, "is_animated", False) else {}
+        remarks = (
+            {"pages": PAGES}
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
+            else {}
+        )
         if image.format == "PNG" and start[24] == 16:  # Pillow would keep only the high byte of colour
             return _read_png(file, start, options, _orientation(image, remarks), remarks)
         full_width = image.width

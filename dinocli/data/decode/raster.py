@@ -1,15 +1,20 @@
 """A file's own values, upright and not yet scaled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
+from dinocli.data.sources.places import Box, Georeference
 
 Values = npt.NDArray[Any]
 PAGES = "has several frames or pages. The first is used, in all such files."
+WHITE = 255
+LEVEL_ROUNDING = 1.02  # a pyramid's sides are whole numbers, so a quarter is seldom exactly that
+BYTES_OF_TILES, _BYTES_OF_SLOW_FILES = 2**26, 2**30  # kept decoded, in each process
 _PIXELS_IN_A_STRIP = 2**17
 
 
@@ -22,20 +27,75 @@ class Raster:
     values: Values  # [height, width, bands]
     alpha: Values | None = None  # [height, width, 1], on its type's own scale
     remarks: dict[str, str] = field(default_factory=dict)
-    nodata: float | None = None  # the value that stands for no measurement
+    missing: Values | None = None  # true where nothing was measured, in each band or in all
+    shade: int | None = None  # what is shown there; None is the model's mean
     is_premultiplied: bool = False
     white_is_zero: bool = False
-    window: tuple[float, float] | None = None  # the file's own black and white, which a range overrules
+    window: tuple[float, float] | None = None  # black and white where there is no range
+    states_window: bool = False
+    stated_top: int | None = None  # the highest value of the depth that the file states, such as 4095
     reduced_by: float = 1  # a JPEG may be decoded smaller than it is
 
     @classmethod
     def with_alpha(cls, values: Values, remarks: dict[str, str]) -> "Raster":
         return cls(values[..., :-1], values[..., -1:], remarks)
 
+    def mapped(self, change: Callable[[Values], Values]) -> "Raster":
+        alpha, missing = (None if each is None else change(each) for each in (self.alpha, self.missing))
+        return replace(self, values=change(self.values), alpha=alpha, missing=missing)
+
     def __getitem__(self, place: Any) -> "Raster":
-        return replace(
-            self, values=self.values[place], alpha=None if self.alpha is None else self.alpha[place]
+        return self.mapped(lambda values: values[place])
+
+    def mark_missing(self, missing: Values) -> "Raster":
+        if (
+            self.values.dtype == np.uint8 and missing.shape[2] > 1
+        ):  # one band at 0 or 255 is only a strong colour
+            missing = missing.min(2, keepdims=True)
+        if missing.any():
+            self.missing = missing if self.missing is None else missing | self.missing
+        return self
+
+
+class Scene:
+    """An open image, of which parts can be read."""
+
+    width: int
+    height: int
+    mpp: float | None = None  # microns per pixel, where a slide states them
+    georeference: Georeference | None = None
+    is_slow = False  # much more than a tile must be decoded to get one
+    hides_frames = False  # it is the first of several images in a file that was listed as one
+    held = 0  # bytes
+
+    @property
+    def room(self) -> int:
+        return _BYTES_OF_SLOW_FILES if self.is_slow else BYTES_OF_TILES
+
+    def read(self, box: Box, scale: float) -> Raster:
+        """At `scale` or finer, where the file has such a level."""
+        raise NotImplementedError
+
+    def whole(self) -> Raster:
+        return self.read((0, 0, self.width, self.height), 1)
+
+    def trim(self, most: int) -> None:
+        """Drops what it can of the bytes held beyond `most`."""
+
+
+class WholeScene(Scene):
+    is_slow = True
+
+    def __init__(self, raster: Raster, source: Scene | None = None) -> None:
+        self._raster, self.held, self.georeference = (
+            raster,
+            raster.values.nbytes,
+            source.georeference if source else None,
         )
+        self.height, self.width = raster.values.shape[:2]
+
+    def read(self, box: Box, scale: float) -> Raster:
+        return self._raster[box[1] : box[3], box[0] : box[2]]
 
 
 def strips(height: int, width: int) -> list[slice]:

@@ -2,141 +2,126 @@
 
 import math
 from collections import OrderedDict
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import product
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from dinocli.data.decode import tiff
-from dinocli.data.decode.geotiff import Georeference
-from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.decode.raster import Raster, Unreadable, Values, check_size
+from dinocli.data.decode.raster import LEVEL_ROUNDING, Raster, Scene, Unreadable, Values, check_size
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.places import Box
+from dinocli.data.sources.stacks import TiffImage, load_page
 
-_ROUNDING = 1.02  # a level's sides are whole numbers, so a quarter is seldom exactly that
 _SPOTS, _SPOT = 4, 64  # a grid of small squares stands for the whole image
+_APERIO_YCBCR = 33003
 
 
-class TiffScene:
+class TiffScene(Scene):
     """Tiles and strips are decoded when they are needed, and kept until `trim` drops them."""
 
-    def __init__(self, file: BinaryIO, options: DecodeOptions) -> None:
-        import tifffile
-
-        opened: Any = tifffile.TiffFile(file, name="image")
-        series, has_others = tiff.main_series(opened)
-        self._page, self._file, self._options = series.keyframe, opened.filehandle, options
-        self.width: int = self._page.imagewidth
-        self.height: int = self._page.imagelength
-        is_upright = self._page.tags.valueof("Orientation", 1) == 1
-        self.georeference = Georeference.of(self._page) if is_upright else None
-        self.is_slow = not (self._page.is_tiled or self._page.is_final)
-        self.held = 0  # bytes
+    def __init__(self, opened: Any, image: TiffImage, options: DecodeOptions, stack: ExitStack) -> None:
+        self._levels = [[load_page(opened, page, stack) for page in level] for level in image.levels]
+        self.page, self._options = self._levels[0][0], options
+        self.width, self.height, self.mpp = (
+            self.page.imagewidth,
+            self.page.imagelength,
+            tiff.microns_per_pixel(self.page),
+        )
+        self.is_slow = not (self.page.is_tiled or self.page.is_final)
         self._segments: OrderedDict[tuple[int, int], Values] = OrderedDict()
-        self._sample: Values | None = None
-        self._levels: list[list[Any]] = []  # each with its bands' pages
-        pages = tiff.band_pages(series, options)
-        is_plain = tiff.has_plain_values(self._page) or tiff.decodes_to_rgb(self._page)
-        if pages and is_plain and is_upright:
-            self._remarks = tiff.remarks_on_pages(series, len(pages), has_others)
-            self._levels = [[level[at] for at in pages] for level in series.levels]
-        # OME-TIFF may keep its bands in other files.
-        if any(page is None or page.parent is not opened for level in self._levels for page in level):
-            self._levels = []
-
-    @property
-    def has_regions(self) -> bool:
-        return bool(self._levels)
-
-    def check_whole(self) -> None:
+        self._lacks_channels = image.lacks_channels
+        if self.page.compression == _APERIO_YCBCR:
+            raise Unreadable("its colours need OpenSlide, which reads only a sound slide outside an archive")
         for page in (page for level in self._levels for page in level):
-            if not page.keyframe.is_final and len(page.dataoffsets) < (
-                needed := math.prod(page.keyframe.chunked)
-            ):
+            if not page.is_final and len(page.dataoffsets) < (needed := math.prod(page.chunked)):
                 raise Unreadable(
                     f"its header says {self.width:,}×{self.height:,} pixels, and it holds "
                     f"{len(page.dataoffsets):,} of the {needed:,} parts that those take"
                 )
-            ends = np.add(page.dataoffsets, page.databytecounts, dtype=np.int64)
-            if (end := int(ends.max())) > self._file.size:
-                raise Unreadable(f"it is cut off after {self._file.size:,} of at least {end:,} bytes")
+            end, size = np.add(page.dataoffsets, page.databytecounts).max(), page.parent.filehandle.size
+            if end > size:
+                raise Unreadable(f"it is cut off after {size:,} of at least {end:,} bytes")
 
     def read(self, box: Box, scale: float) -> Raster:
-        """At `scale` or finer, where the file has such a level."""
-        fine_enough = [
-            level for level in self._levels if level[0].keyframe.imagewidth * _ROUNDING >= self.width * scale
-        ]
-        level = min(fine_enough, key=lambda level: level[0].keyframe.imagewidth)
-        page = level[0].keyframe
-        left, right = _at_level(box[0], box[2], self.width, page.imagewidth)
-        top, bottom = _at_level(box[1], box[3], self.height, page.imagelength)
+        raster = self.stored(box, scale)
+        if self._lacks_channels:
+            raster.remarks["channels"] = "names channels in files that are not there. The others are used."
+        may_have_alpha = raster.values.shape[2] == 4 or len(self.page.extrasamples) == 1
+        is_part = box != (0, 0, self.width, self.height)
+        sample = self._sample if may_have_alpha and is_part else raster.values
+        return tiff.as_raster(raster, sample, self.page, self._options)
+
+    def stored(self, box: Box, scale: float) -> Raster:
+        levels = (
+            each for each in self._levels if each[0].imagewidth * LEVEL_ROUNDING >= self.width * min(scale, 1)
+        )
+        level = min(levels, key=lambda level: level[0].imagewidth)
+        left, right = _at_level(box[0], box[2], self.width, level[0].imagewidth)
+        top, bottom = _at_level(box[1], box[3], self.height, level[0].imagelength)
         check_size(right - left, bottom - top, self._options)
-        values = self._values(level, (left, top, right, bottom))
-        may_have_alpha = values.shape[2] in (2, 4) or len(self._page.extrasamples) == 1
-        sample = self._sampled() if may_have_alpha else values
-        return tiff.as_raster(values, sample, self._page, self._options, dict(self._remarks))
+        box, gaps = (left, top, right, bottom), np.zeros((bottom - top, right - left, 1), bool)
+        planes = [
+            _uncompressed(page, plane, box) if page.is_final else self._decoded(page, plane, box, gaps)
+            for page in level
+            for plane in range(page.shaped[0])
+        ]
+        return Raster(planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)).mark_missing(gaps)
 
     def trim(self, most: int) -> None:
         while self._segments and self.held > most:
             self.held -= self._segments.popitem(last=False)[1].nbytes
 
-    def _sampled(self) -> Values:
-        if self._sample is None:
-            side = min(_SPOT, self.width, self.height)
-            lefts, tops = (
-                np.linspace(0, full - side, _SPOTS + 2).astype(int).tolist()[1:-1]
-                for full in (self.width, self.height)
-            )
-            boxes = [(left, top, left + side, top + side) for top, left in product(tops, lefts)]
-            self._sample = np.concatenate([self._values(self._levels[0], box) for box in boxes])
-        return self._sample
+    @cached_property
+    def _sample(self) -> Values:
+        side = min(_SPOT, self.width, self.height)
+        lefts, tops = (
+            np.linspace(0, full - side, _SPOTS + 2, dtype=int)[1:-1].tolist()
+            for full in (self.width, self.height)
+        )
+        return np.concatenate(
+            [self.stored((x, y, x + side, y + side), 1).values for y, x in product(tops, lefts)]
+        )
 
-    def _values(self, level: list[Any], box: Box) -> Values:
-        planes = [
-            (self._stored if page.keyframe.is_final else self._decoded)(page, plane, box)
-            for page in level
-            for plane in range(page.keyframe.shaped[0])
-        ]
-        return planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-
-    def _stored(self, page: Any, plane: int, box: Box) -> Values:
-        """Uncompressed pixels, whose one strip may be the whole image."""
-        (left, top, right, bottom), (_, depth, height, width, bands) = box, page.keyframe.shaped
-        kind = page.keyframe.dtype.newbyteorder(page.parent.byteorder)
-        values = np.empty((bottom - top, right - left, bands), kind)
-        for row, line in enumerate(values, plane * depth * height + top):
-            self._file.seek(page.dataoffsets[0] + (row * width + left) * bands * kind.itemsize)
-            line[:] = np.frombuffer(self._file.read(line.nbytes), kind).reshape(line.shape)
-        return values.astype(kind.newbyteorder("="), copy=False)
-
-    def _decoded(self, page: Any, plane: int, box: Box) -> Values:
-        (left, top, right, bottom), key = box, page.keyframe
-        planes, _, height, width, bands = key.shaped
-        tall, wide = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, width)
+    def _decoded(self, page: Any, plane: int, box: Box, gaps: Values) -> Values:
+        (left, top, right, bottom), (planes, _, height, width, bands) = box, page.shaped
+        tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
         check_size(wide, min(tall, height), self._options)
         first, across = plane * len(page.dataoffsets) // planes, -(-width // wide)
-        values = np.empty((bottom - top, right - left, bands), key.dtype)
+        values = np.zeros((bottom - top, right - left, bands), page.dtype)
         for y, x in product(range(top - top % tall, bottom, tall), range(left - left % wide, right, wide)):
-            part = values[max(y - top, 0) : y + tall - top, max(x - left, 0) : x + wide - left]
-            segment = self._segment(page, first + y // tall * across + x // wide)
-            if segment is None:  # a sparse file leaves out what is empty
-                part[:] = np.array(tiff.nodata_of(self._page, {}) or 0).astype(key.dtype)
-            else:
+            place = np.s_[max(y - top, 0) : y + tall - top, max(x - left, 0) : x + wide - left]
+            if page.databytecounts[index := first + y // tall * across + x // wide]:
+                part, segment = values[place], self._segment(page, index)
                 part[:] = segment[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]]
+            else:  # a sparse file leaves out what is empty
+                gaps[place] = True
+            self.trim(self.room)
         return values
 
-    def _segment(self, page: Any, index: int) -> Values | None:
-        if not (page.dataoffsets[index] and page.databytecounts[index]):
-            return None
-        place = page.offset, index
-        if place not in self._segments:
-            self._file.seek(page.dataoffsets[index])
-            stored, key = self._file.read(page.databytecounts[index]), page.keyframe
-            segment = key.decode(stored, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0][0]
-            self._segments[place] = segment
-            self.held += segment.nbytes
+    def _segment(self, page: Any, index: int) -> Values:
+        if (place := (id(page), index)) not in self._segments:
+            page.parent.filehandle.seek(page.dataoffsets[index])
+            stored = page.parent.filehandle.read(page.databytecounts[index])
+            self._segments[place] = page.decode(
+                stored, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader
+            )[0][0]
+            self.held += self._segments[place].nbytes
         self._segments.move_to_end(place)
         return self._segments[place]
+
+
+def _uncompressed(page: Any, plane: int, box: Box) -> Values:
+    """Its one strip may be the whole image."""
+    (left, top, right, bottom), (_, _, height, width, bands) = box, page.shaped
+    kind, file = page.dtype.newbyteorder(page.parent.byteorder), page.parent.filehandle
+    values = np.empty((bottom - top, right - left, bands), kind)
+    for row, part in enumerate([values] if right - left == width else values, plane * height + top):
+        file.seek(page.dataoffsets[0] + (row * width + left) * bands * kind.itemsize)
+        file.readinto(part.view(np.uint8).data)
+    return values.astype(kind.newbyteorder("="), copy=False)
 
 
 def _at_level(start: int, end: int, full: int, own: int) -> tuple[int, int]:

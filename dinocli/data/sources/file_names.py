@@ -6,27 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from dinocli.errors import counted, log, some
 
-IMAGE_EXTENSIONS = frozenset(
-    (
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "btf",
-        "svs",
-        "avif",
-        "heic",
-        "heif",
-        "ppm",
-        "pgm",
-    )
-)
+SLIDE_EXTENSIONS = frozenset(("svs", "ndpi", "scn", "mrxs", "bif"))
+TIFF_EXTENSIONS = frozenset(("tif", "tiff", "btf", "qptiff"))
+EIGHT_BIT_EXTENSIONS = frozenset(("jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "gif", "avif", "heic", "heif"))
+IMAGE_EXTENSIONS = SLIDE_EXTENSIONS | TIFF_EXTENSIONS | EIGHT_BIT_EXTENSIONS | {"png", "ppm", "pgm"}
 ARCHIVE_EXTENSIONS = ("tar", "parquet", "zip", "gz", "tgz", "bz2", "xz")
 # Roboflow saves each augmented copy of a picture as NAME.rf.HASH.jpg.
 _AUGMENTED_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")

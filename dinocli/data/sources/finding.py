@@ -15,8 +15,9 @@ from dinocli.data.sources.archives import ARCHIVES, add_archive, archive_splits,
 from dinocli.data.sources.columns import Columns, plain_name
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.folders import add_folder, shards_in
+from dinocli.data.sources.frames import with_frames
 from dinocli.data.sources.image_set import Column, Findings, ImageSet, ImageSetBuilder
-from dinocli.data.sources.instruments import is_instrument_file, with_frames
+from dinocli.data.sources.instruments import is_instrument_file
 from dinocli.data.sources.labels import cleaned
 from dinocli.data.sources.lists import add_lines, add_list, add_table
 from dinocli.data.sources.shards import expand_braces

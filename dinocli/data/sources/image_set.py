@@ -82,7 +82,7 @@ class Cut:
     """What all the tiles that were cut from one set share."""
 
     whole: "ImageSet"
-    scale: float
+    scales: npt.NDArray[np.float64]  # [files]: the share of its resolution at which each is cut
     sizes: Indices  # [files, 2]: width and height
     is_slow: npt.NDArray[np.bool_]  # [files]: much more than a tile must be decoded to get one
     unreadable: dict[str, str] = field(default_factory=dict)  # the files that gave no tiles, with the reasons
@@ -172,10 +172,15 @@ class ImageSet:
             return Path(self.file(row)).open("rb")
         return BytesIO(read_member(container, int(self.members[row])))
 
-    def frame(self, row: int) -> int:
-        """Of the file that `open` gives."""
+    def frame(self, row: int) -> int | None:
+        """Of the file that `open` gives. None if the row names the whole file."""
         container = self.containers[row]
-        return 0 if container is None or holds_files(container) else int(self.members[row])
+        if container is None or container.lower().endswith(".parquet"):
+            return None
+        if not holds_files(container):
+            return int(self.members[row])
+        number = file_and_box(self.path(row))[0].rpartition("#")[2]
+        return int(number) if number.isdecimal() else None
 
     def blocks(self) -> Indices | None:
         """For each image, the Parquet row group that it is read with, if any image is in one.

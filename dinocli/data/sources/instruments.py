@@ -1,13 +1,11 @@
-"""Listing DICOM and NumPy files. A DICOM's frames are images, and its patient is their group."""
+"""Listing DICOM and NumPy files. A DICOM's patient is its group."""
 
 import os
 import warnings
 from typing import Any, BinaryIO
 
-from dinocli.data.sources.file_names import extension, is_image
-from dinocli.data.sources.image_set import ImageSet, ImageSetBuilder
+from dinocli.data.sources.file_names import extension
 from dinocli.data.sources.patients import patient_group
-from dinocli.data.sources.places import file_and_box, tile_name
 from dinocli.errors import optional_module
 
 _DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
@@ -49,22 +47,11 @@ def is_instrument_file(path: str) -> bool:
     return is_dicom(path)
 
 
-def file_and_frame(path: str) -> tuple[str, int | None]:
-    """From FILE#FRAME, as a frame's path is written."""
-    file, _, frame = path.rpartition("#")
-    is_frame = frame.isdecimal() and len(frame) < 9 and not os.path.exists(path) and is_dicom(file)
-    return (file, int(frame)) if is_frame else (path, None)
-
-
-def file_in(name: str) -> str:
-    return file_and_frame(file_and_box(name)[0])[0]
-
-
 def frames_are_there(header: Any, file: BinaryIO) -> bool:
     """Whether the pixel data, at which `file` stands, has room for the frames that the header states."""
     stated, syntax = int(header.get("NumberOfFrames") or 1), header.file_meta.TransferSyntaxUID
     if stated == 1 or syntax.is_deflated:
-        return True
+        return 0 < stated <= _MOST_FRAMES
     if syntax.is_encapsulated:  # each frame takes a fragment at least
         encaps = optional_module("pydicom.encaps", "DICOM")
         file.seek(_PIXEL_TAG_BYTES, os.SEEK_CUR)
@@ -74,7 +61,7 @@ def frames_are_there(header: Any, file: BinaryIO) -> bool:
     return bool(1 < stated <= _MOST_FRAMES and needed <= file.seek(0, os.SEEK_END) - start)
 
 
-def _frames_and_group(path: str) -> tuple[int, str | None]:
+def frames_and_patient(path: str) -> tuple[int, str | None]:
     pydicom = optional_module("pydicom", "DICOM")
     try:
         with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
@@ -84,25 +71,3 @@ def _frames_and_group(path: str) -> tuple[int, str | None]:
     except Exception:  # decoding will name it
         return 1, None
     return count, patient_group(number, study) or path
-
-
-def with_frames(images: ImageSet) -> ImageSet:
-    """A group that a table gave stays."""
-    loose = (images.path(row) for row in (images.containers.codes < 0).nonzero()[0].tolist())
-    if not any(not is_image(path) and is_dicom(file_in(path)) for path in loose):
-        return images
-    found = ImageSetBuilder()
-    for row, path in enumerate(images.paths()):
-        label, split, group = images.labels[row], images.splits[row], images.groups[row]
-        picture, box = file_and_box(path)
-        file, frame = file_and_frame(picture)
-        if images.containers[row] or not is_dicom(file):
-            found.add(path, label, split, group, images.containers[row], int(images.members[row]))
-            continue
-        count, patient = _frames_and_group(file)
-        if count == 1 and frame is None:
-            found.add(path, label, split, group or patient)
-            continue
-        for each in range(count) if frame is None else [frame]:
-            found.add(tile_name(f"{file}#{each}", box), label, split, group or patient, file, each)
-    return found.build()

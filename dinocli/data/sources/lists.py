@@ -9,8 +9,8 @@ from pathlib import Path
 from dinocli.data.sources.column_roles import column_roles
 from dinocli.data.sources.columns import Columns
 from dinocli.data.sources.file_names import is_clutter, is_image, original_of
+from dinocli.data.sources.frames import file_in
 from dinocli.data.sources.image_set import COLUMNS, ImageSetBuilder
-from dinocli.data.sources.instruments import file_in
 from dinocli.data.sources.not_data import may_hold_masks
 from dinocli.data.sources.places import Places, file_and_box, tile_name
 from dinocli.data.sources.tables import Table

@@ -17,6 +17,31 @@ _NAMED_TILE = re.compile(r"(.+)#([0-9]{1,9})_([0-9]{1,9})_([0-9]{1,9})_([0-9]{1,
 
 
 @dataclass(frozen=True)
+class Georeference:
+    """Where a raster's pixels lie on its map."""
+
+    profile: dict[str, Any]  # as rasterio writes it
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Georeference | None":
+        points, their_crs = dataset.gcps
+        found = {"crs": dataset.crs or their_crs, "gcps": points, "rpcs": dataset.rpcs}
+        found["transform"] = not dataset.transform.is_identity and dataset.transform
+        return cls({key: value for key, value in found.items() if value}) if any(found.values()) else None
+
+    def places(self, boxes: npt.NDArray[np.int64]) -> "Places":
+        """Each map box is around the four corners, since a map may be turned."""
+        if "transform" not in self.profile:
+            return Places(boxes)
+        affine, crs = np.reshape(self.profile["transform"][:6], (2, 3)), self.profile.get("crs")
+        corners = boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ affine[:, :2].T + affine[:, 2]
+        name = f"EPSG:{code}" if crs and (code := crs.to_epsg()) else ""
+        return Places(
+            boxes, np.concatenate([corners.min(1), corners.max(1)], axis=1), np.full(len(boxes), name)
+        )
+
+
+@dataclass(frozen=True)
 class Places:
     boxes: npt.NDArray[np.int64]  # [tiles, 4]
     map_boxes: npt.NDArray[np.float64] | None = None  # least x and y, then greatest; NaN off any map

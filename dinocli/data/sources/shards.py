@@ -67,6 +67,12 @@ def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
                     labels[sample_key(member.name)] = file.read(1024).decode("utf-8-sig", "replace").strip()
                 elif member.isfile():
                     offsets[member.name.removeprefix("./")] = member.offset_data
+                elif member.islnk():  # tar stores a file's bytes once, under its first name
+                    name, target = member.name.removeprefix("./"), member.linkname.removeprefix("./")
+                    if target in offsets:
+                        offsets[name] = offsets[target]
+                    elif name.endswith(".cls") and sample_key(target) in labels:
+                        labels[sample_key(name)] = labels[sample_key(target)]
             end = archive.offset
         with open(path, "rb") as whole:
             # tarfile takes a missing or damaged header for the end, which really is a block of zeros.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.augment_params import AugmentParams, draw_params
 from dinocli.data.views.crops import DRAWS, cut_crops, smallest_useful_side

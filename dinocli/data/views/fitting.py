@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from dinocli import ranks
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.decode.options import DecodeOptions, Range, Tiling
+from dinocli.data.options import DecodeOptions, Range, Tiling
 from dinocli.data.sources.image_set import ImageSet, Indices
 from dinocli.data.views.crops import resize
 from dinocli.data.views.workers import SharedPixels, map_in_order
@@ -38,20 +38,33 @@ class Preprocessing:
     range: Range | None = None
     channels: int = 3  # in each file
     bands: tuple[int, ...] | None = None  # those that the model takes, counted from 1
-    fit: str = "crop"
+    fit: str = "crop"  # what a weights file without this field means
     crop_share: float | None = None  # of the resized image's side that is kept; None is the fit's usual
     resample: str = "bicubic"
-    tile: int | None = None  # with the next two, how its training images were cut
+    tile: int | None = None  # with the next three, how its training images were cut
     tile_overlap: int | None = None
     tile_scale: float = 1
+    tile_mpp: float | None = None
+    deep_only: bool = False  # the range was chosen from files of more than 8 bits, and is for those alone
+    # A released model's own fit and crop share, which `--fit crop` asks for. It is not stored.
+    published: tuple[str, float | None] | None = field(default=None, compare=False)
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.tile, self.tile_overlap, self.tile_scale) if self.tile else Tiling()
+        return Tiling(self.tile, self.tile_overlap, self.tile_scale, self.tile_mpp) if self.tile else Tiling()
+
+    def uncropped(self) -> "Preprocessing":
+        return replace(self, fit="squash" if self.fit == "crop" else self.fit, crop_share=None)
+
+    def of_released_model(self) -> "Preprocessing":
+        """The whole image, since what matters in our users' images is as often at the edge."""
+        return replace(self.uncropped(), published=(self.fit, self.crop_share))
 
     def frame(self, height: int, width: int, fit: str | None = None) -> "Frame":
-        fit = fit or self.fit
-        share = self.crop_share if fit == self.fit else None
+        if fit == "crop" and self.published:
+            fit, share = self.published
+        else:
+            fit, share = fit or self.fit, self.crop_share if fit in (None, self.fit) else None
         return Frame(height, width, fit, self.mean, share, self.resample)
 
     def resized_side(self, size: int) -> int:
@@ -62,20 +75,24 @@ class Preprocessing:
         return replace(self, size=size, fit=fit, crop_share=share, resample=resample)
 
     def applied_to(self, decoding: DecodeOptions) -> DecodeOptions:
-        scale, tiling = decoding.range or self.range, decoding.tiling.or_else(self.tiling)
-        return replace(
-            decoding, range=scale, channels=self.channels, bands=self.bands, fill=self.mean, tiling=tiling
-        )
+        if not decoding.range and (self.range or self.deep_only):
+            decoding = replace(decoding, range=self.range, deep_only=self.deep_only)
+        is_own = decoding.bands in (None, self.bands)
+        channels, bands = (self.channels, self.bands) if is_own else (3, decoding.bands)
+        tiling = decoding.tiling.or_else(self.tiling)
+        return replace(decoding, channels=channels, bands=bands, fill=self.mean, tiling=tiling)
 
     def tiles_in_words(self) -> str:
+        if self.tile and self.tile_mpp:
+            return f"tiles that cover {self.tile * self.tile_mpp / self.tile_scale:.4g} µm of a slide"
         return f"tiles that cover {round(self.tile / self.tile_scale):,} px of a file" if self.tile else ""
 
     def steps_before_normalising(self) -> str:
         """What another program must do to a file's values, in words; empty for ordinary pictures."""
-        steps = (
-            [f"take the bands {shown(self.bands)} of {self.channels}, counted from 1"] if self.bands else []
-        )
-        steps += [f"scale the values so that {shown(self.range)} is black to white"] if self.range else []
+        of = f" of {self.channels}" if self.channels != 3 else ""
+        steps = [f"take the bands {shown(self.bands)}{of}, counted from 1"] if self.bands else []
+        values = "values of more than 8 bits" if self.deep_only else "the values"
+        steps += [f"scale {values} so that {shown(self.range)} is black to white"] if self.range else []
         return ", then ".join(steps)
 
     def in_words(self) -> str:
@@ -91,8 +108,9 @@ class Preprocessing:
             f"First {first}." if first else "",
             "Take the colours as RGB, not BGR." if (self.channels, self.bands) == (3, None) else "",
             f"Resize the image {target}, {self.resample} with antialiasing, as Pillow does.",
-            f"Centre it on {size} × {size} px, "
-            + ("of the mean colour." if self.fit == "pad" else "cut to fit."),
+            f"Centre it on {size} × {size} px, {'of the mean colour' if self.fit == 'pad' else 'cut to fit'}."
+            if (self.fit, resized) != ("squash", size)
+            else "",
             f"Scale it from 0 to 1, subtract {shown(self.mean)} and divide by {shown(self.std)}.",
         ]
         return " ".join(filter(None, steps))
@@ -110,6 +128,9 @@ class Frame:
     @property
     def share(self) -> float:
         return self.crop_share or usual_share(self.fit)
+
+    def uncropped(self) -> "Frame":
+        return replace(self, fit="squash" if self.fit == "crop" else self.fit, crop_share=None)
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.fit == "squash":
@@ -175,7 +196,7 @@ def fitted_batches(
     The ranks take batches in turn, and each yields the same number, of which some may be empty. Rows before
     `start` are passed over, and the rest keep their batches, so that they are rounded as without it.
     """
-    batch_size = min(batch_size, len(images))
+    batch_size, frame = min(batch_size, len(images)), frame.uncropped() if images.tiles else frame
     in_a_round = batch_size * ranks.count()
     firsts = range(start - start % in_a_round, len(images), in_a_round)
     workers = min(decoding.workers or 0, max(len(firsts) - 1, 0))

@@ -1,11 +1,11 @@
 """Telling the user when fitting their images to a model hides much of them."""
 
+from contextlib import ExitStack
 from statistics import median
 
 from dinocli.data.decode.decoding import DecodeIssues, reading
-from dinocli.data.decode.formats import is_tiff, read_whole
-from dinocli.data.decode.options import DecodeOptions
-from dinocli.data.decode.regions import TiffScene
+from dinocli.data.decode.formats import open_image
+from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.views.fitting import Frame
 from dinocli.data.views.randomness import fixed_sample
@@ -18,13 +18,10 @@ def _sizes(images: ImageSet, options: DecodeOptions) -> list[tuple[float, float]
     """The heights and widths of a few of the files."""
     sizes: list[tuple[float, float]] = []
     for row in fixed_sample(len(images), _IMAGES).tolist():
-        with reading("", DecodeIssues()), images.open(row) as file:
-            if is_tiff(file) and (scene := TiffScene(file, options)).has_regions:
-                sizes.append((scene.height, scene.width))
-            else:
-                raster = read_whole(file, images.frame(row), options, 64)
-                height, width = (side * raster.reduced_by for side in raster.values.shape[:2])
-                sizes.append((height, width))
+        with reading("", DecodeIssues()), ExitStack() as stack:
+            scene = open_image(images, row, options, 64, stack)
+            factor = scene.read((0, 0, 1, 1), 1).reduced_by
+            sizes.append((scene.height * factor, scene.width * factor))
     return sizes
 
 

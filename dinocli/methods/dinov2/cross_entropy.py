@@ -71,7 +71,8 @@ class _Precomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
         gradient, factor = ctx.saved_tensors
-        torch._assert_async(incoming == factor, "A term may not scale this loss. Scale its shares.")
+        if incoming.device.type != "mps":  # torch 2.11 has no kernel for it there
+            torch._assert_async(incoming == factor, "A term may not scale this loss. Scale its shares.")
         return gradient, None, None, None
 
 

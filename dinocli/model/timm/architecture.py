@@ -44,7 +44,10 @@ class TimmArchitecture(BackboneSpec):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             features = network.forward_features(torch.zeros(1, channels, size, size))
             width = network.forward_head(features).shape[1]
-        stride, is_fixed = size / spatial(network, features).shape[2], settings.get("fixed_input_size")
+        stride, is_fixed = (
+            size / spatial(network, features, size, size).shape[2],
+            settings.get("fixed_input_size"),
+        )
         if not stride.is_integer():  # unpadded convolutions lose a little at the edge
             stride = 1 if is_fixed else 2 ** round(math.log2(stride))
         return TimmArchitecture(

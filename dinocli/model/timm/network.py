@@ -19,12 +19,13 @@ def has_batch_norm(network: nn.Module) -> bool:
     return any(isinstance(module, _BatchNorm) for module in network.modules())
 
 
-def spatial(network: Any, features: Tensor) -> Tensor:
+def spatial(network: Any, features: Tensor, height: int, width: int) -> Tensor:
     """[images, numbers, rows, columns], from any of the three layouts of `forward_features`."""
     if features.ndim == 3:
         patches = features[:, getattr(network, "num_prefix_tokens", 0) :]
-        side = math.isqrt(patches.shape[1])
-        return torch.unflatten(patches[:, -(side**2) :].mT, 2, (side, side))
+        count = patches.shape[1]
+        rows, columns = math.isqrt(count * height // width) or 1, math.isqrt(count * width // height) or 1
+        return torch.unflatten(patches[:, -rows * columns :].mT, 2, (rows, columns))
     is_channels_first = features.shape[1] == network.num_features
     return features if is_channels_first else features.permute(0, 3, 1, 2)
 
@@ -49,14 +50,17 @@ class TimmNetwork(Backbone):
 
     def tokens(self, pixels: Tensor) -> Tokens:
         features = self._features(pixels)
-        maps = spatial(self.network, features)
+        maps = spatial(self.network, features, *pixels.shape[2:])
         grid = tuple(side // self.arch.patch_size for side in pixels.shape[2:])
         patches = (
             (maps if maps.shape[2:] == grid else F.interpolate(maps, grid, mode="bilinear")).flatten(2).mT
         )
         if patches.shape[2] != self.arch.width:  # the head widens what it pools, and so it does each place
-            places = self.network.forward_head(patches.flatten(0, 1)[..., None, None])
-            patches = places.unflatten(0, patches.shape[:2])
+            is_channels_first = features.shape[1] == patches.shape[2]
+            places = patches.reshape(
+                -1, *((patches.shape[2], 1, 1) if is_channels_first else (1, 1, patches.shape[2]))
+            )
+            patches = self.network.forward_head(places).unflatten(0, patches.shape[:2])
         return Tokens(self.network.forward_head(features).float(), patches.float())
 
     def runner(self, execution: Execution, frozen_blocks: int, size: int) -> Runner:

@@ -17,7 +17,9 @@ if hasattr(os, "register_at_fork"):  # a worker must not be born while another t
 @contextmanager
 def own_settings() -> Iterator[None]:
     """Our pixel limit applies, a cut file is an error, and a bad file gets one message: ours."""
-    loggers = [logging.getLogger(name) for name in ("tifffile", "imagecodecs")]
+    loggers = [
+        logging.getLogger(name) for name in ("tifffile", "imagecodecs", "rasterio._env", "rasterio._err")
+    ]
     ours: list[tuple[object, str, object]] = [
         (Image, "MAX_IMAGE_PIXELS", None),
         (ImageFile, "LOAD_TRUNCATED_IMAGES", False),

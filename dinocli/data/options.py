@@ -1,6 +1,6 @@
 """How images are read, whatever they are read for. Importable without torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dinocli.errors import UserError
@@ -19,7 +19,9 @@ class Tiling:
     size: int | None = None  # 0 is no tiles, whatever a model was trained on
     overlap: int | None = None
     scale: float | None = None
+    mpp: float | None = None  # microns per pixel, to which slides are brought before the scale applies
     keeps_blank: bool = False
+    min_tissue: float | None = None
     is_inherited: bool = False  # from a model, so that the user may not expect it
 
     def __post_init__(self) -> None:
@@ -31,16 +33,23 @@ class Tiling:
             raise UserError(
                 "The tiles' scale is from 0.001 to 1. For a quarter of the resolution, give 0.25."
             )
+        if self.mpp is not None and not 0.01 <= self.mpp <= 1000:
+            raise UserError("The tiles' microns per pixel are from 0.01 to 1,000. A 20× scan has about 0.5.")
+        if self.min_tissue is not None and (self.keeps_blank or not 0 <= self.min_tissue <= 1):
+            raise UserError(
+                "The least share of tissue is from 0 to 1, and does not go with keeping blank tiles."
+            )
 
     @property
     def is_given(self) -> bool:
-        return bool(self.size) or (self.overlap, self.scale, self.keeps_blank) != (None, None, False)
+        return bool(self.size) or replace(self, size=None) != Tiling()
 
     def or_else(self, theirs: "Tiling") -> "Tiling":
         if self.size is not None or not theirs.size:
-            return self
+            return replace(self, mpp=self.mpp or theirs.mpp) if self.size else self
         overlap = theirs.overlap if self.overlap is None else self.overlap
-        return Tiling(theirs.size, overlap, self.scale or theirs.scale, self.keeps_blank, True)
+        scale, mpp = self.scale or theirs.scale, self.mpp or theirs.mpp
+        return replace(self, size=theirs.size, overlap=overlap, scale=scale, mpp=mpp, is_inherited=True)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,10 @@ class DecodeOptions:
     bands: tuple[int, ...] | None = None  # those used, counted from 1
     fill: tuple[float, ...] = (0.5,)  # for nodata: the mean of each band that is used, from 0 to 1
     tiling: Tiling = field(default_factory=Tiling)
+    deep_only: bool = False  # the range was chosen from files of more than 8 bits, and is for those alone
+
+    def range_for(self, is_8_bit: bool) -> Range | None:
+        return None if is_8_bit and self.deep_only else self.range
 
     @property
     def used_bands(self) -> int:
@@ -63,6 +76,8 @@ class DecodeOptions:
     def __post_init__(self) -> None:
         if self.workers is not None and not 0 <= self.workers <= MOST_WORKERS:
             raise UserError(f"The number of workers must be from 0 to {MOST_WORKERS}, not {self.workers}.")
+        if self.bands is not None and min(self.bands, default=0) < 1:
+            raise UserError("Bands are counted from 1.")
         pairs = () if self.range is None else self.range if _is_nested(self.range) else (self.range,)
         for pair in pairs:
             if len(pair) != 2 or not -1e30 <= pair[0] < pair[1] <= 1e30:

@@ -1,0 +1,153 @@
+"""Which images a TIFF holds: one for each page, slice or time point, with its channels as bands."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from dinocli.data.options import DecodeOptions
+
+_MOST_BANDS_GUESSED, _MOST_FILES_KEPT = 32, 1024
+_THUMBNAIL = 1 / 16  # of the largest image's pixels
+_NOT_DATA = re.compile(r"(label|macro|thumbnail|overview|preview)( ?image)?", re.IGNORECASE)
+
+
+class Page(NamedTuple):
+    file: str  # an OME-TIFF may keep its channels in other files
+    number: int
+    offset: int  # of its header
+    shift: int = 0  # of its pixels, where a huge ImageJ stack has only the first header
+
+
+class TiffImage(NamedTuple):
+    levels: list[list[Page]]  # of its pyramid, each with the pages of its bands
+    lacks_channels: bool = False
+    # Where a page is not one plane: the series to read whole, this image's place in it, and its shape.
+    in_series: tuple[int, int, tuple[int, ...]] | None = None
+
+
+_kept: dict[tuple[object, ...], list[TiffImage]] = {}
+
+
+def path_of(file: BinaryIO) -> str:
+    """Empty for a member of an archive, or an array."""
+    return os.path.realpath(name) if isinstance(name := getattr(file, "name", None), str) else ""
+
+
+def open_tiff(file: BinaryIO) -> Any:
+    import tifffile
+
+    file.seek(0)
+    return tifffile.TiffFile(file, name=None if hasattr(file, "name") else "image")
+
+
+def load_page(tiff: Any, page: Page, stack: ExitStack) -> Any:
+    import tifffile
+
+    if page.file != _file_of(tiff):
+        tiff = stack.enter_context(tifffile.TiffFile(page.file))
+    if page.offset == tiff.pages[0].offset and not page.shift:
+        return tiff.pages[0]
+    tiff.filehandle.seek(page.offset)
+    loaded = tifffile.TiffPage(tiff, page.number)
+    loaded.dataoffsets = tuple(each + page.shift for each in loaded.dataoffsets)
+    return loaded
+
+
+def images_in(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
+    """Stacks are kept, because finding their pages again for each slice would take quadratic time."""
+
+    def key(path: str) -> tuple[object, ...]:
+        status = os.stat(path)
+        return path, status.st_mtime_ns, status.st_size, options.channels, bool(options.bands)
+
+    own = _file_of(tiff)
+    if own and key(own) in _kept:
+        return _kept[key(own)]
+    by_file: dict[str, list[TiffImage]] = {}
+    for number, series in _data_series(tiff):
+        for image in _images_of(series, number, options):
+            for file in {page.file for page in image.levels[0]}:
+                by_file.setdefault(file, []).append(image)
+    found = by_file.get(own) or next(iter(by_file.values()))
+    if own and len(by_file) * len(found) > 1:
+        if len(_kept) > _MOST_FILES_KEPT:
+            _kept.clear()
+        _kept.update({key(file): images for file, images in by_file.items()})
+    return found
+
+
+def _file_of(tiff: Any) -> str:
+    return os.path.realpath(tiff.filehandle.path) if tiff.filehandle.is_file else ""
+
+
+def _data_series(tiff: Any) -> list[tuple[int, Any]]:
+    found = [
+        (number, each)
+        for number, each in enumerate(tiff.series)
+        if not (each.keyframe.is_reduced or each.keyframe.is_mask or _NOT_DATA.fullmatch(each.name))
+    ] or [(0, tiff.series[0])]
+    # Some scanners put an unmarked picture of the whole glass beside a pyramid.
+    found = [(number, each) for number, each in found if each.is_pyramidal] or found
+    areas = [each.keyframe.imagewidth * each.keyframe.imagelength for _, each in found]
+    return [each for each, area in zip(found, areas, strict=True) if area >= _THUMBNAIL * max(areas)]
+
+
+def _has_bands_last(series: Any, channels: int) -> bool:
+    """tifffile saves [height, width, 13] as pages of width × 13, and names no axis."""
+    if series.kind != "shaped" or not series.axes.endswith("QYX"):
+        return False
+    first, second, last = series.shape[-3:]
+    if channels != 3 and (first == channels) != (last == channels):
+        return bool(last == channels)
+    return bool(last < min(first, second, _MOST_BANDS_GUESSED + 1))
+
+
+def _band_pages(series: Any, options: DecodeOptions) -> list[list[int]]:
+    """For each image, its bands' places among the series' pages."""
+    stacked = [
+        (axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"
+    ]
+    axes, sizes = "".join(axis for axis, _ in stacked), [size for _, size in stacked]
+    places = np.arange(count := math.prod(sizes)).reshape(sizes)
+    if series.keyframe.samplesperpixel == 1:
+        if "C" in axes:  # ImageJ and OME name the channel axis
+            at = axes.index("C")
+            return list(np.moveaxis(places, at, -1).reshape(-1, sizes[at]).tolist())
+        # Unnamed pages are bands when the model takes just so many, or some are chosen. Three is the default.
+        if not {*axes} & {*"ZT"} and (
+            count == options.channels != 3 or (options.bands and options.channels == 3)
+        ):
+            return [list(range(count))]
+    return [[place] for place in range(count)]
+
+
+def _page(series: Any, place: int) -> Page | None:
+    is_truncated = len(series) == 1 and place > 0
+    if (page := series[0 if is_truncated else place]) is None:
+        return None
+    return Page(_file_of(page.parent), page.index, page.offset, is_truncated * place * series.keyframe.nbytes)
+
+
+def _images_of(series: Any, number: int, options: DecodeOptions) -> Iterator[TiffImage]:
+    key, has_bands_last = series.keyframe, _has_bands_last(series, options.channels)
+    if series.nbytes > series.parent.filehandle.size and len(series) == 1 < series.size // key.size:
+        raise ValueError(f"it states {series.size // key.size:,} slices, which it does not hold")
+    if has_bands_last or key.imagedepth > 1:
+        shape = (
+            series.shape[-3:] if has_bands_last else (key.imagelength, key.imagewidth, key.samplesperpixel)
+        )
+        first = [[Page(_file_of(key.parent), key.index, key.offset)]]
+        for place in range(series.size // math.prod(shape)):
+            yield TiffImage(first, in_series=(number, place, shape))
+        return
+    for places in _band_pages(series, options):
+        levels = [[page for at in places if (page := _page(level, at))] for level in series.levels]
+        if levels[0]:  # an acquisition may have been stopped early
+            yield TiffImage(
+                [each for each in levels if len(each) == len(levels[0])], len(levels[0]) < len(places)
+            )
