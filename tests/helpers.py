@@ -63,7 +63,7 @@ def random_model(seed=0, preprocessing=None, **changes):
     with torch.no_grad():
         for parameter in backbone.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-    return Model(backbone, preprocessing or Preprocessing(size=16), step=7).eval()
+    return Model(backbone, preprocessing or Preprocessing(size=16, fit="squash"), step=7).eval()
 
 
 def assert_all_close(ours, theirs, atol, rtol=0.0):

@@ -1,5 +1,6 @@
 """Files from every released format version must still open."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -35,3 +36,20 @@ def test_a_stored_run_resumes_and_reports(dino, stored):
     assert (summary["resumed_from"], summary["steps"], summary["skipped_files"]) == (2, 4, 0)
     dino("report", "run")
     assert "Finished 4 steps" in Path("run/report.html").read_text(encoding="utf-8")
+
+
+def test_version_4_of_the_weights_gives_its_stored_features():
+    model = dinocli.load_model(V1.parent / "v4/deep.safetensors")
+    now = dinocli.embed(np.arange(256, dtype=np.uint16).reshape(16, 16) * 3, model, precision="fp32")
+    np.testing.assert_allclose(
+        now.embeddings, json.loads((V1.parent / "v4/deep.json").read_text()), atol=1e-4
+    )
+    assert model.preprocessing.tile_mpp == 0.5
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_run_keeps_its_centre_crop(version):
+    shutil.copytree(V1.parent / version / "run", "run")
+    shutil.copytree(V1 / "images", "images")
+    Run(load_recipe("run/recipe.yaml"), Path("run"), decoding=DecodeOptions(0)).train()
+    assert dinocli.load_model("run/last.safetensors").preprocessing.fit == "crop"

@@ -76,18 +76,40 @@ def test_a_card_that_torch_cannot_use_draws_a_warning(monkeypatch, caplog, build
     assert "RTX 3060: its driver is 470.82" in caplog.text and cause in caplog.text
 
 
+def test_a_card_that_is_older_than_torchs_kernels_is_passed_over(monkeypatch, caplog):
+    cards = [(6, 1)]
+    imitations = {
+        "is_available": lambda: True,
+        "device_count": lambda: len(cards),
+        "get_device_capability": lambda index: cards[index],
+        "get_device_name": lambda index: "GTX 1080",
+        "get_arch_list": lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"],
+        "set_device": lambda device: None,
+    }
+    for name, imitation in imitations.items():
+        monkeypatch.setattr(torch.cuda, name, imitation)
+    assert hardware.choose_hardware().device.type == "cpu" and "6.1, and this torch needs 7.5" in caplog.text
+    with pytest.raises(UserError, match="GTX 1080"):
+        hardware.choose_hardware("cuda")
+    cards.append((8, 6))
+    assert hardware.choose_hardware(precision="fp32").device == torch.device("cuda:1")
+
+
 def test_ranks_on_windows_are_refused(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="WSL"):
         patch.setattr("sys.platform", "win32")
         must_launch(2)
 
 
-def test_apples_words_for_no_memory_halve_the_micro_batch(images, monkeypatch):
+@pytest.mark.parametrize(
+    "words", ["MPS backend out of memory (MPS allocated: 8.9 GiB).", "CUDA error: out of memory"]
+)
+def test_a_drivers_words_for_no_memory_halve_the_micro_batch(images, monkeypatch, words):
     real = learner.compute_gradients
 
     def cramped(plan, student, teacher, encoder, scale):
         if encoder.execution.micro_batch > 4:
-            raise RuntimeError("MPS backend out of memory (MPS allocated: 8.9 GiB, max allowed: 9.07 GiB).")
+            raise RuntimeError(words)
         return real(plan, student, teacher, encoder, scale)
 
     monkeypatch.setattr(learner, "compute_gradients", cramped)

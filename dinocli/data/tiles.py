@@ -114,7 +114,7 @@ class _Cutter:
             boxes = grid_of(width, height, max(side, 1), max(step, 1))
             if scene.mpp and tiling.mpp:
                 self.slides += 1
-            else:
+            elif len(boxes) > 1:
                 self.others.append(file)
             if not tiling.keeps_blank and not (self.keeps_small and len(boxes) == 1):
                 boxes = self._without_blanks(file, boxes)
@@ -173,7 +173,10 @@ def into_tiles(
         return images
     count, parts = len(images), dict[int, Places]()
     cut = Cut(
-        images, np.full(count, tiling.scale or 1.0), np.zeros((count, 2), np.int64), np.zeros(count, bool)
+        images,
+        np.full(count, tiling.scale or 1, float),
+        np.zeros((count, 2), np.int64),
+        np.zeros(count, bool),
     )
     cutter, bad_files = (
         _Cutter(cut, options, keeps_small or tiling.is_inherited),

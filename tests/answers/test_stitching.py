@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
+import rasterio
 import tifffile
 import torch
 import torch.nn.functional as F
@@ -68,9 +69,9 @@ def test_masks_are_stitched_and_keep_their_place_on_the_map(examples, weights, m
     dinocli.predict(["map.tif", "plain.png"], examples, weights, out="out", tile=48, size=48)
     mask = np.asarray(Image.open("out/plain.png"))
     assert (mask == truth).mean() > 0.93 > (truth == 0).mean() + 0.05
-    with tifffile.TiffFile("out/map.tif") as ours, tifffile.TiffFile("map.tif") as theirs:
-        assert ours.geotiff_metadata == theirs.geotiff_metadata
-        np.testing.assert_array_equal(ours.asarray(), mask)
+    with rasterio.open("out/map.tif") as ours, rasterio.open("map.tif") as theirs:
+        assert (ours.crs, ours.transform, ours.nodata) == (theirs.crs, theirs.transform, 255)
+        np.testing.assert_array_equal(ours.read(1), mask)
     monkeypatch.setattr(mask_files, "_MOST_IN_A_PNG", 100)
     dinocli.predict("plain.png", examples, weights, out="huge", tile=48, size=48)
     np.testing.assert_array_equal(Image.open("huge/plain.tif"), mask)

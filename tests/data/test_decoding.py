@@ -127,20 +127,16 @@ def test_deep_files_equal_the_8_bit_picture(pixels, white, given):
         assert_reads_as(name, pixels, range=given)
 
 
-@pytest.mark.parametrize(
-    ("values", "problem"),
-    [(GREY.astype(np.uint16) * 16, "nearly black"), (GREY.astype(np.float32), "clipped")],
-)
-def test_a_wrong_scale_draws_one_warning_that_names_the_option(dino, weights, values, problem):
+@pytest.mark.parametrize(("white", "problem"), [(65535, "nearly black"), (1000, "clipped")])
+def test_a_given_range_that_does_not_suit_draws_one_warning(dino, weights, white, problem):
     for name in ("a.tif", "b.tif"):
-        tifffile.imwrite(name, values)
-    errors = dino("embed", ".", "-m", weights).stderr
-    assert errors.count(problem) == 1 and "--range" in errors
-    assert "Warning" not in dino("embed", ".", "-m", weights, "--range", 0, values.max()).stderr
+        tifffile.imwrite(name, GREY.astype(np.uint16) * 16)
+    assert dino("embed", ".", "-m", weights, "--range", 0, white).stderr.count(problem) == 1
+    assert "Warning" not in dino("embed", ".", "-m", weights).stderr
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
-def test_the_first_of_several_frames_is_used_with_a_remark(name):
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_the_first_frame_of_an_animation_is_used_with_a_remark(name):
     PICTURE.save(name, save_all=True, append_images=[picture(1, (48, 32))], lossless=True)
     assert_reads_as(name, RGB, remarks=["pages"])
 
@@ -244,9 +240,9 @@ def test_many_bands_in_each_layout(values, layout):
     tifffile.imwrite("a.tif", values.astype(np.uint16) * 257, **layout)
     assert_reads_as("a.tif", BANDS.transpose(1, 2, 0), channels=5)
     assert_reads_as("a.tif", BANDS[[4, 0]].transpose(1, 2, 0), channels=5, bands=(5, 1))
-    assert "bands where 4 are expected" in read("a.tif", channels=4)[1].unreadable["a.tif"]
+    assert "bands where 4 are expected" in read("a.tif", channels=4)[1].unreadable.popitem()[1]
     as_picture = read("a.tif")[1]
-    assert "pages" in as_picture.remarks or "5 bands where 3" in as_picture.unreadable["a.tif"]
+    assert len(find_images(["a.tif"])) == 5 or "--bands" in as_picture.unreadable["a.tif"]
 
 
 def test_a_dim_band_keeps_its_detail():

@@ -2,6 +2,7 @@ import io
 import os
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -96,6 +97,27 @@ def test_bad_dicom_files_are_named_and_the_others_go_on():
     assert len(found) == 1 and len(reasons) == 2 and reasons[1] == "it is a DICOM without pixels"
 
 
+COLOUR = np.array(picture(0))
+SIGNED = (COLOUR[..., 0].astype(np.int16) - 128) * 16
+
+
+@pytest.mark.parametrize(("values", "kind"), [(SIGNED, "MONOCHROME2"), (COLOUR, "RGB")], ids=["CT", "colour"])
+@pytest.mark.parametrize("syntax", ["JPEGLosslessSV1", "JPEGLSLossless", "DeflatedExplicitVRLittleEndian"])
+def test_lossless_compressions_give_the_same_pixels(syntax, values, kind):
+    def compress(file):
+        file.file_meta.TransferSyntaxUID = getattr(pydicom.uid, syntax)
+        bits, stored = 8 * values.itemsize, values.view(f"u{values.itemsize}")
+        if "JPEG" in syntax:
+            lossless = imagecodecs.jpeg8_encode(stored, lossless=True, predictor=1, bitspersample=bits)
+            file.PixelData = encapsulate([imagecodecs.jpegls_encode(stored) if "LSL" in syntax else lossless])
+            file["PixelData"].is_undefined_length, file["PixelData"].VR = True, "OB"
+
+    dicom("d/a.dcm", values, kind)
+    dicom("d/b.dcm", values, kind, compress)
+    (plain, compressed), reasons = read("d")
+    assert not reasons and (plain == compressed).all()
+
+
 def test_arrays_read_as_the_same_picture_however_they_are_laid_out():
     colour = np.array(picture(0))
     Path("d").mkdir()
@@ -122,9 +144,7 @@ def test_an_array_is_never_unpickled_and_a_stack_is_not_guessed_at():
     np.save("d/a.npy", np.array([[Marks()]]), allow_pickle=True)
     np.save("d/b.npy", np.zeros((7, 20, 20)))
     found, reasons = read("d")
-    assert (
-        not found and "type object" in reasons[0] and "[7, 20, 20]" in reasons[1] and not Path("ran").exists()
-    )
+    assert not found and "type object" in reasons[0] and "7 bands" in reasons[1] and not Path("ran").exists()
     assert read("d/b.npy", channels=7)[0][0].shape == (20, 20, 7)
 
 

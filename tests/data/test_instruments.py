@@ -10,6 +10,9 @@ import pytest
 import tifffile
 from PIL import Image
 
+from dinocli.data.options import DecodeOptions
+from dinocli.data.ranges import with_range
+from dinocli.data.sources.finding import find_images
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.weights.native import save_weights
 from tests.data.test_decoding import GREY, PICTURE, RGB, assert_reads_as, read
@@ -94,15 +97,15 @@ def test_bands_last_as_tifffile_saves_them_unasked(shape):
     tifffile.imwrite("a.tif", values)
     assert_reads_as("a.tif", values, channels=shape[2])
     if shape[2] < 50:
-        assert f"{shape[2]} bands where 3" in read("a.tif")[1].unreadable["a.tif"]
+        assert f"{shape[2]} bands, and the model takes three" in read("a.tif")[1].unreadable["a.tif"]
 
 
 @pytest.mark.parametrize(("scale", "hot"), [(64, 0), (4, 65535)], ids=["14-bit", "a hot pixel"])
-def test_dim_pictures_draw_a_warning(scale, hot):
+def test_dim_pictures_are_scaled_to_their_depth(scale, hot):
     values = GREY * np.uint16(scale)
     values[0, 0] = hot
     tifffile.imwrite("a.tif", values)
-    assert "--range auto" in read("a.tif")[1].remarks["dark"][1]
+    assert with_range(DecodeOptions(), [find_images(["a.tif"])]).range == (0, 256 * scale - 1)
 
 
 @pytest.fixture
@@ -126,10 +129,13 @@ def test_range_auto_on_the_command_line_is_the_recipes(dino, weights, deep, opti
 
 def test_compared_models_see_the_same_pixels(dino, deep):
     save_weights(random_model(), Path("plain.safetensors"))
-    save_weights(random_model(preprocessing=Preprocessing(16, range=(0, 2040))), Path("scaled.safetensors"))
+    save_weights(
+        random_model(preprocessing=Preprocessing(16, range=(0, 2040), fit="squash")),
+        Path("scaled.safetensors"),
+    )
     result = dino("knn-eval", "d", "-m", "plain.safetensors", "-m", "scaled.safetensors", "-k", 3, "--json")
     first, second = json.loads(result.stdout)["models"]
-    assert first["results"] == second["results"] and "same pixels" in result.stderr
+    assert first["results"] == second["results"]
     assert "nearly black" not in result.stderr
 
 

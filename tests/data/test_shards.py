@@ -1,5 +1,6 @@
 import json
 import shutil
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -17,6 +18,18 @@ from tests.helpers import TINY, picture, random_model
 from tests.training.test_resume import crash_at, outcome, start
 
 NAMES = ["blue", "green", "red"]
+
+
+def test_hard_links_in_a_tar_are_images(images):
+    shutil.copytree(images / "red", "d/red")
+    Path("d/blue").mkdir()
+    first = min(Path("d/red").iterdir())
+    Path("d/blue/link.png").hardlink_to(first)
+    with tarfile.open(shutil.make_archive("d", "tar", "d")) as archive:
+        assert any(member.islnk() for member in archive)
+    found = find_images(["d.tar"])
+    assert found.labels.counts() == {"blue": 1, "red": 12}
+    assert found.open(0).read() == found.open(1).read() == first.read_bytes()
 
 
 def write_parquet(folder, target):

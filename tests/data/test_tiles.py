@@ -19,7 +19,7 @@ from dinocli.data.sources.finding import find_images
 from dinocli.data.tiles import grid_of, into_tiles
 from dinocli.errors import UserError
 from dinocli.features.files import read_embeddings
-from tests.helpers import ON_A_MAP, json_lines, picture, save, scene
+from tests.helpers import ON_A_MAP, ROOT, json_lines, picture, save, scene
 
 SCENE = scene(0, 150, 100)
 
@@ -73,6 +73,24 @@ def test_jpeg_tiles_agree_with_libtiff():
     theirs = np.asarray(Image.open("scene.tif").convert("RGB")).astype(int)
     for (left, top, right, bottom), tile in zip(*tiles_of("scene.tif", size=50), strict=True):
         assert np.abs(tile - theirs[top:bottom, left:right]).max() <= 2
+
+
+def test_a_tile_is_never_cropped(dino):
+    Image.fromarray(SCENE).save("a.png")
+    Path("box.txt").write_text("a.png#0_0_48_48\n")
+    stores_crop = ROOT / "tests/formats/v1/run"
+    tiled, named, whole = (
+        dinocli.embed(source, stores_crop, precision="fp32", **options).embeddings[0]
+        for source, options in (
+            ("a.png", {"tile": 48}),
+            ("box.txt", {}),
+            (SCENE[:48, :48], {"fit": "squash"}),
+        )
+    )
+    np.testing.assert_allclose([tiled, named], [whole, whole], atol=1e-5)
+    assert (
+        "border" in dino("embed", "a.png", "-m", stores_crop, "--tile", 48, "--fit", "crop", status=2).stderr
+    )
 
 
 def test_features_equal_those_of_the_boxes_saved_as_files(weights):

@@ -179,7 +179,7 @@ def test_bands_follow_the_teacher_or_are_named(weights):
     for index in range(12):
         pixels = np.random.default_rng(index).integers(0, 300 * (index + 1), (16, 16, 5), np.uint16)
         tifffile.imwrite(f"d/{index}.tif", pixels, photometric="minisblack", planarconfig="contig")
-    inputs = Preprocessing(16, (0.3,) * 5, (0.2,) * 5, (0, 4000), 5)
+    inputs = Preprocessing(16, (0.3,) * 5, (0.2,) * 5, (0, 4000), 5, fit="squash")
     five = saved("five.safetensors", channels=5, preprocessing=inputs)
     assert planned("d", five, "crops.global.size=16").preprocessing == inputs
     with pytest.raises(UserError, match=r"data\.rgb_bands"):

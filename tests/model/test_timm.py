@@ -1,6 +1,7 @@
 """timm's networks as students, with timm as the judge."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from timm.models._hub import save_for_hf
 import dinocli
 from dinocli.data.views.fitting import Preprocessing
 from dinocli.errors import UserError
+from dinocli.model.timm.architecture import TimmArchitecture
 from dinocli.weights.native import save_weights
 from tests.helpers import make_plan, random_model, run_dino
 from tests.methods.test_distill import planned, start
@@ -57,7 +59,7 @@ def timms_features(model, paths):
 def test_a_folder_embeds_as_in_timm(images, name):
     theirs, paths = timms_folder(name), sorted((images / "red").iterdir())[:2]
     wanted = timms_features(theirs, paths)
-    ours = dinocli.embed(paths, name, precision="fp32").embeddings
+    ours = dinocli.embed(paths, name, precision="fp32", fit="crop").embeddings
     np.testing.assert_allclose(ours, wanted, atol=0.02 * np.abs(wanted).max())
     side = theirs.pretrained_cfg["input_size"][1] // 32
     assert dinocli.embed(paths, name, pool="patches").embeddings.shape == (2, side, side, wanted.shape[1])
@@ -167,7 +169,7 @@ def test_other_methods_and_unknown_names_are_refused(images, teacher, student):
 @pytest.mark.hub
 def test_released_resnet_embeds_as_in_timm(images, released):
     name = "timm/resnet18.a1_in1k"
-    ours = dinocli.embed(images / "red", released(name), precision="fp32", l2=True)
+    ours = dinocli.embed(images / "red", released(name), precision="fp32", fit="crop", l2=True)
     theirs = timms_features(timm.create_model(name[5:], pretrained=True, num_classes=0).eval(), ours.paths)
     assert ((ours.embeddings * theirs).sum(1) / np.linalg.norm(theirs, axis=1)).min() > 0.999
 
@@ -182,3 +184,23 @@ def test_the_export_that_a_run_suggests_works(dino, images, teacher):
     said = dino("train", "distill", *sources, "--set", RESNET, "--set", "train.steps=2").stderr
     dino(*said[said.index("dino export") :].splitlines()[0].split()[1:])
     assert Path("runs/distill/timm/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_r_s16_p8_224", "vit_wee_patch16_reg1_gap_256"])
+def test_transformers_that_are_not_like_ours_are_left_to_timm(images, name):
+    theirs, paths = timms_folder(name), sorted((images / "red").iterdir())[:2]
+    wanted = timms_features(theirs, paths)
+    ours = dinocli.embed(paths, name, precision="fp32", fit="crop").embeddings
+    np.testing.assert_allclose(ours, wanted, atol=0.02 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("name", ["mambaout_femto", "xcit_nano_12_p16_224"])
+@torch.no_grad()
+def test_patches_keep_their_places_on_input_that_is_not_square(name):
+    backbone = replace(TimmArchitecture.named(name, 3), fixed_size=None).build()
+    pixels = torch.randn(1, 3, 64, 128)
+    theirs = backbone.network.forward_features(pixels)
+    if name == "mambaout_femto":  # its head widens each place
+        theirs = backbone.network.forward_head(theirs.reshape(-1, 1, 1, theirs.shape[3]))[None]
+    patches = backbone.tokens(pixels).patches
+    torch.testing.assert_close(patches, theirs.flatten(1, -2)[:, -patches.shape[1] :])

@@ -31,6 +31,7 @@ OTHER_VALUES = {
     "data.tile": 16,
     "data.tile_overlap": 2,
     "data.tile_scale": 0.5,
+    "data.tile_mpp": 0.5,
     "model.width": 64,
     "model.depth": 5,
     "model.heads": 4,
@@ -146,13 +147,13 @@ def test_a_setting_that_a_file_switches_off_is_refused_unless_it_is_inherited(im
 
 @pytest.fixture
 def unusual():
-    own = Preprocessing(16, (0.1, 0.2, 0.3), (0.3, 0.3, 0.3), (0, 100))
+    own = Preprocessing(16, (0.1, 0.2, 0.3), (0.3, 0.3, 0.3), (0, 100), fit="squash")
     save_weights(random_model(preprocessing=own), Path("unusual.safetensors"))
     return own
 
 
 def test_defaults_that_are_written_out_are_followed(images, unusual):
-    init, default = "model.init=unusual.safetensors", Preprocessing(16)
+    init, default = "model.init=unusual.safetensors", Preprocessing(16, fit="squash")
     assert make_plan(images, init).preprocessing == unusual
     given = "data.range=null", f"data.mean={list(default.mean)}", f"data.std={list(default.std)}"
     assert make_plan(images, init, *given).preprocessing == default

@@ -34,6 +34,7 @@ def test_a_difference_in_one_band_is_learned_and_is_chance_without_it(tiles):
         "teacher": {"balance": "sinkhorn", "momentum": 0.8, "temperature": 0.02},
         "crops": {"local": {"count": 0}, "jitter": {"probability": 0}},
         "loss": {"ibot": 0, "koleo": 0},
+        "data.fit": "crop",  # shrunk whole, the stripes would show to untrained weights too
         "optimizer.lr": 3e-3,
         "train": {"steps": 60, "batch_size": 32, "eval_every": 60},
     }

@@ -55,10 +55,9 @@ def features_in_onnxruntime(path, images):
     session = onnxruntime.InferenceSession(path)
     settings = json.loads(session.get_modelmeta().custom_metadata_map["dinocli"])["preprocessing"]
     (only_input,), size = session.get_inputs(), settings["size"]
-    side = round(size * 256 / 224)
-    resized = np.stack([image.resize((side, side), Image.Resampling.BICUBIC) for image in images])
-    edge = (side - size) // 2
-    pixels = (resized[:, edge : edge + size, edge : edge + size] / 255 - settings["mean"]) / settings["std"]
+    assert settings["fit"] == "squash"
+    resized = np.stack([image.resize((size, size), Image.Resampling.BICUBIC) for image in images])
+    pixels = (resized / 255 - settings["mean"]) / settings["std"]
     return torch.from_numpy(
         session.run(["cls"], {only_input.name: pixels.transpose(0, 3, 1, 2).astype(np.float32)})[0]
     )

@@ -110,9 +110,9 @@ def test_transformers_folders(name, files):
     )
 
 
-def assert_same_from_a_file(features_in, folder="m"):
+def assert_same_from_a_file(features_in, folder="m", fit="crop"):
     picture(0, (90, 60)).save("a.png")
-    ours = torch.from_numpy(dinocli.embed("a.png", folder, precision="fp32").embeddings)
+    ours = torch.from_numpy(dinocli.embed("a.png", folder, fit=fit, precision="fp32").embeddings)
     with torch.no_grad():
         assert F.cosine_similarity(features_in(folder, [picture(0, (90, 60))]), ours) > 0.999
 
@@ -228,7 +228,7 @@ def test_the_image_processor_is_followed_and_exported(dino, kind, settings, capl
     for form, features_in in (("hf", features_in_transformers), ("timm", features_in_timm)):
         dino("export", "m", "-f", form, "-o", form)
         assert load_model(form).preprocessing == load_model("m").preprocessing
-        assert_same_from_a_file(features_in, form)
+        assert_same_from_a_file(features_in, form, fit=None)
 
 
 def test_what_is_not_followed_is_named(caplog):

@@ -28,6 +28,8 @@ class Hub(BaseHTTPRequestHandler):
         _, _, repo, _, revision, name = self.path.split("/")
         commit, file = COMMITS.get(revision, revision), Path("served", name)
         status, code = REFUSALS.get(repo, (200, "") if file.exists() else (404, "EntryNotFound"))
+        if self.headers["Authorization"] == "Bearer expired":
+            status, code = 401, ""
         if commit not in COMMITS.values():
             status, code = 404, "RevisionNotFound"
         content = file.read_bytes() if status == 200 else b""
@@ -55,6 +57,8 @@ def hub(monkeypatch, tmp_path):
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -89,6 +93,19 @@ def test_the_processor_is_fetched_when_only_the_weights_were_cached(hub):
 def test_each_refusal_has_its_own_advice(hub, name, advice):
     with pytest.raises(DinoError, match=advice):
         load_model(f"org/{name}")
+
+
+def test_a_bad_token_is_named(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "expired")
+    with pytest.raises(DinoError, match="refused your token"):
+        load_model("org/model")
+
+
+def test_a_home_that_cannot_be_made_is_not_blamed_on_the_network(hub, monkeypatch):
+    Path("home").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", "home/token")
+    with pytest.raises(DinoError, match="HF_HOME"):
+        load_model("org/model")
 
 
 def test_a_cache_that_cannot_be_written(hub):

@@ -38,8 +38,27 @@ def test_features_from_files_match_transformers(pair, precision, least):
     paths = [*load_sample_images().filenames, "small.png"]
     processor = transformers.AutoImageProcessor.from_pretrained(ours.name)
     expected = theirs(**processor(images=list(map(Image.open, paths)), return_tensors="pt")).pooler_output
-    embedded = dinocli.embed(paths, ours, precision=precision, full_decode=True).embeddings
+    embedded = dinocli.embed(paths, ours, precision=precision, fit="crop", full_decode=True).embeddings
     assert F.cosine_similarity(torch.from_numpy(embedded), expected).min() > least
+
+
+@torch.no_grad()
+def test_a_processor_that_names_no_class_has_that_of_its_model_type(released):
+    name, paths = "google/vit-base-patch16-224", load_sample_images().filenames
+    embedded = dinocli.embed(paths, released(name), precision="fp32", fit="crop", full_decode=True).embeddings
+    pixels = transformers.AutoImageProcessor.from_pretrained(name)(
+        list(map(Image.open, paths)), return_tensors="pt"
+    )
+    expected = transformers.AutoModel.from_pretrained(name).eval()(**pixels).last_hidden_state[:, 0]
+    assert F.cosine_similarity(torch.from_numpy(embedded), expected).min() > 0.9999
+
+
+def test_a_released_model_sees_the_whole_image(pair):
+    plain = picture(0, (448, 112))
+    marked = plain.copy()
+    marked.paste("red", (0, 0, 24, 112))
+    whole, cropped = (dinocli.embed([plain, marked], pair[0], fit=fit).embeddings for fit in (None, "crop"))
+    assert (cropped[0] == cropped[1]).all() and abs(whole[0] - whole[1]).max() > 0.5
 
 
 def test_the_default_model_is_announced(dino, released):

@@ -42,7 +42,8 @@ def open_tiff(file: BinaryIO) -> Any:
     import tifffile
 
     file.seek(0)
-    return tifffile.TiffFile(file, name=None if hasattr(file, "name") else "image")
+    # OpenSlide has read a real NDPI, and tifffile would take the extension's word for it.
+    return tifffile.TiffFile(file, name=None if hasattr(file, "name") else "image", is_ndpi=False)
 
 
 def load_page(tiff: Any, page: Page, stack: ExitStack) -> Any:
@@ -82,7 +83,7 @@ def images_in(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
 
 
 def _file_of(tiff: Any) -> str:
-    return os.path.realpath(tiff.filehandle.path) if tiff.filehandle.is_file else ""
+    return os.path.realpath(tiff.filehandle.path) if tiff.filehandle.dirname else ""
 
 
 def _data_series(tiff: Any) -> list[tuple[int, Any]]:
