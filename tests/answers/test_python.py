@@ -9,7 +9,7 @@ from PIL import Image
 
 import dinocli
 from dinocli.errors import UserError
-from tests.helpers import picture, save
+from tests.helpers import ROOT, picture, save
 
 
 def test_pictures_and_arrays_embed_as_their_files_do(weights):
@@ -56,7 +56,8 @@ def test_knn_eval_returns_what_the_command_prints(dino, images, weights):
     assert dinocli.knn_eval(images, models=weights, k=3, layer=1) == printed
 
 
-def test_a_crop_that_drops_over_a_third_is_named(dino, weights):
+def test_a_stored_crop_that_drops_over_a_third_is_named(dino):
+    weights = ROOT / "tests/formats/v1/run"
     save(picture(0, (80, 20)), Path("long.png"))
     save(picture(0, (20, 20)), Path("square.png"))
     assert "drops 81% of a typical image" in dino("embed", "long.png", "-m", weights).stderr

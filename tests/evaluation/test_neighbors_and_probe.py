@@ -61,7 +61,7 @@ def test_query_images_follow_the_file_and_other_settings_are_refused(dino, image
         "different weights" in dino("neighbors", "a.npz", query, "-m", "other.safetensors", status=2).stderr
     )
     dino("embed", query, "-m", weights, "-o", "q.npz")
-    assert "fit pad and crop" in dino("neighbors", "a.npz", "q.npz", status=2).stderr
+    assert "fit pad and squash" in dino("neighbors", "a.npz", "q.npz", status=2).stderr
     dino("embed", images, "-m", weights, "-o", "a.csv")
     Path("a.csv.json").unlink()
     assert "does not record its model" in dino("neighbors", "a.csv", query, status=2).stderr

@@ -169,7 +169,7 @@ class ImageSet:
     def open(self, row: int) -> BinaryIO:
         container = self.containers[row]
         if container is None or not holds_files(container):
-            return Path(self.file(row)).open("rb")
+            return Path(self.file(row)).absolute().open("rb")  # an OME-TIFF finds its other files by this
         return BytesIO(read_member(container, int(self.members[row])))
 
     def frame(self, row: int) -> int | None:
