@@ -144,6 +144,13 @@ def test_a_tile_with_a_small_mark_is_not_blank(ground):
     assert is_blank(Raster(ground)) and not is_blank(Raster(marked))
 
 
+def test_dust_on_a_slide_is_no_mark():
+    values = np.tile(GLASS, (1, 2, 1))
+    values[100:102, 100:102] = values[100:110, 356:366] = 60
+    write_slide("a.svs", values)
+    assert tiles_of("a.svs", size=256)[0] == [[256, 0, 512, 256]]
+
+
 def test_a_least_share_of_tissue(dino, weights):
     values = GLASS[:64].copy()
     for tile, columns in enumerate((0, 8, 40, 64)):

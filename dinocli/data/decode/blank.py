@@ -18,8 +18,8 @@ def _measured(raster: Raster) -> Values:
     ]
 
 
-def is_blank(raster: Raster, least_tissue: float | None = None) -> bool:
-    """Without `least_tissue`, one small mark is enough."""
+def is_blank(raster: Raster, least_tissue: float | None = None, dust: float = 0) -> bool:
+    """Without `least_tissue`, one mark is enough, if it covers more than the share `dust`."""
     sample = raster.mapped(lambda values: thinned(values, 64))
     pixels, area, glass = _measured(sample), sample.values[..., 0].size, None
     tissue = len(pixels) * bool((pixels != pixels[:1]).any())
@@ -35,4 +35,6 @@ def is_blank(raster: Raster, least_tissue: float | None = None) -> bool:
     # Thinning may have missed a mark.
     is_plain = raster.missing is None and raster.alpha is None and raster.values.dtype.kind != "f"
     pixels = raster.values.reshape(-1, raster.values.shape[2]) if is_plain else _measured(raster)
-    return bool((pixels == pixels[:1]).all() if glass is None else pixels.min() >= glass.min() - _MARK)
+    if glass is None:
+        return bool((pixels == pixels[:1]).all())
+    return bool(np.count_nonzero(pixels < int(glass.min()) - _MARK) <= dust * raster.values.size)

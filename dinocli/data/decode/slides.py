@@ -19,6 +19,8 @@ def _shared_cache() -> Any:
 
 
 class SlideScene(Scene):
+    dust = 0.0005  # 5 × 5 px in a tile of 224, which at 20× is less than a nucleus
+
     def __init__(self, path: str, options: DecodeOptions) -> None:
         self._path, self._options = path, options
         self._open()
