@@ -28,7 +28,7 @@ _FILL_VALUES = (0, 2**16 - 1, -9999, -(2**15), 2**15 - 1)  # what writers put wh
 # Of a usual range, or a stated one, the values must span this share. Resampled floats overshoot a little.
 _LEAST_SPAN, _LEAST_OF_STATED, _OVERSHOOT = 1 / 4, 1 / 16, 0.05
 _HEADROOM = 0.1  # beyond a measured range, so that a spot that is warmer than all before still stands out
-_FAINT_BAND, _FEWEST_TO_REFUSE = 1 / 8, 5
+_FAINT_BAND, _FEWEST_TO_REFUSE, _MOST_CLIPPED = 1 / 8, 5, 0.75
 
 
 def _pixels_of(images: ImageSet, options: DecodeOptions, issues: DecodeIssues) -> list[Raster]:
@@ -168,13 +168,14 @@ def with_range(options: DecodeOptions, sets: Sequence[ImageSet]) -> DecodeOption
 
 @np.errstate(all="ignore")
 def _refuse_another_scale(images: ImageSet, samples: list[Raster], options: DecodeOptions) -> None:
-    """A few images may lie outside the range by right, as an overheated part's do."""
-    if len(images) < _FEWEST_TO_REFUSE or not options.range:
+    """A few images may lie outside the range by right, as a hot part's do, and a window clips on purpose."""
+    if len(images) < _FEWEST_TO_REFUSE or not options.range or any(each.window for each in samples):
         return
-    low, high = _span(_joined([measurements(each, options) for each in samples], options))
-    black, white = np.min(options.range), np.max(options.range)
-    seen = min(high, white) - max(low, black)
-    if low < high and (seen < (high - low) * _FAINT_BAND or high - black < (white - black) / 32):
+    values = _joined([measurements(each, options) for each in samples], options)
+    (low, high), black, white = _span(values), np.min(options.range), np.max(options.range)
+    values = values[~np.isnan(values) & ~np.isin(values, _FILL_VALUES)]
+    is_black = high - black <= (white - black) / WHITE
+    if low < high and (is_black or np.mean((values < black) | (values > white)) > _MOST_CLIPPED):
         raise UserError(
             f"The values of {images.path(0)} and the images beside it run from {low:.5g} to {high:.5g}, but "
             f"those of the references, or of the model's own images, from {range_in_words(options.range)}. "

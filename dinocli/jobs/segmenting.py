@@ -13,6 +13,7 @@ from dinocli.analysis.sets import ProgressBar
 from dinocli.analysis.split import LEAVE_ONE_OUT, Labelled
 from dinocli.answers.masks import MaskSet, Segmenter
 from dinocli.answers.overlap import MaskSplit, compared, ious, mean_iou, sides_of
+from dinocli.data.decode import tiff
 from dinocli.data.decode.bad_files import BadFiles
 from dinocli.data.decode.scenes import open_scene
 from dinocli.data.sources.frames import with_pages_as_bands
@@ -65,7 +66,9 @@ def predict_masks(
 
         def outline(parts: Iterator[Patches]) -> tuple[str, list[int]]:
             (mosaic,) = mosaics(parts, segmenter.votes, CELL)
-            place = open_scene(images, mosaic.file, embedder.decoding).georeference
+            with images.open(mosaic.file) as file:  # to open any other format is to decode it
+                is_tiff = file.read(4) in tiff.STARTS
+            place = open_scene(images, mosaic.file, embedder.decoding).georeference if is_tiff else None
             path, counts = save_mask(out.staged / names[mosaic.file], segmenter, mosaic, place)
             if mosaic.file in to_show or not shown:
                 pair = overlay_row(mosaic.preview, segmenter.winners(mosaic.over_preview()))

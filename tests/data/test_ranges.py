@@ -132,6 +132,18 @@ def test_features_of_different_ranges_are_not_mixed(dino, weights):
     assert "0 to 4095" in dino("knn-eval", "8-bit.npz", "12-bit").stderr
 
 
+def test_hot_spots_and_narrow_windows_are_not_taken_for_another_scale():
+    spotted = [each.astype(np.uint16) for each in PICTURES]
+    for each in spotted:
+        each[:8, :8] += 9000
+    assert range_of(write("good", "thermal"), write("hot", "thermal", spotted)) == range_of("good")
+    for number, each in enumerate(PICTURES):
+        dicom(
+            f"ct/{number}.dcm", each[..., 0].astype(np.int16) * 10 - 1000, WindowCenter=40.5, WindowWidth=81
+        )
+    assert range_of("ct", "ct") == (0, 80)
+
+
 def test_a_given_range_is_followed_in_every_file(weights):
     halved = write("b", "8-bit", [(each * (255 / 512)).round().astype(np.uint8) for each in PICTURES])
     np.testing.assert_allclose(

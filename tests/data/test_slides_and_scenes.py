@@ -1,6 +1,7 @@
 """Slides against OpenSlide's own tiles, and georeferenced rasters against rasterio's."""
 
 import shutil
+import zipfile
 from pathlib import Path
 
 import imagecodecs
@@ -236,4 +237,7 @@ def test_esris_web_mercator_is_named_rightly(dino, weights):
     write_scene(SCENE, crs="EPSG:3857", geotiff_keys_flavor="ESRI_PE")
     with tifffile.TiffFile("a.tif") as file:
         assert file.geotiff_metadata["GeographicTypeGeoKey"] == 4326
-    assert json_lines(dino("embed", "a.tif", "-m", weights, "--tile", 128).stdout)[0]["crs"] == "EPSG:3857"
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write("a.tif")
+    for source in ("a.tif", "a.zip"):
+        assert json_lines(dino("embed", source, "-m", weights, "--tile", 128).stdout)[0]["crs"] == "EPSG:3857"

@@ -11,15 +11,15 @@ from dinocli.data.decode.regions import TiffScene
 from dinocli.data.decode.tiff import GDAL_NODATA
 from dinocli.data.options import DecodeOptions
 from dinocli.data.sources.places import Box, Georeference
-from dinocli.data.sources.stacks import TiffImage, path_of
+from dinocli.data.sources.stacks import TiffImage, first_pages, path_of
 
 _GEO_TAGS = {33550, 33922, 34264, 34735, 50844, GDAL_NODATA}  # scale, tie points, matrix, keys and RPCs
 _LERC = 34887
 
 
 def is_gdals(tiff: Any) -> bool:
-    page = tiff.pages[0]
-    has_mask = any(each.aspage().is_mask for each in tiff.pages[1:2])
+    page, *rest = first_pages(tiff)
+    has_mask = any(each.is_mask for each in rest)
     return has_mask or page.compression == _LERC or not _GEO_TAGS.isdisjoint(page.tags.keys())
 
 

@@ -98,7 +98,7 @@ class TiffScene(Scene):
                 part[:] = segment[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]]
             else:  # a sparse file leaves out what is empty
                 gaps[place] = True
-            self.trim(self.room)
+            self.trim(0 if values.shape[:2] == (height, width) else self.room)
         return values
 
     def _segment(self, page: Any, index: int) -> Values:

@@ -41,7 +41,7 @@ def as_raster(raster: Raster, sample: Values, page: Any, options: DecodeOptions)
         _mark_nodata(raster, str(page.tags.valueof(GDAL_NODATA)))
     elif raster.missing is not None and page.photometric in (_RGB, _YCBCR) and not page.is_geotiff:
         raster.shade = WHITE  # scanners leave out the tiles of bare glass
-    if page.photometric == _PALETTE:
+    if page.photometric == _PALETTE and raster.values.shape[2] == 1:
         raster.values = (page.colormap.T >> 8).astype(np.uint8)[raster.values[..., 0]]
         return raster
     bits = (

@@ -46,6 +46,11 @@ def open_tiff(file: BinaryIO) -> Any:
     return tifffile.TiffFile(file, name=None if hasattr(file, "name") else "image", is_ndpi=False)
 
 
+def first_pages(tiff: Any) -> list[Any]:
+    """Two at most. A slice of `pages` would walk through all of them."""
+    return [tiff.pages[at].aspage() for at in range(1 + tiff.pages.is_multipage)]
+
+
 def load_page(tiff: Any, page: Page, stack: ExitStack) -> Any:
     import tifffile
 
