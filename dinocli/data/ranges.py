@@ -14,7 +14,7 @@ from dinocli.data.options import DecodeOptions, Range
 from dinocli.data.sources.file_names import EIGHT_BIT_EXTENSIONS, SLIDE_EXTENSIONS, extension
 from dinocli.data.sources.image_set import ImageSet
 from dinocli.data.sources.instruments import starts_as_dicom
-from dinocli.data.sources.stacks import open_tiff
+from dinocli.data.sources.stacks import first_pages, open_tiff
 from dinocli.data.tiles import sample_of_tiles
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.errors import UserError, log, some
@@ -54,7 +54,8 @@ def _may_be_deep(images: ImageSet, row: int) -> bool:
         start = file.read(132)
         if start[:4] in STARTS and not starts_as_dicom(start):
             with open_tiff(file) as tiff:
-                return any(page.aspage().bitspersample > 8 or page.dtype == "int8" for page in tiff.pages[:4])
+                # The first page may be a thumbnail.
+                return any(page.bitspersample > 8 or page.dtype == "int8" for page in first_pages(tiff))
         return (
             start[24] == 16 if start.startswith(b"\x89PNG") else not start.startswith((b"\xff\xd8", b"RIFF"))
         )
