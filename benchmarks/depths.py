@@ -3,6 +3,7 @@
 Usage, from the project's root: python -m benchmarks.depths LABELLED...
 """
 
+import hashlib
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,9 @@ import tifffile
 from PIL import Image
 
 import dinocli
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.options import DecodeOptions
+from dinocli.data.ranges import with_range
 from dinocli.data.sources.finding import find_images
 from dinocli.data.views.randomness import fixed_sample
 from dinocli.hardware import keep_freed_memory
@@ -28,7 +32,8 @@ FORMS = {
 }
 
 
-def score(images, model, kind, black, white):
+def score(images, model, known, kind, black, white):
+    """Forms that decode to the same pixels are embedded only once."""
     with tempfile.TemporaryDirectory() as folder:
         for row in fixed_sample(len(images), IMAGES).tolist():
             values = black + np.asarray(Image.open(images.open(row)).convert("RGB")) / 255 * (white - black)
@@ -38,17 +43,23 @@ def score(images, model, kind, black, white):
             tifffile.imwrite(
                 path, (values if kind == np.float32 else values.round()).astype(kind), photometric="rgb"
             )
-        return dinocli.knn_eval(folder, models=model)["models"][0]["results"][0]["top1"]
+        saved = find_images([folder])
+        options, digest = with_range(DecodeOptions(), [saved]), hashlib.sha256()
+        for row in range(len(saved)):
+            digest.update(decode(saved, row, options, np.inf, DecodeIssues()).numpy().tobytes())
+        if (key := digest.digest()) not in known:
+            known[key] = dinocli.knn_eval(folder, models=model)["models"][0]["results"][0]["top1"]
+        return known[key]
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     released = dinocli.load_model()
     for source in sys.argv[1:]:
-        found = find_images([source])
+        found, known = find_images([source]), {}
         print(
             source,
-            *(f"{name} {score(found, released, *form):.1f}" for name, form in FORMS.items()),
+            *(f"{name} {score(found, released, known, *form):.1f}" for name, form in FORMS.items()),
             sep=", ",
             flush=True,
         )

@@ -1,8 +1,9 @@
 """The values that mean black and white in a set, and each band's mean and deviation, from a fixed sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from dinocli.errors import UserError, log, some
 
 IMAGES_MEASURED, _PIXELS_EACH, _SIDE = 256, 4096, 256
 _HEADERS_READ, _DEEP_FILES_READ, _ROW_GROUPS_READ = 1024, 128, 8
-_PERCENTILES = (0.1, 99.9)
+_PERCENTILES, _SEARCHED = (0.1, 99.9), 2048
+_ALL_NOISE = 0.1  # neighbours differ by 0.15 of the span of pure noise, and by less where there is a picture
 _USUAL_TOPS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 TYPES_OWN = ((0, 1), (0, 2**16 - 1))  # of floats and of 16 bits
 _FILL_VALUES = (0, 2**16 - 1, -9999, -(2**15), 2**15 - 1)  # what writers put where they have no data
@@ -31,18 +33,38 @@ _HEADROOM = 0.1  # beyond a measured range, so that a spot that is warmer than a
 _FAINT_BAND, _FEWEST_TO_REFUSE, _MOST_CLIPPED = 1 / 8, 5, 0.75
 
 
-def _pixels_of(images: ImageSet, options: DecodeOptions, issues: DecodeIssues) -> list[Raster]:
-    samples = []
-    for row in fixed_sample(len(images), IMAGES_MEASURED).tolist():
-        if raster := read_raster(images, row, options, _SIDE, issues):
-            height, width, _ = raster.values.shape
-            samples.append(raster[np.divmod(fixed_sample(height * width, _PIXELS_EACH)[:, None], width)])
-    return samples
+class _Sample(NamedTuple):
+    column: Raster
+    # For each band: the brightest spot of 2 × 2 pixels, and the usual difference between neighbours.
+    peak: Values
+    grain: Values
+
+
+def _column(raster: Raster) -> Raster:
+    height, width, _ = raster.values.shape
+    return raster[np.divmod(fixed_sample(height * width, _PIXELS_EACH)[:, None], width)]
+
+
+def _rasters(images: ImageSet, options: DecodeOptions, issues: DecodeIssues) -> Iterator[Raster]:
+    rows = fixed_sample(len(images), IMAGES_MEASURED).tolist()
+    return filter(None, (read_raster(images, row, options, _SIDE, issues) for row in rows))
+
+
+@np.errstate(all="ignore")
+def _sample_of(raster: Raster, options: DecodeOptions) -> _Sample:
+    top, left = (max(side - _SEARCHED, 0) // 2 for side in raster.values.shape[:2])
+    values = measurements(raster[top : top + _SEARCHED, left : left + _SEARCHED], options)
+    pairs = np.minimum(values[1:], values[:-1])
+    spots = np.minimum(pairs[:, 1:], pairs[:, :-1])
+    peak = [np.fmax.reduce(spots[..., band], axis=None, initial=-np.inf) for band in range(spots.shape[2])]
+    steps = np.nan_to_num(np.abs(np.diff(values[::16], axis=1, append=values[::16, -1:])))
+    found = (np.broadcast_to(each, options.used_bands) for each in (peak, np.median(steps, axis=(0, 1))))
+    return _Sample(_column(raster), *found)
 
 
 def sample_pixels(images: ImageSet, options: DecodeOptions) -> list[Raster]:
     """A column of pixels from each image."""
-    if not (samples := _pixels_of(images, options, issues := DecodeIssues())):
+    if not (samples := list(map(_column, _rasters(images, options, issues := DecodeIssues())))):
         path, reason = issues.unreadable.popitem()
         raise UserError(f"None of the images can be read. The last was {path}: {reason}.")
     return samples
@@ -62,8 +84,8 @@ def _may_be_deep(images: ImageSet, row: int) -> bool:
     return False
 
 
-def _deep_pixels(images: ImageSet, options: DecodeOptions) -> list[Raster]:
-    """As `sample_pixels`, of the images that have more than 8 bits."""
+def _deep_pixels(images: ImageSet, options: DecodeOptions) -> list[_Sample]:
+    """Of the images that have more than 8 bits."""
     images = images.tiles.cut.whole if images.tiles else images
     passed_over = EIGHT_BIT_EXTENSIONS | SLIDE_EXTENSIONS
     rows = np.flatnonzero([extension(path) not in passed_over for path in images.paths()])
@@ -82,7 +104,8 @@ def _deep_pixels(images: ImageSet, options: DecodeOptions) -> list[Raster]:
         )
     except UserError:  # they are named when they are used
         return []
-    return [each for each in _pixels_of(deep, lenient, DecodeIssues()) if each.values.dtype != np.uint8]
+    rasters = _rasters(deep, lenient, DecodeIssues())
+    return [_sample_of(each, options) for each in rasters if each.values.dtype != np.uint8]
 
 
 def _span(values: Values) -> tuple[float, float]:
@@ -95,7 +118,7 @@ def _span(values: Values) -> tuple[float, float]:
     return (float(values.min()), float(values.max())) if len(values) else (0, 0)
 
 
-def _range_of(values: Values, stated: int | None) -> tuple[float, float]:
+def _range_of(values: Values, stated: int | None, peak: float = 0, grain: float = 0) -> tuple[float, float]:
     """The stated depth, or else the least usual range that the values fit, unless they fill little of it."""
     low, high = _span(values)
     is_whole = np.array_equal(values, values.round(), equal_nan=True)
@@ -104,6 +127,9 @@ def _range_of(values: Values, stated: int | None) -> tuple[float, float]:
         top = next((top for top in tops if -_OVERSHOOT * top <= low and high <= top * (1 + slack)), None)
         if top and (high - low >= least * top or high == low):
             return 0, top
+    # Beads or foci may cover too little to reach a percentile, which then spans only the camera's noise.
+    if grain > _ALL_NOISE * (high - low) and peak > 2 * high - low:
+        return _range_of(np.linspace(low, peak).round() if is_whole else np.linspace(low, peak), stated)
     room = _HEADROOM * (high - low or abs(low))
     step = 10.0 ** math.floor(math.log10(room))  # round ends are the same for like sets, and easy to type
     black, white = math.floor((low - room) / step) * step, math.ceil((high + room) / step) * step
@@ -111,8 +137,9 @@ def _range_of(values: Values, stated: int | None) -> tuple[float, float]:
 
 
 @np.errstate(all="ignore")
-def _natural_range(samples: list[Raster], options: DecodeOptions) -> Range | None:
+def _natural_range(found: list[_Sample], options: DecodeOptions) -> Range | None:
     """None where floats and integers are mixed, and each fills its type's own range."""
+    samples = [each.column for each in found]
     windows = [each.window for each in samples if each.states_window and each.window]
     if 2 * len(windows) > len(samples):  # wide enough for nearly all of them
         blacks, whites = np.transpose(windows)
@@ -135,11 +162,14 @@ def _natural_range(samples: list[Raster], options: DecodeOptions) -> Range | Non
                 f"{range_in_words(whole)}. One range cannot serve both: save them alike."
             )
     pixels = _joined(columns, options)
-    common, spans = _range_of(pixels, stated), [high - low for low, high in map(_span, pixels.T)]
+    peaks = np.quantile([each.peak for each in found], 0.9, axis=0, method="higher")
+    grains = np.median([each.grain for each in found], axis=0)
+    own = tuple(_range_of(band, None, *detail) for band, *detail in zip(pixels.T, peaks, grains, strict=True))
     # One range keeps a picture's colours, but would drown a band that is in other units.
+    spans = [high - low for low, high in map(_span, pixels.T)]
     if any(0 < span < _FAINT_BAND * max(np.diff(_span(pixels))[0], *spans) for span in spans):
-        return tuple(_range_of(band, None) for band in pixels.T)
-    return common
+        return own
+    return _range_of(pixels, stated, peaks.max(), grains.mean())
 
 
 def range_in_words(ends: Range | None) -> str:
@@ -156,7 +186,7 @@ def with_range(options: DecodeOptions, sets: Sequence[ImageSet]) -> DecodeOption
         if not (samples := _deep_pixels(images, options)):
             continue
         if options.deep_only:
-            _refuse_another_scale(images, samples, options)
+            _refuse_another_scale(images, [each.column for each in samples], options)
             continue
         options = replace(options, range=_natural_range(samples, options), deep_only=True)
         if options.range:

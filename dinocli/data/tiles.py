@@ -128,7 +128,7 @@ class _Cutter:
             with reading("", DecodeIssues()):  # a damaged tile is named when it is used
                 scene = scene_of(self.cut, file, self.options)
                 tile = scene.read(places.box(at), float(self.cut.scales[file]) * _SCALE_FOR_BLANKS)
-                is_blank[at] = blank.is_blank(tile, self.options.tiling.min_tissue, scene.dust)
+                is_blank[at] = blank.is_blank(tile, scene, self.options)
             self._count(1)
         self.blanks += int(is_blank.sum())
         return boxes[~is_blank]

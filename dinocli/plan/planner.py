@@ -60,6 +60,8 @@ class Inputs:
         data, labelled = recipe.data, self.labelled
         tiling = tiling_of(data, not requested.data.tile)
         decoding = replace(self.decoding, channels=data.channels, bands=data.bands, tiling=tiling)
+        if data.range != "auto":  # by which a dark ground is told from tissue
+            decoding = replace(decoding, range=data.range, deep_only=data.deep_only)
         labelled = labelled and with_pages_as_bands(labelled, decoding, silent=True)
         images = into_tiles(self.images, decoding, keeps_small=True)
         if (

@@ -75,6 +75,14 @@ def test_any_set_fills_a_fair_part_of_its_range(low, span):
     assert (min(white, low + span) - max(black, low)) > max(0.2 * (white - black), 0.75 * span)
 
 
+def test_sparse_spots_are_not_clipped_to_the_range_of_the_noise():
+    for peak in (200, 3000):
+        values = np.random.default_rng(0).normal(100, 3, (256, 256)).astype(np.uint16)
+        values[50:57, 50:57] = peak
+        tifffile.imwrite(f"{peak}.tif", values)
+    assert range_of(".") == (0, 4095)
+
+
 def test_a_hot_pixel_and_a_border_of_zeros_do_not_set_the_range():
     values = np.pad(NARROW["thermal"](np.array(picture(0, (48, 48)))[..., 0]), 8)
     values[20, 20] = 60000

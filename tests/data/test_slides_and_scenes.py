@@ -13,8 +13,6 @@ import tifffile
 from PIL import Image
 
 import dinocli
-from dinocli.data.decode.blank import is_blank
-from dinocli.data.decode.raster import Raster
 from dinocli.features.files import read_embeddings
 from tests.data.test_tiles import tiles_of
 from tests.helpers import TINY, json_lines, picture, scene
@@ -142,7 +140,8 @@ def test_the_physical_size_travels_with_weights_and_embeddings(dino, weights):
 def test_a_tile_with_a_small_mark_is_not_blank(ground):
     marked = ground.copy()
     marked[101:103, 77:79] = 90
-    assert is_blank(Raster(ground)) and not is_blank(Raster(marked))
+    tifffile.imwrite("a.tif", np.hstack([ground, marked]).squeeze())
+    assert tiles_of("a.tif", size=256)[0] == [[256, 0, 512, 256]]
 
 
 def test_dust_on_a_slide_is_no_mark():
@@ -165,6 +164,22 @@ def test_a_least_share_of_tissue(dino, weights):
         "2 as less than 25% tissue"
         in dino("embed", "a.png", "-m", weights, "--tile", 64, "--min-tissue", 0.25).stderr
     )
+
+
+def test_a_dark_ground_is_no_tissue():
+    values = 245 - GLASS[:64, :128, 0].clip(0, 245)
+    values[:, 64:] += SCENE[:64, :64, 0] // 2
+    Image.fromarray(values).save("a.png")
+    assert tiles_of("a.png", size=64, min_tissue=0.5)[0] == [[64, 0, 128, 64]]
+
+
+def test_each_scene_of_an_ome_tiff_has_its_own_resolution():
+    with tifffile.TiffWriter("a.ome.tif") as file:
+        for mpp in (0.5, 0.25):
+            file.write(SCENE[:, :128], metadata={"PhysicalSizeX": mpp})
+    assert [right - left for left, _, right, _ in tiles_of("a.ome.tif", size=64, mpp=0.5)[0]] == [64] * 4 + [
+        128
+    ]
 
 
 def write_scene(values, mask=None, driver="GTiff", **profile):
@@ -212,6 +227,31 @@ def test_a_scenes_tiles_are_rasterios(profile, marked_by):
         np.testing.assert_array_equal(tile, theirs[top:bottom, left:right])
     assert (theirs[:, :48] == FILL).all() or (profile["compress"], marked_by) == ("webp", "nodata")
     assert len(boxes) == 9 or (profile["compress"], marked_by) == ("webp", "nodata")
+
+
+def test_snow_on_a_map_is_no_glass():
+    write_scene(GLASS)
+    assert len(tiles_of("a.tif", size=128)[0]) == 4
+
+
+def test_a_colour_map_that_was_added_later_is_used():
+    write_scene(np.eye(32, dtype=np.uint8)[..., None])
+    with rasterio.open("a.tif", "r+") as file:
+        file.write_colormap(1, {0: (0, 100, 0), 1: (250, 0, 0)})
+    assert tiles_of("a.tif", size=32)[1][0][0, :2].tolist() == [[250, 0, 0], [0, 100, 0]]
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_gdals_alpha_of_255_among_floats(bands):
+    alpha = np.full((128, 192), 255)
+    alpha[:, :8] = 0
+    write_scene(
+        np.dstack([SCENE[..., :bands] / 255, alpha]),
+        alpha="yes",
+        photometric=["minisblack", "rgb"][bands > 1],
+    )
+    tile = tiles_of("a.tif", size=128)[1][0]
+    assert (tile[:, :8] == 255).all() and (tile[:, 8:] == SCENE[:, 8:128, :bands]).all()
 
 
 def test_what_lerc_marks_as_missing_stays_missing():

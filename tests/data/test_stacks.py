@@ -74,6 +74,7 @@ def test_slices_are_read_from_lists_archives_and_tiles(dino, weights):
     tifffile.imwrite("d/s.tif", PLANES, imagej=True, metadata={"axes": "ZYX"})
     Path("some.txt").write_text("d/s.tif#3\nd/s.tif#1\n")
     np.testing.assert_array_equal(pixels_of("some.txt"), GREY[[3, 1]])
+    np.testing.assert_array_equal(pixels_of("d/s.tif#2"), GREY[2:3])
     for kind in ("zip", "tar"):
         np.testing.assert_array_equal(pixels_of(shutil.make_archive("a", kind, "d")), GREY)
     tiles = dinocli.embed("d", weights, tile=40)
@@ -92,8 +93,9 @@ def test_a_stack_that_states_slices_that_it_lacks_is_not_listed_by_them():
 
 def test_unnamed_pages_are_bands_for_a_model_that_takes_so_many(dino):
     Path("d").mkdir()
-    for name in "ab":
-        tifffile.imwrite(f"d/{name}.tif", PLANES, metadata=None)
+    tifffile.imwrite("d/a.tif", PLANES, metadata=None)
+    for plane in PLANES:
+        tifffile.imwrite("d/b.tif", plane, append=True)
     inputs = Preprocessing(16, mean=(0.5,) * 5, std=(0.2,) * 5, channels=5)
     save_weights(random_model(preprocessing=inputs, channels=5), Path("m.safetensors"))
     embedded = dinocli.embed("d", "m.safetensors")
@@ -159,14 +161,14 @@ def test_a_graded_fourth_band_is_data_without_geo_tags():
     )
 
 
-def write_plate():
-    """Two wells, each with its three channels in three files."""
+def write_plate(axis="C"):
+    """Two wells, each with its three channels, or slices, in three files."""
     names = {(well, channel): f"w{well}_c{channel}.ome.tif" for well in range(2) for channel in range(3)}
     images = "".join(
         f'<Image ID="Image:{well}"><Pixels ID="Pixels:{well}" DimensionOrder="XYCZT" Type="uint8" SizeX="48" '
-        'SizeY="40" SizeC="3" SizeZ="1" SizeT="1">'
+        f'SizeY="40" Size{axis}="3" Size{"CZ".replace(axis, "")}="1" SizeT="1">'
         + "".join(
-            f'<TiffData FirstC="{channel}" IFD="0" PlaneCount="1"><UUID FileName="{names[well, channel]}">'
+            f'<TiffData First{axis}="{channel}" IFD="0"><UUID FileName="{names[well, channel]}">'
             f"urn:uuid:{well}{channel}</UUID></TiffData>"
             for channel in range(3)
         )
@@ -185,6 +187,11 @@ def test_an_ome_tiff_finds_its_other_files_from_any_folder(monkeypatch, folder, 
     monkeypatch.chdir(folder)
     np.testing.assert_array_equal(pixels_of(source), SLICES[:2])
     np.testing.assert_array_equal(pixels_of(f"{source}/w1_c2.ome.tif"), SLICES[1:2])
+
+
+def test_slices_in_files_of_their_own_are_one_group():
+    write_plate("Z")
+    assert find_images(["plate"]).groups.counts() == {"plate/w0_c0.ome.tif": 3, "plate/w1_c0.ome.tif": 3}
 
 
 def test_an_ome_file_without_its_fellows_shows_its_own_channel():

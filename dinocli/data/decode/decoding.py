@@ -78,7 +78,7 @@ def checked(raster: Raster, options: DecodeOptions) -> Raster:
         raise Unreadable(
             f"it has {found} bands where {options.channels} are expected; a recipe's data.channels sets that"
         )
-    elif options.bands and 1 < found < max(options.bands):
+    elif options.bands and max(options.bands) > (3 if found == 1 else found):
         raise Unreadable(f"it has {found} bands, and so no band {max(options.bands)}")
     elif not options.bands and options.channels == 3 < found:
         raise Unreadable(

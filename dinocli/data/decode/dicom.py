@@ -80,7 +80,8 @@ def read_dicom(file: BinaryIO, frame: int, options: DecodeOptions) -> Raster:
         return Raster(pixels.apply_color_lut(values, header))
     if values.ndim == 3:
         return Raster(values, window=(0, 2**header.BitsStored - 1), states_window=True)
-    rescaled = pixels.apply_modality_lut(values, _holder(header, frame, "PixelValueTransformationSequence"))
+    holder = _holder(header, frame, "PixelValueTransformationSequence")
+    rescaled = values if holder.get("RescaleSlope", 1) is None else pixels.apply_modality_lut(values, holder)
     raster = Raster(
         rescaled[..., None], white_is_zero=header.PhotometricInterpretation == "MONOCHROME1", shade=0
     )

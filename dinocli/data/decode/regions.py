@@ -25,14 +25,12 @@ class TiffScene(Scene):
     def __init__(self, opened: Any, image: TiffImage, options: DecodeOptions, stack: ExitStack) -> None:
         self._levels = [[load_page(opened, page, stack) for page in level] for level in image.levels]
         self.page, self._options = self._levels[0][0], options
-        self.width, self.height, self.mpp = (
-            self.page.imagewidth,
-            self.page.imagelength,
-            tiff.microns_per_pixel(self.page),
-        )
+        self.width, self.height, self.mpp = self.page.imagewidth, self.page.imagelength, image.mpp
         self.is_slow = not (self.page.is_tiled or self.page.is_final)
         self._segments: OrderedDict[tuple[int, int], Values] = OrderedDict()
         self._lacks_channels = image.lacks_channels
+        if image.lacks_channels and options.bands:
+            raise Unreadable("some of its channels are in missing files, so the others have no numbers")
         if self.page.compression == _APERIO_YCBCR:
             raise Unreadable("its colours need OpenSlide, which reads only a sound slide outside an archive")
         for page in (page for level in self._levels for page in level):
@@ -48,8 +46,8 @@ class TiffScene(Scene):
     def read(self, box: Box, scale: float) -> Raster:
         raster = self.stored(box, scale)
         if self._lacks_channels:
-            raster.remarks["channels"] = "names channels in files that are not there. The others are used."
-        may_have_alpha = raster.values.shape[2] == 4 or len(self.page.extrasamples) == 1
+            raster.remarks["channels"] = "names channels in files that are missing, or in an archive."
+        may_have_alpha = raster.values.shape[2] == 4 or any(self.page.extrasamples[-1:])
         is_part = box != (0, 0, self.width, self.height)
         sample = self._sample if may_have_alpha and is_part else raster.values
         return tiff.as_raster(raster, sample, self.page, self._options)

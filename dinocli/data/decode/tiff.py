@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dinocli.data.decode.raster import WHITE, Raster, Values, full_scale, thinned
+from dinocli.data.decode.raster import WHITE, Raster, Unreadable, Values, full_scale, thinned
 from dinocli.data.options import DecodeOptions
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
 _UNSPECIFIED, _PREMULTIPLIED, _JPEG = 0, 1, 7
-_MICRONS_IN_A_UNIT = {2: 25_400, 3: 10_000}  # an inch and a centimetre
-_COARSEST_MPP = 20  # beyond it lie printers' resolutions, such as the 72 dpi that writers fill in
 
 
 def has_plain_values(page: Any) -> bool:
@@ -24,24 +22,16 @@ def has_plain_values(page: Any) -> bool:
     return is_plain or (page.photometric, page.compression, page.planarconfig) == (_YCBCR, _JPEG, 1)
 
 
-def microns_per_pixel(page: Any) -> float | None:
-    """Of a slide, which a tiled TIFF with a microscope's resolution is taken to be."""
-    ome = page.parent.ome_metadata or ""
-    if size := re.search(r'PhysicalSizeX="([\d.]+(?:[eE]-?\d+)?)"', ome):
-        unit = re.search(r'PhysicalSizeXUnit="([nm]m)"', ome)
-        mpp = float(size[1]) * {"nm": 1e-3, "mm": 1e3}.get(unit[1] if unit else "", 1)
-    else:
-        mpp = _MICRONS_IN_A_UNIT.get(page.resolutionunit, 0) / (page.resolution[0] or 1)
-    return mpp if page.is_tiled and 0 < mpp <= _COARSEST_MPP else None
-
-
 def as_raster(raster: Raster, sample: Values, page: Any, options: DecodeOptions) -> Raster:
     """From the stored values. `sample` stands for the whole image, so that its parts are understood alike."""
+    if raster.values.dtype.kind == "c":
+        raise Unreadable("it holds complex numbers; save their magnitude")
     if GDAL_NODATA in page.tags:
         _mark_nodata(raster, str(page.tags.valueof(GDAL_NODATA)))
     elif raster.missing is not None and page.photometric in (_RGB, _YCBCR) and not page.is_geotiff:
         raster.shade = WHITE  # scanners leave out the tiles of bare glass
-    if page.photometric == _PALETTE and raster.values.shape[2] == 1:
+    is_palette = page.photometric == _PALETTE or (page.is_geotiff and page.colormap is not None)
+    if is_palette and raster.values.shape[2] == 1:
         raster.values = (page.colormap.T >> 8).astype(np.uint8)[raster.values[..., 0]]
         return raster
     bits = (
@@ -70,22 +60,26 @@ def _split_off_last_band(raster: Raster, sample: Values, page: Any, options: Dec
     """Writers mark a fourth band as alpha by default, and OpenCV marks real alpha as nothing."""
     values, extra = raster.values, tuple(page.extrasamples)
     bands = values.shape[2]
-    may_be_alpha = (page.photometric == _RGB and bands == 4) or (len(extra) == 1 and extra != (_UNSPECIFIED,))
+    may_be_alpha = (page.photometric == _RGB and bands == 4) or any(extra[-1:])
     if not may_be_alpha or bands in (options.channels, *(options.bands or ())):
         return
     last, top = thinned(sample[..., -1]), full_scale(values)
-    # Alpha is opaque over most of what it shows, or else equally clear all over.
-    is_graded = last.min() < last.max() and np.mean(last[last > 0] < top) > 0.5 and extra != (_PREMULTIPLIED,)
+    # Alpha is opaque over most of what it shows, or else equally clear all over. GDAL's is 255 in any type.
+    is_graded = (
+        last.min() < last.max() and np.mean(last[last > 0] < top) > 0.5 and _PREMULTIPLIED not in extra
+    )
     is_faint = values.dtype.itemsize > 1 and (0 < last.max() < top / 2 or last.max() > top)
-    is_data = extra == (_UNSPECIFIED,) or is_faint or is_graded
-    if is_data and bands == 2:
+    is_gdals = top != WHITE and np.unique(last[last > 0]).tolist() == [WHITE]
+    is_data = extra == (_UNSPECIFIED,) or ((is_faint or is_graded) and not is_gdals)
+    if is_data and bands != 4:
         return
     raster.values, raster.missing = (
         values[..., :-1],
         None if raster.missing is None else raster.missing[..., : bands - 1],
     )
     if not is_data:
-        raster.alpha, raster.is_premultiplied = values[..., -1:], extra == (_PREMULTIPLIED,)
+        raster.alpha = values[..., -1:].astype(np.uint8) if is_gdals else values[..., -1:]
+        raster.is_premultiplied = _PREMULTIPLIED in extra
     elif not options.bands:
         raster.remarks["band"] = (
             f"has a last band that holds data, not transparency. It is left out: --bands {bands},1,2 "

@@ -15,7 +15,7 @@ from dinocli.data.sources.archives import ARCHIVES, add_archive, archive_splits,
 from dinocli.data.sources.columns import Columns, plain_name
 from dinocli.data.sources.file_names import extension, is_image
 from dinocli.data.sources.folders import add_folder, shards_in
-from dinocli.data.sources.frames import with_frames
+from dinocli.data.sources.frames import file_in, with_frames
 from dinocli.data.sources.image_set import Column, Findings, ImageSet, ImageSetBuilder
 from dinocli.data.sources.instruments import is_instrument_file
 from dinocli.data.sources.labels import cleaned
@@ -47,7 +47,7 @@ def _matches(pattern: str) -> list[str]:
 
 def _files_of(source: str) -> list[str]:
     """The files that a pattern or a folder of shards stands for; otherwise the source itself."""
-    if source == "-" or os.path.isfile(source):
+    if source == "-" or os.path.isfile(file_in(source)):
         return [source]
     return (shards_in(source) or [source]) if os.path.isdir(source) else _matches(source)
 
@@ -59,7 +59,7 @@ def _add(images: ImageSetBuilder, source: str) -> None:
         add_folder(images, source)
     elif extension(source) in _READERS:
         _READERS[extension(source)](images, source)
-    elif is_image(source) or is_instrument_file(source):
+    elif is_image(file := file_in(source)) or is_instrument_file(file):
         images.add(source)
     elif source.lower().endswith(_COMPRESSED_TARS):
         raise UserError(

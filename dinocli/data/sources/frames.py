@@ -60,6 +60,8 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
         elif _is_tiff(file) and not is_stack and plain_members[archive] < _PLAIN_MEMBERS:
             inside = _tiff_images(images, row, options)
             is_stack = len(inside) > 1
+            if inside and inside[0].stack and not archive:  # its slices may be in several files
+                subject = owners.setdefault(("stack", inside[0].stack), file)
             if archive:
                 plain_members[archive] += -len(images) if is_stack else 1
             if inside and not (
@@ -109,6 +111,6 @@ def with_pages_as_bands(images: ImageSet, options: DecodeOptions, silent: bool =
             found.add(tile_name(file, box), label, split, None if group == file else group, *place)
     if any(are_bands.values()) and not silent:
         log.info(
-            f"The pages of {counted(sum(are_bands.values()), 'stack')} are read as bands, to suit the model."
+            f"For this model, the pages of {counted(sum(are_bands.values()), 'stack')} are bands instead."
         )
     return found.build() if any(are_bands.values()) else images

@@ -13,6 +13,8 @@ from dinocli.data.options import DecodeOptions
 
 _MOST_BANDS_GUESSED, _MOST_FILES_KEPT = 32, 1024
 _THUMBNAIL = 1 / 16  # of the largest image's pixels
+_MICRONS_IN_A_UNIT = {2: 25_400, 3: 10_000}  # the tags' inch and centimetre
+_FINEST_MPP, _COARSEST_MPP = 0.01, 20  # the 72 dpi that writers fill in are coarser
 _NOT_DATA = re.compile(r"(label|macro|thumbnail|overview|preview)( ?image)?", re.IGNORECASE)
 
 
@@ -28,6 +30,8 @@ class TiffImage(NamedTuple):
     lacks_channels: bool = False
     # Where a page is not one plane: the series to read whole, this image's place in it, and its shape.
     in_series: tuple[int, int, tuple[int, ...]] | None = None
+    mpp: float | None = None  # microns per pixel
+    stack: Page | None = None  # the first of its series, if that has other images too
 
 
 _kept: dict[tuple[object, ...], list[TiffImage]] = {}
@@ -75,16 +79,47 @@ def images_in(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
     if own and key(own) in _kept:
         return _kept[key(own)]
     by_file: dict[str, list[TiffImage]] = {}
-    for number, series in _data_series(tiff):
-        for image in _images_of(series, number, options):
-            for file in {page.file for page in image.levels[0]}:
-                by_file.setdefault(file, []).append(image)
+    for image in _all_images(tiff, options):
+        for file in {page.file for page in image.levels[0]}:
+            by_file.setdefault(file, []).append(image)
     found = by_file.get(own) or next(iter(by_file.values()))
     if own and len(by_file) * len(found) > 1:
         if len(_kept) > _MOST_FILES_KEPT:
             _kept.clear()
         _kept.update({key(file): images for file, images in by_file.items()})
     return found
+
+
+def _all_images(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
+    found, images = _data_series(tiff), []
+    stated = re.findall(r"<(?:\w+:)?Pixels\b[^>]*", tiff.ome_metadata or "")
+    for number, series in found:
+        own = list(_images_of(series, number, options))
+        mpp = _microns_per_pixel(series.keyframe, stated[number] if number < len(stated) else "")
+        images += [
+            each._replace(mpp=mpp, stack=own[0].levels[0][0] if len(own) > 1 else None) for each in own
+        ]
+    # Pages that were written one at a time are each a series.
+    shapes = {series.shape for _, series in found}
+    if not stated and len(shapes) == 1 and len(min(shapes)) == 2 and _are_bands(len(found), options):
+        levels = zip(*(each.levels for each in images), strict=False)
+        return [images[0]._replace(levels=[[pages[0] for pages in level] for level in levels])]
+    return images
+
+
+def _microns_per_pixel(page: Any, ome: str) -> float | None:
+    """As OME states them, or the tags of a tiled TIFF, which is taken for a slide."""
+    if size := re.search(r'PhysicalSizeX="(\d*\.?\d+(?:[eE]-?\d+)?)"', ome):
+        unit = re.search(r'PhysicalSizeXUnit="([nm]m)"', ome)
+        mpp = float(size[1]) * {"nm": 1e-3, "mm": 1e3}.get(unit[1] if unit else "", 1)
+    else:
+        mpp = page.is_tiled and _MICRONS_IN_A_UNIT.get(page.resolutionunit, 0) / (page.resolution[0] or 1)
+    return mpp if _FINEST_MPP <= mpp <= _COARSEST_MPP else None
+
+
+def _are_bands(pages: int, options: DecodeOptions) -> bool:
+    """Unnamed pages are, if the model takes just so many, or some are chosen. Three is only the default."""
+    return pages == options.channels != 3 or (bool(options.bands) and options.channels == 3)
 
 
 def _file_of(tiff: Any) -> str:
@@ -124,10 +159,7 @@ def _band_pages(series: Any, options: DecodeOptions) -> list[list[int]]:
         if "C" in axes:  # ImageJ and OME name the channel axis
             at = axes.index("C")
             return list(np.moveaxis(places, at, -1).reshape(-1, sizes[at]).tolist())
-        # Unnamed pages are bands when the model takes just so many, or some are chosen. Three is the default.
-        if not {*axes} & {*"ZT"} and (
-            count == options.channels != 3 or (options.bands and options.channels == 3)
-        ):
+        if not {*axes} & {*"ZT"} and _are_bands(count, options):
             return [list(range(count))]
     return [[place] for place in range(count)]
 
