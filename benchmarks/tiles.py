@@ -34,7 +34,7 @@ def memory(folder):
         path, run = write_scene(folder / f"{side}.tif", side), folder / f"run{side}"
         commands = {
             "train": [TINY, "--data", path, "-o", run, "--set", "train.steps=100"],
-            "embed": [path, "-m", run, "-o", folder / "out.npz"],
+            "embed": [path, "-m", run, "-o", folder / f"{side}.npz"],
         }
         for name, rest in commands.items():
             peaks[name].append(run_measured([*DINO, name, *rest, "--tile", TILE, "-q"])[1] / 1e6)
