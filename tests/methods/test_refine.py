@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.datasets import load_digits
 
 import dinocli
 from dinocli.data.decode.bad_files import BadFiles
@@ -274,3 +276,25 @@ def test_images_that_cannot_teach_are_refused(weights, count, same, message):
     with pytest.raises(UserError, match=message):
         start("d", weights, labels=False).train()
     assert not Path("run").exists()
+
+
+@pytest.mark.hub
+def test_refine_raises_the_score_of_the_released_model(released):
+    released("facebook/dinov2-small")
+    digits = load_digits()
+    for number, (values, label) in enumerate(zip(digits.images[:200], digits.target, strict=False)):
+        save(Image.fromarray((values * 15).astype(np.uint8)), Path(f"d/{label}/{number}.png"))
+    model = dinocli.load_model()
+    model.preprocessing = replace(model.preprocessing, size=42)  # so that scoring the start is quick
+    save_weights(model, Path("start.safetensors"))
+    overrides = {"model.init": "start.safetensors", "crops.quarter_turns": False, "train.steps": 16}
+    overrides |= {
+        "crops.horizontal_flip": 0,
+        "crops.global.scale": [0.7, 1],
+        "refine.student_scale": [0.7, 1],
+    }
+    trained, only_centred = (
+        dinocli.train("refine", "d", eval_data="d", out=name, overrides=overrides | more)["knn"]["last"]
+        for name, more in (("a", {}), ("b", {"optimizer.lr": 0, "train.steps": 1}))
+    )
+    assert trained > only_centred + 5

@@ -6,19 +6,24 @@ from pathlib import Path
 import pytest
 
 import dinocli
-from tests.helpers import ROOT, TINY, json_lines
+from dinocli.data.views.fitting import Preprocessing
+from dinocli.weights.native import save_weights
+from tests.helpers import ROOT, TINY, json_lines, random_model
 
 STORED = json.loads((ROOT / "tests/golden/tiny-losses.json").read_text(encoding="utf-8"))
 
 
-def losses_of(images, overrides):
-    dinocli.train(TINY, images, overrides=overrides, overwrite=True, device="cpu")
-    rows = [row for row in json_lines(Path("runs/tiny/metrics.jsonl").read_text()) if "loss" in row]
-    return {term: [row[term] for row in rows] for term in ("loss", "dino", "ibot", "koleo")}
+def logged_steps(images, case):
+    save_weights(random_model(preprocessing=Preprocessing(16), depth=6), Path("start.safetensors"))
+    dinocli.train(
+        case.get("recipe", TINY), images, out="run", overrides=case["overrides"], overwrite=True, device="cpu"
+    )
+    return [row for row in json_lines(Path("run/metrics.jsonl").read_text()) if "loss" in row]
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_seeded_run_gives_its_stored_losses(images, name):
-    for term, losses in losses_of(images, STORED[name]["overrides"]).items():
+    rows = logged_steps(images, STORED[name])
+    for term, losses in STORED[name]["losses"].items():
         # On the CPU that stored them they are equal. Other instruction sets round differently.
-        assert losses == pytest.approx(STORED[name]["losses"][term], rel=2e-5)
+        assert [row[term] for row in rows] == pytest.approx(losses, rel=2e-5)
