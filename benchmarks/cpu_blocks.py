@@ -14,9 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.tools import run_measured
-from dinocli.engine.learner import Learner
 from dinocli.hardware import cpu_has_bf16, keep_freed_memory
 from dinocli.model.vit import cpu_blocks
+from dinocli.training.learner import Learner
 from tests.helpers import make_plan
 
 STEPS = 3  # the first is not timed

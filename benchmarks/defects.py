@@ -14,16 +14,15 @@ import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import dinocli
-from dinocli.answers.anomalies import FALSE_ALARMS, Detector, score_of
-from dinocli.answers.masks import MaskSet, Segmenter
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
-from dinocli.data.sources.image_set import Column
-from dinocli.data.sources.mask_sets import find_mask_set
-from dinocli.features.mosaic import mosaics
-from dinocli.features.patches import patch_embedder, patch_grids
+from dinocli import DEFAULT_MODEL
+from dinocli.data.annotations import MaskSet, find_mask_set
+from dinocli.data.finding import find_images
+from dinocli.data.image_set import Column
+from dinocli.embedding.patches import mosaics, patch_embedder, patch_grids
 from dinocli.hardware import choose_hardware, keep_freed_memory
-from dinocli.weights import DEFAULT_MODEL
+from dinocli.heads.anomalies import FALSE_ALARMS, Detector, score_of
+from dinocli.heads.masks import Segmenter
+from dinocli.options import DecodeOptions
 
 CPU = torch.device("cpu")
 

@@ -14,11 +14,11 @@ from PIL import Image
 
 import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.options import DecodeOptions
+from dinocli.data.finding import find_images
+from dinocli.data.loader import fixed_sample
 from dinocli.data.ranges import with_range
-from dinocli.data.sources.finding import find_images
-from dinocli.data.views.randomness import fixed_sample
 from dinocli.hardware import keep_freed_memory
+from dinocli.options import DecodeOptions
 
 IMAGES = 400
 FORMS = {

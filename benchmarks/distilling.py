@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.refining import dino, measure
-from dinocli.weights import DEFAULT_MODEL
+from dinocli import DEFAULT_MODEL
 
 RESNET = "timm/resnet18.a1_in1k"
 STUDENTS = {"student": [], "resnet": ["--set", f"model.init={RESNET}"]}

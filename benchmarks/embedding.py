@@ -14,11 +14,11 @@ from transformers import AutoImageProcessor, AutoModel
 
 import dinocli
 from benchmarks.tools import alternate
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
-from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli import DEFAULT_MODEL
+from dinocli.data.finding import find_images
+from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory
-from dinocli.weights import DEFAULT_MODEL
+from dinocli.options import DecodeOptions
 
 FLOPS_A_TURN, TURNS, SIDE = 2e11, 11, 2048
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from dinocli.run.listeners import read_metrics
+from dinocli.training.listeners import read_metrics
 from dinocli.weights.native import save_weights
 from tests.helpers import DINO, random_model, write_classes
-from tests.training.test_resume import arguments_for, is_running, outcome
+from tests.support.runs import arguments_for, is_running, outcome
 
 KILLS = 20
 

@@ -12,13 +12,13 @@ from statistics import median
 import numpy as np
 import torch
 
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
-from dinocli.data.views.batches import prefetch_to_device
-from dinocli.engine.learner import Learner
+from dinocli.data.finding import find_images
 from dinocli.hardware import choose_hardware
-from dinocli.plan.planner import Inputs, Planner
-from dinocli.recipe.loading import load_recipe
+from dinocli.options import DecodeOptions
+from dinocli.training.batches import prefetch_to_device
+from dinocli.training.learner import Learner
+from dinocli.training.planner import Inputs, Planner
+from dinocli.training.recipe.recipe_files import load_recipe
 from tests.plain import PlainLearner
 
 WARM_STEPS, TIMED_STEPS = 4, 12

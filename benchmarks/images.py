@@ -16,12 +16,12 @@ from torchvision import transforms as T
 
 import dinocli
 from benchmarks.tools import alternate
-from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
-from dinocli.data.views.fitting import fitted_batches
-from dinocli.features.embedder import Embedder, FeatureSpec
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.finding import find_images
+from dinocli.data.preprocessing import fitted_batches
+from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, keep_freed_memory
+from dinocli.options import DecodeOptions
 from tests.helpers import make_plan
 
 MODEL = "facebook/dinov2-small"

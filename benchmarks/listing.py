@@ -12,8 +12,8 @@ from contextlib import closing
 
 import psutil
 
-from dinocli.data.sources.finding import find_images
-from dinocli.data.views.workers import map_in_order
+from dinocli.data.finding import find_images
+from dinocli.data.loader import map_in_order
 
 
 class Toucher:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 import dinocli
-from dinocli.data.sources.finding import find_images
+from dinocli.data.finding import find_images
 
 
 @torch.inference_mode()

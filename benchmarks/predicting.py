@@ -15,9 +15,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dinocli.answers.classes import Classifier
-from dinocli.answers.selecting import select
-from dinocli.features.files import read_embeddings
+from dinocli.embedding.rows import read_embeddings
+from dinocli.heads.classes import Classifier, select_typical
 
 SEEDS, BINS, BUDGET = 5, 10, 50
 
@@ -59,7 +58,7 @@ def trial(embedded, seed):
     figures["promise off by"] = abs(classifier.expected_accuracy - 100 * right.mean())
     figures["calibration error"] = calibration_error(guesses.confidences.numpy(), right)
     figures["unfamiliar %"] = 100 * guesses.unfamiliar.float().mean().item()
-    picked = pool[select(torch.from_numpy(vectors[pool]), BUDGET)]
+    picked = pool[select_typical(torch.from_numpy(vectors[pool]), BUDGET)]
     for name, examples in (("selected", picked), ("random", pool[:BUDGET])):
         figures[name] = 100 * ours(vectors, labels, groups, examples, queries)[2].mean()
     return figures

@@ -10,8 +10,8 @@ from collections import Counter
 import torch
 
 from benchmarks.tools import alternate
-from dinocli.engine.learner import Learner
 from dinocli.hardware import keep_freed_memory
+from dinocli.training.learner import Learner
 from tests.helpers import make_plan
 
 KINDS = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.tools import run_measured
-from dinocli.weights import DEFAULT_MODEL
+from dinocli import DEFAULT_MODEL
 
 # At 224 px, adapt would take only a few dozen steps on a CPU.
 SETTINGS = {"refine": [], "adapt": ["--set", "crops.global.size=112"]}

@@ -1,24 +1,71 @@
-"""Choosing the device and precision, and moving data there without stalling it."""
+"""The device, the precision, the limits of a container, and how a training step is executed."""
 
 import ctypes
+import math
 import os
 import platform
 import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy.typing as npt
 import psutil
 import torch
 
+from dinocli import distributed
 from dinocli.errors import UserError, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
-from dinocli.limits import cpu_quota, usable_cores, usable_memory
+
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:  # not Linux, or a controller that is not on
+        return []
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Ours and those above it, whose limits hold too. A container may see its own at the root."""
+    for entry in _words(_MEMBERSHIP):
+        _, _, rest = entry.partition(":")
+        controllers, _, name = rest.partition(":")
+        # Version 2 has one tree, and lists no controllers.
+        if name and (not controllers or controller in controllers.split(",")):
+            group = PurePosixPath(name.lstrip("/"))
+            yield from (_MOUNT / controllers / each for each in (group, *group.parents))
+
+
+def cpu_quota() -> int | None:
+    """In whole cores. A thread beyond the quota makes the others wait for it."""
+    quotas = []
+    for folder in _cgroups("cpu"):
+        words = _words(folder / "cpu.max") or [
+            word for name in ("quota", "period") for word in _words(folder / f"cpu.cfs_{name}_us")
+        ]
+        if len(words) == 2 and words[0].isdigit():  # no limit is `max`, or -1
+            quotas.append(max(1, math.floor(int(words[0]) / int(words[1]))))
+    return min(quotas, default=None)
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
+
+
+def usable_memory() -> int:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    limits = (word for folder in _cgroups("memory") for name in names for word in _words(folder / name))
+    return min([psutil.virtual_memory().total, *(int(word) for word in limits if word.isdigit())])
+
 
 # In int8, what lies between the matrix products is in float32.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
@@ -213,3 +260,34 @@ def upload(values: npt.NDArray[Any] | torch.Tensor, device: torch.device) -> tor
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Execution:
+    hardware: Hardware
+    micro_batch: int = 1
+    threads: int = 1
+    compiled: bool = False
+    checkpointing: bool = False
+    parallel: str = "ddp"
+    graphed: bool = False  # all blocks compiled as one graph, which CUDA replays
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel == "fsdp" and distributed.world_size() > 1
+
+    def compiler_settings(self) -> AbstractContextManager[Any]:
+        # One graph for each shape serves every block. Shapes are few, but more than torch's default of 8.
+        return torch._dynamo.config.patch(recompile_limit=64) if self.compiled else nullcontext()
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Found by trying, since compilers, headers and Triton can each be missing."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(8, device=device))
+    except Exception as error:  # each missing piece raises its own kind
+        cause = str(error).strip().splitlines()[0]
+        log.warning(f"torch cannot compile here, so the run goes on with train.compile=false. ({cause})")
+        return False
+    return True

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dinocli.recipe.keys import key_table
+from dinocli.training.recipe.keys import key_table
 
 page = Path(__file__).with_name("recipes.md")
 prose = page.read_text(encoding="utf-8").partition("| Key | Takes |")[0]

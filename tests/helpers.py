@@ -10,14 +10,13 @@ import pydicom
 import torch
 from PIL import Image
 
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_training_images
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.finding import find_training_images
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.hardware import choose_hardware
-from dinocli.model.vit.architecture import Architecture
-from dinocli.plan.planner import Inputs
-from dinocli.recipe.loading import load_recipe
-from dinocli.run.starting import fresh_planner
+from dinocli.model.vit.transformer import Architecture
+from dinocli.options import DecodeOptions
+from dinocli.training.planner import Inputs, fresh_planner
+from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.weights.model import Model
 
 ROOT = Path(__file__).parents[1]

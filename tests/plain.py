@@ -9,11 +9,11 @@ import copy
 import torch
 import torch.nn.functional as F
 
-from dinocli.data.views.augmenter import Augmenter
-from dinocli.data.views.randomness import Stream, generator
-from dinocli.engine.optimizer import param_group
-from dinocli.model.stochastic_depth import draw_scales
-from dinocli.recipe.schedules import in_steps
+from dinocli.data.loader import Stream, generator
+from dinocli.model.backbone import draw_scales
+from dinocli.training.augment import Augmenter
+from dinocli.training.optimizer import param_group
+from dinocli.training.recipe.schedules import in_steps
 
 
 def tokens(backbone, pixels, masks=None, scales=None):
@@ -116,7 +116,7 @@ class PlainLearner:
     def losses(self, batch):
         recipe, student, teacher, device = self.recipe, self.student, self.teacher, self.hardware.device
         images, local_count, views = len(batch), recipe.crops.local.count, batch.views
-        sharpness = self.plan.method.scheduled(batch.step)["teacher_temperature"]
+        inverse_temperature = self.plan.method.scheduled(batch.step)["teacher_temperature"]
         rng = generator(recipe.train.seed, Stream.DROPS, batch.step)
 
         def scales(crops):
@@ -147,8 +147,8 @@ class PlainLearner:
                 logits(head_of(student, "patch"), patches[masks]),
             )
 
-        cls_targets = self.target("cls", teacher_cls, sharpness).unflatten(0, (images, 2)).unbind(1)
-        patch_targets = self.target("patch", teacher_patches, sharpness)
+        cls_targets = self.target("cls", teacher_cls, inverse_temperature).unflatten(0, (images, 2)).unbind(1)
+        patch_targets = self.target("patch", teacher_patches, inverse_temperature)
         temperature = recipe.student.temperature
         pairs = [
             cross_entropy(target, crop, temperature).mean()

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import dinocli
-from dinocli.data.options import DecodeOptions
-from dinocli.features.files import FORMATS, read_embeddings
-from dinocli.recipe.loading import load_recipe
-from dinocli.run.run import Run
+from dinocli.embedding.rows import FORMATS, read_embeddings
+from dinocli.options import DecodeOptions
+from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.training.run import Run
 from tests.helpers import ROOT
 
 V1 = ROOT / "tests/formats/v1"

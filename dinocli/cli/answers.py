@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import print_json, printable, progress_bar
 from dinocli.cli.shared import ImageOptions, RuntimeOptions
-from dinocli.errors import UserError, counted, log, some
+from dinocli.errors import UserError, abbreviate, counted, log
 
 if TYPE_CHECKING:
-    from dinocli.features.embedder import Advance
-    from dinocli.jobs.rows import Row, Schema
-    from dinocli.outputs import Output
+    from dinocli.embedding.embedder import Advance
+    from dinocli.embedding.rows import Row, Schema
+    from dinocli.files import Output
 
 
 def _rows_output(
     command: str, output: Path | None, usual: str, as_json: bool, overwrite: bool, inputs: list[str]
 ) -> AbstractContextManager["Output | None"]:
     """None is standard output."""
-    from dinocli.jobs.rows import rows_output
+    from dinocli.embedding.rows import rows_output
 
     if output == Path("-") and as_json:
         raise UserError("--json and -o - would both write to standard output. Give -o a file.")
@@ -37,7 +37,7 @@ def _rows_output(
 def _write(
     out: "Output | None", schema: "Schema", rows: Callable[["Advance"], Iterator["Row"]], count: int
 ) -> None:
-    from dinocli.jobs.rows import stream_rows, write_rows
+    from dinocli.embedding.rows import stream_rows, write_rows
 
     with progress_bar("Answering", count, live=out is not None) as advance:
         if out is None:
@@ -54,7 +54,7 @@ def _with_file(summary: dict[str, Any], out: "Output | None") -> dict[str, Any]:
 
 
 def predict(
-    images: options.ImagesOrFile,
+    images: flags.ImagesOrFile,
     examples: Annotated[
         str,
         typer.Option(
@@ -62,7 +62,7 @@ def predict(
             help="Labelled images, a file from dino embed, or a folder with images/ and masks/.",
         ),
     ],
-    model: options.OneModel = None,
+    model: flags.OneModel = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -73,22 +73,21 @@ def predict(
             show_default="JSON Lines in a pipe, else predictions.csv",
         ),
     ] = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Label images, or outline what is in them, after a few examples."""
-    from dinocli.data.sources.mask_sets import is_mask_set
-    from dinocli.jobs.predicting import Prediction, open_images
-    from dinocli.jobs.segmenting import SHEET, predict_masks
+    from dinocli.api.predicting import SHEET, Prediction, open_images, predict_masks
+    from dinocli.data.annotations import is_mask_set
 
     embedding = image_options.with_runtime(runtime)
     if is_mask_set(examples):
         found = open_images(images, runtime.columns, [examples])
         summary = predict_masks(found, examples, output, overwrite, model, embedding, progress_bar)
-        shares = some((f"class {name} {share:.3g}%" for name, share in summary["pixels"].items()), 8)
+        shares = abbreviate((f"class {name} {share:.3g}%" for name, share in summary["pixels"].items()), 8)
         log.info(f"Wrote {counted(summary['images'], 'mask')} and {SHEET} to {output}. Pixels: {shares}.")
     else:
         with _rows_output(
@@ -100,7 +99,7 @@ def predict(
             _write(out, prediction.schema, prediction.rows, len(prediction.images))
         summary = _with_file(prediction.summary(), out)
         commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
-        named = some((f"{name} {count:,}" for name, count in commonest), 6)
+        named = abbreviate((f"{name} {count:,}" for name, count in commonest), 6)
         log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
     if as_json:
         print_json(summary)
@@ -109,7 +108,7 @@ def predict(
 def anomalies(
     images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="The images to check.")],
     normal: Annotated[str, typer.Option(metavar="IMAGES", help="Images with no defect.")],
-    model: options.OneModel = None,
+    model: flags.OneModel = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -130,24 +129,24 @@ def anomalies(
         str | None,
         typer.Option(metavar="N", help="Each image gets the area of this square.", show_default="448"),
     ] = None,
-    layer: options.Layer = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
+    layer: flags.Layer = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Find the images that differ somewhere from normal ones."""
-    from dinocli import outputs
-    from dinocli.data.sources.columns import Columns
-    from dinocli.data.sources.finding import find_images, find_normal_images, refuse_unused_columns
-    from dinocli.jobs.inspecting import Inspection
+    from dinocli import files
+    from dinocli.api.inspecting import Inspection
+    from dinocli.data.finding import find_images, find_normal_images, refuse_unused_columns
+    from dinocli.options import Columns
 
     if not 0 < false_alarms <= 0.5:
         raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
     refuse_unused_columns([*images, normal], runtime.columns)
     embedding = ImageOptions(size=size, layer=layer).with_runtime(runtime)
     with ExitStack() as stack:
-        drawn = stack.enter_context(outputs.output("maps", maps, overwrite, is_folder=True)) if maps else None
+        drawn = stack.enter_context(files.output("maps", maps, overwrite, is_folder=True)) if maps else None
         out = stack.enter_context(
             _rows_output("anomalies", output, "anomalies.csv", as_json, overwrite, [*images, normal])
         )
@@ -171,15 +170,15 @@ def anomalies(
 
 
 def select(
-    images: options.ImagesOrFile,
+    images: flags.ImagesOrFile,
     count: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many to pick.")],
-    model: options.OneModel = None,
+    model: flags.OneModel = None,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Print the images most worth labelling first: typical of the set, and spread over it."""
-    from dinocli.jobs.predicting import paths_to_label
+    from dinocli.api.predicting import paths_to_label
 
     embedding = image_options.with_runtime(runtime)
     for path in paths_to_label(images, count, model, embedding, runtime.columns, progress_bar):

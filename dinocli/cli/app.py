@@ -18,11 +18,11 @@ from dinocli.cli import (
     answers,
     embed,
     export,
+    flags,
     info,
     knn_eval,
     linear_eval,
     neighbors,
-    options,
     recipes,
     report,
     train,
@@ -86,8 +86,8 @@ def _before_any_command(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
-    quiet: options.Quiet = False,
-    debug: options.Debug = False,
+    quiet: flags.Quiet = False,
+    debug: flags.Debug = False,
 ) -> None:
     show_notices()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import progress_bar
 from dinocli.cli.shared import RuntimeOptions, hand_over_to_ranks
 from dinocli.errors import counted, log
@@ -20,7 +20,7 @@ def embed(
             metavar="IMAGES...", help="Folders, images, lists or tables; - reads paths from standard input."
         ),
     ],
-    model: options.OneModel = None,
+    model: flags.OneModel = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -31,28 +31,27 @@ def embed(
             show_default="JSON Lines in a pipe, else embeddings.npz",
         ),
     ] = None,
-    pool: Annotated[options.Pools, typer.Option(metavar="KIND", help=options.POOL_HELP)] = options.Pools.cls,
-    size: options.Size = None,
-    fit: options.Fit = None,
+    pool: Annotated[flags.Pools, typer.Option(metavar="KIND", help=flags.POOL_HELP)] = flags.Pools.cls,
+    size: flags.Size = None,
+    fit: flags.Fit = None,
     l2: Annotated[bool, typer.Option("--l2", help="Scale each vector to length 1.")] = False,
-    layer: options.Layer = None,
-    batch_size: options.BatchSize = None,
-    ranks: options.Ranks = None,
-    overwrite: options.Overwrite = False,
+    layer: flags.Layer = None,
+    batch_size: flags.BatchSize = None,
+    ranks: flags.Ranks = None,
+    overwrite: flags.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Turn images into feature vectors."""
     hand_over_to_ranks(ranks, reads_input="-" in images)
 
-    from dinocli import outputs
-    from dinocli.features.embedded import provenance
-    from dinocli.features.embedder import Embedder, FeatureSpec, parse_size
-    from dinocli.features.files import check_format, format_of, write_embeddings
-    from dinocli.features.files.content import Content
-    from dinocli.features.files.text import stream_jsonl
-    from dinocli.features.reading import decodings_for
-    from dinocli.ranks import broadcast, is_first, joined
+    from dinocli import files
+    from dinocli.distributed import broadcast, is_main, joined
+    from dinocli.embedding.embedder import Embedder, FeatureSpec, parse_size
+    from dinocli.embedding.embeddings import provenance
+    from dinocli.embedding.formats import Content, stream_jsonl
+    from dinocli.embedding.rows import check_format, format_of, write_embeddings
+    from dinocli.embedding.setup import decodings_for
     from dinocli.weights.loading import load_model
 
     path = output or Path("embeddings.npz" if sys.stdout.isatty() else "-")
@@ -66,7 +65,7 @@ def embed(
             check_format(path, features.pool)
             companions = format_of(path).companions
             out = stack.enter_context(
-                outputs.output("embed", path, overwrite, images, is_default=not output, companions=companions)
+                files.output("embed", path, overwrite, images, is_default=not output, companions=companions)
             )
         hardware, found = runtime.hardware(), runtime.find_images(images, for_labels=True)
         if out:
@@ -81,7 +80,7 @@ def embed(
         if out is None:
             start = broadcast(0) if to_file else 0  # the first rank knows where an earlier command stopped
             batches = stack.enter_context(closing(embedder.stream(found, advance, start=start)))
-            if is_first():
+            if is_main():
                 stream_jsonl(sys.stdout, Content(found, embedder.shape, provenance(embedder), batches))
             deque(batches, maxlen=0)  # the other ranks only help
             return

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import print_json
 from dinocli.errors import counted, log
 
@@ -13,7 +13,7 @@ Formats = StrEnum("Formats", ["hf", "timm", "dinov2", "onnx"])
 
 
 def export(
-    model: options.ModelArgument,
+    model: flags.ModelArgument,
     form: Annotated[
         Formats,
         typer.Option(
@@ -42,16 +42,14 @@ def export(
             show_default="those of --calibrate, or the demo's",
         ),
     ] = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Write a model for transformers, timm, Meta's code or ONNX."""
-    from dinocli.jobs import exporting
+    from dinocli.api.models import export
     from dinocli.weights.export import FORMATS
 
-    result = exporting.export(
-        model, form.value, output, size, raw_input, int8, calibrate, check_on, overwrite
-    )
+    result = export(model, form.value, output, size, raw_input, int8, calibrate, check_on, overwrite)
     library, difference = FORMATS[form.value].library, result["max_difference"]
     log.info(f"Wrote {output}.")
     if result["checked_with"] is None:

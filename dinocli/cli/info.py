@@ -1,15 +1,15 @@
-from dinocli import units
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import facts_table, out, print_json
+from dinocli.errors import millions
 
 
 def info(
-    model: options.ModelArgument,
-    as_json: options.Json = False,
+    model: flags.ModelArgument,
+    as_json: flags.Json = False,
 ) -> None:
     """Show a model's architecture, preprocessing and verdict."""
-    from dinocli.model.vit.architecture import Architecture
-    from dinocli.recipe.keys import shown
+    from dinocli.errors import shown
+    from dinocli.model.vit.transformer import Architecture
     from dinocli.weights.loading import load_model
     from dinocli.weights.model import describe, fingerprint
 
@@ -36,7 +36,7 @@ def info(
         "Verdict": loaded.verdict and loaded.verdict["text"],
         "Backbone": arch.describe(),
         "Details": details,
-        "Parameters": units.millions(parameters),
+        "Parameters": millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
         "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items()),

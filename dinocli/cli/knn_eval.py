@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
 from dinocli.cli.shared import ImageOptions, RuntimeOptions
@@ -17,8 +17,8 @@ def knn_eval(
             "from a pipe.",
         ),
     ] = None,
-    query: options.Query = None,
-    models: options.Models = None,
+    query: flags.Query = None,
+    models: flags.Models = None,
     ks: Annotated[
         list[int] | None,
         typer.Option(
@@ -33,13 +33,13 @@ def knn_eval(
         float | None,
         typer.Option(metavar="T", help="A vote weighs exp(cosine / T).", show_default="0.07; 0.02 for masks"),
     ] = None,
-    as_json: options.Json = False,
+    as_json: flags.Json = False,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images, or on images with masks."""
-    from dinocli.jobs.scoring import score_by_neighbours
+    from dinocli.api.scoring import score_by_neighbours
 
     sources, embedding = (
         [name for name in (reference, query) if name is not None],

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import print_json, progress_bar
 from dinocli.cli.score_tables import show_scores
 from dinocli.cli.shared import ImageOptions, RuntimeOptions
@@ -20,18 +20,17 @@ def linear_eval(
             "cross-validation.",
         ),
     ] = None,
-    models: options.Models = None,
-    as_json: options.Json = False,
+    models: flags.Models = None,
+    as_json: flags.Json = False,
     *,
     image_options: ImageOptions,
     runtime: RuntimeOptions,
 ) -> None:
     """Score features by logistic regression on labelled images."""
-    from dinocli.analysis.comparing import compare
-    from dinocli.analysis.linear import FOLDS, fits_needed, linear_ranking
-    from dinocli.analysis.scores import Scores
-    from dinocli.analysis.sets import Sets
-    from dinocli.analysis.split import LEAVE_ONE_OUT, EvalSplit
+    from dinocli.evaluation.comparing import Sets, compare
+    from dinocli.evaluation.scores import Scores, fits_needed, linear_ranking
+    from dinocli.evaluation.splits import LEAVE_ONE_OUT, EvalSplit
+    from dinocli.heads.probe import FOLDS
 
     embedding = image_options.with_runtime(runtime)
 

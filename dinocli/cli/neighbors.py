@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import out, print_json, printable, progress_bar
 from dinocli.cli.shared import ImageOptions, RuntimeOptions
 from dinocli.errors import UserError, counted, log
 
 if TYPE_CHECKING:
-    from dinocli.features.embedded import Embedded
+    from dinocli.embedding.embeddings import Embedded
 
 _SHOWN_ON_A_TERMINAL = 50
 
@@ -39,7 +39,7 @@ def neighbors(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option("--model", "-m", metavar="MODEL", help=options.MODEL_HELP, show_default="the file's"),
+        typer.Option("--model", "-m", metavar="MODEL", help=flags.MODEL_HELP, show_default="the file's"),
     ] = None,
     k: Annotated[
         int | None, typer.Option("-k", min=1, metavar="N", help="Neighbours of each query.", show_default="5")
@@ -56,11 +56,10 @@ def neighbors(
     runtime: RuntimeOptions,
 ) -> None:
     """Find the most similar images in an embeddings file, or its duplicates."""
-    from dinocli.analysis.neighbors import duplicate_groups, neighbours
-    from dinocli.analysis.sets import check_alike
-    from dinocli.data.sources.finding import refuse_unused_columns
-    from dinocli.features.embedded import embed_all
-    from dinocli.features.files import holds_embeddings, read_embeddings
+    from dinocli.data.finding import refuse_unused_columns
+    from dinocli.embedding.embeddings import check_alike, embed_all
+    from dinocli.embedding.neighbors import duplicate_groups, neighbours
+    from dinocli.embedding.rows import holds_embeddings, read_embeddings
 
     if duplicates is not None and (queries or k):
         raise UserError("--duplicates looks within one file, so it takes no QUERY or -k.")
@@ -107,7 +106,7 @@ def _print_table(table: Table, total: int) -> None:
 
 
 def _named(record: dict[str, Any]) -> str:
-    from dinocli.data.sources.places import tile_name
+    from dinocli.data.image_set import tile_name
 
     return printable(tile_name(record["path"], record.get("box")))
 

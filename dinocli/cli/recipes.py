@@ -18,8 +18,8 @@ def recipes(
     """List the built-in recipes, or print one."""
     from rich.table import Table
 
-    from dinocli.recipe.keys import FOLLOWING_KEYS, to_yaml
-    from dinocli.recipe.loading import builtin_recipes, load_recipe, portable_text
+    from dinocli.training.recipe.keys import FOLLOWING_KEYS, to_yaml
+    from dinocli.training.recipe.recipe_files import builtin_recipes, load_recipe, portable_text
 
     if name is not None and not sys.stdout.isatty():  # a saved recipe is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]

@@ -60,7 +60,7 @@ def _confusions(models: list[Entry]) -> Table:
 
 
 def show_scores(result: dict[str, Any], setting: str) -> None:
-    from dinocli.analysis.change import interval_in_words
+    from dinocli.evaluation.intervals import interval_in_words
 
     models = result["models"]
     counts = f"{counted(result['queries'], 'query', 'queries')}, {counted(result['references'], 'reference')}"

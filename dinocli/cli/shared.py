@@ -9,15 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from dinocli.cli import options
-from dinocli.data.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, DecodeOptions, Tiling
-from dinocli.data.sources.columns import Columns
+from dinocli.cli import flags
 from dinocli.errors import UserError
 from dinocli.launching import launch, must_launch
+from dinocli.options import (
+    DEFAULT_MAX_BAD_SHARE,
+    DEFAULT_MAX_PIXELS,
+    Columns,
+    DecodeOptions,
+    Tiling,
+)
 
 if TYPE_CHECKING:
-    from dinocli.analysis.comparing import EmbedOptions
-    from dinocli.data.sources.image_set import ImageSet
+    from dinocli.data.image_set import ImageSet
+    from dinocli.embedding.setup import EmbedOptions
     from dinocli.hardware import Hardware
 
 
@@ -25,25 +30,25 @@ if TYPE_CHECKING:
 class RuntimeOptions:
     """The options of every command that runs a model on images."""
 
-    device: options.Device = "auto"
-    precision: options.Precision = options.Precisions.auto
-    workers: options.Workers = None
-    strict: options.Strict = False
-    scale: options.Range = None
-    bands: options.Bands = None
-    full_decode: options.FullDecode = False
-    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS
-    max_bad_share: options.MaxBadShare = DEFAULT_MAX_BAD_SHARE
-    path_column: options.PathColumn = None
-    label_column: options.LabelColumn = None
-    split_column: options.SplitColumn = None
-    group_column: options.GroupColumn = None
-    tile: options.Tile = None
-    tile_overlap: options.TileOverlap = None
-    tile_scale: options.TileScale = None
-    tile_mpp: options.TileMpp = None
-    min_tissue: options.MinTissue = None
-    keep_blank: options.KeepBlank = False
+    device: flags.Device = "auto"
+    precision: flags.Precision = flags.Precisions.auto
+    workers: flags.Workers = None
+    strict: flags.Strict = False
+    scale: flags.Range = None
+    bands: flags.Bands = None
+    full_decode: flags.FullDecode = False
+    max_pixels: flags.MaxPixels = DEFAULT_MAX_PIXELS
+    max_bad_share: flags.MaxBadShare = DEFAULT_MAX_BAD_SHARE
+    path_column: flags.PathColumn = None
+    label_column: flags.LabelColumn = None
+    split_column: flags.SplitColumn = None
+    group_column: flags.GroupColumn = None
+    tile: flags.Tile = None
+    tile_overlap: flags.TileOverlap = None
+    tile_scale: flags.TileScale = None
+    tile_mpp: flags.TileMpp = None
+    min_tissue: flags.MinTissue = None
+    keep_blank: flags.KeepBlank = False
 
     def __post_init__(self) -> None:
         self.decoding()  # refuses a bad value before any work
@@ -57,7 +62,7 @@ class RuntimeOptions:
         return Columns(self.path_column, self.label_column, self.split_column, self.group_column)
 
     def find_images(self, sources: Sequence[str], for_labels: bool = False) -> "ImageSet":
-        from dinocli.data.sources.finding import find_images, refuse_unused_columns
+        from dinocli.data.finding import find_images, refuse_unused_columns
 
         refuse_unused_columns(sources, self.columns)
         return find_images(sources, self.columns, for_labels)
@@ -109,15 +114,15 @@ class RuntimeOptions:
 class ImageOptions:
     """How a command that takes images or embedding files alike should embed the images."""
 
-    size: options.Size = None
-    pool: options.ScoredPool = None
-    fit: options.Fit = None
-    layer: options.Layer = None
-    batch_size: options.BatchSize = None
+    size: flags.Size = None
+    pool: flags.ScoredPool = None
+    fit: flags.Fit = None
+    layer: flags.Layer = None
+    batch_size: flags.BatchSize = None
 
     def with_runtime(self, runtime: RuntimeOptions) -> "EmbedOptions":
-        from dinocli.analysis.comparing import EmbedOptions
-        from dinocli.features.embedder import parse_size
+        from dinocli.embedding.embedder import parse_size
+        from dinocli.embedding.setup import EmbedOptions
 
         pool, fit = self.pool and self.pool.value, self.fit and self.fit.value
         return EmbedOptions(
@@ -135,8 +140,8 @@ class ImageOptions:
 
 @dataclass(frozen=True)
 class _Messages:
-    quiet: options.Quiet = False
-    debug: options.Debug = False
+    quiet: flags.Quiet = False
+    debug: flags.Debug = False
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:

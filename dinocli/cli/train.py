@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import out, print_json
 from dinocli.cli.shared import RuntimeOptions, hand_over_to_ranks
 
@@ -26,18 +26,18 @@ def train(
         Path | None,
         typer.Option("--out", "-o", metavar="DIR", help="The run's folder.", show_default="runs/RECIPE"),
     ] = None,
-    overrides: options.Overrides = None,
+    overrides: flags.Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, rather than resume.")] = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")] = False,
-    ranks: options.Ranks = None,
-    as_json: options.Json = False,
+    ranks: flags.Ranks = None,
+    as_json: flags.Json = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Train a backbone on a folder of images. The same command again resumes."""
     began = time.monotonic()
-    from dinocli.recipe.loading import load_recipe
+    from dinocli.training.recipe.recipe_files import load_recipe
 
     given = {"data.train": data, "data.eval": eval_data, "distill.teacher": teacher}
     given = {key: value for key, value in given.items() if value is not None}
@@ -46,10 +46,10 @@ def train(
 
     from dinocli.cli.train_display import watching
     from dinocli.cli.train_summary import plan_table, show_summary
-    from dinocli.pictures.report_writer import ReportWriter
-    from dinocli.ranks import is_first, joined
-    from dinocli.run.run import Run, default_folder
-    from dinocli.run.tensorboard import TensorBoard
+    from dinocli.distributed import is_main, joined
+    from dinocli.reports.page import ReportWriter
+    from dinocli.training.listeners import TensorBoard
+    from dinocli.training.run import Run, default_folder
 
     run = Run(
         requested, folder or default_folder(recipe), runtime.device, runtime.decoding(), overwrite, began
@@ -58,14 +58,14 @@ def train(
     with joined(runtime.hardware().device):
         if dry_run:
             plan = run.preview()
-            if is_first() and as_json:
+            if is_main() and as_json:
                 print_json({"run": str(run.path), **plan.describe()})
-            elif is_first():
+            elif is_main():
                 out.print(plan_table(plan, run.path))
             return
         with watching(run.path) as display:
             summary = run.train([display, *listeners])
-        if not is_first():
+        if not is_main():
             return
     if as_json:
         print_json(summary)

@@ -14,14 +14,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dinocli import units
 from dinocli.cli.console import Throttle, err, mode, printable
 from dinocli.cli.train_summary import plan_table
-from dinocli.errors import log
-from dinocli.plan.plan import Plan
-from dinocli.run.folder import RunFolder
-from dinocli.run.listeners import Listener, Row, read_metrics
-from dinocli.run.progress import SCORES
+from dinocli.errors import duration_in_words, log
+from dinocli.training.folder import RunFolder
+from dinocli.training.listeners import Listener, Row, read_metrics
+from dinocli.training.plan import Plan
+from dinocli.training.verdict import SCORES
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=*#"
 _WIDTH = 100
@@ -89,7 +88,7 @@ class Display(Listener):
             log.info(
                 f"step {row['step']:,}/{self._plan.steps:,}  loss {row['loss']:.3f}{terms}  lr "
                 f"{row['lr']:.2e}  "
-                f"{speed} images/s  data wait {wait}  {units.duration(seconds_left)} left"
+                f"{speed} images/s  data wait {wait}  {duration_in_words(seconds_left)} left"
             )
 
     def logged(self, row: Row) -> None:
@@ -134,7 +133,7 @@ class Display(Listener):
         if self._seconds_left is None:
             return "compiling" if plan.execution.compiled else "starting"
         warming = not plan.schedule.trains_backbone(step)
-        return f"{units.duration(self._seconds_left)} left" + (", head warm-up" if warming else "")
+        return f"{duration_in_words(self._seconds_left)} left" + (", head warm-up" if warming else "")
 
     def panel(self) -> RenderableType:
         row, plan = self._latest, self._plan

@@ -5,17 +5,15 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from dinocli import units
-from dinocli.analysis.change import interval_in_words
 from dinocli.cli.console import VERDICT_COLOURS, command, err, facts_table, mode, out, printable
-from dinocli.errors import counted
-from dinocli.plan.plan import Plan
-from dinocli.recipe.keys import flatten, shown
-from dinocli.recipe.loading import load_recipe
-from dinocli.recipe.schema import Recipe
-from dinocli.run.run import Run
-from dinocli.run.summary import Summary
-from dinocli.run.verdict import overall_result, score_name, start_in_words, verdict_sentences
+from dinocli.errors import counted, duration_in_words, millions, shown
+from dinocli.evaluation.intervals import interval_in_words
+from dinocli.training.plan import Plan
+from dinocli.training.recipe.keys import flatten
+from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.training.recipe.schema import Recipe
+from dinocli.training.run import Run
+from dinocli.training.verdict import Summary, overall_result, score_name, start_in_words, verdict_sentences
 from dinocli.weights.native import LAST
 
 
@@ -24,7 +22,7 @@ def plan_table(plan: Plan, folder: Path) -> Table:
     counts = facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
     used = f", of which {facts['images_used']:,} are used" if facts["images_used"] < facts["images"] else ""
-    about = f"{units.duration(60 * plan.minutes)}: about " if plan.minutes else ""
+    about = f"{duration_in_words(60 * plan.minutes)}: about " if plan.minutes else ""
     several = f"{facts['ranks']} ranks ({recipe.train.parallel}), each like " if facts["ranks"] > 1 else ""
     rows: dict[str, object] = {
         "Run": folder,
@@ -32,8 +30,8 @@ def plan_table(plan: Plan, folder: Path) -> Table:
         "Length": f"{about}{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
         f"{facts['passes']:,.1f} passes",
         "Model": f"{plan.model.arch.describe()}; from {start_in_words(flatten(recipe))}",
-        "Parameters": f"{units.millions(counts['backbone'])} in the backbone"
-        + (f", {units.millions(counts['heads'])} in the head" if counts["heads"] else ""),
+        "Parameters": f"{millions(counts['backbone'])} in the backbone"
+        + (f", {millions(counts['heads'])} in the head" if counts["heads"] else ""),
         "Crops": " and ".join(f"{view.count} × {view.size} px" for view in plan.batches.views.values()),
         "Hardware": f"{several}{plan.hardware.name}, {plan.hardware.precision}, "
         f"{counted(facts['workers'], 'worker')}",
@@ -131,7 +129,7 @@ def show_summary(summary: Summary, run: Run, was_finished: bool, to_stdout: bool
         )
     else:
         console.print(
-            f"\nFinished {steps} in {units.duration(summary['seconds'])}, at {speed}.", soft_wrap=True
+            f"\nFinished {steps} in {duration_in_words(summary['seconds'])}, at {speed}.", soft_wrap=True
         )
     if summary["skipped_steps"]:
         console.print(

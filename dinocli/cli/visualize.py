@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dinocli.cli import options
+from dinocli.cli import flags
 from dinocli.cli.console import progress_bar
 from dinocli.cli.shared import RuntimeOptions
 from dinocli.errors import UserError, log
 
 if TYPE_CHECKING:
-    from dinocli.data.sources.image_set import ImageSet
-    from dinocli.features.embedder import Embedder
+    from dinocli.data.image_set import ImageSet
+    from dinocli.embedding.embedder import Embedder
 
 Images = Annotated[list[str], typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables.")]
 Output = Annotated[
@@ -38,8 +38,8 @@ def _drawing(
     names: list[str], path: Path, overwrite: bool, runtime: RuntimeOptions
 ) -> Iterator[tuple["ImageSet", Path]]:
     """The images, and where to save their picture."""
-    from dinocli.outputs import output
-    from dinocli.pictures.sheet import check_picture_path
+    from dinocli.files import output
+    from dinocli.reports.sheets import check_picture_path
 
     check_picture_path(path)
     with output("visualize", path, overwrite, names) as out:
@@ -58,8 +58,8 @@ def _some(images: "ImageSet", limit: int) -> "ImageSet":
 
 
 def _embedders(models: list[str] | None, runtime: RuntimeOptions, images: "ImageSet") -> list["Embedder"]:
-    from dinocli.features.embedder import Embedder, FeatureSpec
-    from dinocli.features.reading import decodings_for
+    from dinocli.embedding.embedder import Embedder, FeatureSpec
+    from dinocli.embedding.setup import decodings_for
     from dinocli.weights.loading import load_model
 
     loaded = list(map(load_model, models)) if models else [load_model()]
@@ -73,22 +73,21 @@ def _embedders(models: list[str] | None, runtime: RuntimeOptions, images: "Image
 def pca(
     images: Images,
     output: Output,
-    models: options.Models = None,
+    models: flags.Models = None,
     foreground: Annotated[
         bool,
         typer.Option("--foreground", help="Black out the background, and spend the colours on the objects."),
     ] = False,
     size: LongerSide = None,
     limit: Limit = 12,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Patch features as colour. Like parts get like colours across the images."""
-    from dinocli.features.patches import cut_for_stitching, patch_embedder
-    from dinocli.pictures.model_sheets import map_size, pca_sheet
-    from dinocli.pictures.sheet import save_picture
-    from dinocli.pictures.stitched import stitched_pca_sheet
+    from dinocli.embedding.patches import cut_for_stitching, patch_embedder
+    from dinocli.reports.maps import map_size, pca_sheet, stitched_pca_sheet
+    from dinocli.reports.sheets import save_picture
 
     with _drawing(images, output, overwrite, runtime) as (found, staged):
         embedders = _embedders(models, runtime, found)
@@ -108,16 +107,16 @@ def pca(
 def attention(
     images: Images,
     output: Output,
-    models: options.Models = None,
+    models: flags.Models = None,
     size: LongerSide = None,
     limit: Limit = 6,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """Where the last block's CLS token looks, head by head."""
-    from dinocli.pictures.model_sheets import attention_sheet
-    from dinocli.pictures.sheet import save_picture
+    from dinocli.reports.maps import attention_sheet
+    from dinocli.reports.sheets import save_picture
 
     with _drawing(images, output, overwrite, runtime) as (found, staged):
         embedders = _embedders(models, runtime, found)
@@ -131,19 +130,18 @@ def crops(
     recipe: Annotated[
         str, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a name from `dino recipes`.")
     ] = "adapt",
-    overrides: options.Overrides = None,
+    overrides: flags.Overrides = None,
     limit: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draw this many images.")] = 6,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
     *,
     runtime: RuntimeOptions,
 ) -> None:
     """What a recipe's student sees: crops, colours and masks."""
-    from dinocli.data.decode.bad_files import BadFiles
-    from dinocli.pictures.crop_sheet import crop_sheet
-    from dinocli.pictures.sheet import save_picture
-    from dinocli.plan.planner import Inputs
-    from dinocli.recipe.loading import load_recipe
-    from dinocli.run.starting import fresh_planner
+    from dinocli.data.decode.decoding import BadFiles
+    from dinocli.reports.maps import crop_sheet
+    from dinocli.reports.sheets import save_picture
+    from dinocli.training.planner import Inputs, fresh_planner
+    from dinocli.training.recipe.recipe_files import load_recipe
 
     settings = runtime.recipe_keys() | {"train.batch_size": 1, "train.compile": False}
     requested = load_recipe(recipe, overrides or (), settings)

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from dinocli.data.decode.decoding import DecodeIssues, read_raster, reading
-from dinocli.data.decode.raster import WHITE, Raster, Values
-from dinocli.data.decode.scaling import measurements, scaled
+from dinocli.data.decode.dicom import starts_as_dicom
+from dinocli.data.decode.raster import WHITE, Raster, Values, measurements, scaled
 from dinocli.data.decode.tiff import STARTS
-from dinocli.data.options import DecodeOptions, Range
-from dinocli.data.sources.file_names import EIGHT_BIT_EXTENSIONS, SLIDE_EXTENSIONS, extension
-from dinocli.data.sources.image_set import ImageSet
-from dinocli.data.sources.instruments import starts_as_dicom
-from dinocli.data.sources.stacks import first_pages, open_tiff
+from dinocli.data.image_set import ImageSet
+from dinocli.data.loader import fixed_sample
+from dinocli.data.names import EIGHT_BIT_EXTENSIONS, SLIDE_EXTENSIONS, extension
+from dinocli.data.stacks import first_pages, open_tiff
 from dinocli.data.tiles import sample_of_tiles
-from dinocli.data.views.randomness import fixed_sample
-from dinocli.errors import UserError, log, some
+from dinocli.errors import UserError, abbreviate, log
+from dinocli.options import DecodeOptions, Range
 
 IMAGES_MEASURED, _PIXELS_EACH, _SIDE = 256, 4096, 256
 _HEADERS_READ, _DEEP_FILES_READ, _ROW_GROUPS_READ = 1024, 128, 8
@@ -175,7 +174,9 @@ def _natural_range(found: list[_Sample], options: DecodeOptions) -> Range | None
 def range_in_words(ends: Range | None) -> str:
     if ends is None:
         return "each type's own range"
-    return some(dict.fromkeys(f"{black:.9g} to {white:.9g}" for black, white in np.reshape(ends, (-1, 2))))
+    return abbreviate(
+        dict.fromkeys(f"{black:.9g} to {white:.9g}" for black, white in np.reshape(ends, (-1, 2)))
+    )
 
 
 def with_range(options: DecodeOptions, sets: Sequence[ImageSet]) -> DecodeOptions:

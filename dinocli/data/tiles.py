@@ -1,4 +1,4 @@
-"""Cutting a set's files into tiles, each of which then counts as an image."""
+"""Telling a tile with nothing in it: no data, one value, or a slide's bare glass."""
 
 import time
 from collections.abc import Sequence
@@ -6,18 +6,53 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dinocli.data.decode import blank
-from dinocli.data.decode.bad_files import BadFiles
-from dinocli.data.decode.decoding import DecodeIssues, checked, reading
-from dinocli.data.decode.raster import Unreadable
-from dinocli.data.decode.scenes import open_scene, scene_of
-from dinocli.data.options import DecodeOptions, Tiling
-from dinocli.data.sources.file_names import SLIDE_EXTENSIONS, TIFF_EXTENSIONS, extension
-from dinocli.data.sources.frames import file_in, with_pages_as_bands
-from dinocli.data.sources.image_set import Cut, ImageSet, Indices, Tiles
-from dinocli.data.sources.places import Box, Places, file_and_box
-from dinocli.data.views.randomness import fixed_sample
-from dinocli.errors import UserError, counted, log, some
+from dinocli.data.decode.decoding import BadFiles, DecodeIssues, checked, open_scene, reading, scene_of
+from dinocli.data.decode.raster import Raster, Scene, Unreadable, Values, scaled, thinned
+from dinocli.data.image_set import Box, Cut, ImageSet, Indices, Places, Tiles, file_and_box
+from dinocli.data.loader import fixed_sample
+from dinocli.data.names import SLIDE_EXTENSIONS, TIFF_EXTENSIONS, extension
+from dinocli.data.stacks import file_in, with_pages_as_bands
+from dinocli.errors import UserError, abbreviate, counted, log
+from dinocli.options import DecodeOptions, Tiling
+
+# Scanned glass is about 230 to 245 of 255, and varies by a few levels. A mark is far darker than that noise.
+_DARKEST_GLASS, _NOISE, _MARK, _FAINT_TISSUE, _DARK_GROUND = 200, 12, 32, 0.01, 20
+
+
+def _measured(raster: Raster) -> Values:
+    """[pixels, bands]"""
+    is_there = (
+        np.isfinite(raster.values) if raster.missing is None else np.isfinite(raster.values) & ~raster.missing
+    )
+    return raster.values[
+        is_there.any(2) if raster.alpha is None else is_there.any(2) & (raster.alpha[..., 0] > 0)
+    ]
+
+
+def is_blank(raster: Raster, scene: Scene, options: DecodeOptions) -> bool:
+    """Unless a least share of tissue is asked for, one mark is enough. A map has snow, and no glass."""
+    least_tissue, is_map = options.tiling.min_tissue, scene.georeference is not None
+    sample = raster.mapped(lambda values: thinned(values, 64))
+    pixels, area, glass = _measured(sample), sample.values[..., 0].size, None
+    tissue = len(pixels) * bool((pixels != pixels[:1]).any())
+    if least_tissue and not is_map:  # fluorescence lies on a dark ground
+        tissue = min(tissue, int((scaled(sample, options) > _DARK_GROUND).any(2).sum()))
+    if pixels.dtype == np.uint8 and pixels.shape[1] == 3 and not is_map:
+        greys = pixels[::7][
+            (pixels[::7].min(1) >= _DARKEST_GLASS) & (np.ptp(pixels[::7], axis=1) <= 2 * _NOISE)
+        ]
+        if len(greys):
+            glass = np.median(greys, axis=0)
+            tissue = min(tissue, int((np.abs(pixels - glass) > _NOISE).any(1).sum()))
+    if least_tissue or tissue >= _FAINT_TISSUE * area:
+        return tissue < (least_tissue or 0) * area
+    # Thinning may have missed a mark.
+    is_plain = raster.missing is None and raster.alpha is None and raster.values.dtype.kind != "f"
+    pixels = raster.values.reshape(-1, raster.values.shape[2]) if is_plain else _measured(raster)
+    if glass is None:
+        return bool((pixels == pixels[:1]).all())
+    return bool(np.count_nonzero(pixels < int(glass.min()) - _MARK) <= scene.dust * raster.values.size)
+
 
 MOST_TILES = 20_000_000  # their list takes about 3 GB
 _SECONDS_BETWEEN_NOTICES, _SLIDES_OPENED = 10, 64
@@ -123,15 +158,15 @@ class _Cutter:
         return scene.georeference.places(boxes) if scene.georeference else Places(boxes)
 
     def _without_blanks(self, file: int, boxes: Indices) -> Indices:
-        is_blank, places = np.zeros(len(boxes), bool), Places(boxes)
+        blanks, places = np.zeros(len(boxes), bool), Places(boxes)
         for at in range(len(boxes)):
             with reading("", DecodeIssues()):  # a damaged tile is named when it is used
                 scene = scene_of(self.cut, file, self.options)
                 tile = scene.read(places.box(at), float(self.cut.scales[file]) * _SCALE_FOR_BLANKS)
-                is_blank[at] = blank.is_blank(tile, scene, self.options)
+                blanks[at] = is_blank(tile, scene, self.options)
             self._count(1)
-        self.blanks += int(is_blank.sum())
-        return boxes[~is_blank]
+        self.blanks += int(blanks.sum())
+        return boxes[~blanks]
 
     def _count(self, tiles: int) -> None:
         self.done += tiles
@@ -231,10 +266,10 @@ def _say(tiling: Tiling, cutter: _Cutter, tiles: int, files: int) -> None:
         )
         log.info(text + (f" Left out {cutter.blanks:,} as {_why_left_out(tiling)}." if cutter.blanks else ""))
     if tiling.mpp and cutter.others:
-        names = some(map(cutter.cut.whole.path, cutter.others))
+        names = abbreviate(map(cutter.cut.whole.path, cutter.others))
         log.warning(
             f"Cut {counted(len(cutter.others), 'file')} by pixels, for want of a stated resolution ({names})."
         )
     if cutter.small:
-        names = some(map(cutter.cut.whole.path, cutter.small))
+        names = abbreviate(map(cutter.cut.whole.path, cutter.small))
         log.warning(f"Took {counted(len(cutter.small), 'file')} whole, as too small for a tile ({names}).")

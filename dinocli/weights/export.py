@@ -1,6 +1,8 @@
-"""Writing a model in another library's format, and checking the result with that library."""
+"""Writing a `.pth` for Meta's DINOv2 code."""
 
+import inspect
 import json
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -12,10 +14,79 @@ from torch import Tensor
 
 from dinocli import __version__
 from dinocli.errors import DinoError, UserError, log
-from dinocli.model.vit.architecture import Architecture
-from dinocli.outputs import Output
-from dinocli.weights import huggingface, meta, onnx, raw_input, timm
-from dinocli.weights.model import Model
+from dinocli.files import Output
+from dinocli.model.vit.transformer import Architecture
+from dinocli.weights import onnx
+from dinocli.weights.export_folders import (
+    run_timm,
+    run_transformers,
+    timm_snippet,
+    transformers_snippet,
+    write_timm,
+    write_transformers,
+)
+from dinocli.weights.foreign import NOTE
+from dinocli.weights.model import Model, describe, tensors_of
+from dinocli.weights.onnx import add_raw_input, check_raw_input, raw_input_snippet
+
+
+def write_pth(model: Model, path: Path, size: int) -> None:
+    state = OrderedDict(tensors_of(model.backbone))
+    header = describe(model)
+    header["preprocessing"]["size"] = size
+    # Tensors cannot say how many heads there are. `load_state_dict` passes over this attribute's extras.
+    state._metadata = {NOTE: {"header": json.dumps(header)}}  # type: ignore[attr-defined]
+    torch.save(state, path)
+
+
+def _constructor_arguments(arch: Architecture, size: int) -> dict[str, Any]:
+    arguments = {
+        "img_size": arch.grid * arch.patch_size,
+        "patch_size": arch.patch_size,
+        "in_chans": arch.channels,
+        "embed_dim": arch.width,
+        "depth": arch.depth,
+        "num_heads": arch.heads,
+        "ffn_layer": "swiglufused" if arch.ffn == "swiglu" else "mlp",
+        "init_values": 1.0 if arch.layerscale else None,
+        "block_chunks": 0,
+    }
+    # Given only where they matter, because Meta's first release lacks them.
+    if arch.antialias:
+        arguments["interpolate_antialias"] = True
+    if arch.registers:
+        arguments |= {"num_register_tokens": arch.registers, "interpolate_antialias": True}
+    return arguments | ({"interpolate_offset": 0.0} if size != arguments["img_size"] else {})
+
+
+def meta_snippet(model: Model, path: str, size: int) -> str:
+    arguments = "".join(
+        f"    {name}={value!r},\n" for name, value in _constructor_arguments(model.vit.arch, size).items()
+    )
+    return f"""\
+import torch
+from dinov2.models.vision_transformer import DinoVisionTransformer
+
+model = DinoVisionTransformer(
+{arguments}).eval()
+model.load_state_dict(torch.load({path!r}, weights_only=True))
+# Your images go here, normalised with mean {model.mean} and std {model.std}.
+pixels = torch.zeros(1, {model.arch.channels}, {size}, {size})
+features = model(pixels)
+"""
+
+
+def run_meta(model: Model, path: Path, pixels: Tensor) -> Tensor:
+    from dinov2.models.vision_transformer import DinoVisionTransformer
+
+    arguments = _constructor_arguments(model.vit.arch, pixels.shape[-1])
+    if unknown := arguments.keys() - inspect.signature(DinoVisionTransformer).parameters.keys():
+        raise ImportError(f"it does not take {', '.join(sorted(unknown))}")
+    theirs = DinoVisionTransformer(**arguments).eval()
+    theirs.load_state_dict(torch.load(path, weights_only=True))
+    tokens = theirs.forward_features(pixels)
+    return torch.cat([tokens["x_norm_clstoken"][:, None], tokens["x_norm_patchtokens"]], dim=1)
+
 
 # Of the largest feature. Rounding stays far below it, and a misplaced tensor far above.
 _TOLERANCE = 1e-3
@@ -33,12 +104,10 @@ class Format:
 
 
 FORMATS = {
-    "hf": Format(
-        "transformers", True, huggingface.write_folder, huggingface.run_exported, huggingface.snippet
-    ),
-    "timm": Format("timm", True, timm.write_folder, timm.run_exported, timm.snippet, fixed_eps=True),
-    "dinov2": Format("dinov2", False, meta.write_pth, meta.run_exported, meta.snippet, fixed_eps=True),
-    "onnx": Format("onnxruntime", False, onnx.write_file, onnx.run_exported, onnx.snippet),
+    "hf": Format("transformers", True, write_transformers, run_transformers, transformers_snippet),
+    "timm": Format("timm", True, write_timm, run_timm, timm_snippet, fixed_eps=True),
+    "dinov2": Format("dinov2", False, write_pth, run_meta, meta_snippet, fixed_eps=True),
+    "onnx": Format("onnxruntime", False, onnx.write_onnx, onnx.run_onnx, onnx.onnx_snippet),
 }
 
 
@@ -82,12 +151,12 @@ def export_model(
     _check_possible(model, format_name)
     path, staged = out.path, out.staged
     if is_raw:
-        raw_input.check_possible(model)
+        check_raw_input(model)
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
     difference, can_check = None, find_spec(form.library) is not None
     if deployment and deployment.calibration is not None:
-        onnx.write_file(model, staged, size, deployment.calibration)
+        onnx.write_onnx(model, staged, size, deployment.calibration)
     else:
         form.write(model, staged, size)
         difference = _largest_difference(model, form, staged, size) if can_check else None
@@ -95,9 +164,9 @@ def export_model(
     if form.is_folder:
         (staged / "README.md").write_text(_model_card(model, form, path.name, size), encoding="utf-8")
     if is_raw:
-        raw_input.add_raw_input(model, staged, size)
+        add_raw_input(model, staged, size)
     agreement = deployment.judge(staged) if deployment and can_check else None
-    snippet = raw_input.snippet(model, str(path)) if is_raw else form.snippet(model, str(path), size)
+    snippet = raw_input_snippet(model, str(path)) if is_raw else form.snippet(model, str(path), size)
     return {
         "model": model.name,
         "format": format_name,

@@ -7,7 +7,7 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from dinocli.errors import DinoError, UserError, log
-from dinocli.weights.folders import (
+from dinocli.weights.foreign import (
     CARD,
     CONFIG,
     PROCESSOR,

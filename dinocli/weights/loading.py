@@ -3,13 +3,12 @@
 import os
 from pathlib import Path
 
+from dinocli import DEFAULT_MODEL
 from dinocli.errors import UserError, log
-from dinocli.weights import DEFAULT_MODEL, onnx
-from dinocli.weights.container import is_ours
-from dinocli.weights.folders import CONFIG, WEIGHT_FILES, load_folder
+from dinocli.weights import onnx
+from dinocli.weights.foreign import CONFIG, WEIGHT_FILES, load_file, load_folder
 from dinocli.weights.model import Model
-from dinocli.weights.native import BEST, LAST, load_weights
-from dinocli.weights.single_files import load_file
+from dinocli.weights.native import BEST, LAST, is_ours, load_weights
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".onnx")
 Named = Model | str
@@ -50,7 +49,7 @@ def _load(name: str) -> Model:
                 f"{name} is not a model. Give a run, a model's folder or id, or a file ending in "
                 f"{', '.join(_SUFFIXES)}."
             )
-        return onnx.load_file(path) if path.suffix.lower() == ".onnx" else load_file(path)
+        return onnx.load_onnx(path) if path.suffix.lower() == ".onnx" else load_file(path)
     # `runs/typo` has the form of a hub id too, but is not one, and should not be sent anywhere.
     owner = name.partition("/")[0]
     if (

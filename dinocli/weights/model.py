@@ -1,17 +1,18 @@
-"""A backbone together with what it expects of its input."""
+"""A backbone with its preprocessing, and carrying it over to other bands, sizes and widths."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.data.views.fitting import Preprocessing
-from dinocli.errors import UserError, some
+from dinocli.data.preprocessing import Preprocessing
+from dinocli.errors import UserError, abbreviate, as_tuples
 from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
-from dinocli.model.vit.transformer import VisionTransformer
-from dinocli.recipe.values import as_tuples
+from dinocli.model.vit.transformer import Architecture, VisionTransformer
 
 SINCE_VERSION_4 = ("tile_mpp", "deep_only")
 LATER_FIELDS = ("fit", "crop_share", "resample", "tile", "tile_overlap", "tile_scale", *SINCE_VERSION_4)
@@ -110,9 +111,9 @@ def check_tensors(
 ) -> None:
     problems = []
     if missing := [name for name in expected if name not in tensors]:
-        problems.append(f"it lacks {some(missing)}")
+        problems.append(f"it lacks {abbreviate(missing)}")
     if extra := [name for name in tensors if name not in expected]:
-        problems.append(f"it has the unexpected {some(extra)}")
+        problems.append(f"it has the unexpected {abbreviate(extra)}")
     for name, shape in expected.items():
         if name in tensors and tuple(tensors[name].shape) != shape:
             problems.append(f"{name} has the shape {list(tensors[name].shape)}, not {list(shape)}")
@@ -129,3 +130,73 @@ def backbone_from(arch: BackboneSpec, tensors: Mapping[str, Tensor], source: str
     copies = {name: tensor.to(expected[name].dtype, copy=True) for name, tensor in tensors.items()}
     backbone.load_state_dict(copies, assign=True)
     return backbone
+
+
+def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]) -> Model:
+    """The same function of the pixels. `places` has each old channel's new place; others count for 0."""
+    if (model.mean, model.std) == (preprocessing.mean, preprocessing.std) and list(places) == list(
+        range(len(places))
+    ):
+        return Model(model.backbone, preprocessing, model.source, model.step)
+    if not isinstance(model.arch, Architecture) or model.arch.stem:
+        raise UserError(
+            f"{model.name} is {model.arch.describe()}, whose weights cannot be carried over to other bands, "
+            "data.mean or data.std. Leave those keys out, or train it from scratch."
+        )
+    tensors = tensors_of(model.backbone)
+    old, bias = tensors["patch_embed.proj.weight"], tensors["patch_embed.proj.bias"].clone()
+    new = old.new_zeros(len(old), len(preprocessing.mean), *old.shape[2:])
+    for channel, place in enumerate(places):
+        new[:, place] += old[:, channel] * (preprocessing.std[place] / model.std[channel])
+        bias += old[:, channel].sum((1, 2)) * (
+            (preprocessing.mean[place] - model.mean[channel]) / model.std[channel]
+        )
+    tensors |= {"patch_embed.proj.weight": new, "patch_embed.proj.bias": bias}
+    backbone = backbone_from(replace(model.vit.arch, channels=new.shape[1]), tensors, model.source)
+    return Model(backbone, preprocessing, model.source, model.step)
+
+
+@torch.no_grad()
+def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
+    """Shrink the position table that the model uses at its own size, with antialiasing.
+
+    Sampled straight at a coarse grid, a released table gives positions that the model never saw.
+    """
+    own, grid = own_size // model.patch_size, size // model.patch_size
+    table = model.vit.position_table(own, own)
+    planes = table[:, 1:].unflatten(1, (own, own)).permute(0, 3, 1, 2)
+    planes = F.interpolate(planes, (grid, grid), mode="bicubic", antialias=True)
+    tensors = tensors_of(model.backbone) | {
+        "pos_embed": torch.cat([table[:, :1], planes.flatten(2).mT], dim=1)
+    }
+    backbone = backbone_from(replace(model.vit.arch, grid=grid), tensors, model.source)
+    return Model(backbone, model.preprocessing, model.source, model.step)
+
+
+def with_table_for(model: Model, size: int) -> Model:
+    """The same function at this size, with no table left to resize."""
+    grid, tensors = size // model.patch_size, tensors_of(model.backbone)
+    if "pos_embed" in tensors:
+        tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
+    arch = replace(model.arch, grid=grid) if isinstance(model.arch, Architecture) else model.arch
+    backbone = backbone_from(arch, tensors, model.name)
+    baked = Model(backbone, replace(model.preprocessing, size=size), "", model.step, model.origin)
+    baked.verdict = model.verdict
+    return baked.eval()
+
+
+def cut_down(model: Model, width: int, depth: int, heads: int) -> Model:
+    """Its first blocks, and evenly spaced slices of each weight (Xu et al. 2024, weight selection)."""
+    old, whole = model.vit.arch, tensors_of(model.backbone)
+    arch = replace(old, width=width, depth=depth, heads=heads, ffn_width=None)
+    arch = arch.with_hidden(max(old.hidden * width // old.width, 1)) if old.ffn_width else arch
+    tensors = {}
+    for name, shape in shapes_of(arch).items():
+        tensors[name] = whole[name]
+        for axis, (have, want) in enumerate(zip(whole[name].shape, shape, strict=True)):
+            tensors[name] = tensors[name].index_select(axis, torch.arange(want) * have // want)
+    cut = Model(
+        backbone_from(arch, tensors, model.name), model.preprocessing, model.source, None, model.origin
+    )
+    cut.name = model.name
+    return cut

@@ -1,14 +1,21 @@
-"""Our weights file: a backbone under Meta's tensor names, with its architecture and preprocessing."""
+"""Our own files of weights and checkpoints: safetensors, with a versioned JSON header."""
 
+import json
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dinocli.errors import UserError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dinocli.errors import DinoError, UserError
+from dinocli.files import atomic_write, check_version
 from dinocli.model.backbone import BackboneSpec
-from dinocli.model.timm.architecture import TimmArchitecture
-from dinocli.model.vit.architecture import Architecture
-from dinocli.weights import container
+from dinocli.model.timm_network import TimmArchitecture
+from dinocli.model.vit.transformer import Architecture
 from dinocli.weights.model import (
     LATER_FIELDS,
     SINCE_VERSION_4,
@@ -19,7 +26,59 @@ from dinocli.weights.model import (
     tensors_of,
 )
 
-FORMAT, VERSION = "weights", 4
+_KEY = "dinocli"
+
+
+class Damaged(UserError):
+    pass
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with atomic_write(path) as staged:
+        try:
+            save_file(tensors, staged, metadata)
+        except SafetensorError as error:
+            raise DinoError(f"Cannot write {path}: {error}.") from error
+
+
+def save_container(
+    path: Path, kind: str, version: int, header: Mapping[str, Any], tensors: dict[str, Tensor]
+) -> None:
+    # One metadata key, because safetensors writes several in no fixed order.
+    write_tensors(path, tensors, {_KEY: json.dumps({"format": kind, "format_version": version, **header})})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise Damaged(f"{path} is damaged or not a safetensors file ({error}).") from error
+
+
+def load_container(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    metadata, tensors = read_tensors(path)
+    try:
+        header = json.loads(metadata[_KEY])
+        found, found_version = header["format"], header["format_version"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"{path} was not written by dino.") from error
+    if found != kind:
+        raise UserError(f"{path} is a {found} file, not a {kind} file. Give the run's folder.")
+    check_version(path, found_version, version)
+    return header, tensors
+
+
+def is_ours(path: Path) -> bool:
+    """A damaged file counts as ours, so that `load` says what is wrong with it."""
+    try:
+        with safe_open(path, "pt") as file:
+            return _KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return True
+
+
+WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
 _SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *LATER_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
@@ -35,11 +94,11 @@ def save_weights(model: Model, path: Path) -> None:
     version = 2 if _SINCE_VERSION_2 & {*header["architecture"], *header["preprocessing"]} else 1
     version = 3 if "stem" in header["architecture"] else version
     version = 4 if header["preprocessing"].keys() & SINCE_VERSION_4 else version
-    container.save(path, FORMAT, version, header, tensors_of(model.backbone))
+    save_container(path, WEIGHTS_FORMAT, version, header, tensors_of(model.backbone))
 
 
 def load_weights(path: Path) -> Model:
-    header, tensors = container.load(path, FORMAT, VERSION)
+    header, tensors = load_container(path, WEIGHTS_FORMAT, WEIGHTS_VERSION)
     try:
         arch, preprocessing = (
             architecture_from(header["architecture"]),
@@ -51,3 +110,34 @@ def load_weights(path: Path) -> Model:
     model = Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))
     model.verdict = header.get("verdict")
     return model
+
+
+CHECKPOINT, CHECKPOINT_VERSION = "checkpoint", 2
+KEPT = 2
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, newest first."""
+    matches = (re.fullmatch(r"step-([0-9]+)\.safetensors", path.name) for path in folder.glob("step-*"))
+    return dict(sorted(((int(match[1]), folder / match[0]) for match in matches if match), reverse=True))
+
+
+def _checksum(state: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps(state).encode())
+    for _, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(tensor.numpy().data, checksum)
+    return checksum
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    header, tensors = load_container(path, CHECKPOINT, CHECKPOINT_VERSION)
+    if header.get("checksum") != _checksum(header.get("state", {}), tensors):
+        raise Damaged(f"{path} is damaged: its checksum does not match.")
+    return header["state"], tensors
+
+
+def write_checkpoint(folder: Path, step: int, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    header = {"state": state, "checksum": _checksum(state, tensors)}
+    save_container(folder / f"step-{step:08}.safetensors", CHECKPOINT, CHECKPOINT_VERSION, header, tensors)
+    for path in [path for saved, path in checkpoints_in(folder).items() if saved <= step][KEPT:]:
+        path.unlink()

@@ -9,9 +9,9 @@ import yaml
 from rich.console import Console
 
 from dinocli.cli.train_display import Display
-from dinocli.data.options import DecodeOptions
-from dinocli.recipe.loading import builtin_recipes, load_recipe
-from dinocli.run.run import Run
+from dinocli.options import DecodeOptions
+from dinocli.training.recipe.recipe_files import builtin_recipes, load_recipe
+from dinocli.training.run import Run
 from dinocli.weights.loading import load_model
 from tests.helpers import TINY, json_lines
 

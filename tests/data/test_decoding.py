@@ -12,29 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import dinocli
-from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
+from dinocli.data.finding import find_images
 from tests.helpers import json_lines, picture, random_model, save
-
-PICTURE = picture(0, (48, 32))
-RGB, GREY = np.array(PICTURE), np.array(PICTURE.convert("L"))
-
-
-def read(name, side=1000, **settings):
-    issues = DecodeIssues()
-    pixels = decode(find_images([name]), 0, DecodeOptions(**settings), side, issues)
-    return (None if pixels is None else pixels.numpy()), issues
-
-
-def assert_reads_as(name, expected, within=0, remarks=(), **settings):
-    pixels, issues = read(name, **settings)
-    assert not issues.unreadable and list(issues.remarks) == list(remarks)
-    assert pixels.shape == (
-        *expected.shape[:2],
-        len(settings.get("bands", ())) or settings.get("channels", 3),
-    )
-    assert np.abs(pixels.astype(int) - np.atleast_3d(expected)).mean() <= within
+from tests.support.pixels import GREY, PICTURE, RGB, assert_reads_as, read
 
 
 @pytest.mark.parametrize(

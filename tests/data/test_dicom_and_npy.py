@@ -12,8 +12,8 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 
 import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
+from dinocli.data.finding import find_images
+from dinocli.options import DecodeOptions
 from tests.helpers import RAMP, TINY, dicom, picture, save
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dinocli
-from dinocli.data.sources.finding import find_images, find_training_images
+from dinocli.data.finding import find_images, find_training_images
 from dinocli.errors import UserError
 from tests.helpers import TINY, picture, save, write_classes
 

@@ -11,10 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from dinocli.data.sources.finding import find_images, find_training_images
+from dinocli.data.finding import find_images, find_training_images
 from dinocli.errors import UserError
-from tests.data.test_sources import rows, touch
 from tests.helpers import TINY, json_lines, picture, write_classes
+from tests.support.listing import rows, touch
 
 TRAINED, TESTED = ("cat", "train"), ("cat", "test")
 # Each path's label and split, or None if it is no image of the set. `cat` has a twin, `dog`.

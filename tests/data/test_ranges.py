@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import dinocli
-from dinocli.data.options import DecodeOptions
+from dinocli.data.finding import find_images
 from dinocli.data.ranges import with_range
-from dinocli.data.sources.finding import find_images
+from dinocli.embedding.rows import read_embeddings
 from dinocli.errors import UserError
-from dinocli.features.files import read_embeddings
+from dinocli.options import DecodeOptions
 from tests.helpers import ROOT, TINY, dicom, json_lines, picture
 
 PICTURES = [np.array(picture(seed, (32, 32), (90 + 80 * (seed % 2), 128, 128))) for seed in range(12)]

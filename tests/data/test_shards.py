@@ -10,12 +10,12 @@ import pytest
 import webdataset
 
 import dinocli
-from dinocli.data.sources.finding import find_images
-from dinocli.data.sources.shards import GROUP_WINDOW
-from dinocli.data.views.randomness import ImageOrder
+from dinocli.data.finding import find_images
+from dinocli.data.loader import ImageOrder
+from dinocli.data.shards import GROUP_WINDOW
 from dinocli.errors import UserError
 from tests.helpers import TINY, picture, random_model
-from tests.training.test_resume import crash_at, outcome, start
+from tests.support.runs import crash_at, outcome, start
 
 NAMES = ["blue", "green", "red"]
 

@@ -13,9 +13,9 @@ import tifffile
 from PIL import Image
 
 import dinocli
-from dinocli.features.files import read_embeddings
-from tests.data.test_tiles import tiles_of
+from dinocli.embedding.rows import read_embeddings
 from tests.helpers import TINY, json_lines, picture, scene
+from tests.support.pixels import tiles_of
 
 SCENE = scene(0, 192, 128).clip(1, 255)
 GLASS = np.random.default_rng(0).normal(240, 2.5, (256, 256, 3)).round().astype(np.uint8)

@@ -10,9 +10,9 @@ from PIL import Image
 
 import dinocli
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.finding import find_images
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.finding import find_images
+from dinocli.data.preprocessing import Preprocessing
+from dinocli.options import DecodeOptions
 from dinocli.weights.native import save_weights
 from tests.helpers import TINY, json_lines, random_model, scene
 

@@ -12,23 +12,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import dinocli
-from dinocli.data.decode import scenes
-from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.options import DecodeOptions, Tiling
-from dinocli.data.sources.finding import find_images
-from dinocli.data.tiles import grid_of, into_tiles
+from dinocli.data.decode import decoding as scenes
+from dinocli.data.tiles import grid_of
+from dinocli.embedding.rows import read_embeddings
 from dinocli.errors import UserError
-from dinocli.features.files import read_embeddings
 from tests.helpers import ON_A_MAP, ROOT, json_lines, picture, save, scene
+from tests.support.pixels import tiles_of
 
 SCENE = scene(0, 150, 100)
-
-
-def tiles_of(*sources, **tiling):
-    options = DecodeOptions(0, tiling=Tiling(**tiling))
-    tiles = into_tiles(find_images(list(map(str, sources))), options)
-    pixels = [decode(tiles, row, options, np.inf, DecodeIssues()) for row in range(len(tiles))]
-    return tiles.places.boxes.tolist(), [each if each is None else each.numpy() for each in pixels]
 
 
 @given(st.integers(1, 40), st.integers(0, 90), st.integers(0, 90), st.data())

@@ -10,33 +10,16 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from dinocli.analysis.change import paired_change
-from dinocli.features.files import FORMATS
+from dinocli.embedding.rows import FORMATS
+from dinocli.evaluation.intervals import paired_change
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model
+from tests.support.scores import top1, write_features
 
 
 @pytest.fixture
 def score(dino):
     return lambda *arguments, **options: json.loads(dino("knn-eval", *arguments, "--json", **options).stdout)
-
-
-def top1(result):
-    return result["models"][0]["results"][0]["top1"]
-
-
-def write_features(name, seed, rows, classes=8, **more):
-    rng = np.random.default_rng(seed)
-    labels = rng.permutation(np.arange(rows) % classes)
-    vectors = (np.eye(12)[labels] + 0.6 * rng.normal(size=(rows, 12))) * rng.uniform(0.1, 9, (rows, 1))
-    np.savez(
-        name,
-        embeddings=vectors,
-        labels=labels.astype(str),
-        paths=[f"{name}/{row}" for row in range(rows)],
-        **more,
-    )
-    return vectors, labels
 
 
 def judge(k, temperature=0.07):

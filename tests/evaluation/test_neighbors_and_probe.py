@@ -11,10 +11,10 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dinocli.analysis.linear import assign_folds
+from dinocli.heads.probe import assign_folds
 from dinocli.weights.native import save_weights
-from tests.evaluation.test_knn import top1, write_features
 from tests.helpers import json_lines, random_model
+from tests.support.scores import top1, write_features
 
 
 def row_of(path):

@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 import dinocli
 from dinocli.errors import DinoError, UserError
 from dinocli.hardware import choose_hardware
-from dinocli.model.int8 import Int8Linear
+from dinocli.model.vit.int8 import Int8Linear
 from dinocli.weights.native import save_weights
 from tests.helpers import ROOT, random_model
-
-KINDS = [{}, {"ffn": "swiglu", "registers": 2}, {"rotary_base": 100}, {"layerscale": False}]
+from tests.support.models import KINDS
 
 
 @given(seed=st.integers(0, 2**32), large=st.sampled_from([1, 300]), offset=st.sampled_from([0, 50]))
@@ -87,7 +86,7 @@ def test_the_user_is_told_where_it_is_slower(dino, images, weights, monkeypatch,
     def timed(blocks, hardware, *_):
         return seconds if hardware.precision == "int8" else 1
 
-    monkeypatch.setattr("dinocli.model.vit.inference.seconds_for", timed)
+    monkeypatch.setattr("dinocli.model.vit.int8.seconds_for", timed)
     errors = dino("knn-eval", images, "-m", weights, "--precision", "int8").stderr
     assert ("2.0 times as long" in errors) == warns and ("Leave out --precision int8" in errors) == warns
 

@@ -8,14 +8,12 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from dinocli.errors import UserError
-from dinocli.execution import Execution
-from dinocli.hardware import Hardware
-from dinocli.methods.dinov2.head import Head
-from dinocli.model.stochastic_depth import draw_scales, find_kept_rows
-from dinocli.model.vit.architecture import Architecture
+from dinocli.hardware import Execution, Hardware
+from dinocli.model.backbone import draw_scales, find_kept_rows
 from dinocli.model.vit.cpu_blocks import CpuBlocks
 from dinocli.model.vit.layers import Attention, AutogradBlocks
-from dinocli.model.vit.runner import choose_stack, cls_readout, masked_readout
+from dinocli.model.vit.transformer import Architecture, choose_stack, cls_readout, masked_readout
+from dinocli.training.methods.dinov2.losses import Head
 from tests import plain
 from tests.helpers import random_model
 

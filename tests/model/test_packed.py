@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import dinocli
-from dinocli.features.embedder import ready_for_inference
+from dinocli.embedding.embedder import ready_for_inference
 from dinocli.hardware import choose_hardware, cpu_has_bf16
-from dinocli.model.packed import PackedLinear
+from dinocli.model.vit.int8 import PackedLinear
 from tests.helpers import random_model
-from tests.model.test_int8 import KINDS
+from tests.support.models import KINDS
 
 pytestmark = pytest.mark.skipif(not cpu_has_bf16(), reason="This CPU has no bf16 instructions.")
 

@@ -12,13 +12,13 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 import dinocli
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
-from dinocli.model.timm.architecture import TimmArchitecture
+from dinocli.model.timm_network import TimmArchitecture
 from dinocli.weights.native import save_weights
 from tests.helpers import make_plan, random_model, run_dino
-from tests.methods.test_distill import planned, start
-from tests.training.test_resume import Crash, outcome
+from tests.support.distilling import planned, start
+from tests.support.runs import Crash, outcome
 
 RESNET = "model.arch=timm/test_resnet"
 

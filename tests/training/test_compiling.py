@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from dinocli.engine.learner import Learner
 from dinocli.errors import UserError
-from dinocli.model.vit import graphs as vit_graphs
+from dinocli.model.vit import layers as vit_graphs
 from dinocli.model.vit.layers import run_block
+from dinocli.training.learner import Learner
 from tests.helpers import TINY, assert_all_close, make_plan, run_dino
-from tests.test_library import process_settings
-from tests.training.test_step import first_gradients, trained
+from tests.support.runs import process_settings
+from tests.support.steps import first_gradients, trained
 
 SMALL = "model={depth: 2, drop_path: 0}", "crops.local.count=0"
 
@@ -42,9 +42,9 @@ def test_a_step_that_will_not_compile_is_repeated_uncompiled(images, monkeypatch
     def broken(*_):
         raise RuntimeError("no such instruction")
 
-    monkeypatch.setattr("dinocli.plan.machine.can_compile", lambda _: True)
+    monkeypatch.setattr("dinocli.training.budget.can_compile", lambda _: True)
     monkeypatch.setattr(
-        "dinocli.model.vit.runner._block_runner", lambda *_: torch.compile(run_block, backend=broken)
+        "dinocli.model.vit.transformer._block_runner", lambda *_: torch.compile(run_block, backend=broken)
     )
     gradients = first_gradients(make_plan(images, *SMALL, "train.compile=true"))
     assert_all_close(gradients, first_gradients(make_plan(images, *SMALL)), 0)

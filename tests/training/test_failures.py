@@ -18,14 +18,14 @@ from typer.testing import CliRunner
 
 import dinocli
 from dinocli.cli.app import app
-from dinocli.data.options import DecodeOptions
-from dinocli.data.views.augmenter import Augmenter
 from dinocli.errors import DinoError
-from dinocli.recipe.keys import all_keys
-from dinocli.run.folder import RunFolder
-from dinocli.run.listeners import Listener, read_metrics
+from dinocli.options import DecodeOptions
+from dinocli.training.augment import Augmenter
+from dinocli.training.folder import RunFolder
+from dinocli.training.listeners import Listener, read_metrics
+from dinocli.training.recipe.keys import all_keys
 from tests.helpers import TINY, picture, save
-from tests.training.test_resume import arguments_for, crash_at, outcome, start
+from tests.support.runs import arguments_for, crash_at, outcome, start
 
 SHORT = ["train.checkpoint_every=2"]
 
@@ -75,7 +75,7 @@ def test_images_added_or_removed_before_a_resume_are_named(dino, images):
 
 def test_a_resume_does_not_list_unchanged_folders(images, monkeypatch):
     crash_at(3, images, SHORT)
-    monkeypatch.setattr("dinocli.data.sources.finding.add_folder", None)
+    monkeypatch.setattr("dinocli.data.finding.add_folder", None)
     assert start(images, SHORT).train()["resumed_from"] == 2
 
 

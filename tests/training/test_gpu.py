@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from dinocli.data.views.batches import prefetch_to_device
-from dinocli.engine.learner import Learner
+from dinocli.training.batches import prefetch_to_device
+from dinocli.training.learner import Learner
 from dinocli.weights.loading import load_model
 from tests.helpers import TINY, assert_all_close, json_lines, make_plan, part_of
-from tests.training.test_step import first_gradients, similarity, trained
+from tests.support.steps import first_gradients, similarity, trained
 
 pytestmark = pytest.mark.gpu
 

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dinocli.engine.learner import Learner
-from dinocli.engine.muon import Muon
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
+from dinocli.training.learner import Learner
+from dinocli.training.optimizer import Muon
 from tests.helpers import assert_all_close, make_plan
-from tests.training.test_step import trained
+from tests.support.steps import trained
 
 
 @pytest.mark.parametrize("shape", [(24, 8), (8, 24), (8, 4, 3, 3)])

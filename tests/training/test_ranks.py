@@ -14,10 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dinocli
 from dinocli.launching import STORE_VARIABLE
-from dinocli.run.listeners import read_metrics
-from dinocli.weights.checkpoint_files import checkpoints_in, read_checkpoint
+from dinocli.training.listeners import read_metrics
+from dinocli.weights.native import checkpoints_in, read_checkpoint
 from tests.helpers import TINY, assert_all_close, json_lines, run_dino
-from tests.training.test_resume import arguments_for, crash_at, is_running, launch, start
+from tests.support.runs import arguments_for, crash_at, is_running, launch, start
 
 SETTINGS = [
     "train.steps=4",

@@ -3,69 +3,20 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from dinocli.data.options import DecodeOptions
-from dinocli.recipe.loading import load_recipe
-from dinocli.run.listeners import Listener, read_metrics
-from dinocli.run.run import Run
-from tests.helpers import DINO, TINY
-
-LONG = [
-    "train.steps=30",
-    "train.checkpoint_every=3",
-    "train.eval_every=10",
-    "train.precision=auto",
-    "head.width=32",
-]
-TIMINGS = ("images_per_second", "data_wait", "seconds")
-
-
-def arguments_for(images, overrides=LONG):
-    return [
-        "train",
-        TINY,
-        "--data",
-        images,
-        "--eval-data",
-        images,
-        *(word for text in overrides for word in ("--set", text)),
-    ]
-
-
-def outcome(run):
-    rows = [
-        {key: value for key, value in row.items() if key not in TIMINGS}
-        for row in read_metrics(Path(run) / "metrics.jsonl")
-    ]
-    return Path(run, "last.safetensors").read_bytes(), Path(run, "best.safetensors").read_bytes(), rows
-
-
-class Crash(Listener, Exception):
-    def __init__(self, step):
-        self.step = step
-
-    def stepped(self, row, seconds_left):
-        if row["step"] == self.step:
-            raise self
-
-
-def start(images, overrides=LONG, folder="runs/tiny"):
-    return Run(
-        load_recipe(TINY, overrides, {"data.train": str(images), "data.eval": str(images)}),
-        Path(folder),
-        decoding=DecodeOptions(0),
-    )
-
-
-def crash_at(step, images, overrides=LONG):
-    with pytest.raises(Crash):
-        start(images, overrides).train([Crash(step)])
+from dinocli.training.listeners import Listener, read_metrics
+from tests.support.runs import (
+    arguments_for,
+    crash_at,
+    is_running,
+    launch,
+    outcome,
+    start,
+)
 
 
 @pytest.fixture(scope="session")
@@ -73,24 +24,6 @@ def unbroken(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     start(images, folder=folder).train()
     return outcome(folder)
-
-
-def launch(images, until_step, *more, overrides=LONG):
-    command = [*DINO, *map(str, arguments_for(images, overrides)), *more]
-    process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
-    )
-    while not any(row["step"] >= until_step for row in read_metrics(Path("runs/tiny/metrics.jsonl"))):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.005)
-    return process
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_killed_run_resumes_to_the_same_bits_and_leaves_no_worker(dino, images, unbroken):
@@ -170,7 +103,7 @@ def test_a_resume_reuses_what_auto_chose(dino, images, monkeypatch):
     crash_at(5, images, ["train.precision=auto", "train.threads=auto", "train.checkpoint_every=2"])
     first = Path("runs/tiny/recipe.yaml").read_text()
     monkeypatch.setattr("dinocli.hardware.fastest_precision", lambda _: "fp16")
-    monkeypatch.setattr("dinocli.plan.machine._micro_batch", lambda *_: 2)
+    monkeypatch.setattr("dinocli.training.budget._micro_batch", lambda *_: 2)
     monkeypatch.setattr("torch.get_num_threads", lambda: 7)
     dino(*arguments_for(images, ["train.precision=auto", "train.threads=auto"]))
     assert Path("runs/tiny/recipe.yaml").read_text() == first

@@ -9,18 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dinocli.data.sources.finding import find_images
-from dinocli.engine.learner import Learner
+from dinocli.data.finding import find_images
 from dinocli.errors import UserError
-from dinocli.methods.base import LossTerm, Method, Targets, Teacher
 from dinocli.model.backbone import Backbone, BackboneSpec, ModelSpec, Tokens
-from dinocli.run.checkpoint import restore_newest
-from dinocli.run.folder import RunFolder
-from dinocli.run.listeners import MetricsFile, read_metrics
-from dinocli.run.loop import Loop
-from dinocli.run.progress import Progress
+from dinocli.training.folder import RunFolder, restore_newest
+from dinocli.training.learner import Learner
+from dinocli.training.listeners import MetricsFile, read_metrics
+from dinocli.training.loop import Loop
+from dinocli.training.methods.base import LossTerm, Method, Targets, Teacher
+from dinocli.training.verdict import Progress
 from tests.helpers import assert_all_close, make_plan
-from tests.training.test_resume import Crash, outcome
+from tests.support.runs import Crash, outcome
 
 
 @dataclass(frozen=True)

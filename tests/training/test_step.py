@@ -3,42 +3,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from dinocli.engine.learner import Learner
-from dinocli.engine.optimizer import param_group
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
-from dinocli.methods.base import move_towards
+from dinocli.training.learner import Learner
+from dinocli.training.methods.base import move_towards
+from dinocli.training.optimizer import param_group
 from tests.helpers import assert_all_close, gradients_of, make_plan, part_of
 from tests.plain import PlainLearner
-
-
-def first_gradients(plan, learner=None):
-    learner = learner or Learner(plan)
-    learner.gradients(next(plan.training_batches()))
-    return gradients_of(learner.student)
-
-
-def trained(learner, plan, steps=3):
-    batches = plan.training_batches()
-    for _ in range(steps):
-        learner.step(next(batches))
-    return learner
+from tests.support.steps import first_gradients, similarity, trained
 
 
 def assert_same_state(one, other):
     for part, within in (("teacher.", 1e-5), ("center.", 1e-5), ("student.", 1e-4)):
         assert_all_close(part_of(one, part), part_of(other, part), within)
-
-
-def similarity(one, other):
-    flat = (torch.cat([tensor.flatten().cpu() for tensor in side.values()]) for side in (one, other))
-    return F.cosine_similarity(*flat, dim=0)
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
@@ -87,8 +69,7 @@ def test_micro_batches_change_nothing(images, balance, micro_batch, group):
     ],
 )
 def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
-    for module in ("balancing", "cross_entropy"):
-        monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 7)
+    monkeypatch.setattr("dinocli.training.methods.dinov2.losses.tile_rows", lambda _: 7)
     plan = make_plan(images, "train.micro_batch_size=4", *overrides)
     twin = PlainLearner(plan)
     twin.gradients(next(plan.training_batches()))
@@ -120,8 +101,7 @@ class LargestLogits(TorchDispatchMode):
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
 def test_logits_exist_only_a_tile_at_a_time(images, balance, monkeypatch):
-    for module in ("balancing", "cross_entropy"):
-        monkeypatch.setattr(f"dinocli.methods.dinov2.{module}.tile_rows", lambda _: 36)
+    monkeypatch.setattr("dinocli.training.methods.dinov2.losses.tile_rows", lambda _: 36)
     plan = make_plan(images, "head.prototypes=999", f"teacher.balance={balance}")
     with LargestLogits() as watch:
         Learner(plan).step(next(plan.training_batches()), with_health=True)
@@ -253,7 +233,7 @@ def test_frozen_blocks_and_the_embeddings_stay_and_all_above_them_moves(images):
 def test_frozen_tokens_past_the_bound_are_computed_again(images, monkeypatch):
     plan = make_plan(images, "model.frozen_blocks=1", "loss.ibot=0", "train.micro_batch_size=4")
     kept = first_gradients(plan)
-    monkeypatch.setattr("dinocli.engine.step._SHARED_BYTES", 1)
+    monkeypatch.setattr("dinocli.training.step._SHARED_BYTES", 1)
     assert_all_close(first_gradients(plan), kept, 0)
 
 

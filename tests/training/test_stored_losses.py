@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dinocli
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.weights.native import save_weights
 from tests.helpers import ROOT, TINY, json_lines, random_model
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import dinocli
 from tests.helpers import TINY, json_lines, save, scene
-from tests.training.test_resume import Crash, outcome, start
+from tests.support.runs import Crash, outcome, start
 
 TILED = ["data.tile=24", "data.tile_overlap=4", "train.steps=9", "train.checkpoint_every=3"]
 

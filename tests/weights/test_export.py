@@ -6,18 +6,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-import transformers
 from PIL import Image
 
 import dinocli
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.weights import export
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_weights
 from tests.helpers import TINY, assert_all_close, picture, random_model
+from tests.support.models import features_in_timm, features_in_transformers
 
 VARIANTS = {
     "plain": {"model.layerscale": None},
@@ -38,17 +37,6 @@ def run(request, images, tmp_path_factory):
         overrides={"optimizer.lr": 0.02, "teacher.momentum": 0, **VARIANTS[request.param]},
     )
     return folder
-
-
-def features_in_transformers(path, images):
-    inputs = transformers.AutoImageProcessor.from_pretrained(path)(images=images, return_tensors="pt")
-    return transformers.AutoModel.from_pretrained(path)(**inputs).pooler_output
-
-
-def features_in_timm(path, images):
-    model = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return model(torch.stack([transform(image) for image in images]))
 
 
 def features_in_onnxruntime(path, images):

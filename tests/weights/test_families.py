@@ -18,24 +18,16 @@ from dinocli.errors import UserError
 from dinocli.weights.loading import load_model
 from dinocli.weights.model import tensors_of
 from tests.helpers import ROOT, TINY, assert_all_close, picture, random_model
-from tests.weights.test_export import features_in_timm, features_in_transformers
+from tests.support.models import (
+    CROP,
+    SQUARE,
+    TRANSFORMERS,
+    features_in_timm,
+    features_in_transformers,
+    from_transformers,
+    perturbed,
+)
 
-SIZES = {
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "patch_size": 4,
-    "image_size": 20,
-}
-V3 = {"num_register_tokens": 4, "intermediate_size": 256}
-GATED = V3 | {"use_gated_mlp": True, "hidden_act": "silu", "intermediate_size": 96}
-TRANSFORMERS = {
-    "v1": ("ViTModel", {"intermediate_size": 256}),
-    "v2 classifier": ("Dinov2ForImageClassification", {}),
-    "v3": ("DINOv3ViTModel", V3),
-    "v3 plus": ("DINOv3ViTModel", GATED),
-    "v3 7b": ("DINOv3ViTModel", GATED | {"query_bias": False, "value_bias": False}),
-}
 TIMM = [
     "vit_small_patch16_224",
     "vit_small_patch14_dinov2",
@@ -44,20 +36,6 @@ TIMM = [
     "vit_small_patch16_dinov3",
     "vit_small_plus_patch16_dinov3_qkvb",
 ]
-
-
-def perturbed(model):
-    for parameter in model.requires_grad_(False).parameters():
-        parameter += 0.1 * torch.randn_like(parameter)
-    return model.eval()
-
-
-def from_transformers(name):
-    kind, settings = TRANSFORMERS[name]
-    torch.manual_seed(0)
-    return perturbed(
-        getattr(transformers, kind)(getattr(transformers, kind).config_class(**SIZES | settings))
-    )
 
 
 def from_timm(name, heads=4):
@@ -209,7 +187,6 @@ def test_two_backbones_and_no_teacher_are_refused():
         load_model("m.pth")
 
 
-SQUARE, CROP = {"height": 32, "width": 32}, {"height": 24, "width": 24}
 PROCESSORS = [
     ("Bit", {"size": SQUARE, "do_center_crop": False}),
     ("Bit", {"size": {"shortest_edge": 40}, "crop_size": CROP, "resample": 2}),

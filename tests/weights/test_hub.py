@@ -11,7 +11,7 @@ import transformers
 
 from dinocli.errors import DinoError
 from dinocli.weights.loading import load_model
-from tests.weights.test_families import SQUARE, from_transformers
+from tests.support.models import SQUARE, from_transformers
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 REFUSALS = {

@@ -8,13 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from dinocli.data.views.fitting import Preprocessing
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
-from dinocli.weights import container
+from dinocli.weights import native as container
 from dinocli.weights.loading import load_model
 from dinocli.weights.model import describe, tensors_of
 from dinocli.weights.native import save_weights
 from tests.helpers import assert_all_close, random_model, run_dino
+from tests.support.models import save_transformers_model
 
 
 def assert_same_model(loaded, model):
@@ -65,25 +66,6 @@ def test_metas_layouts(layout, changes):
     assert loaded.size == 224
 
 
-def save_transformers_model(folder, registers=0, **settings):
-    kind, more = ("Dinov2WithRegisters", {"num_register_tokens": registers}) if registers else ("Dinov2", {})
-    sizes = {
-        "hidden_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "patch_size": 4,
-        "image_size": 20,
-    }
-    torch.manual_seed(0)
-    model = getattr(transformers, f"{kind}Model")(
-        getattr(transformers, f"{kind}Config")(**sizes, **more, **settings)
-    ).eval()
-    for parameter in model.requires_grad_(False).parameters():
-        parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return model
-
-
 @pytest.mark.parametrize(("registers", "swiglu"), [(0, False), (3, True)])
 def test_a_folder_that_transformers_saved(registers, swiglu):
     theirs, pixels = save_transformers_model("m", registers, use_swiglu_ffn=swiglu), torch.randn(2, 3, 12, 28)
@@ -106,7 +88,7 @@ def test_loading_is_strict_in_every_format(damage, message):
     ours = tensors_of(model.backbone)
     damage(ours, "norm.bias")
     torch.save(ours, "m.pth")
-    container.save(Path("m.safetensors"), "weights", 1, describe(model), ours)
+    container.save_container(Path("m.safetensors"), "weights", 1, describe(model), ours)
     save_transformers_model("m")
     theirs = {name: tensor.clone() for name, tensor in load_file("m/model.safetensors").items()}
     damage(theirs, "layernorm.bias")
@@ -146,7 +128,7 @@ def test_what_is_not_a_model_is_refused_with_the_reason(name, message, weights):
     Path("cut.pth").write_bytes(Path("resnet.pth").read_bytes()[:300])
     Path("cut.safetensors").write_bytes(weights.read_bytes()[:-9])
     save_file({"x": torch.zeros(1)}, "foreign.safetensors")
-    container.save(Path("future.safetensors"), "weights", 5, {}, {})
+    container.save_container(Path("future.safetensors"), "weights", 5, {}, {})
     with pytest.raises(UserError, match=message):
         load_model(name)
     assert not Path("ran").exists()

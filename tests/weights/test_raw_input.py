@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 import dinocli
-from dinocli.data.views.fitting import Preprocessing
-from dinocli.weights import raw_input
+from dinocli.data.preprocessing import Preprocessing
+from dinocli.weights import onnx as raw_input
 from dinocli.weights.model import fingerprint
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model, save

@@ -1,21 +1,130 @@
-"""From a file to 8-bit pixels in the model's bands. Every command reads images through here."""
+"""From a row of a set to 8-bit pixels, and the policy for bad files. Every command reads images here."""
 
-from collections.abc import Iterator
+import errno
+import math
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
-from dinocli.data.decode.formats import open_image
-from dinocli.data.decode.raster import PAGES, Raster, Unreadable, thinned
-from dinocli.data.decode.scaling import to_8_bits
-from dinocli.data.decode.scenes import read_tile
-from dinocli.data.isolation import own_settings
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.image_set import ImageSet
+from dinocli.data.decode import tiff
+from dinocli.data.decode.dicom import read_dicom, starts_as_dicom
+from dinocli.data.decode.pictures import read_npy, read_picture
+from dinocli.data.decode.raster import (
+    PAGES,
+    Raster,
+    Scene,
+    Unreadable,
+    WholeScene,
+    check_size,
+    own_settings,
+    thinned,
+    to_8_bits,
+    upright,
+)
+from dinocli.data.decode.tiff import GeoScene, SlideScene, TiffScene, is_gdals
+from dinocli.data.image_set import Box, Cut, ImageSet
+from dinocli.data.names import SLIDE_EXTENSIONS, extension
+from dinocli.data.shards import GROUP_WINDOW
+from dinocli.data.stacks import images_in, open_tiff, path_of
+from dinocli.errors import UserError, counted, log
+from dinocli.options import DecodeOptions
+
+
+def open_image(images: ImageSet, row: int, options: DecodeOptions, side: float, stack: ExitStack) -> Scene:
+    """It can be read until `stack` is closed. A JPEG may come reduced, down to `side`."""
+    file, frame = stack.enter_context(images.open(row)), images.frame(row)
+    start, kind = file.read(132), extension(images.file(row))
+    file.seek(0)
+    if not start:
+        raise Unreadable("the file is empty")
+    if starts_as_dicom(start):  # its first bytes may be those of a TIFF
+        return WholeScene(read_dicom(file, frame or 0, options))
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return WholeScene(read_npy(file, options))
+    if kind in SLIDE_EXTENSIONS and (slide := SlideScene.of(images.file(row), options)):
+        return slide
+    if start[:4] in tiff.STARTS:
+        return _open_tiff(file, frame, options, stack)
+    if kind == "mrxs":  # the file itself is only a thumbnail
+        raise Unreadable("its folder of data, which has the same name, is missing or damaged")
+    return WholeScene(read_picture(file, start, options, side))
+
+
+def _open_tiff(file: BinaryIO, frame: int | None, options: DecodeOptions, stack: ExitStack) -> Scene:
+    opened = stack.enter_context(open_tiff(file))
+    is_map, path = is_gdals(opened), path_of(file)
+    if path and opened.pages[0].is_tiled and not is_map and (slide := SlideScene.of(path, options)):
+        return slide
+    found = images_in(opened, options)
+    if (frame or 0) >= len(found):
+        raise Unreadable(f"it holds {len(found):,} images, which are counted from 0")
+    image = found[frame or 0]
+    scene = (
+        GeoScene(file, opened, image, options, stack) if is_map else TiffScene(opened, image, options, stack)
+    )
+    scene.hides_frames = frame is None and len(found) > 1
+    if not tiff.has_plain_values(scene.page):
+        return WholeScene(read_picture(file, b"", options, np.inf, image.levels[0][0].number), scene)
+    if image.in_series:
+        series, (_, place, shape) = opened.series[image.in_series[0]], image.in_series
+        check_size(shape[1], series.size // (shape[1] * shape[2]), options)
+        values = np.moveaxis(series.asarray(maxworkers=1), series.axes.find("S"), -1).reshape(-1, *shape)[
+            place
+        ]
+        return WholeScene(tiff.as_raster(Raster(values), values, scene.page, options))
+    if (orientation := scene.page.tags.valueof("Orientation", 1)) != 1:
+        return WholeScene(scene.whole().mapped(lambda values: upright(values, orientation)))
+    return scene
+
+
+# In each process. Training takes its tiles from a window of files, and a batch may span two windows.
+_MOST_OPEN, _MOST_SLOW = 64, GROUP_WINDOW + 1
+_open: weakref.WeakKeyDictionary[Cut, OrderedDict[object, Scene]] = weakref.WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):  # a worker would share its parent's places in the files
+    os.register_at_fork(after_in_child=_open.clear)
+
+
+def open_scene(images: ImageSet, row: int, options: DecodeOptions) -> Scene:
+    with own_settings(), ExitStack() as stack:
+        scene = open_image(images, row, options, math.inf, stack)
+        weakref.finalize(scene, stack.pop_all().close)
+        return scene
+
+
+def scene_of(cut: Cut, file: int, options: DecodeOptions) -> Scene:
+    scenes, key = _open.setdefault(cut, OrderedDict()), (file, options.channels, options.bands)
+    if key not in scenes:
+        scenes[key] = open_scene(cut.whole, file, options)
+    scenes.move_to_end(key)
+    _forget_the_oldest(scenes)
+    return scenes[key]
+
+
+def _forget_the_oldest(scenes: OrderedDict[object, Scene]) -> None:
+    held, slow = {False: 0, True: 0}, 0
+    for age, (key, scene) in enumerate(reversed(list(scenes.items()))):
+        scene.trim(room := max(scene.room - held[scene.is_slow], 0))
+        slow += scene.is_slow
+        if age and (age >= _MOST_OPEN or scene.held > room or scene.is_slow * slow > _MOST_SLOW):
+            del scenes[key]
+        else:
+            held[scene.is_slow] += scene.held
+
+
+def read_tile(cut: Cut, file: int, box: Box, options: DecodeOptions) -> Raster:
+    scene = scene_of(cut, file, options)
+    if [scene.width, scene.height] != cut.sizes[file].tolist():
+        raise Unreadable("its size has changed since it was cut into tiles")
+    return scene.read(box, float(cut.scales[file]))
 
 
 @dataclass
@@ -86,3 +195,51 @@ def checked(raster: Raster, options: DecodeOptions) -> Raster:
             f"train on all with --set data.channels={found}"
         )
     return raster
+
+
+NAMED_AT_MOST = 50
+# Among a handful of files, a few bad ones are a large share but no sign of a wrong folder.
+ALWAYS_TOLERATED = 10
+
+
+class BadFiles:
+    def __init__(self, total: int, options: DecodeOptions, silent: bool = False) -> None:
+        self._warn: Callable[[str], None] = (lambda _: None) if silent else log.warning
+        self.reasons: dict[str, str] = {}
+        self._total, self._strict, self._max_share = total, options.strict, options.max_bad_share
+        self._remarked: set[str] = set()
+
+    def add(self, issues: DecodeIssues) -> None:
+        for kind, (path, text) in issues.remarks.items():
+            if kind not in self._remarked:
+                self._remarked.add(kind)
+                self._warn(f"{path} {text}")
+        for path, reason in issues.unreadable.items():
+            if self._strict:
+                raise UserError(f"Cannot read {path}: {reason}. Without --strict it would be skipped.")
+            if path not in self.reasons:
+                self._skip(path, reason)
+
+    def _skip(self, path: str, reason: str) -> None:
+        self.reasons[path] = reason
+        count = len(self.reasons)
+        last = f"The last was {path}: {reason}."
+        if reason == os.strerror(errno.ENOENT):
+            last += " Paths in a list or table start at that file's folder."
+        if count >= self._total:
+            raise UserError(f"None of the images can be read. {last}")
+        if count > max(self._max_share * self._total, ALWAYS_TOLERATED):
+            raise UserError(
+                f"{count:,} of {self._total:,} images cannot be read, which is more than "
+                f"{self._max_share:.0%}. {last} Mend or remove them, or raise --max-bad-share."
+            )
+        if count <= NAMED_AT_MOST:
+            self._warn(f"Skipped {path}: {reason}.")
+        if count == NAMED_AT_MOST:
+            self._warn("Further skipped files are only counted.")
+
+    def report(self) -> None:
+        if self.reasons:
+            self._warn(
+                f"Skipped {counted(len(self.reasons), 'file')} of {self._total:,} that could not be read."
+            )

@@ -1,14 +1,130 @@
-"""Reading one frame of a DICOM file, through pydicom."""
+"""DICOM files, through pydicom: finding them, naming their patients, and reading a frame."""
 
+import hmac
+import os
+import re
+import secrets
+import warnings
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from dinocli.data.decode.raster import Raster, Unreadable, check_size
-from dinocli.data.options import DecodeOptions
-from dinocli.data.sources.instruments import frames_are_there
+from dinocli.data.image_set import Column
+from dinocli.data.names import extension
 from dinocli.errors import optional_module
+from dinocli.options import DecodeOptions
+
+_NOBODY = re.compile(r"anon(ym(ous|i[sz]ed)?)?|unknown|none|removed|n/?a|0*", re.IGNORECASE)
+_GROUP = re.compile(r"patient ([0-9a-f]{8})-[0-9a-f]{16}")
+_VERSION_1_GROUP = "the patient of "
+_KEY_BYTES = 32
+
+
+def key_file() -> Path:
+    return (
+        Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "dinocli" / "patient-key"
+    )
+
+
+@cache
+def _key(path: Path) -> bytes:
+    """Where none can be stored, it lasts for this command, and `comparable` refuses its files later."""
+    key = secrets.token_bytes(_KEY_BYTES)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if not file.tell():  # of two commands that start together, the first to append wins
+                file.write(key)
+    with suppress(OSError):
+        key = path.read_bytes()[:_KEY_BYTES] or key
+    return key
+
+
+def patient_group(patient_id: str, study: str) -> str | None:
+    """The study stands in for an ID that is blank, or the same for everyone."""
+    subject = study if _NOBODY.fullmatch(patient_id) else patient_id.casefold()
+    owner, name = (hmac.digest(_key(key_file()), text.encode(), "sha256").hex() for text in ("", subject))
+    return f"patient {owner[:8]}-{name[:16]}" if subject else None
+
+
+def comparable(first: Column, second: Column) -> bool:
+    """Whether a patient who is in both sets has one name in both."""
+    keys: list[set[object]] = []
+    for side, groups in enumerate((first, second)):
+        keys.append({match[1] for name in groups.names if (match := _GROUP.fullmatch(name))})
+        if any(name.startswith(_VERSION_1_GROUP) for name in groups.names):
+            keys[-1].add(side)
+    return not all(keys) or len(keys[0] | keys[1]) == 1
+
+
+_DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
+_MOST_FRAMES = 100_000  # more is a damaged header
+_PIXEL_TAG_BYTES = 12
+_KEYS = [
+    "PatientID",
+    "StudyInstanceUID",
+    "NumberOfFrames",
+    "Rows",
+    "Columns",
+    "SamplesPerPixel",
+    "BitsAllocated",
+    "PhotometricInterpretation",
+]
+
+
+def starts_as_dicom(start: bytes) -> bool:
+    return start[_MARK_AT : _MARK_AT + 4] == b"DICM"
+
+
+def is_dicom(path: str) -> bool:
+    """Scanners often give no extension, or name a file by its dotted number."""
+    kind = extension(name := os.path.basename(path))
+    if kind in _DICOM_EXTENSIONS:
+        return True
+    if (kind and not kind.isdigit()) or name.upper() == "DICOMDIR" or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return starts_as_dicom(file.read(_MARK_AT + 4))
+    except OSError:
+        return False
+
+
+def is_instrument_file(path: str) -> bool:
+    if extension(path) == "npy":  # unless it is from dino embed
+        return not os.path.exists(path[: -len("npy")] + "paths.txt")
+    return is_dicom(path)
+
+
+def frames_are_there(header: Any, file: BinaryIO) -> bool:
+    """Whether the pixel data, at which `file` stands, has room for the frames that the header states."""
+    stated, syntax = int(header.get("NumberOfFrames") or 1), header.file_meta.TransferSyntaxUID
+    if stated == 1 or syntax.is_deflated:
+        return 0 < stated <= _MOST_FRAMES
+    if syntax.is_encapsulated:  # each frame takes a fragment at least
+        encaps = optional_module("pydicom.encaps", "DICOM")
+        file.seek(_PIXEL_TAG_BYTES, os.SEEK_CUR)
+        encaps.parse_basic_offsets(file)
+        return bool(1 < stated <= min(encaps.parse_fragments(file)[0], _MOST_FRAMES))
+    needed, start = optional_module("pydicom.pixels.utils", "DICOM").get_expected_length(header), file.tell()
+    return bool(1 < stated <= _MOST_FRAMES and needed <= file.seek(0, os.SEEK_END) - start)
+
+
+def frames_and_patient(path: str) -> tuple[int, str | None]:
+    pydicom = optional_module("pydicom", "DICOM")
+    try:
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+            header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=_KEYS)
+            number, study = (str(header.get(key) or "").strip() for key in ("PatientID", "StudyInstanceUID"))
+            count = int(header.get("NumberOfFrames") or 1) if frames_are_there(header, file) else 1
+    except Exception:  # decoding will name it
+        return 1, None
+    return count, patient_group(number, study) or path
+
 
 _LOSSLESS_JPEG, _JPEG_LS = ("JPEGLossless", "JPEGLosslessSV1"), ("JPEGLSLossless", "JPEGLSNearLossless")
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinocli.hardware import Hardware, cpu_has_bf16
-from dinocli.model.packed import fused_linear
-from dinocli.model.stochastic_depth import KeptRows
+from dinocli.model.backbone import KeptRows
+from dinocli.model.vit.int8 import fused_linear
 from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Attention, Block, LayerScale, Mlp
 
 aten = torch.ops.aten

@@ -1,15 +1,23 @@
-"""A transformer block and its parts. Parameter names follow Meta's DINOv2."""
+"""The transformer's layers, rotary positions, and the plain ways to run a stack of blocks."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.model.stochastic_depth import KeptRows, add_branch
-from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.rotary import turned
+from dinocli.model.backbone import KeptRows, add_branch
+
+ROTARY_BASE = 100.0
+
+
+def apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
+    """Each number in a head's first half is paired with the one at its place in the second."""
+    (first, second), cos, sin = heads.chunk(2, dim=-1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
 
 # Above this, the attention matrix is too large for plain products to be worth it.
 PLAIN_ATTENTION_TOKENS = 1500
@@ -63,7 +71,7 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.split(self.qkv(x), 3)
-        return (q, k, v) if angles is None else (turned(q, angles), turned(k, angles), v)
+        return (q, k, v) if angles is None else (apply_rope(q, angles), apply_rope(k, angles), v)
 
     def forward(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
         out: Tensor = self.proj(attend(*self.project(x, angles)))
@@ -78,7 +86,7 @@ class Attention(nn.Module):
             return self._from_one_query(q, x, kv_weight, kv_bias)
         k, v = self.split(F.linear(x, kv_weight, kv_bias), 2)
         if angles is not None:
-            q, k = turned(q, angles[places][:, None]), turned(k, angles)
+            q, k = apply_rope(q, angles[places][:, None]), apply_rope(k, angles)
         return attend(q, k, v)
 
     def _from_one_query(self, q: Tensor, x: Tensor, kv_weight: Tensor, kv_bias: Tensor) -> Tensor:
@@ -124,14 +132,24 @@ class LayerScale(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        hidden: int,
+        *,
+        eps: float,
+        gated: bool,
+        layerscale: bool,
+        key_bias: bool,
+    ) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
-        self.attn = Attention(arch.width, arch.heads, UnbiasedKeys if arch.rotary_base else nn.Linear)
-        self.ls1 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
-        self.norm2 = nn.LayerNorm(arch.width, eps=arch.norm_eps)
-        self.mlp = (Mlp if arch.ffn == "mlp" else SwiGlu)(arch.width, arch.hidden)
-        self.ls2 = LayerScale(arch.width) if arch.layerscale else nn.Identity()
+        self.norm1 = nn.LayerNorm(width, eps=eps)
+        self.attn = Attention(width, heads, nn.Linear if key_bias else UnbiasedKeys)
+        self.ls1 = LayerScale(width) if layerscale else nn.Identity()
+        self.norm2 = nn.LayerNorm(width, eps=eps)
+        self.mlp = (SwiGlu if gated else Mlp)(width, hidden)
+        self.ls2 = LayerScale(width) if layerscale else nn.Identity()
 
     def forward(
         self,
@@ -207,3 +225,55 @@ class AutogradBlocks:
 
     def finish(self) -> None:
         pass
+
+
+# The paper's: the shares of noise and of the identity in each product of two matrices.
+_QUERIES_BY_KEYS, _VALUES_BY_OUTPUT = (0.7, 0.7), (0.4, -0.4)
+
+
+def _factors(noise: float, identity: float, width: int, rank: int) -> tuple[Tensor, Tensor]:
+    """A and B, each [rank, width], with AᵀB as near to that mixture as the rank allows."""
+    wanted = noise * torch.randn(width, width) / width**0.5 + identity * torch.eye(width)
+    left, values, right = torch.linalg.svd(wanted)
+    roots = values[:rank, None].sqrt()
+    return roots * left.T[:rank], roots * right[:rank]
+
+
+@torch.no_grad()
+def mimic_trained_attention(attention: Attention) -> None:
+    queries, keys, values = attention.qkv.weight.chunk(3)
+    width, heads = len(queries), attention.heads
+    for query, key in zip(queries.chunk(heads), keys.chunk(heads), strict=True):
+        query[:], key[:] = _factors(*_QUERIES_BY_KEYS, width, width // heads)
+    output, values[:] = _factors(*_VALUES_BY_OUTPUT, width, width)
+    attention.proj.weight.copy_(output.T)
+
+
+def _all_tokens(
+    blocks: Sequence[Block], x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None
+) -> Tensor:
+    return AutogradBlocks(blocks)(x, kept_rows, angles)
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(_all_tokens, fullgraph=True, dynamic=False, mode="reduce-overhead")
+
+
+class GraphedBlocks:
+    """The last block computes every token, since the number that a loss reads follows the masks."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks
+        # A graph's outputs are overwritten by its next replay, so none of them may become a `grad`.
+        for parameter in (each for block in blocks for each in block.parameters()):
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def __call__(
+        self, x: Tensor, readout: Readout, kept_rows: Sequence[KeptRows | None] | None, angles: Tensor | None
+    ) -> Tensor:
+        """[wanted, width], before the final norm."""
+        x = _compiled()(self._blocks, x, kept_rows or [None] * (2 * len(self._blocks)), angles)
+        crops = readout.rows // readout.queries.shape[1]
+        return x.flatten(0, 1).index_select(0, crops * x.shape[1] + readout.queries.flatten()[readout.rows])

@@ -1,33 +1,186 @@
-"""The vision transformer."""
+"""The vision transformer: its architecture, its forward pass, and its runner for training steps."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
+from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from dinocli.errors import UserError
-from dinocli.execution import Execution
-from dinocli.hardware import Hardware, upload
-from dinocli.model.backbone import Backbone, Runner, Tokens
-from dinocli.model.int8 import Int8Linear, made_up_images
-from dinocli.model.stochastic_depth import KeptRows
-from dinocli.model.vit.architecture import Architecture
-from dinocli.model.vit.inference import finish_in_bf16, pack_blocks, quantise_blocks, warn_unless_faster
+from dinocli.errors import UserError, counted
+from dinocli.hardware import Execution, Hardware, upload
+from dinocli.model.backbone import (
+    Backbone,
+    BackboneSpec,
+    KeptRows,
+    PatchMasks,
+    Runner,
+    Scales,
+    Tokens,
+    find_kept_rows,
+)
+from dinocli.model.vit import cpu_blocks
+from dinocli.model.vit.int8 import (
+    Int8Linear,
+    finish_in_bf16,
+    made_up_images,
+    pack_blocks,
+    quantise_blocks,
+    warn_unless_faster,
+)
 from dinocli.model.vit.layers import (
     AutogradBlocks,
     Block,
+    BlockRunner,
     BlockStack,
+    GraphedBlocks,
     LayerScale,
     Readout,
     attention_weights,
+    mimic_trained_attention,
+    run_block,
 )
-from dinocli.model.vit.mimetic import mimic_trained_attention
-from dinocli.model.vit.rotary import angles_of
-from dinocli.model.vit.runner import VitRunner, choose_stack, cls_readout
+
+
+@dataclass(frozen=True)
+class Architecture(BackboneSpec):
+    width: int
+    depth: int
+    heads: int
+    patch_size: int
+    grid: int  # rows, and columns, of the stored position table; with rotary positions, of the own size
+    registers: int = 0
+    ffn: Literal["mlp", "swiglu"] = "mlp"
+    layerscale: bool = True
+    norm_eps: float = 1e-6
+    channels: int = 3
+    rotary_base: float | None = None  # None for a position table
+    ffn_width: int | None = None  # None for DINOv2's
+    antialias: bool | None = None  # in resizing the table; None is as `transformers` does it
+    stem: int | None = None  # channels of the first convolution; None if the patches are cut from the pixels
+
+    def __post_init__(self) -> None:
+        for name in ("width", "depth", "heads", "patch_size", "grid", "channels", "norm_eps"):
+            if getattr(self, name) <= 0:
+                raise UserError(f"A model's {name} must be above 0, not {getattr(self, name)}.")
+        if self.width % self.heads:
+            raise UserError(f"{self.heads} heads do not divide a width of {self.width}.")
+        if self.rotary_base and self.width % (4 * self.heads):
+            raise UserError(
+                f"Rotary positions need heads whose width 4 divides, and {self.heads} heads in {self.width} "
+                f"are {self.width // self.heads} wide."
+            )
+
+    def as_dict(self) -> dict[str, Any]:
+        """Without the unset fields, which version 1 of the weights does not have."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def with_hidden(self, hidden: int) -> "Architecture":
+        return self if hidden == self.hidden else replace(self, ffn_width=hidden)
+
+    @property
+    def antialiases(self) -> bool:
+        return self.registers > 0 if self.antialias is None else self.antialias
+
+    @property
+    def hidden(self) -> int:
+        """The feed-forward layer's inner width."""
+        if self.ffn_width:
+            return self.ffn_width
+        if self.ffn == "mlp":
+            return 4 * self.width
+        return (8 * self.width // 3 + 7) // 8 * 8
+
+    @property
+    def stem_layers(self) -> list[tuple[int, int, int]]:
+        """The inputs, outputs and stride of each 3 × 3 convolution: one for each halving of a patch."""
+        if not self.stem:
+            return []
+        halvings = (self.patch_size & -self.patch_size).bit_length() - 1
+        outputs = [self.stem * 2**index for index in range(halvings or 1)]
+        return [(*pair, 2 if halvings else 1) for pair in pairwise([self.channels, *outputs])]
+
+    @property
+    def projected(self) -> tuple[int, int]:
+        """The channels and the side of what is projected to one token."""
+        layers = self.stem_layers
+        side = self.patch_size // math.prod(stride for *_, stride in layers)
+        return layers[-1][1] if layers else self.channels, side
+
+    @property
+    def prefix(self) -> int:
+        """Tokens in front of the patches: CLS and the registers."""
+        return 1 + self.registers
+
+    def tokens(self, size: int) -> int:
+        return self.prefix + (size // self.patch_size) ** 2
+
+    def block(self) -> Block:
+        gated, key_bias = self.ffn == "swiglu", not self.rotary_base
+        return Block(
+            self.width,
+            self.heads,
+            self.hidden,
+            eps=self.norm_eps,
+            gated=gated,
+            layerscale=self.layerscale,
+            key_bias=key_bias,
+        )
+
+    def build(self, layerscale: float = 1.0) -> "VisionTransformer":
+        return VisionTransformer(self, layerscale)
+
+    def parameter_count(self) -> int:
+        """One block stands for all, so any depth is quick."""
+        one, two = (BackboneSpec.parameter_count(replace(self, depth=depth)) for depth in (1, 2))
+        return one + (self.depth - 1) * (two - one)
+
+    def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
+        tokens, width = self.tokens(size), self.width
+        feed_forward = (2 if self.ffn == "mlp" else 3) * width * self.hidden
+        keys_and_values = 2 * width**2
+        rest = 2 * width**2 + feed_forward + 2 * tokens * width
+        (channels, side), stem = self.projected, 0
+        for inputs, outputs, stride in self.stem_layers:
+            size //= stride
+            stem += size**2 * 9 * inputs * outputs
+        last = tokens * keys_and_values + wanted * rest
+        if wanted == 1 and not self.rotary_base:  # each head meets the tokens themselves
+            last = keys_and_values + rest + 2 * (self.heads - 1) * tokens * width
+        return (
+            2 * (stem + tokens * channels * side**2 * width),
+            2 * tokens * (keys_and_values + rest),
+            2 * last,
+        )
+
+    def describe(self) -> str:
+        parts = [super().describe(), f"{self.heads} heads", f"patch {self.patch_size}"]
+        parts += [counted(self.registers, "register")] if self.registers else []
+        parts += ["a convolutional stem"] if self.stem else []
+        parts += ["rotary positions"] if self.rotary_base else []
+        return ", ".join(parts + (["SwiGLU"] if self.ffn == "swiglu" else []))
+
+
+def angles_of(arch: Architecture, rows: int, columns: int, device: torch.device) -> Tensor | None:
+    """[tokens, half a head's width], or None for a position table. CLS and the registers do not turn."""
+    if not arch.rotary_base:
+        return None
+    count = arch.width // arch.heads // 4
+    frequencies = 1 / arch.rotary_base ** (torch.arange(count, device=device) / count)
+    down, across = (
+        2 * math.pi * (2 * (torch.arange(side, device=device) + 0.5) / side - 1)[:, None] * frequencies
+        for side in (rows, columns)
+    )
+    grid = torch.cat([down[:, None].expand(-1, columns, -1), across.expand(rows, -1, -1)], dim=2)
+    return F.pad(grid.flatten(0, 1), (0, 0, arch.prefix, 0))
+
 
 _USUAL_GRID = 16  # a released table is far larger than the images that it is used for
 
@@ -86,7 +239,7 @@ class VisionTransformer(Backbone):
         self.mask_token = nn.Parameter(torch.zeros(1, arch.width))
         if arch.registers:
             self.register_tokens = nn.Parameter(torch.empty(1, arch.registers, arch.width))
-        self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
+        self.blocks = nn.ModuleList(arch.block() for _ in range(arch.depth))
         self.norm = nn.LayerNorm(arch.width, eps=arch.norm_eps)
         if not self.cls_token.is_meta:
             self._initialise(layerscale)
@@ -227,3 +380,90 @@ class VisionTransformer(Backbone):
         assert isinstance(last, Block)
         q, k, _ = last.attn.project(last.norm1(x), angles)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
+
+
+def cls_readout(crops: int, device: torch.device) -> Readout:
+    return Readout(torch.zeros(crops, 1, dtype=torch.long, device=device), torch.arange(crops, device=device))
+
+
+def masked_readout(masks: PatchMasks, prefix: int, device: torch.device) -> Readout:
+    """Every crop's CLS, then the masked patches crop by crop."""
+    counts = masks.sum(axis=1)
+    crop, patch = masks.nonzero()
+    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
+    # Rounded up, because kernels are chosen and cached by shape.
+    queries = np.zeros((len(masks), (counts.max() + 8) // 8 * 8 if len(crop) else 1), np.int64)
+    queries[crop, slot] = prefix + patch
+    stride = queries.shape[1]
+    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot])
+    return Readout(upload(queries, device), upload(rows, device))
+
+
+def _recomputed(
+    block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, angles: Tensor | None
+) -> Tensor:
+    if not torch.is_grad_enabled():
+        return run_block(block, x, attn_rows, mlp_rows, angles)
+    out: Tensor = checkpoint(
+        run_block, block, x, attn_rows, mlp_rows, angles, use_reentrant=False, preserve_rng_state=False
+    )
+    return out
+
+
+@cache
+def _block_runner(recomputed: bool, compiled: bool) -> BlockRunner:
+    run: BlockRunner = _recomputed if recomputed else run_block
+    return torch.compile(run, dynamic=False) if compiled else run
+
+
+def choose_stack(blocks: Sequence[Block], execution: Execution, tokens: int) -> BlockStack:
+    is_plain = not (execution.compiled or execution.checkpointing or execution.sharded)
+    if blocks and is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
+        return cpu_blocks.CpuBlocks(blocks, execution.hardware.dtype)
+    # FSDP's hooks on each block cannot be compiled.
+    compiled = execution.compiled and not execution.sharded
+    return AutogradBlocks(blocks, _block_runner(execution.checkpointing, compiled))
+
+
+class VitRunner(Runner):
+    def __init__(self, vit: VisionTransformer, execution: Execution, frozen_blocks: int, tokens: int) -> None:
+        self._vit, self._execution, self._frozen = vit, execution, frozen_blocks
+        self._tokens = tokens
+        self._stack = choose_stack(vit.body_blocks[frozen_blocks:], execution, tokens)
+
+    @cached_property
+    def _graph(self) -> GraphedBlocks:
+        return GraphedBlocks(
+            [block for block in self._vit.blocks if isinstance(block, Block)][self._frozen :]
+        )
+
+    @cached_property
+    def _frozen_stack(self) -> BlockStack:
+        with torch.no_grad():
+            return choose_stack(self._vit.body_blocks[: self._frozen], self._execution, self._tokens)
+
+    def _angles(self, x: Tensor) -> Tensor | None:
+        side = math.isqrt(x.shape[1] - self._vit.arch.prefix)  # crops are square
+        return angles_of(self._vit.arch, side, side, x.device)
+
+    def lowest(self, pixels: Tensor, masks: PatchMasks | None) -> Tensor:
+        x = self._vit.to_tokens(pixels, None if masks is None else upload(masks, pixels.device))
+        if not self._frozen:
+            return x
+        with torch.no_grad():
+            return self._frozen_stack(x, [None] * (2 * self._frozen), self._angles(x))
+
+    def rest(self, x: Tensor, masks: PatchMasks | None, scales: Scales | None) -> Tokens:
+        crops, device = len(x), x.device
+        prefix = self._vit.arch.prefix
+        readout = cls_readout(crops, device) if masks is None else masked_readout(masks, prefix, device)
+        kept_rows = None if scales is None else find_kept_rows(scales[..., 2 * self._frozen :], device)
+        # While only the heads train, the student has no gradients, and must not be given any.
+        if self._execution.graphed and torch.is_grad_enabled() == (scales is not None):
+            tokens = self._vit.norm(self._graph(x, readout, kept_rows, self._angles(x)))
+        else:
+            tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack, self._angles(x))
+        return Tokens(tokens[:crops], tokens[crops:])
+
+    def finish(self) -> None:
+        self._stack.finish()

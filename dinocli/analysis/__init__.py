@@ -1,1 +1,0 @@
-"""What features answer: k-NN, the linear probe, neighbours and comparisons."""

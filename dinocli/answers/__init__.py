@@ -1,1 +1,0 @@
-"""Answers from a few examples, with no training of the backbone: classes, masks, anomalies, what to label."""

@@ -1,0 +1,1 @@
+"""Every command as one function. This is the only place that joins the parts."""

@@ -1,0 +1,123 @@
+"""An ONNX graph on real images: pixels to calibrate it with, and how well it agrees with `embed`."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.finding import find_images
+from dinocli.data.image_set import ImageSet
+from dinocli.data.tiles import sample_of_tiles
+from dinocli.embedding.embedder import Embedder, FeatureSpec, check_side
+from dinocli.embedding.setup import decodings_for
+from dinocli.errors import DinoError, UserError, log
+from dinocli.files import output
+from dinocli.hardware import choose_hardware
+from dinocli.options import DecodeOptions
+from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.weights.export import FORMATS, Deployment, export_model
+from dinocli.weights.loading import Named, as_model
+from dinocli.weights.model import Model
+from dinocli.weights.onnx import INPUT, RAW_INPUT, open_session
+
+_IMAGES, _FOR_CALIBRATION = 32, 16
+# Rounding in the resize costs about a ten-thousandth, and another filter or crop several hundredths.
+_LOWEST_COSINE = 0.99
+# Int8 should average the figure above, and single images fall further. A guess at where it is of no use.
+_LOWEST_IN_INT8 = 0.8
+
+
+def _embedder(model: Model, images: ImageSet, size: int) -> Embedder:
+    (decoding,) = decodings_for([model], DecodeOptions(0), [images])
+    return Embedder(model, FeatureSpec(size=(size, size)), choose_hardware("cpu", "fp32"), decoding)
+
+
+def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each image's whole pixels, and what `embed` gives for it."""
+    sample, whole = (
+        sample_of_tiles(images, embedder.decoding, count),
+        replace(embedder.decoding, full_decode=True),
+    )
+    for rows, vectors in embedder.stream(sample):
+        for row, vector in zip(rows.tolist(), torch.from_numpy(vectors), strict=True):
+            if (pixels := decode(sample, row, whole, embedder.frame.height, DecodeIssues())) is not None:
+                yield pixels, vector
+
+
+def calibration_pixels(model: Model, images: ImageSet, size: int) -> Tensor:
+    embedder = _embedder(model, images, size)
+    fitted = [embedder.frame(pixels) for pixels, _ in _sample(embedder, images, _FOR_CALIBRATION)]
+    return embedder.normalised(torch.stack(fitted))
+
+
+def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Path) -> dict[str, float]:
+    """Of the CLS tokens, over a sample of the images."""
+    session, embedder, cosines = open_session(file), _embedder(model, images, size), []
+    is_raw = session.get_inputs()[0].name == RAW_INPUT
+    for pixels, ours in _sample(embedder, images, _IMAGES):
+        given = pixels[None] if is_raw else embedder.normalised(embedder.frame(pixels)[None])
+        (theirs,) = session.run(["cls"], {RAW_INPUT if is_raw else INPUT: given.numpy()})
+        cosines.append(F.cosine_similarity(torch.from_numpy(theirs), ours))
+    found = torch.cat(cosines)
+    if not found.min() >= (_LOWEST_IN_INT8 if is_int8 else _LOWEST_COSINE):
+        raise DinoError(
+            f"The graph's features have a cosine of as little as {found.min():.3f} with those of embed, so "
+            "nothing was written."
+        )
+    if found.mean() < _LOWEST_COSINE:
+        log.warning(
+            f"The mean cosine is under {_LOWEST_COSINE}. Check the graph's answers before you use it."
+        )
+    return {"images": len(found), "mean_cosine": float(found.mean()), "lowest_cosine": float(found.min())}
+
+
+def export(
+    model: Named,
+    form: str,
+    path: Path,
+    size: int | None,
+    raw_input: bool,
+    int8: bool,
+    calibrate: str | None,
+    check_on: str | None,
+    overwrite: bool,
+) -> dict[str, Any]:
+    if form not in FORMATS:
+        raise UserError(f"There is no format {form}. Use one of: {', '.join(FORMATS)}.")
+    if (raw_input or int8) and form != "onnx":
+        raise UserError(f"{'--int8' if int8 else '--raw-input'} is for --format onnx.")
+    if int8 != bool(calibrate):
+        raise UserError("--int8 and --calibrate IMAGES go together. Give both, or neither.")
+    if check_on and not (raw_input or int8):
+        raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
+    named = [name for name in (model, calibrate, check_on) if isinstance(name, str)]
+    with output("export", path, overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as out:
+        loaded = as_model(model)
+        if loaded.preprocessing.tile:  # a tile is never cropped, whatever the weights store
+            loaded = copy.copy(loaded)
+            loaded.preprocessing = loaded.preprocessing.uncropped()
+        out.protect(filter(None, [loaded.source]))
+        size = loaded.size if size is None else size
+        check_side(size, loaded)
+        deployment, check_on = None, check_on or calibrate
+        if raw_input or int8:
+            if not check_on and loaded.preprocessing.channels not in (1, 3):
+                raise UserError(
+                    f"The demo's images lack the bands of {loaded.name}. Give some with --check-on IMAGES."
+                )
+            images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
+            out.protect(images.files())
+            pixels = None
+            if calibrate:
+                typical = find_images([calibrate], for_labels=False)
+                out.protect(typical.files())
+                pixels = calibration_pixels(loaded, typical, size)
+            deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
+        return export_model(loaded, form, out, size, deployment)

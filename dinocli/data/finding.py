@@ -1,0 +1,331 @@
+"""From what the user gave as IMAGES to an `ImageSet`."""
+
+import glob
+import hashlib
+import io
+import os
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from dinocli.data.archives import ARCHIVES, add_archive, archive_splits, is_archive
+from dinocli.data.decode.dicom import is_instrument_file
+from dinocli.data.image_set import Column, Findings, ImageSet, ImageSetBuilder, Indices
+from dinocli.data.layout import SplitFiles, annotated, may_list_splits
+from dinocli.data.names import (
+    TRAIN,
+    UNLABELLED,
+    Listing,
+    cleaned,
+    extension,
+    is_clutter,
+    is_image,
+    only_images,
+    refuse_typos,
+    role_of,
+    rows_of,
+    without_masks,
+    without_own_sheets,
+)
+from dinocli.data.shards import expand_braces
+from dinocli.data.stacks import file_in, with_frames
+from dinocli.data.tables import add_lines, add_list, add_table
+from dinocli.errors import UserError, abbreviate, counted, log
+from dinocli.files import OUTPUT_MARKER, marked_files
+from dinocli.options import Columns, plain_name
+
+# A folder that holds this file is one of our runs, whose pictures are not data.
+RUN_MARKER = "dino-run.json"
+_MOST_SHEETS = 20  # more loose pictures than this are not all our own
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str], says: bool = False) -> Iterator[str]:
+    """Paths below the folder, with `/` between their parts, in sorted order."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    try:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name + "/" if _is_folder(entry) else entry.name for entry in entries)
+    except OSError as error:
+        if not prefix:
+            raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+        yield prefix  # it fails as a file does, and so is counted, named and given a row
+        return
+    if prefix and RUN_MARKER in names:
+        return
+    drawn = marked_files(Path(folder)) if prefix and OUTPUT_MARKER in names else set()
+    if drawn and says:
+        log.info(f"Left out what dino drew in {folder}.")
+    for name in names:
+        if is_clutter(name.rstrip("/")) or name in drawn:
+            continue
+        if name.endswith("/"):
+            yield from _walk(folder + name, prefix + name, ancestors | {real}, says)
+        else:
+            yield prefix + name
+
+
+def _is_folder(entry: "os.DirEntry[str]") -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that points at itself
+        return False
+
+
+def _without_side_arrays(listing: Listing, source: str) -> Listing:
+    """Arrays are masks or features if pictures outnumber them or share their stems, and otherwise images."""
+    if not any(".npy\0" in names.lower() for _, names in listing.runs):
+        return listing
+    stems = {path: Path(path).stem for _, path in listing.paths()}
+    arrays = {path for path in stems if extension(path) == "npy"}
+    pictures = {stem for path, stem in stems.items() if path not in arrays}
+    side = {path for path in arrays if stems[path] in pictures}
+    if len(arrays - side) < len(stems) - len(arrays):
+        side = arrays
+    if side:
+        log.info(
+            f"Passed over {counted(len(side), '.npy file')} beside the pictures in {source} "
+            f"({abbreviate(sorted(side))}). To read such files as images, name them."
+        )
+    return listing.without(side)
+
+
+def add_folder(images: ImageSetBuilder, folder: str) -> None:
+    root = folder.rstrip("/") + "/"
+    side, closed = SplitFiles(lambda name: Path(root + name).read_bytes()), []
+
+    def is_wanted(name: str) -> bool:
+        if may_list_splits(name) and os.path.isfile(root + name):
+            side.names.append(name)
+        return is_instrument_file(root + name)
+
+    def files() -> Iterator[str]:
+        for name in _walk(root, "", frozenset(), says=True):
+            if name.endswith("/"):
+                closed.append(name)
+            else:
+                yield name
+
+    listing = without_own_sheets(Listing.of(only_images(folder, files(), is_wanted)), root)
+    listing = without_masks(_without_side_arrays(listing, folder), folder)
+    for name, label, split, group in annotated(listing, folder, images.findings, side):
+        images.add(root + name, label, split, group)
+    for name in closed:
+        images.add(root + name)
+
+
+def shards_in(folder: str) -> list[str]:
+    """The tar and Parquet files below a folder that holds no loose images."""
+    root, shards, loose = folder.rstrip("/") + "/", [], []
+    for name in _walk(root, "", frozenset()):
+        if extension(name) in ("tar", "parquet"):
+            shards.append(root + name)
+        elif is_image(name):
+            loose.append(name)
+            if len(loose) > _MOST_SHEETS:
+                return []
+    return [] if shards and without_own_sheets(Listing.of(loose), root).runs else shards
+
+
+_READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}
+_COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_NO_NAMES = Columns()
+_GIVE_SPLITS = "To follow a split, give a table with `path` and `split` columns."
+_SOUND = ("good", "ok", "normal", "pass", "passed", "sound", "free", "defectfree", "nodefect")
+
+
+def _matches(pattern: str) -> list[str]:
+    paths = []
+    for name in expand_braces(pattern):
+        found = (
+            [name]
+            if os.path.isfile(name)
+            else sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))
+        )
+        if not found:
+            raise UserError(f"There is no file or folder {name}.")
+        paths += found
+    return paths
+
+
+def _files_of(source: str) -> list[str]:
+    """The files that a pattern or a folder of shards stands for; otherwise the source itself."""
+    if source == "-" or os.path.isfile(file_in(source)):
+        return [source]
+    return (shards_in(source) or [source]) if os.path.isdir(source) else _matches(source)
+
+
+def _add(images: ImageSetBuilder, source: str) -> None:
+    if source == "-":
+        add_lines(images, io.StringIO(sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape"), None))
+    elif os.path.isdir(source):
+        add_folder(images, source)
+    elif extension(source) in _READERS:
+        _READERS[extension(source)](images, source)
+    elif is_image(file := file_in(source)) or is_instrument_file(file):
+        images.add(source)
+    elif source.lower().endswith(_COMPRESSED_TARS):
+        raise UserError(
+            f"{source} is compressed as a whole, so its images cannot be read in place. Unpack it, and give "
+            f"the folder: mkdir unpacked && tar -xf {shlex.quote(source)} -C unpacked"
+        )
+    else:
+        endings = ", ".join(f".{name}" for name in (*_READERS, *ARCHIVES))
+        raise UserError(
+            f"Cannot take images from {source}. Give a folder, an image, or a file ending in {endings}."
+        )
+
+
+def _listed(sources: Sequence[str], columns: Columns) -> ImageSetBuilder:
+    images, counts = ImageSetBuilder(columns), Counter[str]()
+    files = [(source, path) for source in sources for path in _files_of(source)]
+    # Archives are taken together, because their places among each other can name their splits.
+    splits = archive_splits([path for _, path in files if is_archive(path)])
+    for source, path in files:
+        before = len(images)
+        if path in splits:
+            add_archive(images, path, splits[path])
+        elif is_archive(path):  # metadata, which is not expected to hold any
+            continue
+        else:
+            _add(images, path)
+        counts[source] += len(images) - before
+    for source, count in counts.items():
+        if not count:
+            raise UserError(f"There are no images in {'standard input' if source == '-' else source}.")
+    if not len(images):
+        raise UserError("No images were given.")
+    return images
+
+
+def refuse_unused_columns(sources: Sequence[str], columns: Columns, place: str = "here") -> None:
+    files = (path for source in sources for path in _files_of(source))
+    if columns.options and not any(extension(path) in ("csv", "tsv", "parquet") for path in files):
+        raise UserError(
+            f"{', '.join(columns.options)} would apply to a table of images, and none is given {place}."
+        )
+
+
+def say_how_understood(source: str, labels: Column, splits: Column, groups: Column) -> None:
+    classes, parts = labels.counts(), splits.counts()
+    if not classes and not parts:
+        return
+    facts = [counted(len(labels.codes), "image")]
+    if parts:
+        facts[0] += f" ({abbreviate((f'{name} {count:,}' for name, count in parts.items()), 5)})"
+    named = abbreviate((f"{name} {count:,}" for name, count in classes.items()), 4)
+    facts.append(f"{counted(len(classes), 'class', 'classes')} ({named})" if classes else "no labels")
+    facts += [counted(len(groups.counts()), "group")] if groups.used else []
+    log.info(f"{source}: {', '.join(facts)}.")
+
+
+def _say(findings: Findings, uses_groups: bool) -> None:
+    if uses_groups and findings.unclear_groups:
+        raise UserError(findings.unclear_groups[0])
+    for notice in dict.fromkeys(findings.notices):
+        log.info(notice)
+
+
+def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
+    listed = _listed(sources, columns)
+    images, findings = with_frames(listed.build()), listed.findings
+    if not for_labels:
+        return images
+    _say(findings, uses_groups=True)
+    images = replace(images, labels=cleaned(images.labels, abbreviate(sources)))
+    say_how_understood(abbreviate(sources), images.labels, images.splits, images.groups)
+    for warning in dict.fromkeys(findings.warnings):
+        log.warning(warning)
+    for cause in findings.unclear_splits:
+        log.warning(f"{cause} So no image is held out. {_GIVE_SPLITS}")
+    return images
+
+
+def find_normal_images(source: str, columns: Columns) -> ImageSet:
+    """The training images, and of several classes only one that is named as sound."""
+    images = find_training_images([source], columns, uses_groups=True)
+    classes = images.labels.counts()
+    sound = [name for name in classes if plain_name(name) in _SOUND]
+    if sound and len(sound) < len(classes):
+        log.info(
+            f"Of {source}, only {abbreviate(sound)} is normal, without "
+            f"{abbreviate(sorted({*classes} - {*sound}))}."
+        )
+        return images.take(np.flatnonzero(images.labels.recoded(sound) >= 0))
+    if len(classes) > 1:
+        log.warning(f"All of {abbreviate(classes)} are taken as normal.")
+    return images
+
+
+def find_training_images(
+    sources: Sequence[str], columns: Columns = _NO_NAMES, uses_groups: bool = False
+) -> ImageSet:
+    """Like `find_images`, without the images that a split holds out."""
+    listed, source = _listed(sources, columns), abbreviate(sources)
+    if listed.findings.unclear_splits:
+        raise UserError(
+            f"{listed.findings.unclear_splits[0]} Held-out images would be trained on. {_GIVE_SPLITS} To use "
+            "all the images, move those files away."
+        )
+    _say(listed.findings, uses_groups)
+    images = with_frames(listed.build())
+    refuse_typos(images.splits, source)
+    others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
+    if not others:
+        return images
+    rows = np.flatnonzero(images.splits.recoded(others) < 0)
+    if not len(rows_of(images.splits, TRAIN)):
+        # Shards that are all named `test`, or only `val` and `test`, were chosen on purpose.
+        if all(map(role_of, others)) and (len(others) > 1 or images.containers.used):
+            log.warning(f"{source} has no {TRAIN} split, so training uses all of {abbreviate(others)}.")
+            return images
+        if not len(rows) or not all(map(role_of, others)):
+            raise UserError(
+                f"{source} has splits ({abbreviate(others)}), but none is named {TRAIN}. Rename one."
+            )
+    is_alone = len(rows) == len(rows_of(images.splits, TRAIN))
+    kept = "the train split alone" if is_alone else "those in the train split or in none"
+    left_out = f"the {counted(len(images) - len(rows), 'image')} of {abbreviate(others)}"
+    log.info(f"Training on {counted(len(rows), 'image')} of {source}: {kept}, without {left_out}.")
+    return images.take(rows)
+
+
+_SAMPLED_BYTES = 4096
+
+
+def _middle(path: str) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(file.seek(0, os.SEEK_END) // 2)
+        return hashlib.sha256(file.read(_SAMPLED_BYTES)).digest()
+
+
+def _whole(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def places_among(images: ImageSet, others: ImageSet) -> Indices:
+    """For each image, the first row of `others` with its file or with the same bytes, or -1."""
+    own_paths, other_paths = (
+        list(map(lru_cache(None)(os.path.realpath), each.paths())) for each in (images, others)
+    )
+    rows = {path: row for row, path in reversed(list(enumerate(other_paths)))}
+    ours, theirs = {*own_paths} - rows.keys(), {*rows}
+    tests: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _whole]
+    for test in tests:  # the cheapest first
+        own, other = (
+            {path: test(path) for path in side if os.path.isfile(path) and os.access(path, os.R_OK)}
+            for side in (ours, theirs if ours else ())
+        )
+        common = {*own.values()} & {*other.values()}
+        ours, theirs = ({path for path, key in side.items() if key in common} for side in (own, other))
+    by_content = {other[path]: rows[path] for path in sorted(theirs, reverse=True)}
+    rows |= {path: by_content[own[path]] for path in ours}
+    return np.array([rows.get(path, -1) for path in own_paths], np.int64)

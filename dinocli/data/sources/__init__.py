@@ -1,1 +1,0 @@
-"""Which images there are: folders, lists, tables, archives and shards."""

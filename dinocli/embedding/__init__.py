@@ -1,0 +1,1 @@
+"""From images to features: the embedding loop, embedding files, search and copies."""

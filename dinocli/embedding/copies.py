@@ -1,0 +1,236 @@
+"""Copies of one picture. Every score, fold and list of duplicates takes them from here.
+
+Two images are copies if they are identical, or far nearer each other than either is to its other neighbours.
+That is judged on thumbnails, which are the same for any model and survive resizing, compression and turns.
+Where the pixels cannot be read, it is judged on the features.
+"""
+
+import hashlib
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.image_set import ImageSet, ImageSetBuilder, Indices
+from dinocli.data.loader import map_in_order
+from dinocli.data.stacks import file_in, with_frames
+from dinocli.data.tiles import into_tiles
+from dinocli.embedding.embedder import Advance
+from dinocli.embedding.embeddings import Embedded, Selection, nearest, unit_vectors
+from dinocli.errors import UserError, as_tuples, counted, log
+from dinocli.options import DecodeOptions
+
+# Distances are one minus a cosine. Shares are of the distance to an image's furthest of so many neighbours.
+_NEIGHBOURS = 8
+_PIXEL_SHARE, _PIXEL_LIMIT = 0.25, 0.05
+_PIXEL_NOISE = 0.002  # shots from a fixed camera are all this near, and are no copies
+_GREY_LEVELS, _MOST_GAIN = 8, 1.25  # by which copies may differ, after a change of brightness
+_FEATURE_SHARE, _SHARE_OF_SPREAD, _ROUNDING = 0.1, 0.02, 1e-6
+# In a larger set, the features pick the images whose pixels are read: so many of the nearest to another, and
+# all that are within the share.
+_MOST_READ, _SHARE_READ = 5000, 0.5
+_ROWS_AT_ONCE = 256
+
+
+_SIDE, _ROWS_IN_A_TASK = 32, 256
+
+
+class Thumbnail(NamedTuple):
+    pixels: npt.NDArray[np.float16]  # [channels, side, side], from 0 to 255, whatever the image's shape
+    digest: bytes  # of all its pixels
+
+
+@dataclass(frozen=True)
+class _ThumbnailReader:
+    images: ImageSet
+    decoding: DecodeOptions
+
+    def __call__(self, rows: Indices) -> list[Thumbnail | None]:
+        return [self._read(row) for row in rows.tolist()]
+
+    def _read(self, row: int) -> Thumbnail | None:
+        if (pixels := decode(self.images, row, self.decoding, 4 * _SIDE, DecodeIssues())) is None:
+            return None
+        planes = pixels.permute(2, 0, 1)[None]
+        if max(pixels.shape[:2]) > 16 * _SIDE:  # still in 8 bits, since it may be huge
+            planes = F.interpolate(planes, [8 * _SIDE] * 2, mode="bilinear", antialias=True)
+        small = F.interpolate(planes.to(torch.float32), [_SIDE] * 2, mode="bicubic", antialias=True)
+        return Thumbnail(small[0].half().numpy(), hashlib.sha256(pixels.contiguous().numpy().data).digest())
+
+
+def _read_thumbnails(images: ImageSet, rows: Indices, decoding: DecodeOptions) -> list[Thumbnail | None]:
+    tasks = [rows[first : first + _ROWS_IN_A_TASK] for first in range(0, len(rows), _ROWS_IN_A_TASK)]
+    workers = min(decoding.workers or 0, len(tasks) // 2)
+    return [
+        each
+        for part in map_in_order(_ThumbnailReader(images, decoding), tasks, workers, workers + 2)
+        for each in part
+    ]
+
+
+def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
+    """None for an image that is not to be had. A file's paths are tried from the working folder."""
+    if embedded.origin:
+        return _read_thumbnails(embedded.origin[0], rows, embedded.origin[1])
+    names, listed = list(map(embedded.name, rows.tolist())), ImageSetBuilder()
+    for name in dict.fromkeys(names):
+        if os.path.isfile(file_in(name)):
+            listed.add(name)
+    found: dict[str, Thumbnail | None] = {}
+    if len(listed) and not embedded.made_with.get("bands"):
+        channels = len(embedded.made_with.get("mean", "rgb"))
+        ends, deep_only = (
+            as_tuples(embedded.made_with.get("range")),
+            embedded.made_with.get("deep_only", False),
+        )
+        decoding = DecodeOptions(0, range=ends, max_bad_share=1, channels=channels, deep_only=deep_only)
+        try:
+            images = into_tiles(
+                with_frames(listed.build(), silent=True), decoding, keeps_small=True, silent=True
+            )
+        except UserError:  # none can be read, or not without an extra
+            return [None] * len(rows)
+        read = _read_thumbnails(images, np.arange(len(images)), decoding)
+        found = {images.name(row): each for row, each in enumerate(read)}
+    return list(map(found.get, names))
+
+
+@dataclass(frozen=True)
+class Copies:
+    identical: Indices  # for each row, the first that is exactly the same
+    pairs: Indices  # [pairs, 2] of such first rows
+
+    @property
+    def codes(self) -> Indices:
+        """For each row, the first that a chain of copies leads to."""
+        return connected(len(self.identical), self.pairs)[self.identical]
+
+
+def connected(rows: int, pairs: Indices, roots: Indices | None = None) -> Indices:
+    """For each row, the first of its connected component."""
+    roots, (one, other) = np.arange(rows) if roots is None else roots, pairs.T
+    while (apart := roots[one] != roots[other]).any():
+        one, other = roots[one[apart]], roots[other[apart]]
+        np.minimum.at(roots, np.maximum(one, other), np.minimum(one, other))
+        while (roots != (higher := roots[roots])).any():
+            roots[:] = higher
+    return roots
+
+
+def say_of_copies(codes: Indices) -> None:
+    if spare := len(codes[codes >= 0]) - len(np.unique(codes[codes >= 0])):
+        log.info(
+            f"{counted(spare, 'image is a copy of another', 'images are copies of others')}. Copies count as "
+            "one group, so none is scored on its own picture."
+        )
+
+
+def _first_with(keys: Iterable[Hashable]) -> Indices:
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
+
+
+def _turns(pictures: Tensor) -> list[Tensor]:
+    return [each.rot90(turn, (-2, -1)) for each in (pictures, pictures.flip(-1)) for turn in range(4)]
+
+
+def _pixel_pairs(pictures: Tensor, device: torch.device) -> Indices:
+    """Places in `pictures`, which are [images, channels, side, side] and all different."""
+    if len(pictures) < 2:
+        return np.empty((0, 2), np.int64)
+    # Without their broad shading, which all the images of a kind share.
+    grey = pictures.to(device).mean(1, keepdim=True, dtype=torch.float32)
+    detail = (grey - F.avg_pool2d(F.pad(grey, [2] * 4, mode="replicate"), 5, 1))[:, 0]
+    detail /= detail.norm(dim=(1, 2), keepdim=True).clamp(min=1)
+    found = []
+    for rows in torch.arange(len(detail), device=device).split(_ROWS_AT_ONCE):
+        cosines, turns = (torch.stack(_turns(detail[rows])).flatten(2) @ detail.flatten(1).T).max(0)
+        cosines[range(len(rows)), rows] = -torch.inf
+        best, places = cosines.topk(min(_NEIGHBOURS, len(detail) - 1))
+        found.append((1 - best, places, turns.gather(1, places)))
+    distances, places, turns = (torch.cat(each).cpu() for each in zip(*found, strict=True))
+    usual = distances[:, -1] if len(detail) > 2 else torch.ones(2)
+    limits = (_PIXEL_SHARE * usual - _PIXEL_NOISE).clamp(max=_PIXEL_LIMIT)
+    pairs = []
+    for row, rank in (distances <= torch.minimum(limits[:, None], limits[places])).nonzero().tolist():
+        one, other = _turns(pictures[row].float())[turns[row, rank]], pictures[places[row, rank]].float()
+        gain = (other.mean() / one.mean()).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+        if (gain * one - other).square().mean().sqrt() <= _GREY_LEVELS:  # not one shape in two colours
+            pairs.append((row, int(places[row, rank])))
+    return np.array(pairs, np.int64).reshape(-1, 2)
+
+
+def _feature_neighbours(
+    sides: Sequence[Selection], device: torch.device, advance: Advance
+) -> tuple[Tensor, Tensor]:
+    """Distances and rows among all sides, for each of the first side's rows."""
+    own = np.arange(len(sides[0]))
+    found = [nearest(sides[0], sides[0], _NEIGHBOURS, device, [(own, own)], advance)]
+    for side in sides[1:]:
+        cosines, places = nearest(side, sides[0], _NEIGHBOURS, device, advance=advance)
+        found.append((cosines, places + len(own)))
+    cosines, places = (torch.cat(each, dim=1) for each in zip(*found, strict=True))
+    best, kept = cosines.topk(min(_NEIGHBOURS, sum(map(len, sides)) - 1))
+    return 1 - best, places.gather(1, kept)
+
+
+def _pairs_within(distances: Tensor, places: Tensor, limits: Tensor) -> Indices:
+    rows, ranks = (distances <= limits).nonzero().T
+    return torch.stack([rows, places[rows, ranks]], dim=1).numpy()
+
+
+def _read(sides: Sequence[Selection], rows: Indices) -> dict[int, Thumbnail]:
+    found, first = dict[int, Thumbnail](), 0
+    for side in sides:
+        own = rows[(first <= rows) & (rows < first + len(side))]
+        read = thumbnails(side.source, side.rows[own - first])
+        found |= {row: each for row, each in zip(own.tolist(), read, strict=True) if each}
+        first += len(side)
+    return found
+
+
+def find_copies(
+    sides: Sequence[Selection],
+    device: torch.device,
+    advance: Advance = lambda _: None,
+    reads_pixels: bool = True,
+) -> Copies:
+    """Of the first side's rows, among those and a second side's. Rows are counted on through both.
+
+    `advance` counts the first side's rows, once for each side.
+    """
+    count = sum(map(len, sides))
+    if count < 2:
+        return Copies(np.arange(count), np.empty((0, 2), np.int64))
+    distances, places = _feature_neighbours(sides, device, advance)
+    usual, wanted = distances[:, -1:], np.arange(count if reads_pixels else 0)
+    if len(wanted) > _MOST_READ:
+        shares = distances / usual.clamp(min=_ROUNDING)
+        among_nearest = shares.flatten().kthvalue(min(_MOST_READ // 2, shares.numel())).values
+        wanted = np.unique(_pairs_within(shares, places, among_nearest.clamp(min=_SHARE_READ)))
+    read = _read(sides, wanted)
+
+    vectors = (side.vectors(at).tobytes() for side in sides for at in range(len(side)))
+    exact = np.array([hash(each) for each in vectors])
+    identical = _first_with(
+        read[row].digest if row in read else key for row, key in enumerate(exact.tolist())
+    )
+    distinct = np.array([row for row in read if identical[row] == row], np.int64)
+    pictures = torch.from_numpy(np.array([read[row].pixels for row in distinct]))
+
+    sample = unit_vectors(sides[-1], slice(None, None, len(sides[-1]) // _MOST_READ + 1), device)
+    spread = float(sample.var(0, correction=0).sum())  # the mean distance of any two
+    by_features = _pairs_within(
+        distances, places, (_FEATURE_SHARE * usual).clamp(max=_SHARE_OF_SPREAD * spread).clamp(min=_ROUNDING)
+    )
+    twins = np.stack([np.arange(count), _first_with(exact.tolist())], axis=1)  # there may be very many
+    by_features = np.concatenate([by_features, twins[twins[:, 0] != twins[:, 1]]])
+    unread = by_features[~np.isin(by_features, list(read)).all(1)]
+    return Copies(identical, np.concatenate([identical[unread], distinct[_pixel_pairs(pictures, device)]]))

@@ -1,0 +1,215 @@
+"""From images to feature vectors, a batch at a time."""
+
+import copy
+import re
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
+from itertools import starmap
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dinocli import distributed
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.preprocessing import FITS, fitted_batches, note_lost_detail, to_unit_range
+from dinocli.data.tiles import into_tiles
+from dinocli.errors import DinoError, UserError, nearest_multiples
+from dinocli.hardware import Hardware, upload
+from dinocli.options import DecodeOptions
+from dinocli.weights.model import Model, cut_down
+
+POOLS = ("cls", "mean", "cls+mean", "patches")
+MAX_SIDE = 4096
+Vectors = npt.NDArray[np.float32]
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """Which features to take, and how to fit the images for them."""
+
+    pool: str = "cls"
+    size: tuple[int, int] | None = None  # height, width; None is the model's own
+    fit: str | None = None  # None is the model's own
+    l2: bool = False
+    layer: int | None = None  # blocks to go through; None is all
+    crop_share: float | None = None  # with `fit`, exactly as an embedding file records them
+
+    def __post_init__(self) -> None:
+        for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):
+            if value is not None and value not in known:
+                raise UserError(f"There is no {name} {value}. Use one of: {', '.join(known)}.")
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9})(?:[x×]([0-9]{1,9}))?", text.strip().lower())
+    if match is None:
+        raise UserError(f"--size {text}: write one number, such as 224, or HEIGHTxWIDTH, such as 224x448.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def check_side(side: int, model: Model) -> None:
+    if side > MAX_SIDE:
+        raise UserError(f"A size of {side} is over the limit of {MAX_SIDE}.")
+    if side < 1 or side % model.patch_size:
+        raise UserError(
+            f"The size {side} is not a multiple of {model.name}'s patch size, {model.patch_size}. "
+            f"{nearest_multiples(max(side, 0), model.patch_size)} would do."
+        )
+    model.arch.check_size(side)
+
+
+def up_to(model: Model, layer: int | None) -> Model:
+    """Its first blocks, then its final norm."""
+    if layer is None:
+        return model
+    arch = model.vit.arch
+    if not 1 <= layer <= arch.depth:
+        raise UserError(f"There is no layer {layer}: {model.name} has blocks 1 to {arch.depth}.")
+    return cut_down(model, arch.width, layer, arch.heads)
+
+
+def ready_for_inference(model: Model, hardware: Hardware) -> Model:
+    """A copy on the device, with its large weights already in the working precision."""
+    ready = copy.deepcopy(model).requires_grad_(False).to(hardware.device)
+    for module in ready.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(hardware.dtype)
+    ready.backbone.prepare_for_inference(hardware)
+    return ready
+
+
+class Embedder:
+    def __init__(
+        self,
+        model: Model,
+        features: FeatureSpec,
+        hardware: Hardware,
+        decoding: DecodeOptions,
+        batch_size: int | None = None,
+    ) -> None:
+        height, width = features.size or (model.size, model.size)
+        for side in (height, width):
+            check_side(side, model)
+        if batch_size is not None and batch_size < 1:
+            raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
+        self.model, self.features, self.hardware = model, features, hardware
+        self.grid = (height // model.patch_size, width // model.patch_size)
+        workers = hardware.automatic_workers() if decoding.workers is None else decoding.workers
+        self.decoding = model.preprocessing.applied_to(replace(decoding, workers=workers))
+        self.frame = model.preprocessing.frame(height, width, features.fit)
+        if features.fit and features.crop_share:
+            self.frame = replace(self.frame, fit=features.fit, crop_share=features.crop_share)
+        if self.decoding.tiling.size:
+            if features.fit == "crop" and not features.crop_share:
+                raise UserError(
+                    "--fit crop would cut off each tile's border. Leave it out, or give --tile 0."
+                )
+            self.frame = self.frame.uncropped()
+        # A CPU is fastest while a batch's activations stay in its cache.
+        numbers = 2**20 if hardware.device.type == "cpu" else 2**23
+        self.batch_size = batch_size or min(
+            256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
+        )
+        self.ready = ready_for_inference(up_to(model, features.layer), hardware)
+        self._mean, self._std = (
+            upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image's embedding."""
+        width = self.model.width
+        return {"cls+mean": (2 * width,), "patches": (*self.grid, width)}.get(self.features.pool, (width,))
+
+    def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
+        """Into tiles, if the options or the model ask for them."""
+        images = into_tiles(images, self.decoding, keeps_small)
+        note_lost_detail(images, self.decoding, self.frame, notes_crop and not self.features.fit)
+        return images
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return to_unit_range(upload(pixels, self.hardware.device)).sub_(self._mean).div_(self._std)
+
+    def __call__(self, pixels: Tensor) -> Vectors:
+        """`pixels` is uint8 [images, height, width, channels]."""
+        with torch.inference_mode(), self.hardware.autocast():
+            vectors = self._pooled(self.normalised(pixels))
+            return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
+
+    def together(self, rows: Indices, pixels: Tensor) -> tuple[Indices, Vectors]:
+        """One round of every rank's batch, in order."""
+        vectors = self(pixels) if len(rows) else np.empty((0, *self.shape), np.float32)
+        all_rows, all_vectors = zip(*distributed.all_gather((rows, vectors)), strict=True)
+        return np.concatenate(all_rows), np.concatenate(all_vectors)
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
+        pool, backbone = self.features.pool, self.ready.backbone
+        if pool == "cls":
+            return backbone.cls_tokens(pixels)
+        cls, patches = backbone.tokens(pixels)
+        if pool == "patches":
+            return patches.reshape(len(pixels), *self.grid, -1)
+        return patches.mean(1) if pool == "mean" else torch.cat([cls, patches.mean(1)], dim=-1)
+
+    def stream(
+        self,
+        images: ImageSet,
+        advance: Advance | None = None,
+        bad_files: BadFiles | None = None,
+        start: int = 0,
+    ) -> Generator[tuple[Indices, Vectors], None, None]:
+        """The rows from `start` on of the images that could be read, in order, with their embeddings."""
+        bad_files, done = bad_files or BadFiles(len(images), self.decoding), start
+        with closing(
+            fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
+        ) as batches:
+            for rows, vectors in starmap(self.together, batches):
+                if not len(rows):
+                    continue
+                if not np.isfinite(vectors).all():
+                    raise DinoError(
+                        f"{self.model.name} gave features that are not finite, from "
+                        f"{images.name(rows[0])} on. "
+                        "Try --precision fp32; if that fails too, the weights are broken."
+                    )
+                yield rows, vectors
+                if advance:
+                    advance(int(rows[-1]) + 1 - done)
+                done = int(rows[-1]) + 1
+        if not done:
+            raise UserError("None of the images can be read.")
+        bad_files.report()
+
+
+ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+_ROUNDS, _ENOUGH_SECONDS = 5, 3
+
+
+def images_a_second(embedders: Sequence[Embedder]) -> list[float]:
+    """Each one's best batch, without reading files. They take turns, so that slow spells fall on all."""
+    best, began = [0.0] * len(embedders), time.monotonic()
+    for number in range(_ROUNDS):
+        if number > 1 and time.monotonic() - began > _ENOUGH_SECONDS:
+            break
+        for at, embedder in enumerate(embedders):
+            shape = (
+                embedder.batch_size,
+                embedder.frame.height,
+                embedder.frame.width,
+                embedder.model.arch.channels,
+            )
+            pixels, start = torch.zeros(shape, dtype=torch.uint8), time.perf_counter()
+            embedder(pixels)
+            best[at] = max(best[at], len(pixels) / (time.perf_counter() - start))
+    return best

@@ -1,0 +1,207 @@
+"""Embeddings in memory, what they were made with, and exact search among them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import Column, ImageSet, Indices, Places, tile_name
+from dinocli.data.ranges import TYPES_OWN, range_in_words
+from dinocli.embedding.embedder import Advance, Embedder, Vectors
+from dinocli.errors import UserError, as_tuples, log
+from dinocli.options import DecodeOptions
+from dinocli.weights.model import fingerprint
+
+_LIKE_RESOLUTIONS = 1.1  # scanners differ by a few percent at one magnification
+Texts = Sequence[str] | npt.NDArray[np.str_]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vectors: Vectors
+    paths: Texts
+    labels: Column
+    splits: Column
+    groups: Column
+    made_with: dict[str, Any] = field(default_factory=dict)  # empty where a file does not record it
+    places: Places | None = None  # of tiles
+    skipped_files: int = 0
+    origin: tuple[ImageSet, DecodeOptions] | None = None  # the rows' images, unless this was read from a file
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    @classmethod
+    def of(
+        cls,
+        images: ImageSet,
+        vectors: Vectors,
+        decoding: DecodeOptions,
+        made_with: dict[str, Any],
+        skipped: int = 0,
+    ) -> "Embedded":
+        paths, columns = list(images.paths()), (images.labels, images.splits, images.groups)
+        skipped += len(images.uncut)
+        return cls(vectors, paths, *columns, made_with, images.places, skipped, (images, decoding))
+
+    def name(self, row: int) -> str:
+        """The path, with the box of a tile."""
+        return tile_name(self.paths[row], self.places.box(row) if self.places else None)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of a set, without a copy of their vectors."""
+
+    source: Embedded
+    rows: Indices
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labels(self) -> Column:
+        return self.source.labels.take(self.rows)
+
+    @property
+    def groups(self) -> Column:
+        return self.source.groups.take(self.rows)
+
+    def paths(self) -> Iterator[str]:
+        return (str(self.source.paths[row]) for row in self.rows)
+
+    def names(self) -> list[str]:
+        return list(map(self.source.name, self.rows.tolist()))
+
+    def vectors(self, part: int | slice | Indices = slice(None)) -> Vectors:
+        return self.source.vectors[self.rows[part]]
+
+
+def provenance(embedder: Embedder) -> dict[str, Any]:
+    """Everything that two sets of embeddings must share to be comparable, and the model's name."""
+    model, features = embedder.model, asdict(embedder.features)
+    del features["crop_share"]  # it is in `resizing`
+    if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
+        features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
+    return features | {
+        "model": model.name,
+        "step": model.step,
+        "weights": fingerprint(model),
+        "size": [embedder.frame.height, embedder.frame.width],
+        "fit": embedder.frame.fit,
+        "resizing": [embedder.frame.resample, embedder.frame.share],
+        "mean": list(model.mean),
+        "std": list(model.std),
+        "range": embedder.decoding.range,
+        "deep_only": embedder.decoding.deep_only,
+        "bands": embedder.decoding.bands,
+        "layer": None if embedder.features.layer == model.arch.depth else embedder.features.layer,
+    }
+
+
+def _ranges_agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether the first set, which has no range, would be the same with that of the second."""
+    if first.get("range") or not second.get("deep_only"):
+        return False
+    is_8_bit = first.get("deep_only") is False  # files of earlier releases do not say
+    return is_8_bit or as_tuples(second["range"]) in TYPES_OWN
+
+
+def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    if not first or not second:
+        return []
+    found = [
+        f"{key} {first.get(key)} and {second.get(key)}"
+        for key in ("pool", "size", "fit", "mean", "std", "range", "bands", "resizing", "layer")
+        if as_tuples(first.get(key)) != as_tuples(second.get(key))
+        and (key != "resizing" or (key in first and key in second))  # older files lack it
+        and (key != "range" or not (_ranges_agree(first, second) or _ranges_agree(second, first)))
+    ]
+    microns = [mpp for each in (first, second) for mpp in each.get("tile", [])[3:]]
+    if microns and max(microns) > _LIKE_RESOLUTIONS * min(microns):
+        found.append(f"--tile-mpp {microns[0]:g} and {microns[1]:g}")
+    if first.get("weights") != second.get("weights"):
+        found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")
+    return found
+
+
+def embed_all(embedder: Embedder, images: ImageSet, advance: Advance | None = None) -> Embedded:
+    vectors, kept = np.empty((len(images), *embedder.shape), np.float32), np.empty(len(images), np.int64)
+    filled, bad_files = 0, BadFiles(len(images), embedder.decoding)
+    for rows, batch in embedder.stream(images, advance, bad_files):
+        vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch, rows
+        filled += len(rows)
+    return Embedded.of(
+        images.take(kept[:filled]),
+        vectors[:filled],
+        embedder.decoding,
+        provenance(embedder),
+        len(bad_files.reasons),
+    )
+
+
+def check_alike(first: dict[str, object], second: dict[str, object], *names: str) -> None:
+    if not (first and second):
+        log.warning(
+            f"{names[bool(first)]}: no model is recorded, as in files from other programs or an older dino. "
+            "The results mean nothing unless both sets share a model and its options."
+        )
+    if found := differences(first, second):
+        raise UserError(
+            f"{' and '.join(names)} are not embedded alike: {'; '.join(found)}. Use one model and one "
+            "set of options for both."
+        )
+    if first and second and bool(first.get("range")) != bool(second.get("range")):
+        ends = range_in_words(as_tuples(first.get("range") or second.get("range")))
+        log.info(f"Only one of {' and '.join(names)} has a range, {ends}. It would not change the other.")
+
+
+Labelled = ImageSet | Embedded
+
+
+QUERY_CHUNK, REFERENCE_CHUNK = 2048, 8192
+# A code for each query and each reference. A pair with the same code, from 0 up, is never matched.
+Barrier = tuple[Indices, Indices]
+
+
+def unit_vectors(selection: Selection, part: slice, device: torch.device) -> Tensor:
+    return F.normalize(torch.from_numpy(selection.vectors(part)).to(device), dim=-1)
+
+
+def nearest(
+    references: Selection,
+    queries: Selection,
+    k: int,
+    device: torch.device,
+    barriers: Sequence[Barrier] = (),
+    advance: Callable[[int], None] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Cosines and places in `references`, each [queries, k], nearest first. A barred pair has -inf."""
+    codes = [[torch.from_numpy(side).to(device) for side in barrier] for barrier in barriers]
+    all_cosines, all_places = [], []
+    for first_query in range(0, len(queries), QUERY_CHUNK):
+        asked = slice(first_query, first_query + QUERY_CHUNK)
+        vectors = unit_vectors(queries, asked, device)
+        cosines = vectors.new_empty(len(vectors), 0)
+        places = cosines.long()
+        for first in range(0, len(references), REFERENCE_CHUNK):
+            offered = slice(first, first + REFERENCE_CHUNK)
+            tile = vectors @ unit_vectors(references, offered, device).T
+            for of_queries, of_references in codes:
+                own = of_queries[asked, None]
+                tile.masked_fill_((own == of_references[offered]) & (own >= 0), -torch.inf)
+            best, where = tile.topk(min(k, tile.shape[1]), sorted=False)
+            cosines, places = torch.cat([cosines, best], dim=1), torch.cat([places, where + first], dim=1)
+            cosines, kept = cosines.topk(min(k, cosines.shape[1]))
+            places = places.gather(1, kept)
+        all_cosines.append(cosines.cpu())
+        all_places.append(places.cpu())
+        if advance:
+            advance(len(vectors))
+    return torch.cat(all_cosines), torch.cat(all_places)

@@ -1,0 +1,150 @@
+"""The patch features of whole images and tiles, and stitching values of patches into one picture."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
+from dinocli.data.image_set import Box, ImageSet
+from dinocli.data.preprocessing import note_lost_detail, resize
+from dinocli.data.tiles import for_stitching, into_tiles
+from dinocli.embedding.embedder import Advance, Embedder, FeatureSpec
+from dinocli.errors import DinoError
+from dinocli.hardware import Hardware
+from dinocli.options import DecodeOptions
+from dinocli.weights.model import Model
+
+USUAL_SIZE = 448
+
+
+class Patches(NamedTuple):
+    row: int
+    pixels: Tensor  # uint8 [height, width, channels], at the image's own size
+    grid: Tensor  # [rows, columns, width], each of length 1, on the CPU
+    file: int  # which a file's tiles share
+    file_size: tuple[int, int]  # width, height
+    box: Box
+
+
+def patch_embedder(
+    model: Model,
+    hardware: Hardware,
+    decoding: DecodeOptions,
+    size: tuple[int, int] | None = None,
+    layer: int | None = None,
+    usual: int = USUAL_SIZE,
+) -> Embedder:
+    """Without a `size`, it is near `usual`, with no more patches than a patch size of 14 would give."""
+    patches = max(round(usual / max(model.patch_size, 14)), 1)
+    side = model.arch.fixed_size or patches * model.patch_size
+    return Embedder(model, FeatureSpec("patches", size or (side, side), layer=layer), hardware, decoding)
+
+
+def cut_for_stitching(embedder: Embedder, images: ImageSet, keeps_blank: bool = True) -> ImageSet:
+    images = into_tiles(images, for_stitching(embedder.decoding, keeps_blank))
+    note_lost_detail(images, embedder.decoding, embedder.frame)
+    return images
+
+
+def grid_for(pixels: Tensor, patches: int) -> tuple[int, int]:
+    """About so many patches, in the image's shape."""
+    rows = min(max(round(math.sqrt(patches * pixels.shape[0] / pixels.shape[1])), 1), patches)
+    return rows, max(round(patches / rows), 1)
+
+
+@torch.inference_mode()
+def _grid(embedder: Embedder, pixels: Tensor) -> Tensor:
+    model = embedder.model
+    shape = embedder.grid if model.arch.fixed_size else grid_for(pixels, math.prod(embedder.grid))
+    resized = resize(pixels, shape[0] * model.patch_size, shape[1] * model.patch_size)
+    with embedder.hardware.autocast():
+        patches = embedder.ready.backbone.tokens(embedder.normalised(resized[None])).patches[0]
+    return F.normalize(patches.float(), dim=1).cpu().view(*shape, -1)
+
+
+def patch_grids(
+    embedder: Embedder, images: ImageSet, advance: Advance, bad_files: BadFiles | None = None, start: int = 0
+) -> Iterator[Patches]:
+    """Of the readable images from `start` on. Each has as many patches as the embedder's own size gives."""
+    bad_files = bad_files or BadFiles(len(images), embedder.decoding)
+    for row in range(start, len(images)):
+        pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
+        bad_files.add(issues)
+        if pixels is not None:
+            grid = _grid(embedder, pixels)
+            if not grid.isfinite().all():
+                raise DinoError(f"The features of {images.name(row)} are not finite. Try --precision fp32.")
+            file, tiles = images.file_of(row), images.tiles
+            width, height = tiles.cut.sizes[file].tolist() if tiles else (pixels.shape[1], pixels.shape[0])
+            box = tiles.places.box(row) if tiles else (0, 0, width, height)
+            yield Patches(row, pixels, grid, file, (width, height), box)
+        advance(1)
+    bad_files.report()
+
+
+def _along(centres: Tensor, start: int, end: int, patches: int) -> tuple[slice, Tensor]:
+    """The pixels within a tile, and each one's weight on each patch: bilinear, and fading toward the ends."""
+    first, last = torch.searchsorted(centres, centres.new_tensor([start, end])).tolist()
+    shares = (centres[first:last] - start) / (end - start)
+    places = (shares * patches - 0.5).clamp(0, patches - 1)
+    bilinear = (1 - (places[:, None] - torch.arange(patches)).abs()).clamp(min=0)
+    return slice(first, last), (bilinear * torch.minimum(shares, 1 - shares).clamp(min=1e-6)[:, None]).float()
+
+
+class Mosaic:
+    """A whole image is a mosaic of one tile. With a `longest` side, it keeps a preview too."""
+
+    def __init__(self, first: Patches, longest: int = 0) -> None:
+        self.file, (self.width, self.height) = first.file, first.file_size
+        self._tiles: list[tuple[Box, Tensor]] = []
+        self._reduction = min(longest / max(first.file_size), 1)
+        width, height = (max(round(side * self._reduction), 1) for side in first.file_size)
+        self.preview = torch.full((height, width, first.pixels.shape[2]), 255, dtype=torch.uint8)
+
+    def add(self, tile: Patches, values: Tensor) -> None:
+        """`values` is [planes, rows, columns]."""
+        self._tiles.append((tile.box, values))
+        left, top, right, bottom = (round(each * self._reduction) for each in tile.box)
+        if right > left and bottom > top:
+            self.preview[top:bottom, left:right] = resize(tile.pixels, bottom - top, right - left)
+
+    @cached_property
+    def _boxes(self) -> np.ndarray:
+        return np.array([box for box, _ in self._tiles])
+
+    def render(self, box: Box, height: int, width: int) -> Tensor:
+        """[planes, height, width], once all tiles are added. Not a number where there is no tile."""
+        ys, xs = (
+            start + (torch.arange(count, dtype=torch.float64) + 0.5) * (end - start) / count
+            for start, end, count in ((box[1], box[3], height), (box[0], box[2], width))
+        )
+        sums, weights = torch.zeros(len(self._tiles[0][1]), height, width), torch.zeros(height, width)
+        for at in np.flatnonzero(((self._boxes[:, :2] < box[2:]) & (self._boxes[:, 2:] > box[:2])).all(1)):
+            (left, top, right, bottom), values = self._tiles[at]
+            rows, down = _along(ys, top, bottom, values.shape[1])
+            columns, across = _along(xs, left, right, values.shape[2])
+            sums[:, rows, columns] += down @ values @ across.T
+            weights[rows, columns] += down.sum(1)[:, None] * across.sum(1)
+        return sums / weights
+
+    def over_preview(self) -> Tensor:
+        return self.render((0, 0, self.width, self.height), *self.preview.shape[:2])
+
+
+def mosaics(
+    tiles: Iterable[Patches], values_of: Callable[[Patches], Tensor], longest: int = 0
+) -> Iterator[Mosaic]:
+    """One for each file."""
+    mosaic = None
+    for tile in tiles:
+        if mosaic is None or mosaic.file != tile.file:
+            yield from filter(None, [mosaic])
+            mosaic = Mosaic(tile, longest)
+        mosaic.add(tile, values_of(tile))
+    yield from filter(None, [mosaic])

@@ -1,1 +1,0 @@
-"""One optimiser step, on any micro-batch and any number of ranks."""

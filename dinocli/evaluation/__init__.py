@@ -1,0 +1,1 @@
+"""Scoring features: k-NN, the linear probe, IoU and intervals."""

@@ -1,0 +1,184 @@
+"""Scoring one or more models on the same labelled sets, from images or from embedding files."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinocli.data.annotations import is_mask_set
+from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
+from dinocli.data.image_set import ImageSet
+from dinocli.data.names import cleaned, spelled_as
+from dinocli.embedding.embedder import Embedder, ProgressBar
+from dinocli.embedding.embeddings import Barrier, Embedded, Labelled, Selection, check_alike, embed_all
+from dinocli.embedding.formats import parse_jsonl
+from dinocli.embedding.rows import checked, holds_embeddings, read_embeddings
+from dinocli.embedding.setup import EmbedOptions
+from dinocli.errors import UserError
+from dinocli.evaluation.intervals import paired_change
+from dinocli.evaluation.scores import Scores, largest_class
+from dinocli.evaluation.splits import (
+    EvalSplit,
+    check_references,
+    copies_in,
+    make_split,
+    refuse_two_labels,
+    rows_in_role,
+    single_set_rows,
+    single_set_split,
+    warn_of_rows_left_out,
+    warn_of_the_sets,
+    warn_unless_above_guessing,
+    with_copies,
+)
+from dinocli.options import Columns
+from dinocli.weights.loading import Named
+
+PIPE = "standard input"
+
+
+def open_labelled(name: str, columns: Columns) -> Labelled:
+    if is_mask_set(name):
+        raise UserError(f"{name} is labelled by masks, which only knn-eval, predict and train take.")
+    if holds_embeddings(name):
+        return _with_clean_labels(read_embeddings(Path(name)), name)
+    refuse_two_labels(images := find_images([name], columns), name)
+    return images
+
+
+def _with_clean_labels(embedded: Embedded, name: str) -> Embedded:
+    embedded = replace(embedded, labels=cleaned(embedded.labels, name))
+    if name != PIPE:  # the command before has said it
+        say_how_understood(name, embedded.labels, embedded.splits, embedded.groups)
+    refuse_two_labels(embedded, name)
+    return embedded
+
+
+def _from_pipe() -> Embedded:
+    if sys.stdin.isatty():
+        raise UserError("Give a labelled folder or an embeddings file, or pipe dino embed into this command.")
+    lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
+    try:
+        return _with_clean_labels(checked(parse_jsonl(lines, PIPE), PIPE), PIPE)
+    finally:
+        lines.detach()
+
+
+class Sets:
+    """Read and checked once, then embedded by each model in turn."""
+
+    def __init__(self, names: Sequence[str], columns: Columns) -> None:
+        refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
+        self.names = list(names) or [PIPE]
+        self._items = [open_labelled(name, columns) for name in names] or [_from_pipe()]
+        if len(self._items) > 1:
+            labels = spelled_as(self._items[1].labels, self._items[0].labels.counts(), self.names[1])
+            self._items[1] = replace(self._items[1], labels=labels)
+        for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
+            if len(self._items) == 1:
+                rows = np.union1d(*single_set_rows(items, name)[:2])
+            else:
+                rows = rows_in_role(items, name, as_queries=index == 1)
+                if not index:
+                    check_references(items.labels.take(rows), name)
+            warn_of_rows_left_out(items, rows, name)
+            if isinstance(items, ImageSet):  # so that only what is scored is embedded
+                self._items[index] = items.take(rows)
+
+    @property
+    def files(self) -> list[Embedded]:
+        return [items for items in self._items if isinstance(items, Embedded)]
+
+    @property
+    def images(self) -> list[ImageSet]:
+        return [items for items in self._items if isinstance(items, ImageSet)]
+
+    def cut_for(self, embedder: Embedder) -> None:
+        self._items = [
+            embedder.cut(items, keeps_small=True, notes_crop=False) if isinstance(items, ImageSet) else items
+            for items in self._items
+        ]
+
+    def split(self, embedder: Embedder | None, progress: ProgressBar) -> EvalSplit:
+        embedded = []
+        for name, items in zip(self.names, self._items, strict=True):
+            if isinstance(items, ImageSet):
+                assert embedder is not None
+                with progress(f"Embedding {name}", len(items)) as advance:
+                    items = embed_all(embedder, items, advance)
+            embedded.append(items)
+        if len(embedded) == 1:
+            return single_set_split(embedded[0], self.names[0])
+        if not self.images:  # images were checked when their model was chosen
+            check_alike(embedded[0].made_with, embedded[1].made_with, *self.names)
+        references, queries = (
+            Selection(items, rows_in_role(items, name, as_queries))
+            for items, name, as_queries in zip(embedded, self.names, (False, True), strict=True)
+        )
+        return make_split(references, queries, "two sets")
+
+
+# For each setting of a classifier, such as k: that setting, and how it scored.
+Classifier = Callable[[EvalSplit], list[tuple[dict[str, Any], Scores]]]
+
+
+def compare(
+    sets: Sets, models: Sequence[Named], embedding: EmbedOptions, classify: Classifier, progress: ProgressBar
+) -> dict[str, Any]:
+    if not sets.images:
+        embedding.refuse_without_images(bool(models))
+    if sets.files and len(models) > 1:
+        raise UserError(
+            "An embeddings file belongs to one model. To compare models, give images for both sets."
+        )
+    like = sets.files[0] if sets.files else None
+    embedders = embedding.embedders(models, sets.images, like) if sets.images else [None]
+    if embedders[0]:
+        sets.cut_for(embedders[0])
+    entries: list[dict[str, Any]] = []
+    copies: Barrier = np.empty(0, np.int64), np.empty(0, np.int64)
+    for embedder in embedders:
+        split = sets.split(embedder, progress)
+        # Found once, so that the models are scored alike, unless one could read other files.
+        if tuple(map(len, copies)) != (len(split.queries), len(split.references)):
+            with progress("Looking for copies", 2 * len(split.queries)) as advance:
+                copies = copies_in(split, embedding.hardware.device, advance)
+        split = with_copies(split, copies, says=not entries)
+        if not entries:
+            warn_of_the_sets(split)
+        outcomes = classify(split)
+        scores, made_with = outcomes[0][1], split.references.source.made_with
+        if not entries:
+            baseline = scores
+        entry = {
+            "model": made_with.get("model", sets.names[0]),
+            "step": made_with.get("step"),
+            "size": made_with.get("size"),
+            "pool": made_with.get("pool"),
+            "results": [setting | each.summary() for setting, each in outcomes],
+            "per_class": scores.per_class(),
+            "confusions": scores.confusions(),
+        }
+        warn_unless_above_guessing(entry["model"], scores.summary()["top1"], largest_class(scores.truth))
+        if entries and len(baseline.hits) == len(scores.hits):
+            change = paired_change(baseline.hits, scores.hits, split.query_units)
+            entry["versus_first"] = {"result": change.verdict, **asdict(change)}
+        entries.append(entry)
+    sources = {id(side.source): side.source.skipped_files for side in (split.references, split.queries)}
+    return {
+        "references": len(split.references),
+        "queries": len(split.queries),
+        "classes": len(split.classes),
+        "largest_class": largest_class(split.query_classes),
+        "protocol": split.description,
+        "groups": split.queries.groups.used,
+        "copies": int((split.copies[0] >= 0).sum()),
+        "skipped_files": sum(sources.values()),
+        "shared_files": split.shared_files,
+        "unknown_classes": split.unknown_classes,
+        "models": entries,
+    }

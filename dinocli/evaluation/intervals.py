@@ -1,0 +1,81 @@
+"""Whether two sets of guesses on the same queries really differ."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dinocli.data.image_set import Indices
+from dinocli.data.loader import Stream, generator
+from dinocli.heads.probe import units_of
+
+Hits = npt.NDArray[np.bool_]
+_Z_95, _TAIL = 1.96, 0.025
+# Five groups all change the same way by chance once in 16 times, which is more than 5%.
+FEWEST_GROUPS = 6
+_SUBSETS = 2**12 - 1
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change of top-1 in points, with its 95% interval."""
+
+    points: float
+    low: float
+    high: float
+    groups: int | None = None  # a query with no group is one of its own
+
+    @property
+    def verdict(self) -> str:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "no clear change"
+
+
+def interval_in_words(change: Mapping[str, Any], prefix: str = "") -> str:
+    if (change.get("groups") or FEWEST_GROUPS) < FEWEST_GROUPS:
+        return f"no verdict is possible from fewer than {FEWEST_GROUPS} groups"
+    return f"{prefix}{change['low']:+.1f} to {change['high']:+.1f}"
+
+
+def independent_units(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices | None:
+    """For `paired_change`. None where there are no groups, and no copies."""
+    units = units_of(groups, copies)
+    return units if (groups >= 0).any() or len(np.unique(units)) < len(units) else None
+
+
+def paired_change(before: Hits, after: Hits, groups: Indices | None = None) -> Change:
+    """Bonett and Price's interval for paired proportions: Wald's, with one more query changed each way."""
+    changes = after.astype(np.float64) - before
+    count = len(changes) + 2
+    gained, lost = (int((changes > 0).sum()) + 1) / count, (int((changes < 0).sum()) + 1) / count
+    margin = _Z_95 * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
+    low, high, units = max(gained - lost - margin, -1), min(gained - lost + margin, 1), None
+    if groups is not None:
+        _, clusters = np.unique(
+            np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_inverse=True
+        )
+        ends, units = _between_groups(changes, clusters), int(clusters.max()) + 1
+        low, high = min(low, ends[0]), max(high, ends[1])
+    return Change(100 * float(changes.mean()), 100 * low, 100 * high, units)
+
+
+def _between_groups(changes: npt.NDArray[np.float64], clusters: npt.NDArray[np.intp]) -> tuple[float, float]:
+    """Queries of one group tend to change together, so they are less evidence than their number.
+
+    The middle 95% of the means of subsets of groups (Hartigan 1969). This inverts the test that flips each
+    group's sign, and so holds for few groups and uneven ones.
+    """
+    totals = np.column_stack([np.bincount(clusters, changes), np.bincount(clusters)])
+    if len(totals) < FEWEST_GROUPS:
+        return -1, 1
+    if 2 ** min(len(totals), 64) - 1 <= _SUBSETS:
+        taken = (np.arange(1, 2 ** len(totals))[:, None] >> np.arange(len(totals))) & 1
+    else:
+        totals, alike = np.unique(totals, axis=0, return_counts=True)
+        taken = generator(0, Stream.SAMPLES).binomial(alike, 0.5, (_SUBSETS, len(totals)))
+    sums, sizes = (taken @ totals).T
+    means = np.sort(sums[sizes > 0] / sizes[sizes > 0])
+    outside = int(_TAIL * (len(means) + 1))
+    return float(means[outside - 1]), float(means[-outside])

@@ -1,0 +1,110 @@
+"""Scoring masks by intersection over union, and whether two models' scores really differ."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dinocli.data.annotations import UNMARKED, Mask, MaskSet
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.loader import Stream, generator
+from dinocli.data.names import TRAIN, query_role, rows_of
+from dinocli.embedding.embedder import Advance, Embedder
+from dinocli.embedding.patches import mosaics, patch_grids
+from dinocli.errors import UserError, abbreviate, log
+from dinocli.evaluation.intervals import FEWEST_GROUPS, Change
+from dinocli.heads.masks import PATCH_NEIGHBOURS, PATCH_TEMPERATURE, Segmenter
+
+# [queries, 2, classes]: the pixels in the intersection and in the union; 0 for a query that was not read.
+Overlaps = npt.NDArray[np.int64]
+_RESAMPLES = 1000
+
+
+def sides_of(images: ImageSet) -> tuple[Indices, Indices]:
+    """The rows of the examples and of the queries. Without both splits, each is all of them."""
+    train, held_out = rows_of(images.splits, TRAIN), query_role(images.splits)
+    if held_out and len(train):
+        return train, rows_of(images.splits, held_out)
+    return np.arange(len(images)), np.arange(len(images))
+
+
+def overlap(truth: Mask, guess: Mask, classes: list[int]) -> npt.NDArray[np.int64]:
+    marked = truth != UNMARKED
+    truth, guess = truth[marked], guess[marked]
+    both, wanted, given = (
+        np.bincount(each, minlength=UNMARKED + 1) for each in (truth[truth == guess], truth, guess)
+    )
+    return np.stack([both, wanted + given - both])[:, classes]
+
+
+def ious(totals: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
+    """Percent, from [..., 2, classes]. Not a number for a class that is neither there nor predicted."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(100 * totals[..., 0, :] / totals[..., 1, :])
+
+
+def mean_iou(overlaps: Overlaps) -> float:
+    return float(np.nanmean(ious(overlaps.sum(0))))
+
+
+def miou_change(before: Overlaps, after: Overlaps) -> dict[str, Any]:
+    """The change of mIoU, with a 95% interval from resampling the images."""
+    count, scores = len(before), {"before": mean_iou(before), "after": mean_iou(after)}
+    ends, rng = [-100.0, 100.0], generator(0, Stream.SAMPLES)
+    if count >= FEWEST_GROUPS:
+        changes, pair = [], np.stack([before, after], axis=1).astype(np.float64)
+        for _ in range(_RESAMPLES):
+            drawn = ious(np.tensordot(np.bincount(rng.integers(count, size=count), minlength=count), pair, 1))
+            changes += [] if np.isnan(drawn).all() else [float(np.diff(np.nanmean(drawn, axis=1))[0])]
+        ends = np.quantile(changes, [0.025, 0.975]).tolist()
+    change = Change(scores["after"] - scores["before"], ends[0], ends[1], count)
+    return {"result": change.verdict, "queries": count, **asdict(change), **scores}
+
+
+@dataclass(frozen=True)
+class MaskSplit:
+    examples: MaskSet
+    queries: MaskSet
+
+    def check(self) -> None:
+        self.examples.check_as_examples()
+        if len(self.examples.files) == 1 and self.shared():
+            raise UserError("There is one image with a mask, so there is nothing to compare it with.")
+        if unknown := sorted(set(self.queries.classes) - set(self.examples.classes)):
+            log.warning(f"No example has a pixel of class {abbreviate(unknown)}, so its IoU is 0.")
+
+    @property
+    def classes(self) -> list[int]:
+        """Those of the queries. A stray guess of another class costs only the class that it replaces."""
+        return self.queries.classes
+
+    def shared(self) -> dict[int, int]:
+        """The queries that are examples too, each with its row there."""
+        rows = {file.resolve(): row for row, file in enumerate(self.examples.files)}
+        files = enumerate(file.resolve() for file in self.queries.files)
+        return {query: rows[file] for query, file in files if file in rows}
+
+    def overlaps(
+        self,
+        embedder: Embedder,
+        advance: Advance,
+        k: int = PATCH_NEIGHBOURS,
+        temperature: float = PATCH_TEMPERATURE,
+        skipped: set[str] | None = None,
+    ) -> Overlaps:
+        """The files that cannot be read are added to `skipped`."""
+        bad_files = [BadFiles(len(side.tiles), embedder.decoding) for side in (self.examples, self.queries)]
+        grids = patch_grids(embedder, self.examples.tiles, advance, bad_files[0])
+        segment, shared = (
+            Segmenter(self.examples, grids, embedder.hardware.device, k, temperature),
+            self.shared(),
+        )
+        found = np.zeros((len(self.queries.files), 2, len(self.classes)), np.int64)
+        tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
+        for mosaic in mosaics(tiles, lambda tile: segment.votes(tile, shared.get(tile.file))):
+            found[mosaic.file] = overlap(self.queries.mask(mosaic.file), segment.mask(mosaic), self.classes)
+        if skipped is not None:
+            skipped.update(*(each.reasons for each in bad_files))
+        return found

@@ -1,1 +1,0 @@
-"""Embedding images, embedding files, and search."""

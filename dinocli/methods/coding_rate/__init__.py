@@ -1,1 +1,0 @@
-"""Learning from scratch with no teacher and no prototypes."""

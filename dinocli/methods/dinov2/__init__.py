@@ -1,1 +1,0 @@
-"""DINOv2: the DINO, iBOT and KoLeo losses, against a moving average of the student."""

@@ -1,1 +1,0 @@
-"""Distill: teach a smaller backbone which images a frozen teacher finds alike."""

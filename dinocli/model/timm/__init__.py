@@ -1,1 +1,0 @@
-"""Any of timm's networks as a backbone."""

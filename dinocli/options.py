@@ -1,0 +1,151 @@
+"""The options for reading images and tables. This module does not import torch."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from dinocli.errors import UserError, abbreviate
+
+DEFAULT_MAX_PIXELS = 250_000_000
+DEFAULT_MAX_BAD_SHARE = 0.1
+MOST_WORKERS, LARGEST_TILE = 256, 16384
+# (black, white), or one such pair for each band that is used.
+Range = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What is None was not given."""
+
+    size: int | None = None  # 0 is no tiles, whatever a model was trained on
+    overlap: int | None = None
+    scale: float | None = None
+    mpp: float | None = None  # microns per pixel, to which slides are brought before the scale applies
+    keeps_blank: bool = False
+    min_tissue: float | None = None
+    is_inherited: bool = False  # from a model, so that the user may not expect it
+
+    def __post_init__(self) -> None:
+        if self.size is not None and not 0 <= self.size <= LARGEST_TILE:
+            raise UserError(f"A tile's side must be from 1 to {LARGEST_TILE:,}, or 0 for none.")
+        if self.overlap is not None and not 0 <= self.overlap <= (self.size or LARGEST_TILE) * 7 / 8:
+            raise UserError("The tiles' overlap is in pixels, from 0 to seven eighths of a tile's side.")
+        if self.scale is not None and not 1e-3 <= self.scale <= 1:
+            raise UserError(
+                "The tiles' scale is from 0.001 to 1. For a quarter of the resolution, give 0.25."
+            )
+        if self.mpp is not None and not 0.01 <= self.mpp <= 1000:
+            raise UserError("The tiles' microns per pixel are from 0.01 to 1,000. A 20× scan has about 0.5.")
+        if self.min_tissue is not None and (self.keeps_blank or not 0 <= self.min_tissue <= 1):
+            raise UserError(
+                "The least share of tissue is from 0 to 1, and does not go with keeping blank tiles."
+            )
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.size) or replace(self, size=None) != Tiling()
+
+    def or_else(self, theirs: "Tiling") -> "Tiling":
+        if self.size is not None or not theirs.size:
+            return replace(self, mpp=self.mpp or theirs.mpp) if self.size else self
+        overlap = theirs.overlap if self.overlap is None else self.overlap
+        scale, mpp = self.scale or theirs.scale, self.mpp or theirs.mpp
+        return replace(self, size=theirs.size, overlap=overlap, scale=scale, mpp=mpp, is_inherited=True)
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    workers: int | None = None  # None chooses by the hardware
+    strict: bool = False
+    range: Range | None = None
+    full_decode: bool = False
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    max_bad_share: float = DEFAULT_MAX_BAD_SHARE
+    channels: int = 3  # in each file
+    bands: tuple[int, ...] | None = None  # those used, counted from 1
+    fill: tuple[float, ...] = (0.5,)  # for nodata: the mean of each band that is used, from 0 to 1
+    tiling: Tiling = field(default_factory=Tiling)
+    deep_only: bool = False  # the range was chosen from files of more than 8 bits, and is for those alone
+
+    def range_for(self, is_8_bit: bool) -> Range | None:
+        return None if is_8_bit and self.deep_only else self.range
+
+    @property
+    def used_bands(self) -> int:
+        return len(self.bands) if self.bands else self.channels
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and not 0 <= self.workers <= MOST_WORKERS:
+            raise UserError(f"The number of workers must be from 0 to {MOST_WORKERS}, not {self.workers}.")
+        if self.bands is not None and min(self.bands, default=0) < 1:
+            raise UserError("Bands are counted from 1.")
+        pairs = () if self.range is None else self.range if _is_nested(self.range) else (self.range,)
+        for pair in pairs:
+            if len(pair) != 2 or not -1e30 <= pair[0] < pair[1] <= 1e30:
+                ends = " ".join(f"{end:g}" for end in pair)
+                raise UserError(f"The range {ends}: give black first, then a higher white, such as 0 4095.")
+
+
+def _is_nested(values: Range) -> bool:
+    return len(values) > 0 and isinstance(values[0], list | tuple)
+
+
+# Each role's own name comes first, and wins. The others count only where a table has just one of them.
+_USUAL_NAMES = {
+    "path": "path filename file filepath image img imagepath imgpath imagename imgname imagefile fname "
+    "paths filepaths filenames",
+    "label": "label labels finelabel class classname category",
+    "split": "split",
+    "group": "group",
+}
+_SUBJECTS = (
+    "patient|pat|subject|subj|participant|person|individual|donor|animal|mouse|lesion|slide|case|study|scene"
+    "|specimen|video"
+)
+_SUBJECT_COLUMN = re.compile(rf"(?:{_SUBJECTS})(?:id|uid|no|nr|num|number|name|code)?|groupid")
+SUBJECT_FOLDER = re.compile(rf"(?:{_SUBJECTS})(?:[\W_].*|(?-i:[A-Z]+))", re.IGNORECASE)
+
+
+def plain_name(heading: str) -> str:
+    """`File name`, `file_name` and `filename` are one name."""
+    return re.sub(r"[\s_-]+", "", heading).casefold()
+
+
+def is_subject(heading: str) -> bool:
+    """Whether such a column names what several images may be of."""
+    return bool(_SUBJECT_COLUMN.fullmatch(re.sub(r"[.#]", "", plain_name(heading))))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the user gave."""
+
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+    @property
+    def options(self) -> list[str]:
+        return [f"--{role}-column (data.{role}_column)" for role, name in asdict(self).items() if name]
+
+    def candidates(self, role: str, header: Sequence[str]) -> list[int]:
+        names, given = list(map(plain_name, header)), getattr(self, role)
+        if given in header:
+            return [at for at, heading in enumerate(header) if heading == given]
+        own, *others = [plain_name(given)] if given else _USUAL_NAMES[role].split()
+        if role == "group" and not given:
+            others = [name for name in names if is_subject(name)]
+        taken = {plain_name(name) for name in asdict(self).values() if name and not given}
+        wanted = {own} if own in names and own not in taken else set(others) - taken
+        return [at for at, name in enumerate(names) if name in wanted]
+
+    def place(self, role: str, header: Sequence[str], source: str) -> int | None:
+        """None where the table has no such column, or leaves the choice open."""
+        found, given = self.candidates(role, header), getattr(self, role)
+        if given and not found:
+            raise UserError(f"{source}: there is no column `{given}`, only: {abbreviate(header, 8)}.")
+        if len(found) > 1 and len({plain_name(header[at]) for at in found}) == 1:
+            raise UserError(f"{source}: there are two `{header[found[0]]}` columns. Remove one.")
+        return found[0] if len(found) == 1 else None

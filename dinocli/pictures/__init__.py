@@ -1,1 +1,0 @@
-"""PCA and attention maps, crop sheets and the HTML report."""

@@ -1,1 +1,0 @@
-"""A recipe, the images and the machine in; one frozen Plan out."""

@@ -1,1 +1,0 @@
-"""Recipes: their schema, loading and schedules. Nothing here imports torch."""

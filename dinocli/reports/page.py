@@ -1,0 +1,387 @@
+"""report.html: one file with no script and no request, which is kept up to date through a run."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli import __version__
+from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
+from dinocli.errors import UserError, counted, duration_in_words, log
+from dinocli.evaluation.intervals import interval_in_words
+from dinocli.files import read_text, write_text
+from dinocli.reports.maps import crop_sheet, map_size, patch_features, pca_pictures, shown_bands
+from dinocli.reports.sheets import as_picture, data_uri, scaled
+from dinocli.training.folder import RunFolder
+from dinocli.training.listeners import Listener, Row, read_metrics
+from dinocli.training.monitor import Evaluation
+from dinocli.training.plan import Plan
+from dinocli.training.recipe.keys import MODEL_KEYS, from_values, to_yaml
+from dinocli.training.verdict import (
+    SCORES,
+    Progress,
+    baseline_of_classes,
+    overall_result,
+    score_name,
+    start_in_words,
+    summarise,
+    verdict_sentences,
+)
+
+Points = Sequence[tuple[float, float]]
+MOST_POINTS = 240
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 180, 52, 16, 10, 24
+
+
+def thinned(points: Points) -> Points:
+    """Means of neighbouring points, so that a chart's size does not grow with the run."""
+    size = math.ceil(len(points) / MOST_POINTS)
+    groups = (points[first : first + size] for first in range(0, len(points), size))
+    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+
+
+def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+    rough = max((high - low) / 4, least_step)
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [step * number for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def chart(title: str, series: Mapping[str, Points], steps: int) -> str:
+    """A figure, or nothing if there are no points."""
+    lines = {name: thinned(points) for name, points in series.items() if points}
+    if not lines:
+        return ""
+    values = [y for points in lines.values() for _, y in points]
+    margin = max(0.06 * (max(values) - min(values)), 0.002 * abs(max(values))) or 1
+    low, high = min(values) - margin, max(values) + margin
+
+    def across(x: float) -> float:
+        return round(_LEFT + x / steps * (_WIDTH - _LEFT - _RIGHT), 1)
+
+    def down(y: float) -> float:
+        return round(_TOP + (high - y) / (high - low) * (_HEIGHT - _TOP - _BOTTOM), 1)
+
+    parts = [
+        f'<path class="rule" d="M{_LEFT} {down(y)}H{_WIDTH - _RIGHT}"/>'
+        f'<text x="{_LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{y:.4g}</text>'
+        for y in _ticks(low, high)
+    ]
+    parts += [
+        f'<text x="{across(x)}" y="{_HEIGHT - 6}" text-anchor="middle">{x:,.0f}</text>'
+        for x in _ticks(0, steps, 1)
+    ]
+    for index, points in enumerate(lines.values()):
+        parts.append(
+            f'<polyline class="s{index}" points="{" ".join(f"{across(x)},{down(y)}" for x, y in points)}"/>'
+        )
+        if len(points) <= 15:
+            parts += [
+                f'<circle class="s{index}" cx="{across(x)}" cy="{down(y)}" r="2.5"/>' for x, y in points
+            ]
+    legend = "".join(
+        f' <span class="s{index}">{escape(name)}</span>' for index, name in enumerate(lines) if len(lines) > 1
+    )
+    return (
+        f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)} by step">'
+        f"{''.join(parts)}</svg></figure>"
+    )
+
+
+SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
+_NOT_CHARTED = {"step", "epoch", "seconds"}
+_CHARTS = {
+    **{name: {"": key} for key, name in SCORES.items()},
+    "Loss": {"": "loss"},
+    "DINO loss": {"": "dino"},
+    "iBOT loss": {"": "ibot"},
+    "KoLeo loss": {"": "koleo"},
+    "Teacher's entropy": {"per image": "teacher_entropy", "of the mean": "mean_entropy", "ln K": "ln_k"},
+    "Prototypes in use in a batch": {"": "prototypes_used"},
+    "Effective rank of the features": {"": "effective_rank"},
+    "Gradient norm": {"": "gradient_norm"},
+    "Learning rate": {"": "lr"},
+    "Weight decay": {"": "weight_decay"},
+    "Teacher momentum": {"": "momentum"},
+    "Teacher temperature": {"": "teacher_temperature"},
+    "Images a second": {"": "images_per_second"},
+    "Share of time waiting for data": {"": "data_wait"},
+}
+
+
+def _text(value: object) -> str:
+    return escape(
+        re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value))
+    )
+
+
+def _name(path: str) -> str:
+    """The page is passed on, and folders can name users, projects and patients."""
+    return os.path.basename(os.path.normpath(path))
+
+
+def _without_folders(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A hub id stays whole."""
+    paths = {
+        key: _name(path) for key in ("data.eval", *MODEL_KEYS) if os.path.isabs(path := recipe.get(key) or "")
+    }
+    return recipe | paths | {"data.train": list(map(_name, recipe["data.train"]))}
+
+
+def read_gallery(folder: RunFolder) -> dict[str, Any]:
+    """The pictures and the verdict of the latest evaluation, as `ReportWriter` left them."""
+    try:
+        return dict(json.loads(folder.gallery.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
+    if summary is None or not step:
+        return '<div class="verdict"><p><b>No verdict yet: only step 0 has been evaluated.</b></p></div>'
+    verdict, *remarks = verdict_sentences(summary)
+    tone = overall_result(summary).replace(" ", "-")
+    when = "" if finished else f"So far, at step {step:,}. "
+    words = f"<p><b>{when}{_text(verdict)}</b></p>" + "".join(f"<p>{_text(remark)}</p>" for remark in remarks)
+    return f'<div class="verdict {_text(tone)}">{words}</div>'
+
+
+def _classes(summary: dict[str, Any]) -> str:
+    classes = sorted(summary.get("classes", {}).items(), key=lambda item: -abs(item[1]["points"]))
+    if not classes:
+        return ""
+    rows = "".join(
+        f'<tr class="{_text(each["result"].replace(" ", "-"))}"><td>{_text(name)}</td>'
+        f"<td>{each['queries']:,}</td>"
+        f"<td>{each['before']:.1f}</td><td>{each['after']:.1f}</td><td>{each['points']:+.1f}</td>"
+        f"<td>{interval_in_words(each)}</td></tr>"
+        for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
+    )
+    before = baseline_of_classes(summary)
+    score = score_name(summary).removeprefix("m")
+    most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
+    headings = "".join(
+        f"<th>{word}</th>" for word in ("Class", "Queries", "Before", "After", "Change", "95% interval")
+    )
+    return (
+        f'<h2>Classes</h2><p class="soft">{score} of {before}, and of the last weights. '
+        f"A clear change is in colour.{most}</p><table><tr>{headings}</tr>{rows}</table>"
+    )
+
+
+def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
+    steps = max(recipe["train.steps"], max((row["step"] for row in rows), default=0))
+
+    def points(key: str) -> list[tuple[float, float]]:
+        if key == "ln_k":
+            return [
+                (step, math.log(recipe["head.prototypes"])) for step in (0, steps) if points("mean_entropy")
+            ]
+        return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+
+    known = _NOT_CHARTED.union(*(keys.values() for keys in _CHARTS.values()))
+    others = {key: {"": key} for row in rows for key in row if key not in known}
+    figures = []
+    for title, keys in (_CHARTS | others).items():
+        series = {name: points(key) for name, key in keys.items()}
+        varies = any(len({value for _, value in line}) > 1 for line in series.values())
+        if varies and (title == "Loss" or series != {"": points("loss")}):  # a lone term is the loss again
+            figures.append(chart(title, series, steps))
+    return f'<h2>Curves</h2><p class="soft">By step.</p><div class="charts">{"".join(figures)}</div>'
+
+
+def _image(picture: dict[str, Any], style: str = "") -> str:
+    name = _text(_name(picture["path"]))
+    return f'<img src="{_text(picture["uri"])}" alt="{name}" title="{name}"{style}>'
+
+
+def _strip(cells: Sequence[str]) -> str:
+    return f'<div class="strip" style="--cells:{len(cells)}">{"".join(cells)}</div>'
+
+
+def _features(gallery: dict[str, Any]) -> str:
+    moments = [gallery[name] for name in ("start", "now") if name in gallery]
+    if not moments:
+        return ""
+    originals, names = moments[0]["images"], [f"<span>step {moment['step']:,}</span>" for moment in moments]
+    maps = _strip(["<span>image</span>", *map(_image, originals)])
+    for name, moment in zip(names, moments, strict=True):
+        maps += _strip(
+            [
+                name,
+                *(
+                    _image(each, f' class="map" style="aspect-ratio:{float(each["aspect"])}"')
+                    for each in moment["maps"]
+                ),
+            ]
+        )
+    neighbours = "".join(
+        "<div>"
+        + "".join(
+            _strip([name, _image(original), "<span>→</span>", *map(_image, moment["neighbours"][index])])
+            for name, moment in zip(names, moments, strict=True)
+        )
+        + "</div>"
+        for index, original in enumerate(originals)
+    )
+    return (
+        '<h2>Patch features</h2><p class="soft">The first three principal components as colour. '
+        f"Each row has its own PCA, so compare shapes between rows, and colours within one.</p>{maps}"
+        "<h2>Nearest neighbours, before and after</h2>"
+        '<p class="soft">Among a fixed sample of the training images, nearest first.</p>'
+        f'<div class="pairs">{neighbours}</div>'
+    )
+
+
+def _skipped(gallery: dict[str, Any], sources: Sequence[str]) -> str:
+    count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
+    if not count:
+        return "<h2>Skipped files</h2><p>None.</p>"
+    items = ""
+    for path, reason in reasons.items():
+        # Within its source, so that the owner can still find it.
+        within = (os.path.relpath(path, each) for each in sources if path.startswith(os.path.join(each, "")))
+        name, folder = next(within, _name(path)), os.path.join(os.path.dirname(path), "")
+        items += f"<li><code>{_text(name)}</code>: {_text(reason.replace(folder, ''))}</li>"
+    more = f"<li>and {count - len(reasons):,} more</li>" if count > len(reasons) else ""
+    return f"<h2>Skipped files</h2><p>{counted(count, 'image')} could not be read.</p><ul>{items}{more}</ul>"
+
+
+def report_page(folder: RunFolder) -> str:
+    record = folder.record() if folder.path.is_dir() else None
+    if record is None:
+        raise UserError(
+            f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo."
+        )
+    rows, gallery, recipe, summary = (
+        read_metrics(folder.metrics),
+        read_gallery(folder),
+        record["resolved"],
+        record["summary"],
+    )
+    steps, reached = recipe["train.steps"], max((row["step"] for row in rows), default=0)
+    state = (
+        f"Finished {counted(steps, 'step')} in {duration_in_words(summary['seconds'])}"
+        if summary
+        else f"Not finished: step {reached:,} of {steps:,}"
+    )
+    crops = (
+        '<h2>What the student sees</h2><p class="soft">Masked patches are grey.</p>'
+        f'<img class="sheet" alt="Images and their crops" src="{_text(gallery["crops"])}">'
+        if "crops" in gallery
+        else ""
+    )
+    latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
+    shared, sources = _without_folders(recipe), [*recipe["data.train"], *filter(None, [recipe["data.eval"]])]
+    name = _text(folder.path.resolve().name)
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,"><title>{name}: dino report</title>
+<style>{read_text(Path(__file__).with_name("report.css"))}</style>
+<h1>{name}</h1>
+<p class="soft">{state}. Started from {_text(start_in_words(shared))}. dino {__version__}.</p>
+{_verdict(latest, bool(summary), evaluated)}
+{_classes(latest) if latest and evaluated else ""}
+{_charts(rows, recipe)}
+{_features(gallery)}
+{crops}
+{_skipped(gallery, sources)}
+<h2>Recipe</h2><details><summary>Every value, with paths cut to their last names</summary>
+<pre>{_text(to_yaml(from_values(shared)))}</pre></details>
+</html>
+"""
+
+
+def write_report(folder: RunFolder) -> None:
+    write_text(folder.report, report_page(folder))
+
+
+_IMAGES, _NEIGHBOURS, _THUMBNAIL = 6, 4, 160
+_WIDEST_SHEET = 1600
+
+
+class ReportWriter(Listener):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._has_warned = False
+
+    def started(self, plan: Plan, step: int) -> None:
+        self._plan, self._gallery = plan, read_gallery(self._folder)
+
+    def evaluated(self, evaluation: Evaluation, progress: Progress) -> None:
+        self._try(lambda: self._draw(evaluation, progress.step))
+        self._try(lambda: self._write(progress))
+
+    def finished(self) -> None:
+        self._try(lambda: write_report(self._folder))
+
+    def _try(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:  # whatever it was, the run matters more than its report
+            if not self._has_warned:
+                log.warning(
+                    f"The report could not be drawn ({type(error).__name__}: {error}). Training goes on."
+                )
+            self._has_warned = True
+
+    def _write(self, progress: Progress) -> None:
+        self._gallery |= {
+            "step": progress.step,
+            "summary": summarise(self._plan, progress, 0),
+            "skipped": dict(islice(progress.unreadable.items(), SKIPPED_SHOWN)),
+            "skipped_count": len(progress.unreadable),
+        }
+        write_text(self._folder.gallery, json.dumps(self._gallery))
+        write_report(self._folder)
+
+    def _draw(self, evaluation: Evaluation, step: int) -> None:
+        plan, embedder, sample = self._plan, evaluation.embedder, evaluation.sample
+        bands = shown_bands(plan.recipe.data)
+
+        def read(row: int) -> Tensor:
+            image = decode(sample, row, plan.decoding, max(map_size(embedder), _THUMBNAIL), DecodeIssues())
+            return torch.zeros(1, 1, plan.model.arch.channels, dtype=torch.uint8) if image is None else image
+
+        def thumbnail(row: int) -> dict[str, Any]:
+            return {
+                "path": sample.name(row),
+                "uri": data_uri(scaled(as_picture(read(row), bands), _THUMBNAIL)),
+            }
+
+        chosen = np.unique(np.linspace(0, len(sample) - 1, _IMAGES).astype(int)).tolist()
+        maps = pca_pictures([patch_features(embedder, read(row), map_size(embedder)) for row in chosen])
+        vectors = F.normalize(torch.from_numpy(evaluation.sample_vectors), dim=-1)
+        cosines = vectors[chosen] @ vectors.T
+        cosines[range(len(chosen)), chosen] = -torch.inf
+        nearest = cosines.topk(min(_NEIGHBOURS, len(sample) - 1)).indices.tolist()
+        self._gallery["now" if step else "start"] = {
+            "step": step,
+            "images": list(map(thumbnail, chosen)),
+            "maps": [
+                {
+                    "path": sample.name(row),
+                    "uri": data_uri(picture, "PNG"),
+                    "aspect": picture.width / picture.height,
+                }
+                for row, picture in zip(chosen, maps, strict=True)
+            ],
+            "neighbours": [list(map(thumbnail, rows)) for rows in nearest],
+        }
+        if "crops" not in self._gallery:
+            sheet = crop_sheet(plan, 4, BadFiles(len(plan.images), plan.decoding, silent=True))
+            self._gallery["crops"] = data_uri(scaled(sheet, min(max(sheet.size), _WIDEST_SHEET)))

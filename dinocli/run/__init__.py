@@ -1,1 +1,0 @@
-"""A run's life: its loop, folder, checkpoints, health and verdict."""

@@ -1,0 +1,301 @@
+"""What follows from a run's length and its machine: steps, rates, cadence, micro-batch and threads."""
+
+import math
+import os
+import shutil
+import time
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from dinocli import distributed
+from dinocli.errors import UserError, bytes_in_words
+from dinocli.hardware import Execution, Hardware, can_compile, usable_memory
+from dinocli.launching import ranks_on_this_machine
+from dinocli.model.backbone import GROUP
+from dinocli.training.plan import LEAST_BYTES, PEAK_BYTES, Cadence, Plan, Workload, guessed_seconds
+from dinocli.training.recipe.keys import Resolver, significant
+from dinocli.training.recipe.schedules import Duration, Ramp, Schedule, StepBudget
+from dinocli.training.recipe.schema import COMMAND_LINE, Recipe
+
+MOST_STEPS = 10**9  # the bound of `train.steps`
+# Guesses, as those below are. Ten points draw a curve.
+_MOST_EVALUATIONS = 10
+# A kill loses five minutes, a quarter of the run or 2,000 steps, whichever is least.
+_SECONDS_BETWEEN_CHECKPOINTS, _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED = 300, 4, 2000
+# A chart has room for about 200 points, and a long run should still show life.
+_ROWS, _MOST_STEPS_UNLOGGED = 200, 50
+# A fresh head stops disturbing the backbone within a few hundred steps.
+_SHARE_FOR_HEAD_WARMUP, _LONGEST_HEAD_WARMUP = 0.15, 500
+
+
+def steps_of(recipe: Recipe, images: int, batch_size: int) -> int | None:
+    """None for a length in minutes, which the clock decides."""
+    if not recipe.train.epochs:
+        return recipe.train.steps
+    steps = math.ceil(recipe.train.epochs * images / batch_size)
+    if steps > MOST_STEPS:
+        raise UserError(f"train.epochs comes to {steps:,} steps, over the limit of {MOST_STEPS:,}. Lower it.")
+    return steps
+
+
+def usual_log_every(steps: int) -> int:
+    return min(max(steps // _ROWS, 1), _MOST_STEPS_UNLOGGED)
+
+
+def _scaled(rate: float, batch_ratio: float, length_ratio: float) -> float:
+    """From a rate that was tuned at one batch and length. A long run moves the weights further."""
+    return rate * math.sqrt(batch_ratio) / math.sqrt(math.sqrt(max(length_ratio, 1)))
+
+
+def _peak_rate(rule: str, batch: int, steps: int) -> float:
+    if rule == "dino":  # Caron et al. 2021, section 3.2
+        return 0.0005 * batch / 256
+    if rule == "adapt":  # tuned on EuroSAT
+        return _scaled(6e-5, batch / 32, steps / 1000)
+    if rule == "refine":  # 0.0001 serves runs of a few hundred steps
+        return _scaled(1e-4, batch / 32, steps / 500)
+    if rule == "distill":  # a student has further to go than a model that is refined
+        return 2 * _peak_rate("refine", batch, steps)
+    if rule == "scratch":  # from `python -m benchmarks.time_to_quality`
+        return _scaled(3e-3, batch / 64, steps / 1000)
+    return 0.004 * math.sqrt(batch / 1024)  # the default in DINOv2's training code
+
+
+def _head_warmup(recipe: Recipe, course: StepBudget) -> Duration:
+    steps = (
+        0 if recipe.head.reuse else min(round(_SHARE_FOR_HEAD_WARMUP * course.steps), _LONGEST_HEAD_WARMUP)
+    )
+    # A share follows the clock's corrections, and can never outlast the run.
+    return f"{100 * steps / course.steps:.3g}%" if course.is_timed and steps else steps
+
+
+def plan_schedule(resolver: Resolver, course: StepBudget, batch_size: int, rate_scale: float) -> Schedule:
+    recipe = resolver.recipe
+    optimizer, rate, decay = recipe.optimizer, recipe.optimizer.lr, recipe.optimizer.weight_decay
+    automatic = significant(rate_scale * _peak_rate(rate.rule, batch_size, course.steps))
+    peak = resolver.auto("optimizer.lr.peak", rate.peak, automatic)
+    if rate.end > peak and recipe.given.get("optimizer.lr.end") == COMMAND_LINE:
+        raise UserError(f"optimizer.lr.end is {rate.end:g}, above the peak of {peak:g}. Lower it.")
+    return Schedule(
+        course,
+        resolver.auto("optimizer.head_warmup", optimizer.head_warmup, _head_warmup(recipe, course)),
+        optimizer.head_lr,
+        (rate.start, peak, min(rate.end, peak)),
+        rate.warmup,
+        rate.shape,
+        Ramp(decay.start, decay.end, decay.over, decay.shape, course),
+    )
+
+
+def check_schedule(schedule: Schedule) -> None:
+    steps = schedule.course.total(0)
+    frozen, warmup = schedule.warmups(steps)
+    if frozen >= steps:
+        raise UserError(
+            f"optimizer.head_warmup covers all {steps:,} steps, so the backbone would never train. "
+            "15% would do."
+        )
+    if warmup > steps - frozen:
+        raise UserError(
+            f"optimizer.lr.warmup is longer than the run's {steps - frozen:,} steps of training. "
+            "10% would do."
+        )
+
+
+def evaluations(recipe: Recipe, work: Workload, steps: int, flops_each: float) -> int:
+    """How many follow the one at step 0."""
+    if recipe.train.eval_every != "auto":
+        return math.ceil(steps / recipe.train.eval_every)
+    affordable = work.method.share_for_evaluations * steps * work.step_flops() / flops_each
+    return min(max(round(affordable), 1), _MOST_EVALUATIONS)
+
+
+def plan_cadence(resolver: Resolver, work: Workload, execution: Execution, steps: int, count: int) -> Cadence:
+    """`count` is the number of evaluations."""
+    train = resolver.recipe.train
+    step_seconds = (
+        guessed_seconds(work.step_flops(), execution.hardware, execution.threads) / distributed.world_size()
+    )
+    unsaved = min(
+        _SECONDS_BETWEEN_CHECKPOINTS / step_seconds, steps / _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED
+    )
+    return Cadence(
+        resolver.auto("train.log_every", train.log_every, usual_log_every(steps)),
+        resolver.auto("train.eval_every", train.eval_every, math.ceil(steps / count)),
+        resolver.auto("train.checkpoint_every", train.checkpoint_every, math.ceil(unsaved)),
+        train.keep_every,
+    )
+
+
+_PROBE_SECONDS = 0.2
+# The share of the matrix products' rate that a step reaches, from `python -m benchmarks.profile_step`
+# on a CPU and `python -m benchmarks.gpu`.
+_EFFICIENCY_IN_FP32, _EFFICIENCY_IN_16_BITS, _EFFICIENCY_ON_A_GPU = 0.85, 0.6, 0.3
+# A guess at what a step takes however small the model: Python, and launching its kernels.
+SHORTEST_STEP = 0.05
+# Guesses, for a budget that the other work nearly fills. It takes a few steps to time them.
+_LEAST_SHARE_FOR_STEPS, _FEWEST_STEPS = 0.1, 4
+
+
+@cache
+def flops_a_second(hardware: Hardware) -> float:
+    """Of all ranks together, from timing matrix products for a moment."""
+    on_cpu = hardware.device.type == "cpu"
+    side = 768 if on_cpu else 4096
+    square = torch.ones(side, side, device=hardware.device, dtype=hardware.dtype)
+    times: list[float] = []
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while len(times) < 2 or time.monotonic() < deadline:
+        start = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    cpu_share = _EFFICIENCY_IN_FP32 if hardware.precision == "fp32" else _EFFICIENCY_IN_16_BITS
+    rate = 2 * side**3 / min(times) * (cpu_share if on_cpu else _EFFICIENCY_ON_A_GPU)
+    return distributed.broadcast(rate) * distributed.world_size()
+
+
+def first_estimate(seconds: float, plan: Plan) -> int:
+    """The steps that fit beside this plan's other work."""
+    arch, rate = plan.model.arch, flops_a_second(plan.hardware)
+    evaluations = 1 + math.ceil(plan.steps / plan.cadence.evaluate)
+    other = evaluations * plan.images_scored * arch.forward_flops(plan.preprocessing.size)
+    other += sum(
+        len(plan.labelled or ()) * model.arch.forward_flops(model.size)
+        for model in plan.other_baselines().values()
+    )
+    other += plan.method.preparation_flops(plan.model)
+    for_steps = max(seconds - other / rate, _LEAST_SHARE_FOR_STEPS * seconds)
+    steps = int(for_steps / max(plan.workload.step_flops() / rate, SHORTEST_STEP))
+    return distributed.broadcast(min(max(steps, _FEWEST_STEPS), MOST_STEPS))
+
+
+# Numbers in one block's input. A CPU is fastest near this, while a slice's activations stay in its cache:
+# it gives 4 images in `python -m benchmarks.training`.
+_NUMBERS_IN_CACHE = 800_000
+# Guesses. The rest of a card's memory is for the loss's tiles and for fragmentation, and Apple's GPU
+# shares its memory with every other program.
+_SHARE_OF_MEMORY, _SHARE_OF_UNIFIED_MEMORY = 0.7, 0.4
+# Compiling takes a minute or two (`python -m benchmarks.gpu` prints it). A guess at when that is repaid.
+_SECONDS_THAT_REPAY_COMPILING = 600
+
+
+def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps: int) -> Execution:
+    train = resolver.recipe.train
+    execution = Execution(hardware, checkpointing=train.activation_checkpointing, parallel=train.parallel)
+    threads, micro_batch = distributed.broadcast((torch.get_num_threads(), _micro_batch(work, execution)))
+    resolver.set("train.precision", hardware.precision)
+    execution = replace(
+        execution,
+        threads=resolver.auto("train.threads", train.threads, threads),
+        micro_batch=resolver.auto("train.micro_batch_size", train.micro_batch_size, micro_batch),
+    )
+    step_seconds = max(guessed_seconds(work.step_flops(), hardware, 1), SHORTEST_STEP)
+    seconds = 60 * train.minutes if train.minutes else steps * step_seconds
+    if train.cuda_graphs:
+        _check_graphs(work, execution, train.compile is False)
+    is_worth_it = train.cuda_graphs or _worth_compiling(work, execution, seconds)
+    wanted = is_worth_it if train.compile == "auto" else train.compile
+    compiled = all(distributed.all_gather(wanted and can_compile(hardware.device)))
+    resolver.set("train.compile", compiled)
+    graphed = resolver.set("train.cuda_graphs", train.cuda_graphs and compiled)
+    return replace(execution, compiled=compiled, graphed=graphed)
+
+
+def _shapes_vary(work: Workload, micro_batch: int) -> bool:
+    """Each slice then keeps another number of branches, and would be compiled anew."""
+    return any(work.model.drop_rates) and micro_batch % GROUP > 0 and micro_batch < work.batch_size
+
+
+def _check_graphs(work: Workload, execution: Execution, is_uncompiled: bool) -> None:
+    for is_so, reason in (
+        (execution.hardware.device.type != "cuda", "a CUDA device"),
+        (is_uncompiled, "train.compile"),
+        (execution.parallel == "fsdp", "train.parallel=ddp"),
+        (execution.checkpointing, "train.activation_checkpointing=false"),
+        (_shapes_vary(work, execution.micro_batch), f"a train.micro_batch_size that {GROUP} divides"),
+    ):
+        if is_so:
+            raise UserError(f"train.cuda_graphs needs {reason}.")
+
+
+def _micro_batch(work: Workload, execution: Execution) -> int:
+    batch, hardware, arch = (
+        max(1, work.batch_size // distributed.world_size()),
+        execution.hardware,
+        work.model.arch,
+    )
+    is_cpu = hardware.device.type == "cpu"
+    memory = hardware.memory() // (ranks_on_this_machine() if is_cpu else 1)
+    room = _SHARE_OF_MEMORY * memory - PEAK_BYTES * work.parameters_on_a_device(execution)
+    room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
+    fits = max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
+    if is_cpu and not arch.mixes_images:
+        first = next(iter(work.method.views.values()))
+        numbers = first.count * arch.tokens(first.size) * arch.width
+        return min(
+            batch, 2 ** max(0, min(round(math.log2(_NUMBERS_IN_CACHE / numbers)), fits.bit_length() - 1))
+        )
+    if fits >= batch or fits < GROUP:
+        return batch if fits >= batch else 1 << (fits.bit_length() - 1)
+    # Equal slices of whole groups keep every shape the same, so blocks compile once.
+    unit = math.lcm(GROUP, work.group)
+    sizes = range(unit, fits + 1, unit) or range(GROUP, fits + 1, GROUP)
+    return max(sizes, key=lambda size: (batch % size == 0 and 2 * size > sizes[-1], size))
+
+
+def _worth_compiling(work: Workload, execution: Execution, seconds: float) -> bool:
+    if execution.hardware.device.type != "cuda" or execution.sharded or find_spec("triton") is None:
+        return False
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return False  # Triton builds its launcher in C
+    return seconds >= _SECONDS_THAT_REPAY_COMPILING and not _shapes_vary(work, execution.micro_batch)
+
+
+def check_shares(work: Workload) -> None:
+    batch, count, group = work.batch_size, distributed.world_size(), work.group
+    if count > 1 and batch % (count * group):
+        fitting = max(1, round(batch / (count * group))) * count * group
+        grouped = [term.name for term in work.method.terms if term.weight and term.group > 1]
+        whole = f" of whole groups ({group} images each)" if grouped else ""
+        other = f", or loss.{grouped[0]}_group={batch // count}" if grouped and batch % count == 0 else ""
+        raise UserError(
+            f"A batch of {batch} does not give each of {count} ranks an equal share{whole}. "
+            f"train.batch_size={fitting} would do{other}."
+        )
+
+
+def memory_shortfall(plan: Plan) -> str | None:
+    """Why the run cannot fit, if a low estimate already says so."""
+    work, execution, memory = plan.workload, plan.execution, plan.hardware.memory()
+    pixels = sum(view.count * view.size**2 for view in plan.batches.views.values())
+    together = min(plan.batches.size, work.group)
+    needs = [
+        (
+            LEAST_BYTES * work.parameters_on_a_device(execution),
+            memory,
+            "The weights and their optimiser",
+            "Choose a smaller model.arch, or fewer head.prototypes.",
+        ),
+        (
+            plan.batches.size * plan.model.arch.channels * pixels // distributed.world_size(),
+            usable_memory(),
+            "One batch's crops",
+            "Lower train.batch_size or the crop sizes.",
+        ),
+        (
+            # Halved, because the CPU's blocks keep less than autograd does.
+            together * work.activation_bytes(plan.hardware, execution.checkpointing) // 2,
+            memory,
+            f"The activations of the {together} images that the loss takes together",
+            "Set train.activation_checkpointing=true, or lower the crop sizes, loss.koleo_group or "
+            "train.batch_size.",
+        ),
+    ]
+    for needed, available, what, advice in needs:
+        if needed > available:
+            least, there = bytes_in_words(needed), bytes_in_words(available)
+            return f"{what} need at least {least}, and there is {there}. {advice}"
+    return None

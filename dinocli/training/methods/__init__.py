@@ -1,0 +1,1 @@
+"""The training methods, each behind the interface in base.py."""

@@ -1,0 +1,135 @@
+"""A teacher that is a bank with one vector for each image, and the loss that goes with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli import distributed
+from dinocli.errors import UserError
+from dinocli.hardware import upload
+from dinocli.model.backbone import Backbone, Tokens
+from dinocli.training.methods.base import (
+    LossTerm,
+    MethodContext,
+    Network,
+    Passes,
+    StepContext,
+    Targets,
+    Teacher,
+)
+from dinocli.training.recipe.keys import Resolver
+
+_FEWEST_CHOSEN = 512  # a guess; fewer images are soon learned by heart
+# Refine's look holds 2 × 8 × width numbers for each image: 400 MB for ViT-S at the automatic cap.
+_MOST_CHOSEN, _MOST_IMAGES = 2**14, 2**16
+_FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
+# Spare directions and passes for the randomised PCA (Halko, Martinsson and Tropp 2011).
+_OVERSAMPLING, _POWER_ITERATIONS = 32, 3
+
+
+def bank_images(resolver: Resolver, given: Any, affordable: int, context: MethodContext) -> int:
+    """Resolves the `images` key of the method's own section."""
+    method, batch = resolver.recipe.method, context.batch_size
+    automatic = max(min(max(affordable, _FEWEST_CHOSEN), _MOST_CHOSEN), batch)
+    images: int = resolver.auto(f"{method}.images", given, min(automatic, context.images))
+    if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
+        raise UserError(
+            f"{method} takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than "
+            f"train.batch_size. {method}.images comes to {images:,}."
+        )
+    return images
+
+
+def principal_components(rows: Tensor, count: int) -> Tensor:
+    """[rows, count] scores of rows that are centred already. The same for the same rows."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        axes = torch.svd_lowrank(rows, min(count + _OVERSAMPLING, *rows.shape), _POWER_ITERATIONS)[2]
+    return rows @ axes[:, :count]
+
+
+def nearest_rotation(features: Tensor, bank: Tensor) -> Tensor:
+    """The map with orthonormal columns that brings centred features closest to the bank (Procrustes)."""
+    left, _, right = torch.linalg.svd(features.double().T @ bank.double(), full_matrices=False)
+    rotation: Tensor = (left @ right).float()
+    return rotation
+
+
+@dataclass
+class BankTargets(Targets):
+    bank: "Bank"
+    ids: Tensor
+    images: int  # in the batch, over all ranks
+
+
+class Bank(Teacher[BankTargets]):
+    def __init__(
+        self, student: Network, shape: tuple[int, int], temperature: float, centre_on: int | None
+    ) -> None:
+        super().__init__(student)
+        self.temperature, self._centre_on = temperature, centre_on
+        self.vectors = torch.zeros(shape, device=next(student.parameters()).device)  # each of length 1
+        # The student's CLS token, once centred, goes through the rotation to meet the bank.
+        self.rotation = self.vectors.new_zeros(student.backbone.arch.width, shape[1])
+        self._rounds_done = torch.zeros((), dtype=torch.int64)
+
+    def _fill(self, vectors: Tensor, cls: Tensor) -> None:
+        """Begins a round. `cls` is the student's token for each image."""
+        # Machines may round differently, and the signs of the directions are arbitrary.
+        solved = distributed.broadcast((vectors, nearest_rotation(cls - cls.mean(0), vectors)))
+        for live, new in zip((self.vectors, self.rotation), solved, strict=True):
+            live.copy_(new)
+        self._rounds_done += 1
+
+    def finish(self, backbone: Backbone, passes: Passes) -> None:
+        """The loss sees only centred tokens. Left in, their mean can be nearly all of a cosine."""
+        if self._centre_on:
+            backbone.offset.detach().copy_(-passes.mean_before_offset(self._centre_on))
+
+    def targets(self, step: StepContext) -> BankTargets:
+        ids = upload(step.batch.ids, self.vectors.device)
+        return BankTargets(self, ids, step.images)
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            "bank.vectors": self.vectors,
+            "bank.rotation": self.rotation,
+            "bank.rounds": self._rounds_done,
+        }
+
+
+class _Centred(torch.autograd.Function):
+    """Less the mean over all ranks' rows. The gradient is centred in the same way."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        return rows - distributed.all_reduce(rows.mean(0)) / distributed.world_size()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _Centred.forward(context, gradient)
+
+
+class Neighbours(LossTerm[BankTargets]):
+    """The student, from one view, should find the same images near as the image's own vector does."""
+
+    def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
+        # By the batch's own mean: early steps shift all tokens together, faster than a running mean follows.
+        bank, cls = targets.bank, _Centred.apply(tokens.cls.float())
+        # Scaled before the rotation, so that what it leaves out must shrink: k-NN sees the whole token.
+        student = F.normalize(cls, dim=1) @ bank.rotation
+        scores, wanted = (
+            each @ bank.vectors.T / bank.temperature for each in (student, bank.vectors[targets.ids[rows]])
+        )
+        return F.cross_entropy(scores, wanted.softmax(1), reduction="sum") / targets.images
+
+
+def neighbours_term(method: str, view: str, batch_size: int) -> Neighbours:
+    if batch_size < 2:
+        raise UserError(
+            f"{method} centres each batch on its own mean, so train.batch_size must be 2 or more."
+        )
+    return Neighbours("neighbours", 1.0, (view,), group=distributed.even_share(batch_size))

@@ -1,0 +1,200 @@
+"""What the engine asks of a training method. A method knows nothing of files or the display."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dinocli import distributed
+from dinocli.hardware import Execution, Hardware
+from dinocli.model.backbone import Backbone, ModelSpec, Tokens
+from dinocli.training.augment import ViewSpec
+from dinocli.training.batches import Batch
+from dinocli.training.recipe.schedules import Duration, StepBudget
+
+# Puts one view of the batch through a backbone, and gives its tokens a slice of images at a time.
+Encode = Callable[[Backbone, str], Iterator[Tokens]]
+
+
+class Network(nn.Module):
+    """A student or a teacher: a backbone and the method's heads."""
+
+    def __init__(self, backbone: Backbone, heads: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.backbone, self.heads = backbone, nn.ModuleDict(heads)
+
+
+@dataclass(frozen=True)
+class StepContext:
+    batch: Batch
+    images: int  # in the batch, over all ranks
+    execution: Execution
+    loss_scale: Tensor  # what multiplies the loss before the backward pass; 1 except in fp16
+    encode: Encode
+
+
+@dataclass(frozen=True)
+class MethodContext:
+    """What is settled before a method plans its own settings."""
+
+    model: ModelSpec
+    size: int
+    quarter_turns: bool
+    images: int
+    batch_size: int
+    course: StepBudget
+    start_flops: float  # for an image of `Passes.embed_with_start_model`
+    feature_spread: float  # from 0 to 1: how well the starting model tells these images apart already
+
+
+# From a backbone and normalised crops to a row of numbers for each crop.
+Read = Callable[[Backbone, Tensor, Hardware], Tensor]
+
+
+class Passes(ABC):
+    """Passes over the run's images. The rows follow `Batch.ids`, and every rank gets them all."""
+
+    @abstractmethod
+    def over_views(self, view: ViewSpec, number: int, read: Read) -> Tensor:
+        """[images, crops, numbers] from the model as it is now. Each `number` draws other crops."""
+
+    @abstractmethod
+    def embed_with_start_model(self) -> Tensor:
+        """[images, width]: the CLS tokens of `Start.reference_model`, and 0 for a bad file."""
+
+    @abstractmethod
+    def mean_before_offset(self, images: int) -> Tensor:
+        """Of the CLS tokens of so many images, prepared as for `embed`, without `Backbone.offset`."""
+
+
+class Targets:
+    """What a teacher asks of the student in one step."""
+
+    def after_backward(self) -> None:
+        """Called once, after the student's last slice."""
+
+    def health(self) -> dict[str, Tensor]:
+        """Figures for the record, and for `Method.collapse`."""
+        return {}
+
+
+T = TypeVar("T", bound=Targets)
+
+
+class Teacher(ABC, Generic[T]):
+    """A moving average, a frozen model, or a bank of stored features."""
+
+    def __init__(self, student: Network) -> None:
+        self.student = student
+
+    def is_ready(self, step: int) -> bool:
+        return True
+
+    def prepare(self, passes: Passes) -> None:
+        """Called before a step that it is not ready for. It changes nothing until its passes are over."""
+        return
+
+    def finish(self, backbone: Backbone, passes: Passes) -> None:
+        """Readies a backbone for use: the student's before the last evaluation, and a copy before others.
+
+        After a stop it is called again, to the same effect.
+        """
+        return
+
+    def flops_to_come(self) -> float:
+        """Of the preparations that are left, and of `finish`."""
+        return 0
+
+    @abstractmethod
+    def targets(self, step: StepContext) -> T:
+        """For the whole of this rank's batch. It changes nothing, because a step may be tried again."""
+
+    def update(self, targets: T, step: int, finite: Tensor) -> None:
+        """After the optimiser. Where `finite` is false the step is void, and nothing may change."""
+        return
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint keeps."""
+        return {}
+
+    def reuse(self, checkpoint: Mapping[str, Tensor]) -> None:
+        """Take what belongs with the heads of an earlier run."""
+        return
+
+    def result(self) -> Backbone:
+        """The backbone that is scored and saved."""
+        return self.student.backbone
+
+
+@dataclass(frozen=True)
+class LossTerm(ABC, Generic[T]):
+    name: str
+    weight: float
+    views: tuple[str, ...]
+    group: int = 1  # a slice holds whole groups of this many images
+    backbone_only: bool = False  # left out while only the heads train
+
+    @abstractmethod
+    def __call__(self, tokens: Tokens, targets: T, view: str, rows: slice) -> Tensor:
+        """The part of the whole batch's loss that falls to these images. The parts are summed."""
+
+
+class Collapse(NamedTuple):
+    kind: str
+    advice: str
+
+
+class Method(ABC, Generic[T]):
+    """A method's resolved settings, as a frozen dataclass."""
+
+    views: Mapping[str, ViewSpec]
+    terms: Sequence[LossTerm[T]]
+    share_for_evaluations: ClassVar[float] = 0.1  # of a run's work; a guess
+
+    @abstractmethod
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        """Fresh ones, for tokens of this width."""
+
+    @abstractmethod
+    def teacher(self, student: Network, copy_student: Callable[[], Network]) -> Teacher[T]: ...
+
+    def flops(self, model: ModelSpec) -> float:
+        """For one image in a step, apart from the student's backbone."""
+        return 0
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        """The method's own scheduled values, for the record."""
+        return {}
+
+    def held_for(self, head_parameter: str) -> Duration:
+        """For so long at the start, the parameter's rate is 0."""
+        return 0
+
+    def rate_scale(self) -> float:
+        """Multiplies the peak rate where that is auto."""
+        return 1
+
+    def images_used(self, images: int) -> int:
+        return images
+
+    def preparation_flops(self, model: ModelSpec) -> float:
+        """Of all that the teacher prepares in the run."""
+        return 0
+
+    def collapse(self, health: Mapping[str, float]) -> Collapse | None:
+        return None
+
+    def bounds(self) -> dict[str, float]:
+        """The most that each figure that `collapse` reads can be. Empty if there is no such check."""
+        return {}
+
+
+@torch.no_grad()
+def move_towards(average: Iterable[nn.Parameter], student: Iterable[nn.Parameter], share: Tensor) -> None:
+    """One step of a moving average. Frozen parameters are equal already."""
+    for old, new in zip(average, student, strict=True):
+        if new.requires_grad:
+            distributed.own_part(old).lerp_(distributed.own_part(new), share)

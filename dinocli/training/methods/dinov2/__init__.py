@@ -1,0 +1,1 @@
+"""DINOv2: self-distillation with the DINO, iBOT and KoLeo losses."""

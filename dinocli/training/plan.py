@@ -1,0 +1,240 @@
+"""Everything that is decided before the first step, and what it will cost."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import nn
+
+from dinocli import distributed
+from dinocli.data.finding import places_among
+from dinocli.data.image_set import ImageSet
+from dinocli.data.loader import fixed_sample
+from dinocli.data.preprocessing import Preprocessing
+from dinocli.hardware import Execution, Hardware
+from dinocli.model.backbone import ModelSpec
+from dinocli.options import DecodeOptions
+from dinocli.training.augment import BatchSpec
+from dinocli.training.batches import Batch, training_batches
+from dinocli.training.methods.base import Method, Network
+from dinocli.training.recipe.keys import changed, flatten
+from dinocli.training.recipe.schedules import Schedule
+from dinocli.training.recipe.schema import Recipe
+from dinocli.training.start import Start
+from dinocli.weights.model import Model
+
+# Bytes for each parameter. A checkpoint has the student, the teacher and AdamW's two moments in float32.
+CHECKPOINT_BYTES = 4 * 4
+# A step adds the gradient.
+LEAST_BYTES = CHECKPOINT_BYTES + 4
+# Mixed precision adds 16-bit copies of the student, of the teacher and of one slice's gradient.
+PEAK_BYTES = LEAST_BYTES + 3 * 2
+
+# FLOP/s in 16 bits, of a device or of one CPU thread. Guesses: float32 is taken as a third of that.
+_RATES = {"cuda": 1e14, "mps": 3e12, "cpu": 2e11}
+
+
+def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
+    """Right to within a small factor, and the same every time. It only guides defaults."""
+    kind = hardware.device.type
+    rate = _RATES[kind] * (threads if kind == "cpu" else 1)
+    return flops / rate * (3 if hardware.precision == "fp32" else 1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelSpec
+    method: Method[Any]
+    batch_size: int
+
+    @property
+    def group(self) -> int:
+        """The images that the loss must see together."""
+        return math.lcm(*(term.group for term in self.method.terms if term.weight))
+
+    def step_flops(self, trains_backbone: bool = True) -> float:
+        """The matrix products that a step needs. Recomputation does not count."""
+        model, patch = self.model, self.model.arch.patch_size
+        student = sum(
+            view.count * model.student_flops(view.size, 1 + view.masked_patches(patch), trains_backbone)
+            for view in self.method.views.values()
+        )
+        return self.batch_size * (student + self.method.flops(model))
+
+    def activation_bytes(self, hardware: Hardware, checkpointing: bool) -> int:
+        """What one image keeps alive for the backward pass, in its largest view."""
+        arch, depth = self.model.arch, self.model.arch.depth - self.model.frozen_blocks
+        tokens = max(view.count * arch.tokens(view.size) for view in self.method.views.values())
+        # In widths, a block keeps 3 in float32 (the norms' inputs, and a spare) and 16 in the working
+        # precision: 2 normed inputs, 3 for q, k and v, 8 round the activation, and 3 outputs.
+        block = 3 * 4 + 16 * hardware.dtype.itemsize
+        return tokens * arch.width * (4 * depth + 2 * block if checkpointing else block * (depth + 1))
+
+    @cached_property
+    def parameter_counts(self) -> tuple[int, int]:
+        """Of the backbone, and of the heads."""
+        with torch.device("meta"):
+            heads = nn.ModuleDict(self.method.heads(self.model.arch.width))
+        return self.model.arch.parameter_count(), sum(each.numel() for each in heads.parameters())
+
+    def parameters_on_a_device(self, execution: Execution) -> int:
+        backbone, heads = self.parameter_counts
+        return backbone // (distributed.world_size() if execution.sharded else 1) + heads
+
+
+RANK_SAMPLE = 512  # the training images whose features give the effective rank
+MASK_SIZE = 224  # a quarter of the work that `knn-eval` gives an image with a mask
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    layer_decay: float
+    patch_embed_lr_scale: float
+    betas: tuple[float, float]
+    clip: float | None
+    clip_by: str
+    muon: bool
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Steps between rows of the record, evaluations, checkpoints and snapshots."""
+
+    log: int
+    evaluate: int
+    checkpoint: int
+    snapshot: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    # These two are stored and shown. The run follows the typed fields below them.
+    requested: Recipe
+    recipe: Recipe  # with every `auto` resolved, and the length in steps
+
+    model: ModelSpec
+    method: Method[Any]
+    batches: BatchSpec
+    schedule: Schedule
+    optimizer: OptimizerSpec
+    cadence: Cadence
+    execution: Execution
+    preprocessing: Preprocessing
+    decoding: DecodeOptions
+    images: ImageSet
+    labelled: ImageSet | None
+    k: int | None
+    scores_pixels: bool
+    minutes: float | None  # while the clock decides the length
+    start: Start | None  # None from scratch, and on a resume
+    origin: dict[str, str]  # of the starting weights, and of a teacher
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.course.steps
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.execution.hardware
+
+    @property
+    def teacher(self) -> Model | None:
+        """The frozen model that a fresh run learns from, if there is one."""
+        return self.start.reference_model if self.start and self.start.reference_is_teacher else None
+
+    @property
+    def scores_masks(self) -> bool:
+        return self.labelled is not None and not self.labelled.labels.used
+
+    @cached_property
+    def used_images(self) -> ImageSet:
+        used = self.method.images_used(len(self.images))
+        return (
+            self.images
+            if used == len(self.images)
+            else self.images.take(fixed_sample(len(self.images), used))
+        )
+
+    @cached_property
+    def is_trained_on(self) -> npt.NDArray[np.bool_]:
+        """For each labelled image."""
+        assert self.labelled is not None
+        return places_among(self.labelled, self.used_images) >= 0
+
+    @property
+    def images_scored(self) -> int:
+        return images_scored(len(self.used_images), self.labelled)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.model, self.method, self.batches.size)
+
+    def other_baselines(self) -> dict[str, Model]:
+        """The models that are scored beside step 0: the reference model, and that with a shrunk table."""
+        if self.start is None or self.labelled is None:
+            return {}
+        differs = self.teacher or (
+            self.start.reference_model.preprocessing != self.preprocessing and not self.scores_masks
+        )
+        own = {"own": self.start.reference_model} if differs else {}
+        return own | ({"shrunk": self.start.init_model} if self.start.is_shrunk else {})
+
+    def recipe_as_run(self) -> Recipe:
+        """With the course so far, so that it repeats a run in minutes."""
+        course = self.schedule.course
+        return changed(
+            self.recipe,
+            {"train.steps": course.steps, "train.course": course.entries if course.is_timed else []},
+        )
+
+    def training_batches(self, first_step: int = 0) -> Generator[Batch, None, None]:
+        """This rank's share of each."""
+        return training_batches(
+            self.used_images, self.batches, self.decoding, first_step, distributed.share_of(self.batches.size)
+        )
+
+    def fresh_network(self) -> Network:
+        return Network(self.model.build(), self.method.heads(self.model.arch.width))
+
+    def first_network(self) -> Network:
+        """Made on the CPU, so that every device starts from the same weights."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.batches.seed)
+            network = self.fresh_network()
+            if self.model.mimetic and not self.start:
+                network.backbone.start_mimetic()
+        if self.start:
+            network.backbone.load_state_dict(self.start.init_model.backbone.state_dict())
+        if self.start and self.start.reused:
+            reused = self.start.reused
+            network.heads.load_state_dict(
+                {name: reused[f"teacher.heads.{name}"] for name in network.heads.state_dict()}
+            )
+        return network
+
+    def describe(self) -> dict[str, Any]:
+        backbone, heads = self.workload.parameter_counts
+        requested, resolved = flatten(self.requested), flatten(self.recipe)
+        return {
+            "images": len(self.images),
+            "images_used": len(self.used_images),
+            "eval_images": len(self.labelled) if self.labelled else 0,
+            "steps": self.steps,
+            "batch_size": self.batches.size,
+            "passes": self.steps * self.batches.size / len(self.used_images),
+            "parameters": {"backbone": backbone, "heads": heads},
+            "device": str(self.hardware.device),
+            "ranks": distributed.world_size(),
+            "workers": self.decoding.workers,
+            "derived": {key: value for key, value in resolved.items() if value not in (requested[key], None)},
+        }
+
+
+def images_scored(images: int, labelled: ImageSet | None) -> int:
+    """In one evaluation."""
+    return min(images, RANK_SAMPLE) + (len(labelled) if labelled else 0)

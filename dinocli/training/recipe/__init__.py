@@ -1,0 +1,1 @@
+"""Recipes: their schema, files, checks and schedules. Nothing here imports torch."""

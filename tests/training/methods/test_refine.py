@@ -1,0 +1,297 @@
+import json
+import shutil
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.linalg
+import tifffile
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import dinocli
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.finding import find_images
+from dinocli.data.preprocessing import Preprocessing
+from dinocli.errors import UserError
+from dinocli.hardware import Hardware
+from dinocli.options import DecodeOptions
+from dinocli.training.learner import ImagePasses, Learner
+from dinocli.training.listeners import Listener, read_metrics
+from dinocli.training.methods.bank import nearest_rotation
+from dinocli.training.methods.refine import read_layers, solve_readout
+from dinocli.training.planner import Inputs, fresh_planner
+from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.training.run import Run
+from dinocli.training.sizes import Survey
+from dinocli.training.verdict import Progress
+from dinocli.weights.model import cut_down
+from dinocli.weights.native import checkpoints_in, save_weights
+from tests import plain
+from tests.helpers import assert_all_close, gradients_of, make_plan, picture, random_model, run_dino, save
+from tests.support.runs import Crash, outcome
+
+SETTINGS = [
+    "train={steps: 12, batch_size: 8, threads: 1, precision: fp32, checkpoint_every: 4}",
+    "refine={rounds: 2, keep: 0.3}",
+    "crops.global.size=8",
+    "optimizer.lr=1e-3",
+]
+
+
+def start(images, weights, folder="run", *more, labels=True):
+    sources = {
+        "data.train": str(images),
+        "data.eval": str(images) if labels else None,
+        "model.init": str(weights),
+    }
+    return Run(load_recipe("refine", [*SETTINGS, *more], sources), Path(folder), "cpu", DecodeOptions(0))
+
+
+def prepared(images, weights, *more, device="cpu"):
+    plan = make_plan(images, *SETTINGS, f"model.init={weights}", *more, recipe="refine", device=device)
+    learner = Learner(plan)
+    learner.teacher.prepare(ImagePasses(learner, BadFiles(36, plan.decoding), lambda *_: None))
+    return learner, next(plan.training_batches())
+
+
+@pytest.fixture(scope="module")
+def unbroken(images, weights, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("refined")
+    return start(images, weights, folder).train(), folder
+
+
+@given(st.integers(0, 2**31))
+def test_the_readout_solves_the_generalised_eigenproblem(seed):
+    rng = np.random.default_rng(seed)
+    features = (rng.normal(size=(60, 1, 10)) * np.arange(10) + rng.normal(size=(60, 2, 10))) @ rng.normal(
+        size=(10, 10)
+    )
+    standard = (features - features.mean((0, 1))) / features.std((0, 1))
+    means = standard.mean(1)
+    differences = standard[:, 0] - standard[:, 1]
+    within = differences.T @ differences / 60
+    within += 0.3 * np.trace(within) / 10 * np.eye(10)
+    theirs = F.normalize(
+        torch.from_numpy(means @ scipy.linalg.eigh(means.T @ means, within)[1][:, -3:]), dim=1
+    )
+    ours = solve_readout(torch.tensor(features, dtype=torch.float32), 10, 3, 0.3).double()
+    torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=0.02, rtol=0)
+
+
+def test_the_readout_finds_a_faint_difference_that_views_agree_on():
+    torch.manual_seed(0)
+    classes, features = torch.arange(200) % 2 * 2.0 - 1, 5 * torch.randn(200, 2, 20)
+    features[..., 0] = features[..., 1] + 0.5 * classes[:, None]  # only their difference shows the class
+    assert (solve_readout(features, 20, 1, 0.001)[:, 0] * classes).mean().abs() == 1
+
+
+def test_the_rotation_is_scipys():
+    features, bank = torch.randn(2, 30, 6, generator=torch.Generator().manual_seed(0))
+    theirs = scipy.linalg.orthogonal_procrustes(features, bank)[0]
+    np.testing.assert_allclose(nearest_rotation(features, bank), theirs, atol=1e-4)
+
+
+def test_the_layers_read_are_those_of_the_model_cut_short():
+    backbone, pixels = random_model(depth=6, registers=1).backbone, torch.randn(3, 3, 16, 16)
+    with torch.no_grad():
+        ours, expected = read_layers(backbone, pixels, Hardware(torch.device("cpu"), "fp32")), []
+        for depth in (6, 5, 3, 2):
+            del backbone.blocks[depth:]
+            cls, patches = plain.tokens(backbone, pixels)
+            expected[:0] = [patches.mean(1), cls]
+    torch.testing.assert_close(ours, torch.cat(expected, dim=1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_step_equals_the_plain_loss(images, weights, device):
+    learner, batch = prepared(images, weights, "train.micro_batch_size=3", device=device)
+    bank, view, twin = learner.teacher, batch.views["student"], learner.plan.first_network().to(device)
+    torch.testing.assert_close(bank.vectors.norm(dim=1).cpu(), torch.ones(36))
+    cls, _ = plain.tokens(twin.backbone, learner.augment(view.pixels, view.params))
+    student = F.normalize(cls - cls.mean(0), dim=1) @ bank.rotation
+    target = (bank.vectors[batch.ids] @ bank.vectors.T / 0.1).softmax(1)
+    loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean()
+    loss.backward()
+    torch.testing.assert_close(learner.gradients(batch).total, loss, atol=1e-3, rtol=1e-3)
+    assert_all_close(gradients_of(learner.student), gradients_of(twin), 2e-4, 1e-3)
+
+
+def test_each_row_of_the_bank_belongs_to_its_image(images, weights):
+    gentle = "crops={jitter: {probability: 0}, greyscale: 0}", "refine.directions=2"
+    learner, _ = prepared(images, weights, *gentle, "refine.keep=0")
+    cosines = (learner.teacher.vectors @ learner.teacher.vectors.T).fill_diagonal_(-1)
+    colours = learner.plan.images.labels.codes
+    assert (colours[cosines.argmax(1)] == colours).mean() > 0.9
+
+
+def test_a_run_learns_its_targets_and_leaves_two_weight_files(images, weights):
+    start(images, weights, "run", "train.steps=60", "refine.rounds=1", "train.keep_every=25").train()
+    losses = [row["loss"] for row in read_metrics(Path("run/metrics.jsonl")) if "loss" in row]
+    assert np.mean(losses[-10:]) < np.mean(losses[:10]) - 0.3 and not checkpoints_in(Path("run/checkpoints"))
+    assert [dinocli.load_model(path).step for path in sorted(Path("run/snapshots").iterdir())] == [25, 50]
+
+
+class StopInLook(Listener):
+    def __init__(self, step):
+        self.wanted, self.step = step, 0
+
+    def stepped(self, row, seconds_left):
+        self.step = row["step"]
+
+    def preparing(self, done, total):
+        if self.step == self.wanted:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("stop", [StopInLook(0), Crash(2), StopInLook(6), Crash(7), Crash(9)])
+def test_a_stop_in_any_phase_resumes_to_the_same_bits(images, weights, unbroken, stop):
+    with pytest.raises((Crash, KeyboardInterrupt)):
+        start(images, weights).train([stop])
+    summary = start(images, weights).train()
+    assert outcome("run") == outcome(unbroken[1]) and summary["versus_start"] == unbroken[0]["versus_start"]
+
+
+def test_the_stored_recipe_repeats_the_run(unbroken):
+    text = (unbroken[1] / "recipe.yaml").read_text()
+    assert ": auto" not in text and "teacher" not in text
+    Run(load_recipe(str(unbroken[1] / "recipe.yaml")), Path("again")).train()
+    assert outcome("again") == outcome(unbroken[1])
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_equal_one(unbroken, parallel):
+    result = run_dino(
+        "train", unbroken[1] / "recipe.yaml", "-o", "two", "--ranks", 2, "--set", f"train.parallel={parallel}"
+    )
+    assert result.returncode == 0, result.stderr
+    losses = (
+        [row.get("loss", 0) for row in read_metrics(run / "metrics.jsonl")]
+        for run in (Path("two"), unbroken[1])
+    )
+    assert next(losses) == pytest.approx(next(losses), rel=2e-3)
+
+
+def test_the_verdict_agrees_with_the_evaluation_commands(dino, images, weights, unbroken):
+    summary, folder = unbroken
+    versus, models = summary["versus_start"], ("-m", weights, "-m", folder / "last.safetensors")
+    for command, ours in (("linear-eval", versus["linear"]), ("knn-eval", versus["knn"])):
+        scored = json.loads(dino(command, images, *models, "--precision", "fp32", "--json").stdout)["models"]
+        assert [each["results"][0]["top1"] for each in scored] == [ours["before"], ours["after"]]
+    for moment, each in zip(("before", "after"), scored, strict=True):
+        assert {name: change[moment] for name, change in summary["classes"].items()} == each["per_class"]
+    assert (versus["start_size"], versus["size"], summary["largest_class"]) == (16, 8, pytest.approx(100 / 3))
+    text = dino("train", folder / "recipe.yaml", "-o", folder).stdout
+    assert "times cheaper" in text and "stands for best.safetensors" in text and "linear probe" in text
+    page = dino("report", folder) and (folder / "report.html").read_text(encoding="utf-8")
+    assert "<td>green</td>" in page and "Learning rate" in page and "Weight decay" not in page
+
+
+@pytest.mark.parametrize(
+    ("seen", "size", "keep", "turns"), [(Survey(0, False), 32, 0, True), (Survey(0.8, True), 64, 0.8, False)]
+)
+def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, seen, size, keep, turns):
+    save_weights(random_model(depth=6, grid=16, preprocessing=Preprocessing(64)), Path("m.safetensors"))
+    monkeypatch.setattr("dinocli.training.planner.survey", lambda *_: seen)
+    recipe = make_plan(images, "model.init=m.safetensors", "train.steps=100", recipe="refine").recipe
+    assert (recipe.crops.global_.size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
+    assert recipe.model.frozen_blocks == 2 and recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep))
+
+
+@pytest.mark.parametrize("lit_from_above", [False, True])
+def test_images_with_an_up_are_not_turned(weights, lit_from_above):
+    for index in range(64):
+        pixels = np.array(picture(index, (24, 24))) * np.linspace(1, 0.1, 24)[:, None, None]
+        save(
+            Image.fromarray(np.rot90(pixels, 0 if lit_from_above else index).astype(np.uint8)),
+            Path(f"d/{index}.png"),
+        )
+    plan = make_plan("d", f"model.init={weights}", "train.steps=9", recipe="refine")
+    assert plan.recipe.crops.quarter_turns != lit_from_above
+
+
+def test_a_best_from_the_middle_of_a_run_is_centred_too(images, weights, monkeypatch):
+    def peaks_at_step_6(progress, *arguments):
+        record(progress, *arguments)
+        return progress.step in (0, 6)
+
+    record = Progress.record
+    monkeypatch.setattr(Progress, "record", peaks_at_step_6)
+    start(images, weights, "run", "train.eval_every=6").train()
+    assert dinocli.load_model("run/best.safetensors").step == 6
+    assert (
+        np.abs(dinocli.embed(images, "run/best.safetensors", precision="fp32").embeddings.mean(0)).max()
+        < 1e-4
+    )
+
+
+def test_the_result_is_centred_and_otherwise_the_same(images, weights):
+    found = []
+    for count in ("256", "null"):
+        start(images, weights, count, f"refine.centre_on={count}", labels=False).train()
+        found.append(dinocli.embed(images, count, precision="fp32").embeddings)
+    assert np.abs(found[1].mean(0)).max() > 0.5
+    np.testing.assert_allclose(found[0], found[1] - found[1].mean(0), atol=1e-4)
+
+
+def test_the_bank_is_capped_however_many_images_there_are(images, weights):
+    few = find_images([str(images)])
+    inputs = Inputs(Hardware(torch.device("cpu"), "fp32"), DecodeOptions(0), few.take(np.arange(10**6) % 36))
+    plan = fresh_planner(load_recipe("refine", [f"model.init={weights}", "train.steps=1e5"]), inputs).plan()
+    assert (
+        len(plan.used_images) == plan.method.bank.images == 16_384 > next(plan.training_batches()).ids.max()
+    )
+
+
+def test_bad_files_and_new_bands_train(images, weights, caplog):
+    shutil.copytree(images, "d")
+    Path("d/red/03.png").write_bytes(b"")
+    assert (
+        start("d", weights, labels=False).train()["skipped_files"] == 1 and caplog.text.count("03.png") == 1
+    )
+    for index in range(12):
+        planes = np.concatenate([picture(index), picture(99 + index)], axis=2).transpose(2, 0, 1)
+        Path("bands").mkdir(exist_ok=True)
+        tifffile.imwrite(f"bands/{index}.tif", planes, imagej=True)
+    start("bands", weights, "six", "data={channels: 6, rgb_bands: [1, 2, 3]}", labels=False).train()
+    assert dinocli.load_model("six").backbone.patch_embed.proj.weight[:, 3:].abs().min() > 0
+
+
+@pytest.mark.parametrize(
+    ("count", "same", "message"),
+    [(20, True, "all look the same"), (1, False, "only one image"), (5, False, "takes 8 to")],
+)
+def test_images_that_cannot_teach_are_refused(weights, count, same, message):
+    for index in range(count):
+        save(picture(0 if same else index), Path(f"d/{index}.png"))
+    with pytest.raises(UserError, match=message):
+        start("d", weights, labels=False).train()
+    assert not Path("run").exists()
+
+
+@pytest.mark.hub
+def test_refine_raises_the_score_of_the_released_model(released):
+    released("facebook/dinov2-small")
+    digits = load_digits()
+    for number, (values, label) in enumerate(zip(digits.images[:200], digits.target, strict=False)):
+        save(Image.fromarray((values * 15).astype(np.uint8)), Path(f"d/{label}/{number}.png"))
+    model = cut_down(dinocli.load_model(), 384, 4, 6)  # its first four blocks
+    model.preprocessing = replace(model.preprocessing, size=42)  # so that scoring the start is quick
+    save_weights(model, Path("start.safetensors"))
+    overrides = {"model.init": "start.safetensors", "crops.quarter_turns": False, "train.steps": 16}
+    overrides |= {
+        "crops.horizontal_flip": 0,
+        "crops.global.scale": [0.7, 1],
+        "refine.student_scale": [0.7, 1],
+    }
+    trained, only_centred = (
+        dinocli.train("refine", "d", eval_data="d", out=name, overrides=overrides | more)["knn"]["last"]
+        for name, more in (("a", {}), ("b", {"optimizer.lr": 0, "train.steps": 1}))
+    )
+    assert trained > only_centred + 5

@@ -1,0 +1,120 @@
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import RandomResizedCrop
+
+from dinocli.data.loader import ImageOrder
+from dinocli.data.preprocessing import resize
+from dinocli.training.batches import DRAWS, crop_box, draw_mask, draw_mask_sizes, tilted_crop
+from dinocli.training.recipe.schema import Masks
+from tests.helpers import make_plan, picture
+
+seeds = st.integers(0, 2**31)
+ASPECT = (3 / 4, 4 / 3)
+
+
+@given(seeds, st.integers(1, 3000), st.integers(1, 3000))
+def test_a_crop_lies_inside_any_image(seed, height, width):
+    top, left, rows, columns = crop_box(
+        np.random.default_rng(seed).random(DRAWS), height, width, (0.05, 1), ASPECT
+    )
+    assert 0 <= top < top + rows <= height and 0 <= left < left + columns <= width
+
+
+def test_crop_boxes_are_distributed_as_torchvisions():
+    torch.manual_seed(0)
+    image = torch.zeros(3, 375, 500)
+    theirs = [RandomResizedCrop.get_params(image, (0.32, 1), ASPECT) for _ in range(4000)]
+    ours = [
+        crop_box(draws, 375, 500, (0.32, 1), ASPECT)
+        for draws in np.random.default_rng(0).random((4000, DRAWS))
+    ]
+    np.testing.assert_allclose(
+        *(np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) for boxes in (ours, theirs)), atol=6
+    )
+
+
+@pytest.mark.parametrize("size", [(16, 12), (150, 200)])
+def test_resizing_matches_pillows_bicubic(size):
+    image = picture(0, (90, 70))
+    ours = resize(torch.from_numpy(np.array(image)), *size).numpy().astype(int)
+    assert np.abs(ours - np.array(image.resize(size[::-1], Image.Resampling.BICUBIC))).max() <= 2
+
+
+@given(seeds, st.integers(1, 50), st.data())
+def test_every_pass_holds_each_image_once(seed, images, data):
+    size = data.draw(st.integers(1, images))
+    order = ImageOrder(seed, images, size)
+    stream = np.concatenate([order.batch(step) for step in range(images)])
+    assert (np.sort(stream.reshape(size, images)) == np.arange(images)).all()
+    assert (ImageOrder(seed, images, size).batch(images - 1) == stream[-size:]).all()
+
+
+def test_half_of_the_crops_are_masked_with_shares_spread_evenly():
+    sizes = draw_mask_sizes(np.random.default_rng(0), Masks(), 40, 2, 1000)
+    np.testing.assert_allclose(np.sort(sizes[sizes > 0]), np.arange(105, 500, 10), atol=5.5)
+    assert {tuple(pair) for pair in (sizes > 0).tolist()} == {(a, b) for a in (0, 1) for b in (0, 1)}
+
+
+@given(seeds, st.integers(1, 20), st.floats(0, 0.5))
+def test_a_mask_covers_nearly_its_size(seed, grid, share):
+    size = max(1, round(share * grid**2))
+    assert max(1, size - 3) <= draw_mask(np.random.default_rng(seed), grid, size).sum() <= size
+
+
+@given(seeds)
+def test_a_mask_is_made_of_blocks(seed):
+    mask = np.pad(draw_mask(np.random.default_rng(seed), 16, 40).reshape(16, 16), 1)
+    has_neighbour = sum(np.roll(mask, shift, axis) for shift in (1, -1) for axis in (0, 1))
+    assert has_neighbour[mask].all()
+
+
+def contents(batch):
+    large, local = batch.views.values()
+    arrays = (batch.ids, large.pixels, local.pixels, large.params, local.params, large.masks)
+    return [np.asarray(array).tobytes() for array in arrays]
+
+
+def test_batches_depend_on_the_seed_and_step_alone(images):
+    inline = make_plan(images).training_batches()
+    expected = [contents(next(inline)) for _ in range(9)]
+    with closing(make_plan(images, workers=3).training_batches(first_step=2)) as batches:
+        assert [contents(next(batches)) for _ in range(7)] == expected[2:]
+    for other in (expected[1], contents(next(make_plan(images, "train.seed=1").training_batches()))):
+        assert all(one != two for one, two in zip(expected[0], other, strict=True))
+
+
+def test_without_ibot_nothing_is_masked(images):
+    assert next(make_plan(images, "loss.ibot=0").training_batches()).views["global"].masks is None
+
+
+def test_a_batch_names_the_images_that_it_really_used(images):
+    shutil.copytree(images, "d")
+    plan = make_plan("d", "train.batch_size=36")
+    Path(plan.images.path(5)).write_bytes(b"")
+    ids = next(plan.training_batches()).ids
+    assert len(ids) == 36 and set(ids) == set(range(36)) - {5}
+
+
+@pytest.mark.parametrize("degrees", [0, 30, -45, 90])
+@pytest.mark.parametrize("size", [40, 20])
+def test_a_tilted_crop_is_pillows(degrees, size):
+    image = picture(0, (100, 80))
+    ours = tilted_crop(torch.from_numpy(np.array(image)), (15, 35, 40, 40), degrees, size)
+    turned = image.rotate(degrees, Image.Resampling.BICUBIC, center=(55, 35))
+    theirs = turned.resize((size, size), Image.Resampling.BICUBIC, box=(35, 15, 75, 55))
+    assert np.abs(ours.numpy().astype(int) - np.array(theirs)).mean() < 1
+
+
+@pytest.mark.parametrize(("turns", "degrees"), [(True, 45), (False, 0)])
+def test_automatic_rotation_follows_the_quarter_turns(images, turns, degrees):
+    plans = [make_plan(images, f"crops={{quarter_turns: {turns}, rotation: {each}}}") for each in ("auto", 0)]
+    auto, upright = (next(plan.training_batches()).views["global"].pixels for plan in plans)
+    assert plans[0].recipe.crops.rotation == degrees and torch.equal(auto, upright) != turns
