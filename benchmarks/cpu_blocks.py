@@ -14,7 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.tools import run_measured
-from dinocli.hardware import cpu_has_bf16, keep_freed_memory
+from dinocli.hardware import cpu_has_bf16
+from dinocli.launching import keep_freed_memory
 from dinocli.model.vit import cpu_blocks
 from dinocli.training.learner import Learner
 from tests.helpers import make_plan

@@ -19,9 +19,10 @@ from dinocli.data.annotations import MaskSet, find_mask_set
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import Column
 from dinocli.embedding.patches import mosaics, patch_embedder, patch_grids
-from dinocli.hardware import choose_hardware, keep_freed_memory
-from dinocli.heads.anomalies import FALSE_ALARMS, Detector, score_of
-from dinocli.heads.masks import Segmenter
+from dinocli.hardware import choose_hardware
+from dinocli.heads.anomalies import FALSE_ALARMS, NormalPatches, fit_anomalies, score_of
+from dinocli.heads.masks import fit_masks
+from dinocli.launching import keep_freed_memory
 from dinocli.options import DecodeOptions
 
 CPU = torch.device("cpu")
@@ -60,8 +61,8 @@ def plain_scores(normal, images):
 
 def report_masks(sets, grids):
     examples, truth = (MaskSet.checked(sets[name], DecodeOptions()) for name in ("train", "test"))
-    segmenter = Segmenter(examples, grids["train"], CPU)
-    ours = mean_iou(truth, map(segmenter.mask, mosaics(grids["test"], segmenter.votes)))
+    segmenter = fit_masks(examples, grids["train"], CPU)
+    ours = mean_iou(truth, map(segmenter.mask, mosaics(grids["test"], lambda tile: segmenter(tile.grid))))
     theirs = mean_iou(truth, plain_masks(examples, grids["train"], grids["test"]))
     print(f"  mIoU {ours:.1f}, baseline {theirs:.1f}", flush=True)
 
@@ -70,18 +71,18 @@ def report_anomalies(grids, count):
     places = np.linspace(0, len(grids["good"]) - 1, count).astype(int)
     normal = [grids["good"][place]._replace(row=row) for row, place in enumerate(places)]
     images, sound = grids["good-test"] + grids["test"], len(grids["good-test"])
-    detector, is_faulty = Detector(count, CPU), np.arange(len(images)) >= sound
+    patches, is_faulty = NormalPatches(count, CPU), np.arange(len(images)) >= sound
     for image in normal:
-        detector.learn(image)
-    threshold = detector.calibrate(Column.of([None] * count), np.arange(count), FALSE_ALARMS)
-    scores = np.array([score_of(detector.distances(image.grid)) for image in images])
+        patches.add(image)
+    head = fit_anomalies(patches, Column.of([None] * count), np.arange(count), FALSE_ALARMS)
+    scores = np.array([score_of(head(image.grid)) for image in images])
     ours, theirs = (
         100 * roc_auc_score(is_faulty, each) for each in (scores, list(plain_scores(normal, images)))
     )
-    flagged = scores > threshold.score
+    flagged = scores > float(head.threshold)
     print(
         f"  {count} normal: AUROC {ours:.1f}, baseline {theirs:.1f}; {flagged[is_faulty].mean():.0%} of "
-        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {threshold.false_alarms:.1%}",
+        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {head.false_alarms:.1%}",
         flush=True,
     )
 

@@ -17,7 +17,7 @@ from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import find_images
 from dinocli.data.loader import fixed_sample
 from dinocli.data.ranges import with_range
-from dinocli.hardware import keep_freed_memory
+from dinocli.launching import keep_freed_memory
 from dinocli.options import DecodeOptions
 
 IMAGES = 400

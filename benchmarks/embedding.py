@@ -17,7 +17,8 @@ from benchmarks.tools import alternate
 from dinocli import DEFAULT_MODEL
 from dinocli.data.finding import find_images
 from dinocli.embedding.embedder import Embedder, FeatureSpec
-from dinocli.hardware import choose_hardware, cpu_has_bf16, keep_freed_memory
+from dinocli.hardware import choose_hardware, cpu_has_bf16
+from dinocli.launching import keep_freed_memory
 from dinocli.options import DecodeOptions
 
 FLOPS_A_TURN, TURNS, SIDE = 2e11, 11, 2048

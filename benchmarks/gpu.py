@@ -17,7 +17,7 @@ from dinocli.hardware import choose_hardware
 from dinocli.options import DecodeOptions
 from dinocli.training.batches import prefetch_to_device
 from dinocli.training.learner import Learner
-from dinocli.training.planner import Inputs, Planner
+from dinocli.training.planner import Inputs, fresh_planner
 from dinocli.training.recipe.recipe_files import load_recipe
 from tests.plain import PlainLearner
 
@@ -40,7 +40,7 @@ def make_plan(folder, recipe, overrides):
     requested = load_recipe(recipe, ["head.prototypes=65536", "train.steps=100000", *overrides])
     images = find_images([folder])
     repeated = images.take(np.arange(max(len(images), requested.train.batch_size)) % len(images))
-    return Planner.fresh(requested, Inputs(choose_hardware("cuda"), DecodeOptions(), repeated)).plan()
+    return fresh_planner(requested, Inputs(choose_hardware("cuda"), DecodeOptions(), repeated)).plan()
 
 
 def measure(kind, plan, profile=False):

@@ -20,7 +20,8 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
 from dinocli.data.preprocessing import fitted_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec
-from dinocli.hardware import choose_hardware, keep_freed_memory
+from dinocli.hardware import choose_hardware
+from dinocli.launching import keep_freed_memory
 from dinocli.options import DecodeOptions
 from tests.helpers import make_plan
 

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dinocli.embedding.rows import read_embeddings
-from dinocli.heads.classes import Classifier, select_typical
+from dinocli.heads.classes import fit_classes, select_typical
 
 SEEDS, BINS, BUDGET = 5, 10, 50
 
@@ -28,7 +28,7 @@ def calibration_error(confidences, right):
 
 def ours(vectors, labels, groups, examples, queries):
     known, codes = np.unique(labels[examples], return_inverse=True)
-    classifier = Classifier(
+    classifier = fit_classes(
         torch.from_numpy(vectors[examples]), codes, groups[examples], np.arange(len(codes))
     )
     guesses = classifier(torch.from_numpy(vectors[queries]))

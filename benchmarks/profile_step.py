@@ -10,7 +10,7 @@ from collections import Counter
 import torch
 
 from benchmarks.tools import alternate
-from dinocli.hardware import keep_freed_memory
+from dinocli.launching import keep_freed_memory
 from dinocli.training.learner import Learner
 from tests.helpers import make_plan
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import dinocli
 from benchmarks.tools import alternate, run_measured
-from dinocli.hardware import keep_freed_memory
+from dinocli.launching import keep_freed_memory
 from tests.helpers import DINO, TINY, scene
 
 STORED, TILE = 256, 224

@@ -6,15 +6,43 @@ from typing import TYPE_CHECKING, Any
 from dinocli.errors import DinoError
 
 if TYPE_CHECKING:
-    from dinocli.api.library import embed, export, knn_eval, load_model, predict, train
+    from dinocli.api.features import embed, neighbors, select
+    from dinocli.api.inspecting import anomalies
+    from dinocli.api.models import export, load_model
+    from dinocli.api.predicting import predict
+    from dinocli.api.runs import report, train, visualize
+    from dinocli.api.scoring import knn_eval, linear_eval
 
 __version__ = "0.1.0"
 DEFAULT_MODEL = "facebook/dinov2-small"  # here, so that `--help` can name it without importing torch
-__all__ = ["DinoError", "embed", "export", "knn_eval", "load_model", "predict", "train"]
+__all__ = [
+    "DinoError",
+    "anomalies",
+    "embed",
+    "export",
+    "knn_eval",
+    "linear_eval",
+    "load_model",
+    "neighbors",
+    "predict",
+    "report",
+    "select",
+    "train",
+    "visualize",
+]
+_MODULES = {
+    "features": ("embed", "neighbors", "select"),
+    "inspecting": ("anomalies",),
+    "models": ("export", "load_model"),
+    "predicting": ("predict",),
+    "runs": ("report", "train", "visualize"),
+    "scoring": ("knn_eval", "linear_eval"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `dino --help` does not wait for torch.
-    if name in __all__:
-        return getattr(import_module("dinocli.api.library"), name)
+    # Imported on first use, so that `dino --help` does not wait for torch, nor `predict` for the trainer.
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"dinocli.api.{module}"), name)
     raise AttributeError(f"module 'dinocli' has no attribute {name!r}")

@@ -102,6 +102,19 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 Companions = Callable[[Path], Sequence[Path]]
 
 
+STANDARD_OUTPUT = "-"
+
+
+class DefaultName(str):
+    """The name of an output that the user did not choose. If it is taken, it gets a number."""
+
+
+def mark_as_ours(picture: Path) -> None:
+    write_text(
+        picture.with_name(OUTPUT_MARKER), json.dumps(sorted({picture.name, *marked_files(picture.parent)}))
+    )
+
+
 def marked_files(folder: Path) -> set[str]:
     marker = folder / OUTPUT_MARKER
     try:

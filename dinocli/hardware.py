@@ -1,9 +1,7 @@
 """The device, the precision, the limits of a container, and how a training step is executed."""
 
-import ctypes
 import math
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -69,7 +67,6 @@ def usable_memory() -> int:
 
 # In int8, what lies between the matrix products is in float32.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MEMORY_FOR_EACH_WORKER = 2**30  # a guess, which leaves room for the run itself
 
 
@@ -243,15 +240,6 @@ def cpu_has_bf16() -> bool:
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return native and torch.backends.mkldnn.is_available()
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Stop glibc returning large buffers to the kernel, which would zero them again every step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def upload(values: npt.NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Starting the ranks of `--ranks N` on this machine. It needs no torch."""
 
+import ctypes
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from functools import cache
 
 from dinocli.errors import DinoError, UserError
 
@@ -111,3 +114,15 @@ def _died(rank: int, status: int) -> DinoError:
     return DinoError(
         f"Rank {rank} {how}, so the others were stopped. A run resumes from its last checkpoint."
     )
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc returning large buffers to the kernel, which would zero them again every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,11 +1,16 @@
-"""The options for reading images and tables. This module does not import torch."""
+"""The options that commands share. This module does not import torch."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
-from dinocli.errors import UserError, abbreviate
+from dinocli.errors import UserError, abbreviate, as_tuples
+
+if TYPE_CHECKING:
+    from dinocli.hardware import Hardware
 
 DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_MAX_BAD_SHARE = 0.1
@@ -149,3 +154,99 @@ class Columns:
         if len(found) > 1 and len({plain_name(header[at]) for at in found}) == 1:
             raise UserError(f"{source}: there are two `{header[found[0]]}` columns. Remove one.")
         return found[0] if len(found) == 1 else None
+
+
+Advance = Callable[[int], None]
+ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+def _no_progress_bar(description: str, total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda _: None)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that commands share, under the same names in a shell and in Python.
+
+    What is None follows the model, or the embedding file that the images are compared with.
+    """
+
+    device: str = "auto"
+    precision: str = "auto"
+    workers: int | None = 0  # None suits the hardware
+    strict: bool = False
+    range: Range | Literal["auto"] | None = None
+    bands: Sequence[int] | None = None
+    full_decode: bool = False
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    max_bad_share: float = DEFAULT_MAX_BAD_SHARE
+    path_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    tile: int | None = None
+    tile_overlap: int | None = None
+    tile_scale: float | None = None
+    tile_mpp: float | None = None
+    min_tissue: float | None = None
+    keep_blank: bool = False
+    size: int | tuple[int, int] | None = None
+    pool: str | None = None
+    fit: str | None = None
+    layer: int | None = None
+    batch_size: int | None = None
+    progress: ProgressBar = _no_progress_bar
+
+    def __post_init__(self) -> None:
+        _ = self.decoding  # refuses a bad value before any work
+
+    @cached_property
+    def decoding(self) -> DecodeOptions:
+        tiling = Tiling(
+            self.tile, self.tile_overlap, self.tile_scale, self.tile_mpp, self.keep_blank, self.min_tissue
+        )
+        ends, limits = (
+            None if self.range == "auto" else as_tuples(self.range),
+            (self.max_pixels, self.max_bad_share),
+        )
+        return DecodeOptions(
+            self.workers,
+            self.strict,
+            ends,
+            self.full_decode,
+            *limits,
+            bands=as_tuples(self.bands),
+            tiling=tiling,
+        )
+
+    @cached_property
+    def hardware(self) -> "Hardware":
+        from dinocli.hardware import choose_hardware
+
+        return choose_hardware(self.device, self.precision)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.path_column, self.label_column, self.split_column, self.group_column)
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def refuse(self, names: str, reason: str) -> None:
+        """Raises if any of these options was given, since it would be ignored."""
+        if given := [f"--{name.replace('_', '-')}" for name in names.split() if getattr(self, name)]:
+            raise UserError(f"{', '.join(given)} {reason}")
+
+    def recipe_keys(self) -> dict[str, Any]:
+        """The options that were given and that a recipe holds too."""
+        names = ["range", "bands", "full_decode", "tile_scale", "tile_mpp", "min_tissue", "keep_blank"]
+        names += [f"{role}_column" for role in ("path", "label", "split", "group")]
+        keys = {f"data.{name}": getattr(self, name) for name in names if getattr(self, name)}
+        if self.precision != "auto":
+            keys["train.precision"] = self.precision
+        if self.tile is not None:
+            keys["data.tile"] = self.tile or None
+        if self.tile_overlap is not None:
+            keys["data.tile_overlap"] = self.tile_overlap
+        return keys

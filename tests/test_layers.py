@@ -2,7 +2,12 @@
 
 import ast
 import re
+import subprocess
+import sys
 
+import pytest
+
+from dinocli.training.methods import POLICIES
 from tests.helpers import ROOT
 
 LAYERS = (
@@ -36,8 +41,30 @@ def test_a_layer_imports_only_from_those_before_it():
     assert not upward
 
 
-def test_only_a_method_names_a_method():
-    """Apart from the schema, which lists them, and the planner, which imports them."""
-    for path in (ROOT / "dinocli/training").glob("*.py"):
-        if path.name in ("step.py", "learner.py", "optimizer.py", "loop.py", "run.py"):
-            assert not re.search(r"dinov2|koleo|prototype", path.read_text(encoding="utf-8").lower()), path
+def test_only_the_methods_test_a_methods_name():
+    tests = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Compare) and "methods" not in path.parts
+        for part in ast.walk(node)
+        if isinstance(part, ast.Constant) and part.value in POLICIES and "method" in ast.unparse(node)
+    ]
+    assert not tests
+
+
+@pytest.mark.parametrize("name", ["step", "learner", "optimizer", "loop", "run"])
+def test_the_engine_and_the_loop_name_no_method(name):
+    text = (ROOT / f"dinocli/training/{name}.py").read_text(encoding="utf-8").lower()
+    assert not re.search("|".join([*POLICIES, "koleo", "prototype"]), text)
+
+
+def test_predicting_imports_nothing_of_training():
+    code = "import sys, dinocli; dinocli.predict; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "dinocli.heads.classes" in modules and "dinocli.training" not in modules
+
+
+def test_no_two_modules_have_one_name():
+    names = [path.name for path in SOURCES if path.name != "__init__.py"]
+    assert len(names) == len(set(names))

@@ -1,6 +1,7 @@
-"""An ONNX graph on real images: pixels to calibrate it with, and how well it agrees with `embed`."""
+"""`load_model` and `export`, which checks an ONNX graph on real images."""
 
 import copy
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinocli import DEFAULT_MODEL
+from dinocli.api.arguments import PathLike, model_names
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet
@@ -19,11 +22,12 @@ from dinocli.embedding.embedder import Embedder, FeatureSpec, check_side
 from dinocli.embedding.setup import decodings_for
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import output
-from dinocli.hardware import choose_hardware
+from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.options import DecodeOptions
 from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.weights import loading
 from dinocli.weights.export import FORMATS, Deployment, export_model
-from dinocli.weights.loading import Named, as_model
+from dinocli.weights.loading import as_model
 from dinocli.weights.model import Model
 from dinocli.weights.onnx import INPUT, RAW_INPUT, open_session
 
@@ -78,17 +82,27 @@ def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Pa
     return {"images": len(found), "mean_cosine": float(found.mean()), "lowest_cosine": float(found.min())}
 
 
+def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
+    """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU."""
+    return loading.load_model(os.fspath(model))
+
+
+@torch_settings_restored()
 def export(
-    model: Named,
-    form: str,
-    path: Path,
-    size: int | None,
-    raw_input: bool,
-    int8: bool,
-    calibrate: str | None,
-    check_on: str | None,
-    overwrite: bool,
+    model: Model | PathLike,
+    format: str,
+    out: PathLike,
+    *,
+    size: int | None = None,
+    raw_input: bool = False,
+    int8: bool = False,
+    calibrate: PathLike | None = None,
+    check_on: PathLike | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
+    """Writes the model for another library, checks it there, and returns what was found."""
+    form, (given,) = format, model_names(model)
+    calibrate, check_on = (None if each is None else os.fspath(each) for each in (calibrate, check_on))
     if form not in FORMATS:
         raise UserError(f"There is no format {form}. Use one of: {', '.join(FORMATS)}.")
     if (raw_input or int8) and form != "onnx":
@@ -97,13 +111,13 @@ def export(
         raise UserError("--int8 and --calibrate IMAGES go together. Give both, or neither.")
     if check_on and not (raw_input or int8):
         raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
-    named = [name for name in (model, calibrate, check_on) if isinstance(name, str)]
-    with output("export", path, overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as out:
-        loaded = as_model(model)
+    named = [name for name in (given, calibrate, check_on) if isinstance(name, str)]
+    with output("export", Path(out), overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as file:
+        loaded = as_model(given)
         if loaded.preprocessing.tile:  # a tile is never cropped, whatever the weights store
             loaded = copy.copy(loaded)
             loaded.preprocessing = loaded.preprocessing.uncropped()
-        out.protect(filter(None, [loaded.source]))
+        file.protect(filter(None, [loaded.source]))
         size = loaded.size if size is None else size
         check_side(size, loaded)
         deployment, check_on = None, check_on or calibrate
@@ -113,11 +127,11 @@ def export(
                     f"The demo's images lack the bands of {loaded.name}. Give some with --check-on IMAGES."
                 )
             images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
-            out.protect(images.files())
+            file.protect(images.files())
             pixels = None
             if calibrate:
                 typical = find_images([calibrate], for_labels=False)
-                out.protect(typical.files())
+                file.protect(typical.files())
                 pixels = calibration_pixels(loaded, typical, size)
             deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
-        return export_model(loaded, form, out, size, deployment)
+        return export_model(loaded, form, file, size, deployment)

@@ -1,56 +1,126 @@
-"""`knn-eval`, by labels or by masks."""
+"""`knn_eval` and `linear_eval`."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from dinocli.api.predicting import score_masks
-from dinocli.data.annotations import is_mask_set
+import numpy as np
+
+from dinocli.api.arguments import Models, PathLike, model_names, path_names
+from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, one_side
 from dinocli.data.finding import refuse_unused_columns
-from dinocli.embedding.embedder import ProgressBar
-from dinocli.embedding.setup import EmbedOptions
+from dinocli.data.preprocessing import note_lost_detail
+from dinocli.embedding.setup import load_patch_embedders
 from dinocli.errors import UserError
 from dinocli.evaluation.comparing import Sets, compare
+from dinocli.evaluation.iou import MaskSplit, ious, mean_iou, miou_change
 from dinocli.evaluation.scores import (
     NEIGHBOURS,
     TEMPERATURE,
     Scores,
     check_temperature,
+    fits_needed,
     knn_rankings,
+    linear_ranking,
     usable_k,
 )
-from dinocli.evaluation.splits import EvalSplit
+from dinocli.evaluation.splits import LEAVE_ONE_OUT, EvalSplit
+from dinocli.hardware import torch_settings_restored
 from dinocli.heads import masks
-from dinocli.options import Columns
+from dinocli.heads.probe import FOLDS
+from dinocli.options import Options
 from dinocli.weights.loading import Named
 
 
-def score_by_neighbours(
-    sources: Sequence[str],
-    models: Sequence[Named],
-    ks: Sequence[int],
-    temperature: float | None,
-    embedding: EmbedOptions,
-    columns: Columns,
-    progress: ProgressBar,
+@torch_settings_restored()
+def knn_eval(
+    reference: PathLike | None,
+    query: PathLike | None = None,
+    *,
+    models: Models = None,
+    k: int | Sequence[int] = (),
+    temperature: float | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
+    """Scores each model by a nearest-neighbour vote, on labels or masks. No `reference` reads a pipe."""
+    sources = path_names([each for each in (reference, query) if each is not None])
+    settings, names, ks = Options(**options), model_names(models), [k] if isinstance(k, int) else k
     has_masks = any(map(is_mask_set, sources))
     usual = masks.PATCH_TEMPERATURE if has_masks else TEMPERATURE
     check_temperature(used := usual if temperature is None else temperature)
     if min(ks, default=1) < 1 or (has_masks and len(ks) > 1):
         raise UserError("k must be 1 or more, and masks are scored with one k at a time.")
     if has_masks:
-        refuse_unused_columns([], columns)
+        refuse_unused_columns([], settings.columns)
         k = ks[0] if ks else masks.PATCH_NEIGHBOURS
-        return {"temperature": used, **score_masks(sources, models, k, used, embedding, progress)}
+        return {"temperature": used, **_score_masks(sources, names, k, used, settings)}
     asked: Sequence[int | None] = ks or [None]
     usable: dict[int | None, int] = {}
 
     def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
         usable.update({k: usable_k(k, split) for k in asked if k not in usable})
-        with progress("Searching", len(split.queries)) as advance:
+        with settings.progress("Searching", len(split.queries)) as advance:
             rankings = knn_rankings(
-                split, list(usable.values()), embedding.hardware.device, used, advance, not ks
+                split, list(usable.values()), settings.hardware.device, used, advance, not ks
             )
         return [({"k": k or NEIGHBOURS}, Scores.of(split, rankings[each])) for k, each in usable.items()]
 
-    return {"temperature": used, **compare(Sets(sources, columns), models, embedding, vote, progress)}
+    return {"temperature": used, **compare(Sets(sources, settings.columns), names, settings, vote)}
+
+
+@torch_settings_restored()
+def linear_eval(
+    reference: PathLike, query: PathLike | None = None, *, models: Models = None, **options: Any
+) -> dict[str, Any]:
+    """Scores each model by logistic regression on its features."""
+    settings = Options(**options)
+
+    def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
+        with settings.progress("Fitting", fits_needed(split)) as advance:
+            ranking, c = linear_ranking(split, settings.hardware.device, advance)
+        return [({"C": c}, Scores.of(split, ranking))]
+
+    sets = Sets(path_names([reference, query] if query else [reference]), settings.columns)
+    result = compare(sets, model_names(models), settings, probe)
+    if result["protocol"] == LEAVE_ONE_OUT:
+        result["protocol"] = f"{FOLDS}-fold cross-validation"
+    return result
+
+
+def _score_masks(
+    sources: Sequence[str], models: Sequence[Named], k: int, temperature: float, options: Options
+) -> dict[str, Any]:
+    if not all(map(is_mask_set, sources)):
+        raise UserError("Only one of the sets has images/ beside masks/. Give two that are labelled alike.")
+    sets = [find_mask_set(source) for source in sources]
+    sides = one_side(sets[0], as_queries=False), one_side(sets[-1], as_queries=True)
+    embedders = load_patch_embedders(options, models, sides)
+    split = MaskSplit(*(MaskSet.checked(side, embedders[0].decoding) for side in sides))
+    split.check()
+    entries: list[dict[str, Any]] = []
+    skipped = {*split.examples.tiles.uncut, *split.queries.tiles.uncut}
+    total = len(split.examples.tiles) + len(split.queries.tiles)
+    note_lost_detail(split.queries.tiles, embedders[0].decoding, embedders[0].frame)
+    for embedder in embedders:
+        with options.progress(f"Scoring {embedder.model.name}", total) as advance:
+            found = split.overlaps(embedder, advance, k, temperature, skipped)
+        per_class = zip(map(str, split.classes), np.nan_to_num(ious(found.sum(0))).tolist(), strict=True)
+        entry = {
+            "model": embedder.model.name,
+            "step": embedder.model.step,
+            "size": [embedder.frame.height, embedder.frame.width],
+            "pool": "patches",
+            "results": [{"k": k, "miou": mean_iou(found)}],
+            "per_class": dict(per_class),
+        }
+        if not entries:
+            first = found
+        entries.append(entry | ({"versus_first": miou_change(first, found)} if entries else {}))
+    protocol = LEAVE_ONE_OUT if split.shared() else f"train against {sides[1].splits[0]}"
+    return {
+        "references": len(sides[0]),
+        "queries": len(sides[1]),
+        "classes": len(split.classes),
+        "skipped_files": len(skipped),
+        "protocol": "two sets" if len(sets) > 1 else protocol,
+        "models": entries,
+    }

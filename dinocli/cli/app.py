@@ -14,23 +14,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from dinocli import __version__
-from dinocli.cli import (
-    answers,
-    embed,
-    export,
-    flags,
-    info,
-    knn_eval,
-    linear_eval,
-    neighbors,
-    recipes,
-    report,
-    train,
-    visualize,
-)
-from dinocli.cli.console import mode, say, show_notices
-from dinocli.cli.shared import with_shared_options
-from dinocli.cli.streams import guard_streams
+from dinocli.cli import answer_commands, feature_commands, flags, model_commands
+from dinocli.cli.console import guard_streams, mode, say, show_notices
 from dinocli.errors import DinoError, Stopped
 from dinocli.launching import own_rank, stop_signals
 
@@ -67,7 +52,9 @@ def _without_flag_types(parameters: list[Any]) -> list[Any]:
 
 app = typer.Typer(
     cls=_Group,
-    help="Pretrain DINOv2 on your own images, find out whether it helped, and use its features.",
+    help="Train a vision model on your own unlabelled images, check that it is better, "
+    "and get answers from a few labels."
+    "\n\nStart with: dino train refine --data images/",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -127,28 +114,31 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _add(group: typer.Typer, name: str, command: Callable[..., None], summary: str | None = None) -> None:
-    group.command(name, cls=_Command, help=summary)(_explained(with_shared_options(command)))
+def _add(
+    group: typer.Typer, name: str, command: flags.Command, shared: flags.Flags, summary: str | None = None
+) -> None:
+    group.command(name, cls=_Command, help=summary)(_explained(flags.with_flags(command, shared)))
 
 
-_add(app, "train", train.train)
-_add(app, "embed", embed.embed)
-_add(app, "predict", answers.predict)
-_add(app, "anomalies", answers.anomalies)
-_add(app, "select", answers.select)
-_add(app, "knn-eval", knn_eval.knn_eval)
-_add(app, "evaluate-knn", knn_eval.knn_eval, "The same as knn-eval.")
-_add(app, "linear-eval", linear_eval.linear_eval)
-_add(app, "neighbors", neighbors.neighbors)
-_add(app, "export", export.export)
-_add(app, "report", report.report)
-_add(app, "info", info.info)
-_add(app, "recipes", recipes.recipes)
+_EVERY_FLAG = {**flags.FEATURES, **flags.READING}
+_add(app, "train", model_commands.train, flags.READING)
+_add(app, "predict", answer_commands.predict, _EVERY_FLAG)
+_add(app, "anomalies", answer_commands.anomalies, answer_commands.ANOMALY_FLAGS)
+_add(app, "select", answer_commands.select, _EVERY_FLAG)
+_add(
+    app, "embed", feature_commands.embed, {name: each for name, each in _EVERY_FLAG.items() if name != "pool"}
+)
+_add(app, "neighbors", feature_commands.neighbors, _EVERY_FLAG)
+_add(app, "knn-eval", answer_commands.knn_eval, _EVERY_FLAG)
+_add(app, "evaluate-knn", answer_commands.knn_eval, _EVERY_FLAG, "The same as knn-eval.")
+_add(app, "linear-eval", answer_commands.linear_eval, _EVERY_FLAG)
+for _command in (model_commands.export, model_commands.report, model_commands.info, model_commands.recipes):
+    _add(app, _command.__name__, _command, {})
 _pictures = typer.Typer(
     cls=_Group, help="Draw what a model sees, or what a recipe shows it.", no_args_is_help=True
 )
-for _picture in (visualize.pca, visualize.attention, visualize.crops):
-    _add(_pictures, _picture.__name__, _picture)
+for _picture in (feature_commands.pca, feature_commands.attention, feature_commands.crops):
+    _add(_pictures, _picture.__name__, _picture, flags.READING)
 app.add_typer(_pictures, name="visualize")
 
 

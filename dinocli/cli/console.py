@@ -1,15 +1,17 @@
-"""Standard output for results, standard error for everything else."""
+"""Standard output for results and standard error for everything else, also when their reader goes away."""
 
+import errno
 import json
 import logging
+import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -120,3 +122,48 @@ def progress_bar(description: str, total: int, live: bool = True) -> Iterator[Ca
             log.info(f"{description}: {done:,} of {total:,}")
 
     yield advance
+
+
+def plain_table(names: Sequence[str], figures: Sequence[str] = ()) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in names:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(printable(heading), justify="right", overflow="fold")
+    return table
+
+
+class _Stream:
+    def __init__(self, stream: Any, is_result: bool) -> None:
+        stream.reconfigure(errors="backslashreplace")  # a Windows pipe is cp1252
+        self._stream, self._is_result = stream, is_result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            # Without this, Python fails again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if not self._is_result:
+                return  # nobody reads the notices, and the work goes on
+            if error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL):
+                raise SystemExit(0) from None  # the reader has all that it wants
+            raise
+
+
+def _guarded(stream: TextIO | None, is_result: bool) -> Any:
+    return _Stream(stream or open(os.devnull, "w"), is_result)
+
+
+def guard_streams() -> None:
+    sys.stdout, sys.stderr = _guarded(sys.stdout, is_result=True), _guarded(sys.stderr, is_result=False)

@@ -1,14 +1,23 @@
-"""Options that several commands share."""
+"""The flags that several commands share, and parsing them."""
 
+import inspect
 import os
+import re
+import sys
+from collections.abc import Callable, Mapping
 from enum import StrEnum
+from functools import partial, wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dinocli import DEFAULT_MODEL
-from dinocli.cli.console import mode
-from dinocli.options import LARGEST_TILE, MOST_WORKERS
+from dinocli.cli.console import mode, progress_bar
+from dinocli.errors import UserError
+from dinocli.files import STANDARD_OUTPUT, DefaultName
+from dinocli.launching import keep_freed_memory, launch, must_launch
+from dinocli.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, LARGEST_TILE, MOST_WORKERS
 
 _HARDWARE, _IMAGES, _TILES, _OUTPUT = "Hardware", "Reading images", "Large images", "Messages"
 
@@ -244,3 +253,102 @@ Ranks = Annotated[
         rich_help_panel=_HARDWARE,
     ),
 ]
+
+
+# The options that several commands share: for each field of `Options`, its flag and its default in a shell.
+Flags = Mapping[str, tuple[Any, Any]]
+READING: Flags = {
+    "device": (Device, "auto"),
+    "precision": (Precision, Precisions.auto),
+    "workers": (Workers, None),
+    "strict": (Strict, False),
+    "range": (Range, None),
+    "bands": (Bands, None),
+    "full_decode": (FullDecode, False),
+    "max_pixels": (MaxPixels, DEFAULT_MAX_PIXELS),
+    "max_bad_share": (MaxBadShare, DEFAULT_MAX_BAD_SHARE),
+    "path_column": (PathColumn, None),
+    "label_column": (LabelColumn, None),
+    "split_column": (SplitColumn, None),
+    "group_column": (GroupColumn, None),
+    "tile": (Tile, None),
+    "tile_overlap": (TileOverlap, None),
+    "tile_scale": (TileScale, None),
+    "tile_mpp": (TileMpp, None),
+    "min_tissue": (MinTissue, None),
+    "keep_blank": (KeepBlank, False),
+}
+FEATURES: Flags = {
+    "size": (Size, None),
+    "pool": (ScoredPool, None),
+    "fit": (Fit, None),
+    "layer": (Layer, None),
+    "batch_size": (BatchSize, None),
+}
+Command = Callable[..., None]
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """From a flag's text to what `Options` takes."""
+    if value is None or name not in _HOW_TO_WRITE:
+        return str(value) if isinstance(value, StrEnum) else value
+    try:
+        if name == "range":
+            return "auto" if value == ("auto", "auto") else tuple(map(float, value))
+        if name == "bands":
+            return tuple(map(int, value.split(",")))
+        height, width = (re.split("[x×]", value.lower(), maxsplit=1) * 2)[:2]
+        return int(height), int(width)
+    except ValueError as error:
+        raise UserError(f"--{name} takes {_HOW_TO_WRITE[name]}.") from error
+
+
+_HOW_TO_WRITE = {
+    "range": "two numbers, such as 0 4095, or the word auto",
+    "bands": "numbers with commas between them, such as 4,3,2",
+    "size": "one number, such as 224, or HEIGHTxWIDTH, such as 224x448",
+}
+
+
+def with_flags(command: Command, shared: Flags) -> Command:
+    """Shows Typer the shared flags, with --quiet and --debug. The command gets them as `**options`."""
+
+    @wraps(command)
+    def run(quiet: bool, debug: bool, **given: Any) -> None:
+        if shared:
+            keep_freed_memory()  # it cannot be undone, so the library leaves it to the command
+            given |= {name: _parsed(name, given[name]) for name in shared} | {"progress": progress_bar}
+        command(**given)
+
+    own = {
+        name: (each.annotation, each.default)
+        for name, each in inspect.signature(command).parameters.items()
+        if each.kind != each.VAR_KEYWORD
+    }
+    every = {**own, **shared, "quiet": (Quiet, False), "debug": (Debug, False)}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+        for name, (kind, default) in every.items()
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {name: kind for name, (kind, _) in every.items()}
+    return run
+
+
+def hand_over_to_ranks(count: int | None, reads_input: bool) -> None:
+    """With --ranks N, run this command in N processes and end this one with their status."""
+    if must_launch(count):
+        raise typer.Exit(launch(count or 1, sys.argv[1:], reads_input))
+
+
+def rows_destination(
+    out: Path | None, usual: str, options: dict[str, Any], as_json: bool = False
+) -> str | Path:
+    """A pipe gets JSON Lines, and a terminal a file of the usual name."""
+    if out == Path(STANDARD_OUTPUT) and as_json:
+        raise UserError("--json and -o - would both write to standard output. Give -o a file.")
+    if out != Path(STANDARD_OUTPUT) and (out or as_json or sys.stdout.isatty()):
+        return out or DefaultName(usual)
+    # The next command in a pipeline may be writing to the same terminal, so no bar is drawn over it.
+    options["progress"] = partial(progress_bar, live=False)
+    return STANDARD_OUTPUT

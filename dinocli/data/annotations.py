@@ -11,7 +11,7 @@ from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
 from dinocli.data.image_set import ImageSet, ImageSetBuilder, Indices
-from dinocli.data.names import is_clutter, is_image, role_of
+from dinocli.data.names import TRAIN, is_clutter, is_image, query_role, role_of, rows_of
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.options import DecodeOptions
@@ -168,3 +168,15 @@ class MaskSet:
             log.warning(
                 f"No mask in {folder} has a pixel of class {abbreviate(gaps)}, so it is never predicted."
             )
+
+
+def one_side(images: ImageSet, as_queries: bool) -> ImageSet:
+    return images.take(sides_of(images)[as_queries])
+
+
+def sides_of(images: ImageSet) -> tuple[Indices, Indices]:
+    """The rows of the examples and of the queries. Without both splits, each is all of them."""
+    train, held_out = rows_of(images.splits, TRAIN), query_role(images.splits)
+    if held_out and len(train):
+        return train, rows_of(images.splits, held_out)
+    return np.arange(len(images)), np.arange(len(images))

@@ -31,7 +31,6 @@ from dinocli.data.names import (
     role_of,
     rows_of,
     without_masks,
-    without_own_sheets,
 )
 from dinocli.data.shards import expand_braces
 from dinocli.data.stacks import file_in, with_frames
@@ -42,7 +41,6 @@ from dinocli.options import Columns, plain_name
 
 # A folder that holds this file is one of our runs, whose pictures are not data.
 RUN_MARKER = "dino-run.json"
-_MOST_SHEETS = 20  # more loose pictures than this are not all our own
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str], says: bool = False) -> Iterator[str]:
@@ -60,7 +58,9 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str], says: bool = Fals
         return
     if prefix and RUN_MARKER in names:
         return
-    drawn = marked_files(Path(folder)) if prefix and OUTPUT_MARKER in names else set()
+    drawn = marked_files(Path(folder)) if OUTPUT_MARKER in names else set()
+    if not prefix and drawn >= {name for name in names if not is_clutter(name)}:  # it was named on purpose
+        drawn = set()
     if drawn and says:
         log.info(f"Left out what dino drew in {folder}.")
     for name in names:
@@ -113,7 +113,7 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
             else:
                 yield name
 
-    listing = without_own_sheets(Listing.of(only_images(folder, files(), is_wanted)), root)
+    listing = Listing.of(only_images(folder, files(), is_wanted))
     listing = without_masks(_without_side_arrays(listing, folder), folder)
     for name, label, split, group in annotated(listing, folder, images.findings, side):
         images.add(root + name, label, split, group)
@@ -123,15 +123,13 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
 
 def shards_in(folder: str) -> list[str]:
     """The tar and Parquet files below a folder that holds no loose images."""
-    root, shards, loose = folder.rstrip("/") + "/", [], []
+    root, shards = folder.rstrip("/") + "/", []
     for name in _walk(root, "", frozenset()):
         if extension(name) in ("tar", "parquet"):
             shards.append(root + name)
         elif is_image(name):
-            loose.append(name)
-            if len(loose) > _MOST_SHEETS:
-                return []
-    return [] if shards and without_own_sheets(Listing.of(loose), root).runs else shards
+            return []
+    return shards
 
 
 _READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}

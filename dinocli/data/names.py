@@ -1,13 +1,12 @@
 """What names say: a file's format, a split's role, a label's spelling, and which pictures are masks."""
 
 import difflib
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 
 import numpy as np
 
@@ -194,10 +193,6 @@ def spelled_as(labels: Column, classes: Iterable[str], source: str) -> Column:
 
 
 Folder = tuple[str, ...]
-SHEET_MARK = "dinocli sheet"  # in the EXIF of the pictures that we write
-_MOST_OPENED, _BYTES_AT_EACH_END = 500, 512
-_LIKE_A_SHEET = re.compile(r"(?<=\0)[^\0]*?(?:pca|attention|crops)[^\0]*", re.IGNORECASE)
-_FEW_DIGITS = re.compile(r"(?<=\0)(?:[^\0\d]*+\d){0,2}[^\0\d]*+(?=\0)")
 
 _IMAGE_WORD = r"(?:jpeg|png|original|raw)?(?:images?|imgs?)(?:dir)?|leftimgbit|photos|frames|inputs?"
 _MASK_WORD = (
@@ -299,28 +294,3 @@ def without_masks(listing: Listing, source: str) -> Listing:
             f"{source} has folders that may hold masks ({abbreviate(unsure)}). They are used as images."
         )
     return kept
-
-
-def _is_own_sheet(path: str) -> bool:
-    if not os.path.isfile(path):  # opening a named pipe would wait for ever
-        return False
-    try:
-        with open(path, "rb") as file:
-            start = file.read(_BYTES_AT_EACH_END)
-            file.seek(-len(start), os.SEEK_END)  # WebP keeps its EXIF last
-            return SHEET_MARK.encode() in start + file.read()
-    except OSError:
-        return False
-
-
-def without_own_sheets(listing: Listing, root: str, says: bool = True) -> Listing:
-    """Opening every file would be slow, so only names that a person might type are tried."""
-    runs, tried = sorted(listing.runs, key=lambda run: len(run[0])), list[str]()
-    for pattern in (_LIKE_A_SHEET, _FEW_DIGITS):
-        found = ("/".join((*at, match[0])) for at, names in runs for match in pattern.finditer(names))
-        tried += islice(found, _MOST_OPENED)
-    if not (sheets := {path for path in tried if _is_own_sheet(root + path)}):
-        return listing
-    if says:
-        log.info(f"Left out what dino visualize drew in {root} ({abbreviate(sorted(sheets))}).")
-    return listing.without(sheets)

@@ -22,10 +22,9 @@ from dinocli.data.image_set import ImageSet, ImageSetBuilder, Indices
 from dinocli.data.loader import map_in_order
 from dinocli.data.stacks import file_in, with_frames
 from dinocli.data.tiles import into_tiles
-from dinocli.embedding.embedder import Advance
 from dinocli.embedding.embeddings import Embedded, Selection, nearest, unit_vectors
 from dinocli.errors import UserError, as_tuples, counted, log
-from dinocli.options import DecodeOptions
+from dinocli.options import Advance, DecodeOptions
 
 # Distances are one minus a cosine. Shares are of the distance to an image's furthest of so many neighbours.
 _NEIGHBOURS = 8

@@ -1,12 +1,10 @@
 """From images to feature vectors, a batch at a time."""
 
 import copy
-import re
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import starmap
 
 import numpy as np
 import numpy.typing as npt
@@ -21,13 +19,12 @@ from dinocli.data.preprocessing import FITS, fitted_batches, note_lost_detail, t
 from dinocli.data.tiles import into_tiles
 from dinocli.errors import DinoError, UserError, nearest_multiples
 from dinocli.hardware import Hardware, upload
-from dinocli.options import DecodeOptions
+from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model, cut_down
 
 POOLS = ("cls", "mean", "cls+mean", "patches")
 MAX_SIDE = 4096
 Vectors = npt.NDArray[np.float32]
-Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -45,15 +42,6 @@ class FeatureSpec:
         for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):
             if value is not None and value not in known:
                 raise UserError(f"There is no {name} {value}. Use one of: {', '.join(known)}.")
-
-
-def parse_size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"([0-9]{1,9})(?:[x×]([0-9]{1,9}))?", text.strip().lower())
-    if match is None:
-        raise UserError(f"--size {text}: write one number, such as 224, or HEIGHTxWIDTH, such as 224x448.")
-    return int(match[1]), int(match[2] or match[1])
 
 
 def check_side(side: int, model: Model) -> None:
@@ -145,11 +133,20 @@ class Embedder:
             vectors = self._pooled(self.normalised(pixels))
             return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
 
-    def together(self, rows: Indices, pixels: Tensor) -> tuple[Indices, Vectors]:
-        """One round of every rank's batch, in order."""
-        vectors = self(pixels) if len(rows) else np.empty((0, *self.shape), np.float32)
-        all_rows, all_vectors = zip(*distributed.all_gather((rows, vectors)), strict=True)
-        return np.concatenate(all_rows), np.concatenate(all_vectors)
+    def embed_batches(
+        self, batches: Iterable[tuple[Indices, Tensor]], images: ImageSet, advice: str
+    ) -> Iterator[tuple[Indices, Vectors]]:
+        """The one embedding loop. Each rank gives its own batches, and gets those of all in order."""
+        for own_rows, pixels in batches:
+            own = self(pixels) if len(own_rows) else np.empty((0, *self.shape), np.float32)
+            rows, vectors = map(np.concatenate, zip(*distributed.all_gather((own_rows, own)), strict=True))
+            if not np.isfinite(vectors).all():
+                name = self.model.name or "The model"
+                raise DinoError(
+                    f"{name} gave features that are not finite, from {images.name(rows[0])} on. {advice}"
+                )
+            if len(rows):
+                yield rows, vectors
 
     def _pooled(self, pixels: Tensor) -> Tensor:
         pool, backbone = self.features.pool, self.ready.backbone
@@ -172,15 +169,8 @@ class Embedder:
         with closing(
             fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
         ) as batches:
-            for rows, vectors in starmap(self.together, batches):
-                if not len(rows):
-                    continue
-                if not np.isfinite(vectors).all():
-                    raise DinoError(
-                        f"{self.model.name} gave features that are not finite, from "
-                        f"{images.name(rows[0])} on. "
-                        "Try --precision fp32; if that fails too, the weights are broken."
-                    )
+            advice = "Try --precision fp32; if that fails too, the weights are broken."
+            for rows, vectors in self.embed_batches(batches, images, advice):
                 yield rows, vectors
                 if advance:
                     advance(int(rows[-1]) + 1 - done)
@@ -188,9 +178,6 @@ class Embedder:
         if not done:
             raise UserError("None of the images can be read.")
         bad_files.report()
-
-
-ProgressBar = Callable[[str, int], AbstractContextManager[Advance]]
 
 
 _ROUNDS, _ENOUGH_SECONDS = 5, 3

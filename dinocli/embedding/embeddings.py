@@ -13,9 +13,9 @@ from torch import Tensor
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, Indices, Places, tile_name
 from dinocli.data.ranges import TYPES_OWN, range_in_words
-from dinocli.embedding.embedder import Advance, Embedder, Vectors
+from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.errors import UserError, as_tuples, log
-from dinocli.options import DecodeOptions
+from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import fingerprint
 
 _LIKE_RESOLUTIONS = 1.1  # scanners differ by a few percent at one magnification
@@ -165,13 +165,31 @@ def check_alike(first: dict[str, object], second: dict[str, object], *names: str
 Labelled = ImageSet | Embedded
 
 
-QUERY_CHUNK, REFERENCE_CHUNK = 2048, 8192
+QUERY_CHUNK, REFERENCE_CHUNK, _COSINES_AT_ONCE = 2048, 8192, 2**24
 # A code for each query and each reference. A pair with the same code, from 0 up, is never matched.
 Barrier = tuple[Indices, Indices]
 
 
 def unit_vectors(selection: Selection, part: slice, device: torch.device) -> Tensor:
     return F.normalize(torch.from_numpy(selection.vectors(part)).to(device), dim=-1)
+
+
+def top_cosines(
+    queries: Tensor, references: Tensor, k: int, barriers: Sequence[Sequence[Tensor]] = ()
+) -> tuple[Tensor, Tensor]:
+    """The one search, among unit vectors: cosines and places, each [queries, up to k], nearest first.
+
+    Each barrier is a `Barrier` as tensors. A pair that it bars has -inf.
+    """
+    found, step = [], max(1, _COSINES_AT_ONCE // len(references))
+    for first in range(0, len(queries), step):
+        cosines = queries[first : first + step] @ references.T
+        for of_queries, of_references in barriers:
+            own = of_queries[first : first + step, None]
+            cosines.masked_fill_((own == of_references) & (own >= 0), -torch.inf)
+        found.append(cosines.topk(min(k, len(references))) if k > 1 else cosines.max(1, keepdim=True))
+    cosines, places = map(torch.cat, zip(*found, strict=True))
+    return cosines, places
 
 
 def nearest(
@@ -192,11 +210,8 @@ def nearest(
         places = cosines.long()
         for first in range(0, len(references), REFERENCE_CHUNK):
             offered = slice(first, first + REFERENCE_CHUNK)
-            tile = vectors @ unit_vectors(references, offered, device).T
-            for of_queries, of_references in codes:
-                own = of_queries[asked, None]
-                tile.masked_fill_((own == of_references[offered]) & (own >= 0), -torch.inf)
-            best, where = tile.topk(min(k, tile.shape[1]), sorted=False)
+            parts = [(of_queries[asked], of_references[offered]) for of_queries, of_references in codes]
+            best, where = top_cosines(vectors, unit_vectors(references, offered, device), k, parts)
             cosines, places = torch.cat([cosines, best], dim=1), torch.cat([places, where + first], dim=1)
             cosines, kept = cosines.topk(min(k, cosines.shape[1]))
             places = places.gather(1, kept)

@@ -105,7 +105,6 @@ def column_of(values: Iterable[Any] | None, rows: int) -> Column:
 
 
 _FIRST_VALUE = "e0"
-_FEWEST_FOR_A_TOTAL = 3  # with fewer rows above it, a row may be their sum by chance
 
 
 def open_text(path: Path, mode: str) -> IO[str]:
@@ -239,12 +238,6 @@ def _records(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
 def read_csv(path: Path) -> Embedded:
     with open_text(path, "r") as file:
         embedded = _collect(_records(_table(file, path)), str(path))
-    if len(embedded) > _FEWEST_FOR_A_TOTAL:
-        rest, last = embedded.vectors[:-1], embedded.vectors[-1]
-        if last.any() and np.allclose(rest.sum(0, np.float64), last, rtol=1e-4, atol=1e-4):
-            raise UserError(
-                f"{path}: the last row, {embedded.paths[-1]}, is the sum of the others. Delete it."
-            )
     return replace(embedded, **read_sidecar(path))
 
 

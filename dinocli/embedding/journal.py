@@ -16,10 +16,11 @@ import numpy as np
 from dinocli import __version__, distributed
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
 from dinocli.data.image_set import ImageSet, Indices
-from dinocli.embedding.embedder import Advance, Embedder, Vectors
+from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.embedding.embeddings import provenance
 from dinocli.embedding.patches import Patches, patch_grids
 from dinocli.errors import log
+from dinocli.options import Advance
 
 _BYTES_AT_ONCE = 2**22
 _NO_EFFECT_ON_RESULTS = ("model", "workers", "strict", "max_bad_share")

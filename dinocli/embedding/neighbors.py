@@ -9,7 +9,6 @@ import torch
 
 from dinocli.data.image_set import Indices, located
 from dinocli.embedding.copies import connected, find_copies
-from dinocli.embedding.embedder import Advance
 from dinocli.embedding.embeddings import (
     QUERY_CHUNK,
     REFERENCE_CHUNK,
@@ -19,6 +18,7 @@ from dinocli.embedding.embeddings import (
     unit_vectors,
 )
 from dinocli.errors import UserError
+from dinocli.options import Advance
 
 # Equal vectors' cosine can round to just below 1.
 _ROUNDING = 1e-6

@@ -14,10 +14,10 @@ from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
 from dinocli.data.image_set import Box, ImageSet
 from dinocli.data.preprocessing import note_lost_detail, resize
 from dinocli.data.tiles import for_stitching, into_tiles
-from dinocli.embedding.embedder import Advance, Embedder, FeatureSpec
+from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.errors import DinoError
 from dinocli.hardware import Hardware
-from dinocli.options import DecodeOptions
+from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model
 
 USUAL_SIZE = 448

@@ -13,7 +13,7 @@ import numpy as np
 
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet, located, row_schema
-from dinocli.embedding.embedder import Advance, Embedder
+from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Embedded, Labelled, provenance
 from dinocli.embedding.formats import (
     Content,
@@ -41,6 +41,7 @@ from dinocli.embedding.formats import (
 from dinocli.embedding.journal import VectorFile
 from dinocli.errors import DinoError, UserError, optional_module
 from dinocli.files import Companions, Output, output
+from dinocli.options import Advance
 
 
 class Format(NamedTuple):

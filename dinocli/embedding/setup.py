@@ -1,21 +1,24 @@
-"""The one range of values, choice of bands and tiling by which a command's models read its images."""
+"""From options and names of models to embedders that all see the same pixels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from dinocli import DEFAULT_MODEL
-from dinocli.data.image_set import ImageSet
+import numpy as np
+
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.preprocessing import usual_share
 from dinocli.data.ranges import IMAGES_MEASURED, measure_range, range_in_words, sample_pixels, with_range
-from dinocli.data.tiles import sample_of_tiles, with_mpp
+from dinocli.data.tiles import into_tiles, sample_of_tiles, with_mpp
 from dinocli.embedding.embedder import Embedder, FeatureSpec
-from dinocli.embedding.embeddings import Embedded, check_alike, provenance
+from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_alike, embed_all, provenance
+from dinocli.embedding.journal import VectorFile
 from dinocli.embedding.patches import patch_embedder
 from dinocli.errors import UserError, as_tuples, log
-from dinocli.hardware import Hardware
-from dinocli.options import DecodeOptions, Tiling
-from dinocli.weights.loading import Named, as_model
+from dinocli.options import DecodeOptions, Options, ProgressBar, Tiling
+from dinocli.weights.loading import Named, as_model, load_model
 from dinocli.weights.model import Model
 
 
@@ -75,80 +78,92 @@ def _bands_for(model: Model, bands: tuple[int, ...] | None) -> tuple[int, ...] |
     return bands
 
 
-@dataclass(frozen=True)
-class EmbedOptions:
-    """How to embed images. What is left as None follows a file that they are compared with."""
+def load_embedders(
+    options: Options,
+    names: Sequence[Named],
+    sets: Sequence[ImageSet],
+    like: Embedded | None = None,
+    l2: bool = False,
+) -> list[Embedder]:
+    """One for each model, for images that will be compared with `like`. The references come first in `sets`.
 
-    hardware: Hardware
-    decoding: DecodeOptions
-    size: tuple[int, int] | None = None
-    pool: str | None = None
-    fit: str | None = None
-    batch_size: int | None = None
-    measures_range: bool = False
-    layer: int | None = None
-    names_precision: bool = False  # other than auto or fp32
+    All are loaded at once, so that a mistyped name does not wait behind another model's work.
+    """
+    known = like.made_with if like else {}
+    if like and not known and not names:
+        raise UserError("The embeddings file does not record its model. Name it with --model.")
+    size, fit = options.sides or as_tuples(known.get("size")), options.fit or known.get("fit")
+    pool, layer = options.pool or known.get("pool", "cls"), options.layer or known.get("layer")
+    features = FeatureSpec(pool, size, fit, known.get("l2", l2), layer)
+    if fit and not options.fit:
+        features = replace(features, crop_share=known.get("resizing", [None, usual_share(fit)])[1])
+    models = [as_model(name) for name in names] or [load_model(known.get("model"))]
+    decodings = decodings_for(models, options.decoding, sets, options.range == "auto", known)
+    embedders = [
+        Embedder(model, features, options.hardware, each, options.batch_size)
+        for model, each in zip(models, decodings, strict=True)
+    ]
+    if like:
+        check_alike(known, provenance(embedders[0]), "The file", "the images")
+    return embedders
 
-    def embedders(
-        self, names: Sequence[Named], sets: Sequence[ImageSet], like: Embedded | None = None
-    ) -> list[Embedder]:
-        """All are loaded first, so that a mistyped name does not wait behind another model's work.
 
-        The references come first in `sets`.
-        """
-        known = like.made_with if like else {}
-        if like and not known and not names:
-            raise UserError("The embeddings file does not record its model. Name it with --model.")
-        size = self.size or (tuple(known["size"]) if known else None)
-        pool, fit = self.pool or known.get("pool", "cls"), self.fit or known.get("fit")
-        features = FeatureSpec(pool, size, fit, known.get("l2", False), self.layer or known.get("layer"))
-        if fit and not self.fit:
-            features = replace(features, crop_share=known.get("resizing", [None, usual_share(fit)])[1])
-        models = [as_model(name) for name in names or [known.get("model", DEFAULT_MODEL)]]
-        decodings = decodings_for(models, self.decoding, sets, self.measures_range, known)
-        embedders = [
-            Embedder(model, features, self.hardware, each, self.batch_size)
-            for model, each in zip(models, decodings, strict=True)
-        ]
-        if like:
-            check_alike(known, provenance(embedders[0]), "The file", "the images")
-        return embedders
+def load_patch_embedders(
+    options: Options, names: Sequence[Named], sets: Sequence[ImageSet]
+) -> list[Embedder]:
+    """The same, for `patch_grids`."""
+    options.refuse("pool fit batch_size", "would have no effect: each image's patches are taken whole.")
+    models = [as_model(name) for name in names] or [load_model()]
+    decodings = decodings_for(models, options.decoding, sets, options.range == "auto")
+    return [
+        patch_embedder(model, options.hardware, decoding, options.sides, options.layer)
+        for model, decoding in zip(models, decodings, strict=True)
+    ]
 
-    def for_patches(self, names: Sequence[Named], sets: Sequence[ImageSet]) -> list[Embedder]:
-        """For `patch_grids`."""
-        given = {"--pool": self.pool, "--fit": self.fit, "--batch-size": self.batch_size}
-        if unused := [name for name, value in given.items() if value]:
-            raise UserError(
-                f"{', '.join(unused)} would have no effect: each image's patches are taken whole."
+
+def refuse_without_images(options: Options, names: Sequence[Named]) -> None:
+    reason = (
+        "would apply to images, and everything here is embedded already. Give such options to dino embed."
+    )
+    options.refuse("range bands full_decode size pool fit layer", reason)
+    options.refuse("tile tile_overlap tile_scale tile_mpp min_tissue keep_blank", reason)
+    if names or options.precision not in ("auto", "fp32"):
+        raise UserError(f"{'--model' if names else '--precision'} {reason}")
+
+
+def embedder_for(options: Options, names: Sequence[Named], sets: Sequence[Labelled]) -> Embedder | None:
+    """None where all is embedded already. Images beside an embedding file are embedded as that file was."""
+    files = [each for each in sets if isinstance(each, Embedded)]
+    images = [each for each in sets if isinstance(each, ImageSet)]
+    if options.pool == "patches" or any(each.vectors.ndim != 2 for each in files):
+        raise UserError("This needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
+    if images:
+        return load_embedders(options, names, images, files[0] if files else None)[0]
+    refuse_without_images(options, names)
+    if len(files) > 1:
+        check_alike(files[0].made_with, files[1].made_with, "The examples", "the images")
+    return None
+
+
+def vectors_of(
+    items: Labelled, rows: Indices, embedder: Embedder | None, progress: ProgressBar, work: Path | None = None
+) -> Selection:
+    """Some rows of images or of an embedding file. With a `work` folder, it goes on after a stop."""
+    if isinstance(items, Embedded):
+        return Selection(items, rows)
+    assert embedder is not None
+    images = into_tiles(items.take(rows), embedder.decoding, keeps_small=True)
+    with progress("Embedding", len(images)) as advance:
+        if work is None:
+            embedded = embed_all(embedder, images, advance)
+        else:
+            store, bad_files = (
+                VectorFile(work / "examples", work / "examples-journal"),
+                BadFiles(len(images), embedder.decoding),
             )
-        models = [as_model(name) for name in names or [DEFAULT_MODEL]]
-        decodings = decodings_for(models, self.decoding, sets, self.measures_range)
-        return [
-            patch_embedder(model, self.hardware, decoding, self.size, self.layer)
-            for model, decoding in zip(models, decodings, strict=True)
-        ]
-
-    def refuse_without_images(self, has_model: bool) -> None:
-        given: dict[str, object] = {"model": has_model, "range": self.decoding.range or self.measures_range}
-        given |= {
-            "full-decode": self.decoding.full_decode,
-            "bands": self.decoding.bands,
-            "size": self.size,
-            "pool": self.pool,
-            "fit": self.fit,
-        }
-        given |= {"layer": self.layer, "precision": self.names_precision}
-        tiling = self.decoding.tiling
-        given |= {
-            "tile": tiling.size,
-            "tile-overlap": tiling.overlap,
-            "tile-scale": tiling.scale,
-            "tile-mpp": tiling.mpp,
-            "min-tissue": tiling.min_tissue,
-            "keep-blank": tiling.keeps_blank,
-        }
-        if names := [f"--{name}" for name, value in given.items() if value]:
-            raise UserError(
-                f"{', '.join(names)} would apply to images, and everything here is embedded already. "
-                "Give such options to dino embed."
+            read = store.fill(embedder, images, bad_files, advance)
+            vectors = np.fromfile(store.path, np.float32).reshape(len(read), *embedder.shape)
+            embedded = Embedded.of(
+                images.take(read), vectors, embedder.decoding, provenance(embedder), len(bad_files.reasons)
             )
+    return Selection(embedded, np.arange(len(embedded)))

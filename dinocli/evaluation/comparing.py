@@ -13,11 +13,11 @@ from dinocli.data.annotations import is_mask_set
 from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
 from dinocli.data.names import cleaned, spelled_as
-from dinocli.embedding.embedder import Embedder, ProgressBar
+from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Barrier, Embedded, Labelled, Selection, check_alike, embed_all
 from dinocli.embedding.formats import parse_jsonl
 from dinocli.embedding.rows import checked, holds_embeddings, read_embeddings
-from dinocli.embedding.setup import EmbedOptions
+from dinocli.embedding.setup import load_embedders, refuse_without_images
 from dinocli.errors import UserError
 from dinocli.evaluation.intervals import paired_change
 from dinocli.evaluation.scores import Scores, largest_class
@@ -35,7 +35,7 @@ from dinocli.evaluation.splits import (
     warn_unless_above_guessing,
     with_copies,
 )
-from dinocli.options import Columns
+from dinocli.options import Columns, Options, ProgressBar
 from dinocli.weights.loading import Named
 
 PIPE = "standard input"
@@ -126,17 +126,17 @@ class Sets:
 Classifier = Callable[[EvalSplit], list[tuple[dict[str, Any], Scores]]]
 
 
-def compare(
-    sets: Sets, models: Sequence[Named], embedding: EmbedOptions, classify: Classifier, progress: ProgressBar
-) -> dict[str, Any]:
+def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Classifier) -> dict[str, Any]:
+    """The object that `--json` prints."""
+    progress = options.progress
     if not sets.images:
-        embedding.refuse_without_images(bool(models))
+        refuse_without_images(options, models)
     if sets.files and len(models) > 1:
         raise UserError(
             "An embeddings file belongs to one model. To compare models, give images for both sets."
         )
     like = sets.files[0] if sets.files else None
-    embedders = embedding.embedders(models, sets.images, like) if sets.images else [None]
+    embedders = load_embedders(options, models, sets.images, like) if sets.images else [None]
     if embedders[0]:
         sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []
@@ -146,7 +146,7 @@ def compare(
         # Found once, so that the models are scored alike, unless one could read other files.
         if tuple(map(len, copies)) != (len(split.queries), len(split.references)):
             with progress("Looking for copies", 2 * len(split.queries)) as advance:
-                copies = copies_in(split, embedding.hardware.device, advance)
+                copies = copies_in(split, options.hardware.device, advance)
         split = with_copies(split, copies, says=not entries)
         if not entries:
             warn_of_the_sets(split)

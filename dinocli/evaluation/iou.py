@@ -8,26 +8,17 @@ import numpy.typing as npt
 
 from dinocli.data.annotations import UNMARKED, Mask, MaskSet
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import Stream, generator
-from dinocli.data.names import TRAIN, query_role, rows_of
-from dinocli.embedding.embedder import Advance, Embedder
+from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import mosaics, patch_grids
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.intervals import FEWEST_GROUPS, Change
-from dinocli.heads.masks import PATCH_NEIGHBOURS, PATCH_TEMPERATURE, Segmenter
+from dinocli.heads.masks import PATCH_NEIGHBOURS, PATCH_TEMPERATURE, fit_masks
+from dinocli.options import Advance
 
 # [queries, 2, classes]: the pixels in the intersection and in the union; 0 for a query that was not read.
 Overlaps = npt.NDArray[np.int64]
 _RESAMPLES = 1000
-
-
-def sides_of(images: ImageSet) -> tuple[Indices, Indices]:
-    """The rows of the examples and of the queries. Without both splits, each is all of them."""
-    train, held_out = rows_of(images.splits, TRAIN), query_role(images.splits)
-    if held_out and len(train):
-        return train, rows_of(images.splits, held_out)
-    return np.arange(len(images)), np.arange(len(images))
 
 
 def overlap(truth: Mask, guess: Mask, classes: list[int]) -> npt.NDArray[np.int64]:
@@ -97,14 +88,14 @@ class MaskSplit:
         """The files that cannot be read are added to `skipped`."""
         bad_files = [BadFiles(len(side.tiles), embedder.decoding) for side in (self.examples, self.queries)]
         grids = patch_grids(embedder, self.examples.tiles, advance, bad_files[0])
-        segment, shared = (
-            Segmenter(self.examples, grids, embedder.hardware.device, k, temperature),
+        head, shared = (
+            fit_masks(self.examples, grids, embedder.hardware.device, k, temperature),
             self.shared(),
         )
         found = np.zeros((len(self.queries.files), 2, len(self.classes)), np.int64)
         tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
-        for mosaic in mosaics(tiles, lambda tile: segment.votes(tile, shared.get(tile.file))):
-            found[mosaic.file] = overlap(self.queries.mask(mosaic.file), segment.mask(mosaic), self.classes)
+        for mosaic in mosaics(tiles, lambda tile: head(tile.grid, shared.get(tile.file))):
+            found[mosaic.file] = overlap(self.queries.mask(mosaic.file), head.mask(mosaic), self.classes)
         if skipped is not None:
             skipped.update(*(each.reasons for each in bad_files))
         return found

@@ -13,10 +13,11 @@ from dinocli.data.image_set import Column, ImageSet, Indices
 from dinocli.data.loader import fixed_sample
 from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of
 from dinocli.embedding.copies import find_copies, say_of_copies
-from dinocli.embedding.embedder import Advance, Vectors
+from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import Barrier, Embedded, Labelled, Selection
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.intervals import independent_units
+from dinocli.options import Advance
 
 LEAVE_ONE_OUT = "leave-one-out"
 _SAME_PICTURE_COSINE = 0.99

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import fixed_sample
+from dinocli.embedding.embeddings import top_cosines
 from dinocli.heads.probe import FOLDS, Probe, assign_folds, units_of
 
 KNN, LINEAR = "k-NN", "linear probe"
@@ -19,14 +21,12 @@ _CLEAR_LEAD = 2
 _RIDGE = 5  # in mean eigenvalues; 5 and 20 both gain about a point at five examples a class
 # Factors on the logits, of which calibration picks one.
 _INVERSE_TEMPERATURES = torch.logspace(-1.5, 1.5, 61)
-# A guess: fewer held-out answers cannot tell one classifier, or one sharpness, from another.
+# A guess: fewer held-out answers cannot tell one classifier, or one temperature, from another.
 FEWEST_TO_CALIBRATE = 10
 _UNCALIBRATED = 0.5  # a guess; a probe on so few examples is too sure
 _UNFAMILIAR_SHARE = 0.01
 _COSINES_AT_ONCE, _ROWS_AT_ONCE = 2**24, 2**14
 _MOST_TRIED = 20_000  # these fix the accuracy to within a point
-
-Logits = Callable[[Tensor], Tensor]  # of centred vectors; -inf for a class without examples
 
 
 def trial_rows(examples: int) -> Indices:
@@ -38,19 +38,26 @@ def fitting_steps() -> int:
     return FOLDS + 2
 
 
-def _parts(queries: Tensor, examples: Tensor) -> tuple[Tensor, ...]:
-    return torch.split(queries, max(1, _COSINES_AT_ONCE // len(examples)))
-
-
-def _votes(examples: Tensor, labels: Tensor, classes: int, temperature: float) -> Logits:
+class _Vote(nn.Module):
     """Every example votes with weight exp(cosine / temperature), so in effect the nearest few do."""
-    lengths = examples.norm(dim=1).clamp(min=1e-12)
 
-    def of_part(queries: Tensor) -> Tensor:
-        weights: Tensor = (F.normalize(queries, dim=1) @ examples.T / (lengths * temperature)).softmax(1)
-        return weights.new_zeros(len(queries), classes).index_add_(1, labels, weights).log()
+    examples: Tensor
+    labels: Tensor
+    scales: Tensor
 
-    return lambda queries: torch.cat([of_part(part) for part in _parts(queries, examples)])
+    def __init__(self, examples: Tensor, labels: Tensor, classes: int, temperature: float) -> None:
+        super().__init__()
+        self.examples, self.labels, self.classes = nn.Buffer(examples), nn.Buffer(labels), classes
+        self.scales = nn.Buffer(examples.norm(dim=1).clamp(min=1e-12) * temperature)
+
+    def forward(self, queries: Tensor) -> Tensor:
+        votes, step = (
+            queries.new_zeros(len(queries), self.classes),
+            max(1, _COSINES_AT_ONCE // len(self.labels)),
+        )
+        for part, out in zip(F.normalize(queries, dim=1).split(step), votes.split(step), strict=True):
+            out.index_add_(1, self.labels, (part @ self.examples.T / self.scales).softmax(1))
+        return votes.log()
 
 
 def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -68,15 +75,14 @@ def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
     return torch.div(shrunk @ axes.T, deviation[:, None]).float()
 
 
-def _candidates(examples: Tensor, labels: Tensor, classes: int) -> Iterator[tuple[str, Logits]]:
-    """Each is valid until the next is drawn, because a probe's fit starts from the one before."""
+def _candidates(examples: Tensor, labels: Tensor, classes: int) -> Iterator[nn.Module]:
+    """Each turns centred vectors into logits, with -inf for a class that has no examples."""
     for temperature in _VOTE_TEMPERATURES:
-        yield KNN, _votes(examples, labels, classes, temperature)
+        yield _Vote(examples, labels, classes, temperature)
     whitening = _whitening(examples, labels, classes)
     probe = Probe(examples @ whitening, labels)
     for c in _PROBE_CS:
-        probe.fit(c)
-        yield LINEAR, lambda queries: probe.logits(queries @ whitening, classes)
+        yield probe.fit(c).as_layer(classes, whitening)
 
 
 class Guesses(NamedTuple):
@@ -109,13 +115,13 @@ class Trial:
             asked = (folds == fold) & torch.isin(labels, labels[kept])
             if asked.any() and len(labels[kept].unique()) > 1:
                 candidates = _candidates(examples[kept], labels[kept], classes)
-                logits.append(torch.stack([each(examples[asked]) for _, each in candidates]))
+                logits.append(torch.stack([each(examples[asked]) for each in candidates]))
                 truth.append(labels[asked])
             advance(1)
         return cls(torch.cat(logits, dim=1), torch.cat(truth))
 
     def best(self) -> tuple[int, float]:
-        """The candidate and its sharpness. Log loss picks more steadily than accuracy from few answers."""
+        """The candidate and its inverse temperature. From few answers, log loss picks best."""
         # As in Platt's scaling, no label is taken as certain, or flawless examples would give certainty.
         doubt = 1 / (len(self.truth) + 2)
 
@@ -139,58 +145,74 @@ class Trial:
 def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> float:
     """Nearly every example has one that is this near, and is neither in its group nor a copy of it."""
     barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
-    nearest = []
-    for rows in _parts(torch.arange(len(vectors)), vectors):
-        cosines = vectors[rows] @ vectors.T
-        for codes in barriers or [torch.arange(len(vectors))]:
-            cosines.masked_fill_(codes[rows, None] == codes, -1)
-        nearest.append(cosines.amax(1))
-    return float(torch.cat(nearest).quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
+    pairs = [(codes, codes) for codes in barriers or [torch.arange(len(vectors))]]
+    nearest = top_cosines(vectors, vectors, 1, pairs)[0].clamp(min=-1)
+    return float(nearest.quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
 
 
-class Classifier:
+class ClassHead(nn.Module):
+    """From CLS features to a class, a calibrated confidence, and the nearest example."""
+
+    mean: Tensor
+    examples: Tensor  # less the mean
+    inverse_temperature: Tensor
+    familiar_from: Tensor  # the cosine with its nearest example below which an image is unfamiliar
+    held_out = 0  # the examples on which it was tried
+    expected_accuracy: float | None = None  # None if too few could be held out to calibrate it
+
     def __init__(
         self,
-        vectors: Tensor,
-        labels: Indices,
-        groups: Indices,
-        copies: Indices,
-        advance: Callable[[int], None] = lambda _: None,
+        classifier: nn.Module,
+        mean: Tensor,
+        examples: Tensor,
+        inverse_temperature: float,
+        familiar_from: float,
     ) -> None:
-        """`labels` counts from 0 with no gap. A group of -1 is none. `copies` is for `trial_rows`.
+        super().__init__()
+        self.classifier, self.name = classifier, KNN if isinstance(classifier, _Vote) else LINEAR
+        self.mean, self.examples = nn.Buffer(mean), nn.Buffer(examples)
+        self.inverse_temperature = nn.Buffer(torch.tensor(inverse_temperature))
+        self.familiar_from = nn.Buffer(torch.tensor(familiar_from))
 
-        `vectors` is changed in place, since it may be large.
-        """
-        F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
-        self._mean, codes, classes = vectors.mean(0), torch.from_numpy(labels), int(labels.max()) + 1
-        tried = trial_rows(len(labels))
-        self._familiar_from = _least_usual_cosine(vectors[tried], groups[tried], copies)
-        advance(1)
-        self._examples = vectors.sub_(self._mean)
-        folds = torch.from_numpy(assign_folds(labels[tried], units_of(groups[tried], copies)))
-        trial = Trial.of(
-            self._examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), advance
-        )
-        self.held_out = len(trial.truth)
-        self.is_calibrated = self.held_out >= FEWEST_TO_CALIBRATE
-        chosen, self._inverse_temperature = (
-            trial.best() if self.is_calibrated else (len(trial.logits) - 1, _UNCALIBRATED)
-        )
-        right = trial.logits[chosen].argmax(1) == trial.truth
-        self.expected_accuracy = 100 * float(right.float().mean()) if self.is_calibrated else None
-        candidates = enumerate(_candidates(self._examples, codes, classes))
-        self.name, self._logits = next(each for number, each in candidates if number == chosen)
-        advance(1)
-
-    def __call__(self, vectors: Tensor) -> Guesses:
+    def forward(self, vectors: Tensor) -> Guesses:
         vectors = F.normalize(vectors, dim=1)
         confidences, classes = (
-            (self._logits(vectors - self._mean) * self._inverse_temperature).softmax(1).max(1)
+            (self.classifier(vectors - self.mean) * self.inverse_temperature).softmax(1).max(1)
         )
-        found = [(part @ self._examples.T).max(1) for part in _parts(vectors, self._examples)]
-        products, nearest = map(torch.cat, zip(*found, strict=True))
-        cosines = products + vectors @ self._mean  # with the examples as they were before centring
-        return Guesses(classes, confidences, nearest, cosines < self._familiar_from)
+        products, nearest = top_cosines(vectors, self.examples, 1)
+        cosines = products[:, 0] + vectors @ self.mean  # with the examples as they were before centring
+        return Guesses(classes, confidences, nearest[:, 0], cosines < self.familiar_from)
+
+
+def fit_classes(
+    vectors: Tensor,
+    labels: Indices,
+    groups: Indices,
+    copies: Indices,
+    advance: Callable[[int], None] = lambda _: None,
+) -> ClassHead:
+    """Cross-validates a vote and a probe, and fits the better one on all the examples.
+
+    `labels` count from 0 with no gap. A group of -1 is none. `copies` has an entry for each of `trial_rows`.
+    `vectors` is changed in place, since it may be large.
+    """
+    F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
+    mean, codes, classes = vectors.mean(0), torch.from_numpy(labels), int(labels.max()) + 1
+    tried = trial_rows(len(labels))
+    familiar_from = _least_usual_cosine(vectors[tried], groups[tried], copies)
+    advance(1)
+    examples = vectors.sub_(mean)
+    folds = torch.from_numpy(assign_folds(labels[tried], units_of(groups[tried], copies)))
+    trial = Trial.of(examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), advance)
+    is_calibrated = len(trial.truth) >= FEWEST_TO_CALIBRATE
+    chosen, inverse_temperature = trial.best() if is_calibrated else (len(trial.logits) - 1, _UNCALIBRATED)
+    classifier = next(islice(_candidates(examples, codes, classes), chosen, None))
+    head = ClassHead(classifier, mean, examples, inverse_temperature, familiar_from)
+    head.held_out = len(trial.truth)
+    if is_calibrated:
+        head.expected_accuracy = 100 * float((trial.logits[chosen].argmax(1) == trial.truth).float().mean())
+    advance(1)
+    return head
 
 
 MOST_CANDIDATES, MOST_SELECTED = 20_000, 2_000

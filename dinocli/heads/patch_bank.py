@@ -1,13 +1,14 @@
-"""Example patches in a fixed amount of memory, and the search among them."""
+"""Example patches in a fixed amount of memory, from which the heads for masks and anomalies are made."""
 
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from dinocli.embedding.embeddings import top_cosines
 
 CAPACITY = 2**15  # 50 MB for ViT-S, and all the patches of 32 images at 448 px
-_QUERIES_AT_ONCE = 1024
-_COLUMNS = ("vectors", "owners", "notes", "weights", "priorities")
+_COLUMNS = ("vectors", "owners", "class_fractions", "weights", "priorities")
 
 
 class PatchBank:
@@ -21,10 +22,10 @@ class PatchBank:
     def __len__(self) -> int:
         return self._size
 
-    def add(self, vectors: Tensor, owner: int, weights: Tensor, notes: Tensor) -> None:
-        """`owner` is a number for the image or its group, and `notes` has a row for each patch."""
+    def add(self, vectors: Tensor, owner: int, weights: Tensor, class_fractions: Tensor) -> None:
+        """`owner` is a number for the image or its group, and the tensors have a row for each patch."""
         priorities = weights / torch.rand(len(weights), generator=self._generator).clamp(min=1e-9)
-        given = vectors, torch.full((len(vectors),), owner), notes, weights, priorities
+        given = vectors, torch.full((len(vectors),), owner), class_fractions, weights, priorities
         new = [each.to(self._device) for each in given]
         self._columns = self._columns or [each.new_empty(CAPACITY, *each.shape[1:]) for each in new]
         joined = torch.cat([self._columns[-1][: self._size], new[-1]])
@@ -52,25 +53,33 @@ class PatchBank:
         for name, column in zip(_COLUMNS, self._columns, strict=True):
             column[: self._size] = state[name]
 
+    def index(self) -> "PatchIndex":
+        return PatchIndex(*(column[: self._size] for column in self._columns[:2]))
+
     @property
-    def notes(self) -> Tensor:
+    def class_fractions(self) -> Tensor:
         return self._columns[2][: self._size]
 
     @property
     def sampling_weight(self) -> Tensor:
-        """For each patch, how many like it there were."""
+        """For each patch, how many patches of the examples it stands for."""
         return (self._cut / self._columns[3][: self._size]).clamp(min=1)
 
-    def nearest(self, queries: Tensor, k: int, without: int | Tensor | None = None) -> tuple[Tensor, Tensor]:
+
+class PatchIndex(nn.Module):
+    """Finds each query's nearest example patches."""
+
+    vectors: Tensor
+    owners: Tensor
+
+    def __init__(self, vectors: Tensor, owners: Tensor) -> None:
+        super().__init__()
+        self.vectors, self.owners = nn.Buffer(vectors), nn.Buffer(owners)
+
+    def forward(self, queries: Tensor, k: int, without: int | Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Cosines and places, each [queries, up to k]. The patches of the owners `without` have -inf."""
-        vectors, owners = (column[: self._size] for column in self._columns[:2])
-        found, barred = [], None
+        queries, barriers = queries.to(self.vectors.device), []
         if without is not None:
-            barred = torch.isin(owners, torch.as_tensor(without, device=self._device))
-        for part in queries.to(self._device).split(_QUERIES_AT_ONCE):
-            cosines = part @ vectors.T
-            if barred is not None:
-                cosines.masked_fill_(barred, -torch.inf)
-            found.append(cosines.topk(min(k, self._size)) if k > 1 else cosines.max(1, keepdim=True))
-        cosines, places = map(torch.cat, zip(*found, strict=True))
-        return cosines, places
+            is_barred = torch.isin(self.owners, torch.as_tensor(without, device=queries.device))
+            barriers.append((is_barred.new_ones(len(queries)), is_barred))
+        return top_cosines(queries, self.vectors, k, barriers)

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import Stream, generator
@@ -57,6 +57,16 @@ class Probe:
         """[rows, classes], with -inf for those that it never saw."""
         found = self._logits((features - self._mean) / self._deviation)
         return found.new_full((len(found), classes), -torch.inf).index_copy_(1, self._classes, found)
+
+    @torch.no_grad()
+    def as_layer(self, classes: int, transform: Tensor) -> nn.Linear:
+        """`logits` as one layer, for features that are yet to be multiplied by `transform`."""
+        weights = self._weights[:-1] / self._deviation[:, None]
+        layer = nn.utils.skip_init(nn.Linear, len(transform), classes).requires_grad_(False)
+        assert isinstance(layer, nn.Linear)
+        layer.weight.zero_().index_copy_(0, self._classes, (transform @ weights).T)
+        layer.bias.fill_(-torch.inf).index_copy_(0, self._classes, self._weights[-1] - self._mean @ weights)
+        return layer
 
     @torch.no_grad()
     def ranking(self, features: Tensor) -> Tensor:

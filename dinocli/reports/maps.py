@@ -12,9 +12,10 @@ from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
 from dinocli.data.image_set import ImageSet
 from dinocli.data.loader import fixed_sample
 from dinocli.data.preprocessing import resize
-from dinocli.embedding.embedder import Advance, Embedder, ProgressBar
+from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import Mosaic, mosaics, patch_grids
 from dinocli.errors import UserError
+from dinocli.options import Advance, ProgressBar
 from dinocli.reports.sheets import (
     CELL,
     as_picture,

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dinocli import __version__
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
+from dinocli.embedding.embeddings import top_cosines
 from dinocli.errors import UserError, counted, duration_in_words, log
 from dinocli.evaluation.intervals import interval_in_words
 from dinocli.files import read_text, write_text
@@ -366,9 +367,10 @@ class ReportWriter(Listener):
         chosen = np.unique(np.linspace(0, len(sample) - 1, _IMAGES).astype(int)).tolist()
         maps = pca_pictures([patch_features(embedder, read(row), map_size(embedder)) for row in chosen])
         vectors = F.normalize(torch.from_numpy(evaluation.sample_vectors), dim=-1)
-        cosines = vectors[chosen] @ vectors.T
-        cosines[range(len(chosen)), chosen] = -torch.inf
-        nearest = cosines.topk(min(_NEIGHBOURS, len(sample) - 1)).indices.tolist()
+        itself = torch.tensor(chosen), torch.arange(len(sample))
+        nearest = top_cosines(vectors[chosen], vectors, min(_NEIGHBOURS, len(sample) - 1), [itself])[
+            1
+        ].tolist()
         self._gallery["now" if step else "start"] = {
             "step": step,
             "images": list(map(thumbnail, chosen)),

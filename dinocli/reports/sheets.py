@@ -11,16 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from dinocli.data.annotations import UNMARKED, Mask
 from dinocli.data.decode.raster import BYTES_OF_TILES
 from dinocli.data.image_set import Georeference, ImageSet, Indices
-from dinocli.data.names import SHEET_MARK
 from dinocli.embedding.patches import Mosaic
 from dinocli.errors import UserError, log
-from dinocli.heads.masks import BLOCK, Segmenter
+from dinocli.heads.masks import BLOCK, MaskHead
 
 CELL, _GAP, _HEADING = 256, 6, 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -84,9 +83,7 @@ def check_picture_path(path: Path) -> None:
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    exif = Image.Exif()
-    exif[ExifTags.Base.Software] = SHEET_MARK
-    picture.save(path, _FORMATS[path.suffix.lower()], quality=92, exif=exif)
+    picture.save(path, _FORMATS[path.suffix.lower()], quality=92)
 
 
 def data_uri(picture: Image.Image, form: str = "JPEG") -> str:
@@ -155,12 +152,10 @@ def anomaly_picture(mosaic: Mosaic, threshold: float) -> Image.Image:
 _MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger
 
 
-def save_mask(
-    path: Path, segmenter: Segmenter, mosaic: Mosaic, place: Georeference | None
-) -> tuple[Path, Indices]:
+def save_mask(path: Path, head: MaskHead, mosaic: Mosaic, place: Georeference | None) -> tuple[Path, Indices]:
     """Returns the file that was written, and the pixels of each class."""
     if place is None and mosaic.width * mosaic.height <= _MOST_IN_A_PNG:
-        mask_picture(mask := segmenter.mask(mosaic)).save(path)
+        mask_picture(mask := head.mask(mosaic)).save(path)
         return path, np.bincount(mask.ravel(), minlength=UNMARKED + 1)
     import rasterio
 
@@ -174,7 +169,7 @@ def save_mask(
         rasterio.open(path.absolute(), "w", driver="GTiff", **profile) as file,
     ):
         file.write_colormap(1, dict(enumerate(map(tuple, PALETTE))))
-        for window, block in segmenter.blocks(mosaic):
+        for window, block in head.blocks(mosaic):
             pixels += np.bincount(block.ravel(), minlength=UNMARKED + 1)
             file.write(block, 1, window=rasterio.windows.Window.from_slices(*window))
     return path, pixels

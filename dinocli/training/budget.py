@@ -15,6 +15,7 @@ from dinocli.errors import UserError, bytes_in_words
 from dinocli.hardware import Execution, Hardware, can_compile, usable_memory
 from dinocli.launching import ranks_on_this_machine
 from dinocli.model.backbone import GROUP
+from dinocli.training.methods import peak_rate
 from dinocli.training.plan import LEAST_BYTES, PEAK_BYTES, Cadence, Plan, Workload, guessed_seconds
 from dinocli.training.recipe.keys import Resolver, significant
 from dinocli.training.recipe.schedules import Duration, Ramp, Schedule, StepBudget
@@ -45,25 +46,6 @@ def usual_log_every(steps: int) -> int:
     return min(max(steps // _ROWS, 1), _MOST_STEPS_UNLOGGED)
 
 
-def _scaled(rate: float, batch_ratio: float, length_ratio: float) -> float:
-    """From a rate that was tuned at one batch and length. A long run moves the weights further."""
-    return rate * math.sqrt(batch_ratio) / math.sqrt(math.sqrt(max(length_ratio, 1)))
-
-
-def _peak_rate(rule: str, batch: int, steps: int) -> float:
-    if rule == "dino":  # Caron et al. 2021, section 3.2
-        return 0.0005 * batch / 256
-    if rule == "adapt":  # tuned on EuroSAT
-        return _scaled(6e-5, batch / 32, steps / 1000)
-    if rule == "refine":  # 0.0001 serves runs of a few hundred steps
-        return _scaled(1e-4, batch / 32, steps / 500)
-    if rule == "distill":  # a student has further to go than a model that is refined
-        return 2 * _peak_rate("refine", batch, steps)
-    if rule == "scratch":  # from `python -m benchmarks.time_to_quality`
-        return _scaled(3e-3, batch / 64, steps / 1000)
-    return 0.004 * math.sqrt(batch / 1024)  # the default in DINOv2's training code
-
-
 def _head_warmup(recipe: Recipe, course: StepBudget) -> Duration:
     steps = (
         0 if recipe.head.reuse else min(round(_SHARE_FOR_HEAD_WARMUP * course.steps), _LONGEST_HEAD_WARMUP)
@@ -75,7 +57,7 @@ def _head_warmup(recipe: Recipe, course: StepBudget) -> Duration:
 def plan_schedule(resolver: Resolver, course: StepBudget, batch_size: int, rate_scale: float) -> Schedule:
     recipe = resolver.recipe
     optimizer, rate, decay = recipe.optimizer, recipe.optimizer.lr, recipe.optimizer.weight_decay
-    automatic = significant(rate_scale * _peak_rate(rate.rule, batch_size, course.steps))
+    automatic = significant(rate_scale * peak_rate(rate.rule, batch_size, course.steps))
     peak = resolver.auto("optimizer.lr.peak", rate.peak, automatic)
     if rate.end > peak and recipe.given.get("optimizer.lr.end") == COMMAND_LINE:
         raise UserError(f"optimizer.lr.end is {rate.end:g}, above the peak of {peak:g}. Lower it.")

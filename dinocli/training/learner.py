@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, islice, starmap
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -183,7 +183,7 @@ class ImagePasses(Passes):
         with closing(
             fitted_batches(images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files)
         ) as batches:
-            for rows, vectors in starmap(embedder.together, batches):
+            for rows, vectors in embedder.embed_batches(batches, images, "Try a lower optimizer.lr."):
                 features[rows], done = torch.from_numpy(vectors), done + len(rows)
                 self.advance(done, len(images))
         return features, done

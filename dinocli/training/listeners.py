@@ -15,6 +15,9 @@ Row = dict[str, Any]
 
 
 class Listener:
+    def previewed(self, plan: Plan) -> None:
+        """Called by a dry run, in place of all the rest."""
+
     def started(self, plan: Plan, step: int) -> None:
         """Training is about to go on from `step` finished steps."""
 

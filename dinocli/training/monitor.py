@@ -4,24 +4,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dinocli import distributed
-from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set
+from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, sides_of
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample
 from dinocli.data.preprocessing import Frame, fitted_batches
-from dinocli.embedding.embedder import Advance, Embedder, FeatureSpec, Vectors, images_a_second
+from dinocli.embedding.embedder import Embedder, FeatureSpec, Vectors, images_a_second
 from dinocli.embedding.embeddings import Embedded
 from dinocli.embedding.patches import patch_embedder
 from dinocli.errors import DinoError, UserError, log
-from dinocli.evaluation.iou import MaskSplit, Overlaps, mean_iou, sides_of
+from dinocli.evaluation.iou import MaskSplit, Overlaps, mean_iou
 from dinocli.evaluation.scores import Scores, knn_rankings, linear_ranking, usable_k
 from dinocli.evaluation.splits import (
     EvalSplit,
@@ -34,7 +33,7 @@ from dinocli.evaluation.splits import (
     warn_of_the_sets,
     with_copies,
 )
-from dinocli.options import Columns
+from dinocli.options import Advance, Columns
 from dinocli.training.budget import usual_log_every
 from dinocli.training.plan import MASK_SIZE, RANK_SAMPLE, Plan
 from dinocli.training.verdict import CHECKS_IN_A_ROW, COPIES, NOT_ASKED, Outcomes, Progress, score_in
@@ -208,17 +207,12 @@ class _FixedImages:
 
     def embed(self, embedder: Embedder, advance: Callable[[int], None]) -> tuple[Indices, Vectors]:
         all_rows, vectors = [np.empty(0, np.int64)], [np.empty((0, *embedder.shape), np.float32)]
-        for rows, batch in starmap(embedder.together, self.fitted(embedder.frame, embedder)):
+        advice = "The run stops. Start again with a lower optimizer.lr."
+        for rows, batch in embedder.embed_batches(self.fitted(embedder.frame, embedder), self.images, advice):
             all_rows.append(rows)
             vectors.append(batch)
             advance(len(rows))
-        embedded = np.concatenate(vectors)
-        if not np.isfinite(embedded).all():
-            raise DinoError(
-                "The model's features are not finite, so the run stops. Start again with a lower "
-                "optimizer.lr."
-            )
-        return np.concatenate(all_rows), embedded
+        return np.concatenate(all_rows), np.concatenate(vectors)
 
 
 class Monitor:

@@ -26,6 +26,7 @@ from dinocli.training.budget import (
     steps_of,
 )
 from dinocli.training.folder import RunFolder
+from dinocli.training.methods import policy_of
 from dinocli.training.methods.base import Method, MethodContext
 from dinocli.training.methods.coding_rate import plan_coding_rate
 from dinocli.training.methods.dinov2.method import plan_dinov2
@@ -116,118 +117,6 @@ class Planner:
     start: Start | None = None
     feature_spread: float = 0
 
-    @classmethod
-    def fresh(
-        cls, requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
-    ) -> "Planner":
-        recipe = inherit_inputs(requested, init.preprocessing) if init else requested
-        recipe = _with_head_warmup(recipe) if init and not earlier else recipe
-        shaped = with_shape_of(recipe, init) if init else recipe
-        check_unused(recipe)
-        check_geometry(shaped)
-        inputs, recipe = inputs.cut(requested, shaped)
-        recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
-        if init and earlier:
-            recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
-        recipe = _within_the_images(recipe, inputs)
-        if init is None:
-            decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
-            recipe = with_sizes(recipe, _batch_size(recipe, inputs), inputs.images, decoding, inputs.hardware)
-            check_geometry(recipe)
-            return cls.settled(requested, recipe, inputs, preprocessing)
-        return cls._from_weights(requested, recipe, inputs, preprocessing, init, earlier)
-
-    @classmethod
-    def with_teacher(cls, requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> "Planner":
-        """The files are read as the teacher reads them."""
-        theirs, key = teacher.preprocessing, "distill.teacher"
-        if init and same_bands(init.preprocessing, theirs):
-            theirs = replace(theirs, mean=init.mean, std=init.std)
-        recipe = inherit_inputs(requested, theirs, key)
-        check_unused(recipe)
-        inputs, recipe = inputs.cut(requested, recipe)
-        recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
-        student = student_start(recipe, teacher, init, preprocessing)
-        recipe = with_shape_of(recipe, student, "model.init" if init else key)
-        if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
-            recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
-        check_geometry(recipe)
-        recipe, teacher = (
-            _within_the_images(recipe, inputs),
-            teacher_for(recipe, teacher, preprocessing),
-        )
-        log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
-        return cls._from_weights(requested, recipe, inputs, preprocessing, student, None, teacher)
-
-    @classmethod
-    def _from_weights(
-        cls,
-        requested: Recipe,
-        recipe: Recipe,
-        inputs: Inputs,
-        preprocessing: Preprocessing,
-        init: Model,
-        earlier: EarlierHeads | None,
-        teacher: Model | None = None,
-    ) -> "Planner":
-        size, turns, feature_spread = recipe.crops.global_.size, recipe.crops.quarter_turns, 0.0
-        frozen, decoding = (
-            frozen_blocks(recipe, init),
-            preprocessing.applied_to(replace(inputs.decoding, range=None)),
-        )
-        if size == "auto" or turns == "auto" or recipe.method == "refine":
-            small = (
-                teacher
-                or prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
-            )
-            seen = survey(small, inputs.images, decoding, inputs.hardware)
-            turns, feature_spread = not seen.has_an_up if turns == "auto" else turns, seen.feature_spread
-        if size == "auto":  # at home, a smaller size loses more than a short run wins back
-            size = (
-                init.size
-                if feature_spread
-                else size_for_length(
-                    recipe, _batch_size(recipe, inputs), init, inputs.images, decoding, inputs.hardware
-                )
-            )
-            if teacher and not init.arch.fixed_size:
-                size = min(size, largest_side(requested, teacher, init.patch_size))
-        check_side(size, init)
-        choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
-        recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
-        start = prepare_start(recipe, preprocessing, init, earlier)
-        start = start.under(teacher) if teacher else start
-        return cls(
-            requested,
-            recipe,
-            inputs,
-            start.init_model.arch,
-            preprocessing,
-            frozen,
-            turns,
-            start,
-            feature_spread,
-        )
-
-    @classmethod
-    def settled(
-        cls,
-        requested: Recipe,
-        recipe: Recipe,
-        inputs: Inputs,
-        preprocessing: Preprocessing,
-        arch: BackboneSpec | None = None,
-    ) -> "Planner":
-        """From scratch or from a stored run, where nothing is left for starting weights to decide."""
-        size, frozen, turns = (
-            recipe.crops.global_.size,
-            recipe.model.frozen_blocks,
-            recipe.crops.quarter_turns,
-        )
-        assert size != "auto" and frozen != "auto" and turns != "auto"
-        arch = arch or fresh_architecture(recipe, len(preprocessing.mean))
-        return cls(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)
-
     def plan(self, elapsed: float = 0) -> Plan:
         """`elapsed` is the seconds that a length in minutes has lost already."""
         train = self.recipe.train
@@ -311,7 +200,7 @@ def _with_head_warmup(recipe: Recipe) -> Recipe:
     """A fresh head's first gradients would wreck trained weights. A 0 set beside model.init is followed."""
     key = "optimizer.head_warmup"
     is_chosen = recipe.given.get(key, -2) >= recipe.given.get("model.init", -1)
-    if recipe.method != "dinov2" or is_chosen or recipe.optimizer.head_warmup not in (0, "0%"):
+    if not policy_of(recipe).has_prototypes or is_chosen or recipe.optimizer.head_warmup not in (0, "0%"):
         return recipe
     log.info(f"The head is fresh and the backbone is trained, so {key} is auto.")
     return changed(recipe, {key: "auto"})
@@ -331,13 +220,124 @@ def _within_the_images(recipe: Recipe, inputs: Inputs) -> Recipe:
 
 
 def fresh_planner(requested: Recipe, inputs: Inputs) -> Planner:
+    """Loads what a new run starts from, and settles all that the weights and the images decide."""
     init = load_model(requested.model.init) if requested.model.init else None
-    if requested.method == "distill":
+    if policy_of(requested).has_teacher:
         if requested.distill.teacher is None:
             raise UserError("distill needs a teacher. Give --teacher MODEL, such as a run of refine.")
-        return Planner.with_teacher(requested, inputs, load_model(requested.distill.teacher), init)
+        return _with_teacher(requested, inputs, load_model(requested.distill.teacher), init)
     earlier = _earlier_heads(init) if init and requested.head.reuse else None
-    return Planner.fresh(requested, inputs, init, earlier)
+    return _without_teacher(requested, inputs, init, earlier)
+
+
+def _without_teacher(
+    requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
+) -> Planner:
+    recipe = inherit_inputs(requested, init.preprocessing) if init else requested
+    recipe = _with_head_warmup(recipe) if init and not earlier else recipe
+    shaped = with_shape_of(recipe, init) if init else recipe
+    check_unused(recipe)
+    check_geometry(shaped)
+    inputs, recipe = inputs.cut(requested, shaped)
+    recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
+    if init and earlier:
+        recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
+    recipe = _within_the_images(recipe, inputs)
+    if init is None:
+        decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
+        recipe = with_sizes(recipe, _batch_size(recipe, inputs), inputs.images, decoding, inputs.hardware)
+        check_geometry(recipe)
+        return settled_planner(requested, recipe, inputs, preprocessing)
+    return _from_weights(requested, recipe, inputs, preprocessing, init, earlier)
+
+
+def _with_teacher(requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> Planner:
+    """The files are read as the teacher reads them."""
+    theirs, key = teacher.preprocessing, "distill.teacher"
+    if init and same_bands(init.preprocessing, theirs):
+        theirs = replace(theirs, mean=init.mean, std=init.std)
+    recipe = inherit_inputs(requested, theirs, key)
+    check_unused(recipe)
+    inputs, recipe = inputs.cut(requested, recipe)
+    recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
+    student = student_start(recipe, teacher, init, preprocessing)
+    recipe = with_shape_of(recipe, student, "model.init" if init else key)
+    if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
+        recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
+    check_geometry(recipe)
+    recipe, teacher = (
+        _within_the_images(recipe, inputs),
+        teacher_for(recipe, teacher, preprocessing),
+    )
+    log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
+    return _from_weights(requested, recipe, inputs, preprocessing, student, None, teacher)
+
+
+def _from_weights(
+    requested: Recipe,
+    recipe: Recipe,
+    inputs: Inputs,
+    preprocessing: Preprocessing,
+    init: Model,
+    earlier: EarlierHeads | None,
+    teacher: Model | None = None,
+) -> Planner:
+    size, turns, feature_spread = recipe.crops.global_.size, recipe.crops.quarter_turns, 0.0
+    frozen, decoding = (
+        frozen_blocks(recipe, init),
+        preprocessing.applied_to(replace(inputs.decoding, range=None)),
+    )
+    if size == "auto" or turns == "auto" or policy_of(recipe).uses_survey:
+        small = (
+            teacher
+            or prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
+        )
+        seen = survey(small, inputs.images, decoding, inputs.hardware)
+        turns, feature_spread = not seen.has_an_up if turns == "auto" else turns, seen.feature_spread
+    if size == "auto":  # on images like photos, a smaller size loses more than a short run wins back
+        size = (
+            init.size
+            if feature_spread
+            else size_for_length(
+                recipe, _batch_size(recipe, inputs), init, inputs.images, decoding, inputs.hardware
+            )
+        )
+        if teacher and not init.arch.fixed_size:
+            size = min(size, largest_side(requested, teacher, init.patch_size))
+    check_side(size, init)
+    choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
+    recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
+    start = prepare_start(recipe, preprocessing, init, earlier)
+    start = start.under(teacher) if teacher else start
+    return Planner(
+        requested,
+        recipe,
+        inputs,
+        start.init_model.arch,
+        preprocessing,
+        frozen,
+        turns,
+        start,
+        feature_spread,
+    )
+
+
+def settled_planner(
+    requested: Recipe,
+    recipe: Recipe,
+    inputs: Inputs,
+    preprocessing: Preprocessing,
+    arch: BackboneSpec | None = None,
+) -> Planner:
+    """From scratch or from a stored run, where nothing is left for starting weights to decide."""
+    size, frozen, turns = (
+        recipe.crops.global_.size,
+        recipe.model.frozen_blocks,
+        recipe.crops.quarter_turns,
+    )
+    assert size != "auto" and frozen != "auto" and turns != "auto"
+    arch = arch or fresh_architecture(recipe, len(preprocessing.mean))
+    return Planner(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)
 
 
 def _earlier_heads(init: Model) -> EarlierHeads:

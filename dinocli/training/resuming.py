@@ -21,7 +21,7 @@ from dinocli.hardware import choose_hardware
 from dinocli.options import DecodeOptions
 from dinocli.training.folder import RunFolder
 from dinocli.training.plan import Plan
-from dinocli.training.planner import Inputs, Planner
+from dinocli.training.planner import Inputs, settled_planner
 from dinocli.training.recipe.keys import (
     FOLLOWING_KEYS,
     LENGTH_KEYS,
@@ -307,7 +307,7 @@ def resumed_plan(
     if distributed.world_size() != record["ranks"]:
         changes.append(f"the ranks ({record['ranks']} to {distributed.world_size()})")
         recipe = changed(recipe, {"train.threads": wanted["train.threads"]})
-    plan = Planner.settled(
+    plan = settled_planner(
         from_values(record["requested"], dict.fromkeys(record["given"], 0)),
         recipe,
         Inputs(choose_hardware(device, recipe.train.precision), decoding, images, labelled),

@@ -33,10 +33,6 @@ from dinocli.weights.native import KEPT, checkpoints_in
 _TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
 
 
-def default_folder(recipe_name: str) -> Path:
-    return Path("runs") / Path(recipe_name).stem
-
-
 @dataclass
 class Run:
     requested: Recipe

@@ -8,11 +8,13 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli import distributed
+from dinocli.data.annotations import sides_of
 from dinocli.data.image_set import ImageSet
 from dinocli.errors import abbreviate, counted, millions
 from dinocli.evaluation.intervals import independent_units, interval_in_words, paired_change
-from dinocli.evaluation.iou import miou_change, sides_of
+from dinocli.evaluation.iou import miou_change
 from dinocli.evaluation.scores import largest_class, percent
+from dinocli.training.methods import POLICIES
 from dinocli.training.plan import MASK_SIZE, Plan
 from dinocli.weights.native import BEST, LAST
 
@@ -350,7 +352,7 @@ def stored_verdict(plan: Plan, progress: Progress, name: str) -> dict[str, Any]:
 
 def start_in_words(recipe: Mapping[str, Any]) -> str:
     """`recipe` is by dotted keys."""
-    teacher = recipe.get("method") == "distill" and recipe["distill.teacher"]
+    teacher = "method" in recipe and POLICIES[recipe["method"]].has_teacher and recipe["distill.teacher"]
     if teacher and not recipe["model.init"] and not recipe["model.arch"].startswith("timm/"):
         return f"part of its teacher, {teacher}"
     return (recipe["model.init"] or "scratch") + (f", taught by {teacher}" if teacher else "")

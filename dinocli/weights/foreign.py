@@ -17,7 +17,7 @@ from dinocli.model.backbone import Backbone
 from dinocli.model.timm_network import TimmArchitecture, create
 from dinocli.model.vit.layers import ROTARY_BASE
 from dinocli.model.vit.transformer import Architecture
-from dinocli.weights.model import SINCE_VERSION_4, Model, backbone_from, preprocessing_from
+from dinocli.weights.model import Model, backbone_from, preprocessing_from
 from dinocli.weights.native import read_tensors
 from dinocli.weights.translating import Known, backbone_in, tensors_in, translate, unpickle
 
@@ -85,13 +85,7 @@ def _with_note(preprocessing: Preprocessing, settings: Mapping[str, Any]) -> Pre
 
 
 def note_of(preprocessing: Preprocessing) -> dict[str, Any]:
-    names = [
-        "range",
-        "channels",
-        "bands",
-        *(("tile", "tile_overlap", "tile_scale") if preprocessing.tile else ()),
-        *(name for name in SINCE_VERSION_4 if getattr(preprocessing, name)),
-    ]
+    names = "range", "deep_only", "channels", "bands", "tile", "tile_overlap", "tile_scale", "tile_mpp"
     return {NOTE: {name: getattr(preprocessing, name) for name in names}}
 
 

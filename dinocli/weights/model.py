@@ -14,9 +14,6 @@ from dinocli.errors import UserError, abbreviate, as_tuples
 from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.model.vit.transformer import Architecture, VisionTransformer
 
-SINCE_VERSION_4 = ("tile_mpp", "deep_only")
-LATER_FIELDS = ("fit", "crop_share", "resample", "tile", "tile_overlap", "tile_scale", *SINCE_VERSION_4)
-
 
 class Model(nn.Module):
     """Call it on normalised pixels, [images, channels, height, width], for `cls` and `patches`."""
@@ -86,12 +83,12 @@ def fingerprint(model: Model) -> str:
 
 
 def describe(model: Model) -> dict[str, Any]:
-    """What version 1 of the weights has no field for is left out where it is the default."""
-    values, defaults = asdict(model.preprocessing), asdict(Preprocessing())
-    unset = ["published", *(name for name in LATER_FIELDS if values[name] == defaults[name])]
+    """The header of a weights file or an export."""
+    preprocessing = asdict(model.preprocessing)
+    del preprocessing["published"]
     return {
         "architecture": model.arch.as_dict(),
-        "preprocessing": {name: value for name, value in values.items() if name not in unset},
+        "preprocessing": preprocessing,
         "step": model.step,
         **({"origin": model.origin} if model.origin else {}),
         **({"verdict": model.verdict} if model.verdict else {}),

@@ -16,15 +16,7 @@ from dinocli.files import atomic_write, check_version
 from dinocli.model.backbone import BackboneSpec
 from dinocli.model.timm_network import TimmArchitecture
 from dinocli.model.vit.transformer import Architecture
-from dinocli.weights.model import (
-    LATER_FIELDS,
-    SINCE_VERSION_4,
-    Model,
-    backbone_from,
-    describe,
-    preprocessing_from,
-    tensors_of,
-)
+from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
 
 _KEY = "dinocli"
 
@@ -79,7 +71,6 @@ def is_ours(path: Path) -> bool:
 
 
 WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
-_SINCE_VERSION_2 = {"timm", "rotary_base", "ffn_width", "antialias", *LATER_FIELDS}
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 
@@ -89,12 +80,7 @@ def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
 
 
 def save_weights(model: Model, path: Path) -> None:
-    """In the oldest version that holds it, so that earlier releases read what they can."""
-    header = describe(model)
-    version = 2 if _SINCE_VERSION_2 & {*header["architecture"], *header["preprocessing"]} else 1
-    version = 3 if "stem" in header["architecture"] else version
-    version = 4 if header["preprocessing"].keys() & SINCE_VERSION_4 else version
-    save_container(path, WEIGHTS_FORMAT, version, header, tensors_of(model.backbone))
+    save_container(path, WEIGHTS_FORMAT, WEIGHTS_VERSION, describe(model), tensors_of(model.backbone))
 
 
 def load_weights(path: Path) -> Model:

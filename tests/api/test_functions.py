@@ -9,7 +9,7 @@ from PIL import Image
 
 import dinocli
 from dinocli.errors import UserError
-from tests.helpers import ROOT, picture, save
+from tests.helpers import ROOT, json_lines, picture, save
 
 
 def test_pictures_and_arrays_embed_as_their_files_do(weights):
@@ -63,3 +63,22 @@ def test_a_stored_crop_that_drops_over_a_third_is_named(dino):
     assert "drops 81% of a typical image" in dino("embed", "long.png", "-m", weights).stderr
     for arguments in (["square.png"], ["long.png", "--fit", "pad"]):
         assert "drops" not in dino("embed", *arguments, "-m", weights).stderr
+
+
+def test_the_other_functions_give_what_their_commands_print(dino, images, weights):
+    same = "-m", weights, "--precision", "fp32"
+    options = {"precision": "fp32"}
+    assert (
+        dinocli.select(images, 3, weights, **options)
+        == dino("select", images, "-n", 3, *same).stdout.splitlines()
+    )
+    assert dinocli.linear_eval(images, models=weights, **options) == json.loads(
+        dino("linear-eval", images, *same, "--json").stdout
+    )
+    scores = dinocli.anomalies(images / "red", images / "blue", weights, size=16, **options)["scores"]
+    assert scores == json_lines(
+        dino("anomalies", images / "red", "--normal", images / "blue", "--size", 16, *same).stdout
+    )
+    dinocli.embed(images, weights, out="e.npz", **options)
+    assert list(dinocli.neighbors("e.npz", k=2)) == json_lines(dino("neighbors", "e.npz", "-k", 2).stdout)
+    assert not list(dinocli.neighbors("e.npz", duplicates=True))

@@ -76,7 +76,7 @@ def test_the_stored_recipe_has_no_auto_and_repeats_the_run(dino, images):
 
 def test_the_next_commands_work_when_pasted(dino, images, monkeypatch):
     monkeypatch.setattr(
-        "dinocli.cli.train_summary._is_worth_using", lambda _: True
+        "dinocli.cli.train_display._is_worth_using", lambda _: True
     )  # step 0 is flawless here
     result = dino("train", TINY, "--data", images, "--eval-data", images, "--out", "my [red] run's")
     commands = [shlex.split(line) for line in result.stderr.splitlines() if line.startswith("  dino ")]
@@ -194,7 +194,7 @@ def test_a_short_demo_with_dinov2s_keys_learns(dino):
         "optimizer.lr=2e-3",
         "train={steps: 160, batch_size: 32, eval_every: 160}",
     ]
-    result = dino("train", "demo", *(word for text in settings for word in ("--set", text)), "--json")
+    result = dino("train", "demo-dinov2", *(word for text in settings for word in ("--set", text)), "--json")
     assert (
         json.loads(result.stdout)["verdict"]["last"]["result"] == "better" and "Warning" not in result.stderr
     )

@@ -89,8 +89,3 @@ def test_embeddings_read_the_same_however_a_spreadsheet_saved_them(text):
     embedded = read_embeddings(Path("e.csv"))
     assert holds_embeddings("e.csv") and embedded.vectors.tolist() == [[1.5, -2], [0, 0.25]]
     assert (embedded.paths, embedded.labels.names) == (["a", "b"], ("x", "y"))
-
-
-def test_a_spreadsheets_total_row_is_no_embedding(dino):
-    Path("e.csv").write_text("path,label,e0,e1\na,x,1.5,-2\nb,y,0,0.25\nc,y,1,1\nTotal,,2.5,-0.75\n")
-    assert "Total, is the sum" in dino("neighbors", "e.csv", status=2).stderr

@@ -13,7 +13,7 @@ from scipy.stats import binomtest
 
 import dinocli
 from dinocli.api.predicting import wilson_interval
-from dinocli.heads.classes import KNN, LINEAR, Classifier, select_typical
+from dinocli.heads.classes import KNN, LINEAR, fit_classes, select_typical
 from tests.helpers import COLOURS, json_lines, picture, save, write_classes
 
 
@@ -26,7 +26,7 @@ def blobs(each, noise, seed, classes=4):
 
 def fitted(vectors, labels, groups=None):
     groups = np.full(len(labels), -1) if groups is None else groups
-    return Classifier(vectors.clone(), labels, groups, np.arange(len(labels)))
+    return fit_classes(vectors.clone(), labels, groups, np.arange(len(labels)))
 
 
 def test_the_promised_accuracy_and_the_confidence_hold_on_new_points():

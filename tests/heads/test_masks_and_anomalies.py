@@ -17,7 +17,7 @@ from dinocli.data.image_set import Column
 from dinocli.embedding.patches import Patches
 from dinocli.evaluation.iou import miou_change
 from dinocli.heads import patch_bank
-from dinocli.heads.anomalies import Detector, score_of
+from dinocli.heads.anomalies import NormalPatches, fit_anomalies, score_of
 from dinocli.training.listeners import read_metrics
 from tests.helpers import TINY, json_lines, picture, save
 from tests.support.masks import marked
@@ -171,10 +171,10 @@ def test_a_full_bank_stays_full_and_knows_what_it_left_out(monkeypatch):
     bank, is_rare = patch_bank.PatchBank(CPU), torch.arange(1000) < 10
     for owner in range(50):
         bank.add(F.one_hot(is_rare.long()).float(), owner, 1 + 999.0 * is_rare, is_rare[:, None])
-    kept_rare = bank.notes[:, 0]
+    kept_rare = bank.class_fractions[:, 0]
     assert len(bank) == 2000 and kept_rare.sum() == 500
     assert bank.sampling_weight[~kept_rare].sum() == pytest.approx(49_500, rel=0.08)
-    assert kept_rare[bank.nearest(torch.tensor([[0.0, 1]]), 500)[1]].all()
+    assert kept_rare[bank.index()(torch.tensor([[0.0, 1]]), 500)[1]].all()
 
 
 def grids(count, seed, shots=1):
@@ -188,10 +188,17 @@ def grids(count, seed, shots=1):
 
 
 def learned(normal):
-    detector = Detector(len(normal), CPU)
+    patches = NormalPatches(len(normal), CPU)
     for image in normal:
-        detector.learn(image)
-    return detector
+        patches.add(image)
+    return fit_anomalies(patches, Column.of([None] * len(normal)), np.arange(len(normal)), 0.1)
+
+
+def test_a_fitted_head_is_a_module_that_survives_saving():
+    head, (query,) = learned(grids(8, 0)), grids(1, 1)
+    torch.save(head, "head.pt")
+    assert "threshold" in head.state_dict()
+    torch.testing.assert_close(torch.load("head.pt", weights_only=False)(query.grid), head(query.grid))
 
 
 def test_distances_are_scikit_learns():
@@ -199,7 +206,7 @@ def test_distances_are_scikit_learns():
     search = NearestNeighbors(n_neighbors=1, metric="cosine").fit(
         torch.cat([each.grid.flatten(0, 1) for each in normal])
     )
-    ours = learned(normal).distances(query.grid)
+    ours = learned(normal)(query.grid)
     np.testing.assert_allclose(
         ours.flatten(), search.kneighbors(query.grid.flatten(0, 1))[0][:, 0], atol=1e-6
     )
@@ -210,11 +217,11 @@ def test_false_alarms_come_at_the_stated_rate_even_with_several_shots_of_each_ob
     rates = []
     for seed in range(10):
         detector = learned(grids(40, seed, shots))
-        threshold = detector.calibrate(Column.of([None] * 40 * shots), np.arange(40 * shots), 0.1)
+
         rates += [
-            score_of(detector.distances(each.grid)) > threshold.score for each in grids(100, 100 + seed)
+            score_of(detector(each.grid)) > detector.threshold.item() for each in grids(100, 100 + seed)
         ]
-    assert np.mean(rates) == pytest.approx(threshold.false_alarms, abs=0.045)
+    assert np.mean(rates) == pytest.approx(detector.false_alarms, abs=0.045)
 
 
 def test_a_defect_in_the_corner_of_a_long_image_is_found_and_drawn(dino, weights):

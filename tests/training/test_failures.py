@@ -18,13 +18,14 @@ from typer.testing import CliRunner
 
 import dinocli
 from dinocli.cli.app import app
-from dinocli.errors import DinoError
+from dinocli.errors import DinoError, UserError
 from dinocli.options import DecodeOptions
 from dinocli.training.augment import Augmenter
 from dinocli.training.folder import RunFolder
 from dinocli.training.listeners import Listener, read_metrics
-from dinocli.training.recipe.keys import all_keys
-from tests.helpers import TINY, picture, save
+from dinocli.training.recipe.keys import all_keys, flatten
+from dinocli.training.recipe.recipe_files import load_recipe
+from tests.helpers import TINY, make_plan, picture, save
 from tests.support.runs import arguments_for, crash_at, outcome, start
 
 SHORT = ["train.checkpoint_every=2"]
@@ -239,6 +240,18 @@ def test_any_value_trains_or_gets_a_message(images, key, value):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "--debug shows where" not in result.stderr
     assert result.exit_code in (0, 2) or "optimizer.lr" in result.stderr
+
+
+def test_each_key_at_its_own_value_is_taken(images):
+    """So that the test above cannot pass by refusing everything."""
+    values, taken = flatten(load_recipe(TINY)), 0
+    for key, value in values.items():
+        try:
+            make_plan(images, f"{key}={json.dumps(value)}")
+            taken += 1
+        except UserError as error:
+            assert "has no effect" in str(error)
+    assert taken > 0.7 * len(values)
 
 
 def test_an_archive_repacked_in_another_order_stops_the_resume(dino, images):

@@ -1,1 +1,77 @@
-"""The training methods, each behind the interface in base.py."""
+"""The training methods, each behind the interface in base.py.
+
+Their policies are here, because recipes are checked before torch is imported. Nothing outside this folder
+tests a method's name: it asks the policy.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dinocli.training.recipe.schema import Conflict, Recipe
+
+_TUNED_RATES = {
+    "adapt": (6e-5, 32, 1000),
+    "refine": (1e-4, 32, 500),
+    "distill": (2e-4, 32, 500),
+    "scratch": (3e-3, 64, 1000),
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    keys: str  # the recipe keys that only this method reads; a final dot means a section
+    check: Callable[[Recipe], None] = lambda _: None
+    has_prototypes: bool = False  # a head that is warmed up, and that a later run can reuse
+    has_teacher: bool = False  # a frozen model, from which the student's shape and preprocessing follow
+    needs_trained_weights: bool = False
+    uses_survey: bool = False  # even where the recipe leaves no size or turn open
+    least_batch: int = 2
+
+
+def _check_dinov2(recipe: Recipe) -> None:
+    if not recipe.loss.dino and not (recipe.loss.ibot and recipe.masks.probability):
+        raise Conflict(
+            "with neither the DINO nor the iBOT loss there is nothing to learn. loss.dino=1 would do.",
+            "loss.dino",
+            "loss.ibot",
+            "masks.probability",
+        )
+    teacher, student = recipe.teacher.temperature, recipe.student.temperature
+    if max(teacher.start, teacher.end) > student:
+        raise Conflict(
+            f"teacher.temperature reaches {max(teacher.start, teacher.end):g}, above student.temperature "
+            f"{student:g}. A teacher that is less sure than its student collapses to a uniform output. "
+            f"Lower teacher.temperature: {0.4 * student:g} would do.",
+            "teacher.temperature.start",
+            "teacher.temperature.end",
+            "student.temperature",
+        )
+
+
+POLICIES = {
+    "dinov2": Policy(
+        "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes",
+        _check_dinov2,
+        has_prototypes=True,
+        least_batch=1,
+    ),
+    "refine": Policy("refine.", needs_trained_weights=True, uses_survey=True),
+    "distill": Policy("distill.", has_teacher=True),
+    "coding_rate": Policy("coding_rate."),
+}
+
+
+def policy_of(recipe: Recipe) -> Policy:
+    return POLICIES[recipe.method]
+
+
+def peak_rate(rule: str, batch: int, steps: int) -> float:
+    """The learning rate that `optimizer.lr.rule` gives."""
+    if rule == "dino":  # Caron et al. 2021, section 3.2
+        return 0.0005 * batch / 256
+    if rule == "dinov2":  # the default in DINOv2's training code
+        return 0.004 * math.sqrt(batch / 1024)
+    # Each was tuned at one batch and length. A longer run moves the weights further, so its rate is lower.
+    rate, tuned_batch, tuned_steps = _TUNED_RATES[rule]
+    return rate * math.sqrt(batch / tuned_batch) / math.sqrt(math.sqrt(max(steps / tuned_steps, 1)))

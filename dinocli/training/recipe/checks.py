@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dinocli.errors import UserError, abbreviate, nearest_multiples, shown
+from dinocli.training.methods import POLICIES, policy_of
 from dinocli.training.recipe.keys import LENGTH_KEYS, changed, flatten, keys_of_other_methods
-from dinocli.training.recipe.schema import COMMAND_LINE, Data, Model, Recipe
+from dinocli.training.recipe.schema import COMMAND_LINE, Conflict, Data, Model, Recipe
 
 # width, depth, heads
 SIZES = {
@@ -16,16 +17,9 @@ SIZES = {
     "giant": (1536, 40, 24),
 }
 _NEED_TRAINED_WEIGHTS = {
-    "method": "refine",
     "model.frozen_blocks": "auto",
     "crops.quarter_turns": "auto",
 }
-
-
-class Conflict(UserError):
-    def __init__(self, message: str, *keys: str) -> None:
-        super().__init__(message)
-        self.keys = keys
 
 
 def dimensions(model: Model) -> tuple[int, int, int]:
@@ -97,7 +91,7 @@ def check_bands(data: Data) -> None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    if recipe.model.arch == "auto" and recipe.method == "distill":
+    if recipe.model.arch == "auto" and policy_of(recipe).has_teacher:
         raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
     if recipe.optimizer.muon and recipe.train.parallel == "fsdp":
         raise Conflict(
@@ -105,21 +99,27 @@ def check_recipe(recipe: Recipe) -> None:
             "optimizer.muon",
             "train.parallel",
         )
-    if recipe.model.arch.startswith("timm/") and recipe.method != "distill":
+    if recipe.model.arch.startswith("timm/") and not policy_of(recipe).has_teacher:
         raise Conflict(
             f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"
         )
     # Otherwise the weights decide, and they are not loaded yet.
-    if recipe.model.init is None and recipe.method != "distill":
+    if recipe.model.init is None and not policy_of(recipe).has_teacher:
         check_geometry(recipe)
         check_bands(recipe.data)
         if recipe.head.reuse:
             raise Conflict("head.reuse needs an earlier run as model.init.", "head.reuse")
+        if policy_of(recipe).needs_trained_weights:
+            raise Conflict(
+                f"method={recipe.method} needs trained weights as model.init.", "method", "model.init"
+            )
         values = flatten(recipe)
         for key, value in _NEED_TRAINED_WEIGHTS.items():
             if values[key] == value:
                 raise Conflict(f"{key}={value} needs trained weights as model.init.", key, "model.init")
-    if recipe.method != "dinov2" and (recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")):
+    if not policy_of(recipe).has_prototypes and (
+        recipe.head.reuse or recipe.optimizer.head_warmup not in (0, "0%")
+    ):
         raise Conflict(
             f"method={recipe.method} has no prototypes, so it takes no head.reuse or optimizer.head_warmup.",
             "method",
@@ -130,23 +130,7 @@ def check_recipe(recipe: Recipe) -> None:
         raise Conflict("train.course does not end at train.steps. Remove it.", "train.course")
     if not (recipe.train.epochs or recipe.train.steps or recipe.train.minutes):
         raise Conflict("the run has no length. Set train.epochs, train.steps or train.minutes.", *LENGTH_KEYS)
-    if not recipe.loss.dino and not (recipe.loss.ibot and recipe.masks.probability):
-        raise Conflict(
-            "with neither the DINO nor the iBOT loss there is nothing to learn. loss.dino=1 would do.",
-            "loss.dino",
-            "loss.ibot",
-            "masks.probability",
-        )
-    teacher, student = recipe.teacher.temperature, recipe.student.temperature
-    if max(teacher.start, teacher.end) > student:
-        raise Conflict(
-            f"teacher.temperature reaches {max(teacher.start, teacher.end):g}, above student.temperature "
-            f"{student:g}. A teacher that is less sure than its student collapses to a uniform output. "
-            f"Lower teacher.temperature: {0.4 * student:g} would do.",
-            "teacher.temperature.start",
-            "teacher.temperature.end",
-            "student.temperature",
-        )
+    policy_of(recipe).check(recipe)
 
 
 def _layer(recipe: Recipe, *keys: str) -> int:
@@ -186,9 +170,9 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         )
     elif recipe.data.fit == "crop":
         yield "data.fit", "data.tile"
-    if not model.init and recipe.method != "distill":
+    if not model.init and not policy_of(recipe).has_teacher:
         yield "model.shrink_position_table", "model.init"
-    if model.init or recipe.method == "distill":
+    if model.init or policy_of(recipe).has_teacher:
         yield "model.layerscale model.attention_init", "model.init" if model.init else "method"
     elif "auto" not in (model.width, model.depth, model.heads) and (model.arch, model.ffn) != (
         "giant",
@@ -217,7 +201,10 @@ def check_unused(recipe: Recipe) -> None:
                 continue
             reason = " and ".join(f"{switch} is {shown(values[switch])}" for switch in switches)
             if layer == COMMAND_LINE or layer > switched_at:
-                raise UserError(f"{key} has no effect while {reason}. Change that too, or leave {key} out.")
+                remedy = f"Change that too, or leave {key} out."
+                if switches == ["method"] and key.startswith(tuple(POLICIES["dinov2"].keys.split())):
+                    remedy += " The recipes adapt and demo-dinov2 have DINOv2's loss."
+                raise UserError(f"{key} has no effect while {reason}. {remedy}")
 
 
 def is_deliberate(recipe: Recipe, key: str, switch: str) -> bool:

@@ -8,31 +8,21 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from dinocli.errors import shown
+from dinocli.training.methods import POLICIES
 from dinocli.training.recipe.schema import Recipe, Section
 from dinocli.training.recipe.values import Takes
 
 LENGTH_KEYS = ("train.epochs", "train.steps", "train.minutes")
 MODEL_KEYS = ("model.init", "distill.teacher")  # each a path or a hub id
-_OWN_KEYS = {
-    "dinov2": "crops.local. masks. head. student. teacher. loss. optimizer.freeze_prototypes",
-    "refine": "refine.",
-    "distill": "distill.",
-    "coding_rate": "coding_rate.",
-}
 # Unless they are given, these follow the starting weights or the images.
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
 TILE_KEYS = ("data.tile", "data.tile_overlap", "data.tile_scale", "data.tile_mpp")
 FOLLOWING_KEYS = (*INPUT_KEYS, "data.deep_only", *TILE_KEYS)
 
 
-def keys_of(method: str) -> tuple[str, ...]:
-    """A final dot means a section."""
-    return tuple(_OWN_KEYS[method].split())
-
-
 def keys_of_other_methods(recipe: Recipe) -> str:
     """Separated by spaces. A final dot means a section."""
-    return " ".join(keys for method, keys in _OWN_KEYS.items() if method != recipe.method)
+    return " ".join(policy.keys for method, policy in POLICIES.items() if method != recipe.method)
 
 
 def _fields(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:

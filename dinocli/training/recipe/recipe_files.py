@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from dinocli.errors import UserError, log, shown
+from dinocli.errors import UserError, shown
 from dinocli.files import read_text
-from dinocli.training.recipe.checks import Conflict, check_recipe
+from dinocli.training.recipe.checks import check_recipe
 from dinocli.training.recipe.keys import (
     INPUT_KEYS,
     LENGTH_KEYS,
@@ -23,10 +23,9 @@ from dinocli.training.recipe.keys import (
     all_sections,
     flatten,
     from_values,
-    keys_of,
     takes,
 )
-from dinocli.training.recipe.schema import COMMAND_LINE, Recipe
+from dinocli.training.recipe.schema import COMMAND_LINE, Conflict, Recipe
 
 # What a bare value means where a schedule's mapping could stand.
 _SHORTHANDS = {
@@ -148,7 +147,7 @@ def _nearest(key: str) -> str:
 
 MAX_RECIPE_BYTES = 256 * 1024
 _PRINTED_IN_FULL = {*INPUT_KEYS, "data.full_decode", "model.norm_eps", "optimizer.clip_by"}
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def builtin_recipes() -> dict[str, Path]:
@@ -173,7 +172,7 @@ def load_recipe(name: str, overrides: Sequence[str] = (), options: Mapping[str, 
     """`overrides` are KEY=VALUE texts. `options` are values by key, and win over them."""
     given = [setting for override in overrides for setting in parse_override(override)]
     given += [Setting(key, value, "the command line") for key, value in (options or {}).items()]
-    settings = _read(find_recipe(name), (), given)
+    settings = _read(find_recipe(name), ())
     merged = _merge(settings + [_anchored(setting, Path()) for setting in given])
     try:
         recipe = from_values(
@@ -201,27 +200,15 @@ def portable_text(name: str) -> str:
     )
 
 
-def _suiting(path: Path, above: Sequence[Setting]) -> Path:
-    """Released programs set the keys of DINOv2's loss on `demo`, and must keep working."""
-    builtin, keys = builtin_recipes(), [setting.key for setting in above]
-    theirs = next((key for key in keys if key.startswith(keys_of("dinov2"))), None)
-    if path != builtin["demo"] or not theirs or "method" in keys:
-        return path
-    log.info(f"{theirs} belongs to DINOv2's loss, so demo-dinov2 stands in for demo.")
-    return builtin["demo-dinov2"]
-
-
-def _read(path: Path, children: tuple[Path, ...], above: Sequence[Setting]) -> list[Setting]:
-    """`above` is what overrides this file."""
-    path = _suiting(path, above)
+def _read(path: Path, children: tuple[Path, ...]) -> list[Setting]:
     if path.resolve() in [child.resolve() for child in children]:
         chain = " → ".join(map(str, (*children, path)))
         raise UserError(f"These recipes extend each other in a loop: {chain}. Remove one `extends`.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is too large to be a recipe: the limit is {MAX_RECIPE_BYTES // 1024} KB.")
     inherited: list[Setting] = []
-    own, written = [], list(parse_recipe(read_text(path), str(path)))
-    for setting in written:
+    own = []
+    for setting in parse_recipe(read_text(path), str(path)):
         if setting.key != "extends":
             own.append(_anchored(setting, path.parent))
             continue
@@ -229,7 +216,7 @@ def _read(path: Path, children: tuple[Path, ...], above: Sequence[Setting]) -> l
             parent = find_recipe(shown(setting.value), path.parent)
         except UserError as error:
             raise UserError(f"{setting.origin}: {error}") from error
-        theirs = _read(parent, (*children, path), [*written, *above])
+        theirs = _read(parent, (*children, path))
         inherited = [item for item in theirs if item.key != "description"]
     keys = {setting.key for setting in own}
     if keys >= _PRINTED_IN_FULL and "method" not in keys:
@@ -281,3 +268,7 @@ def _explain(error: ValidationError, merged: Mapping[str, Setting]) -> str:
         advice = " If it is in quotes, remove them."
     value = repr(setting.value) if isinstance(setting.value, str) else shown(setting.value)
     return f"{setting.origin}: {setting.key} is {value[:80]}, but it takes {takes(setting.key)}.{advice}"
+
+
+def default_folder(recipe_name: str) -> Path:
+    return Path("runs") / Path(recipe_name).stem

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
+from dinocli.errors import UserError
 from dinocli.training.recipe import values as v
 
 Shape = Literal["cosine", "linear"]
@@ -389,3 +390,9 @@ class Recipe(Section):
     def given(self) -> Mapping[str, int]:
         """The keys that were written, each with its layer: a recipe lies above the one that it extends."""
         return self._given
+
+
+class Conflict(UserError):
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys

@@ -199,12 +199,8 @@ def test_mixed_precision_gives_nearly_the_same_gradients(images):
     assert F.cosine_similarity(*(torch.cat([g.flatten() for g in s.values()]) for s in (half, full)), 0) > 0.9
 
 
-def test_the_demo_with_dinov2s_keys_is_the_dinov2_demo():
-    Path("mine.yaml").write_text("extends: demo\nhead: {prototypes: 256}")
-    expected = load_recipe("demo-dinov2", ["head.prototypes=256"])
-    assert load_recipe("demo", ["head.prototypes=256"]).model_dump() == expected.model_dump()
-    assert load_recipe("mine.yaml").model == expected.model
-    assert load_recipe("demo", ["train.steps=5"]).method == "coding_rate"
+def test_the_demo_with_dinov2s_keys_is_refused_and_names_their_recipe(dino):
+    assert "demo-dinov2" in dino("train", "demo", "--set", "head.prototypes=256", status=2).stderr
 
 
 def test_version_3_of_the_weights_gives_its_stored_features():

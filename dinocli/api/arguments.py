@@ -1,0 +1,113 @@
+"""Turning the arguments of the public functions into sets of images, models and outputs."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy.typing as npt
+from PIL import Image
+
+from dinocli.data.finding import find_images, refuse_unused_columns
+from dinocli.data.image_set import ImageSet, InMemory
+from dinocli.embedding.embeddings import Labelled
+from dinocli.embedding.rows import (
+    Row,
+    Schema,
+    holds_embeddings,
+    read_embeddings,
+    rows_output,
+    stream_rows,
+    write_rows,
+)
+from dinocli.errors import log
+from dinocli.files import STANDARD_OUTPUT, DefaultName, Output
+from dinocli.options import Advance, Columns, Options
+from dinocli.weights.loading import Named
+from dinocli.weights.model import Model
+
+PathLike = str | os.PathLike[str]
+Pixels = Image.Image | npt.NDArray[Any]
+Images = PathLike | Pixels | Iterable[PathLike] | Iterable[Pixels]
+Models = Model | PathLike | Sequence[Model | PathLike] | None
+
+
+def path_names(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def model_names(models: Models) -> list[Named]:
+    listed = [models] if isinstance(models, Model | str | os.PathLike) else models or []
+    return [each if isinstance(each, Model) else os.fspath(each) for each in listed]
+
+
+class Given:
+    """The IMAGES argument: paths, or pictures in memory. Paths are listed only when asked for."""
+
+    def __init__(self, images: Any, options: dict[str, Any]) -> None:
+        is_pixels = isinstance(images, Image.Image) or getattr(images, "ndim", 0) > 1
+        items: Any = (
+            [images] if isinstance(images, str | os.PathLike) else images if is_pixels else list(images)
+        )
+        are_paths = not is_pixels and all(isinstance(each, str | os.PathLike) for each in items)
+        self.paths, self._in_memory = (
+            path_names(items) if are_paths else [],
+            None if are_paths else InMemory.of(items),
+        )
+        self.options = Options(**options)
+        self.is_in_memory = not are_paths
+        if self._in_memory:  # a row that is left out would shift the others unseen
+            self.options = replace(self.options, strict=True)
+
+    def images(self, for_labels: bool = False) -> ImageSet:
+        refuse_unused_columns(self.paths, self.options.columns)
+        return self._in_memory or find_images(self.paths, self.options.columns, for_labels)
+
+    def unlabelled(self, examples: Sequence[str] = (), takes_embeddings: bool = True) -> Labelled:
+        """Images or an embedding file, without labels. Column options may be meant for `examples`."""
+        columns, beside = self.options.columns, [name for name in examples if not holds_embeddings(name)]
+        refuse_unused_columns(
+            [name for name in self.paths if not holds_embeddings(name)] + beside, Columns(columns.path)
+        )
+        refuse_unused_columns(beside, replace(columns, path=None), "as examples")
+        if takes_embeddings and len(self.paths) == 1 and holds_embeddings(self.paths[0]):
+            return read_embeddings(Path(self.paths[0]))
+        return self._in_memory or find_images(self.paths, Columns(columns.path), for_labels=False)
+
+
+def open_rows(
+    command: str, out: PathLike | None, overwrite: bool, inputs: Sequence[str]
+) -> AbstractContextManager[Output | None]:
+    """None where the rows go to standard output, or are returned."""
+    if out is None or os.fspath(out) == STANDARD_OUTPUT:
+        return nullcontext()
+    return rows_output(command, Path(out), overwrite, inputs, is_default=isinstance(out, DefaultName))
+
+
+def deliver_rows(
+    rows: Callable[[Advance], Iterator[Row]],
+    schema: Schema,
+    items: Labelled,
+    out: PathLike | None,
+    file: Output | None,
+    options: Options,
+) -> list[Row] | None:
+    """Writes them to the file or to standard output. Without `out`, it returns them."""
+    with options.progress("Answering", len(items)) as advance:
+        if out is None:
+            return list(rows(advance))
+        if file is None:
+            stream_rows(sys.stdout, rows(advance))
+        else:
+            write_rows(file, schema, rows(advance), are_files=not isinstance(items, InMemory))
+    return None
+
+
+def written_to(file: Output | None) -> dict[str, Any]:
+    """A default name may have got a number, so a summary says which file was written."""
+    if file:
+        log.info(f"Wrote {file.path}.")
+    return {"file": str(file.path) if file else None}

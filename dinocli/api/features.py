@@ -1,0 +1,184 @@
+"""`embed`, `neighbors` and `select`."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import numpy.typing as npt
+import torch
+
+from dinocli import distributed
+from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names
+from dinocli.data.finding import refuse_unused_columns
+from dinocli.data.image_set import ImageSet
+from dinocli.data.loader import fixed_sample
+from dinocli.embedding.embedder import Embedder, Vectors
+from dinocli.embedding.embeddings import check_alike, embed_all, provenance
+from dinocli.embedding.formats import Content, stream_jsonl
+from dinocli.embedding.neighbors import duplicate_groups, neighbours
+from dinocli.embedding.rows import (
+    check_format,
+    format_of,
+    holds_embeddings,
+    read_embeddings,
+    write_embeddings,
+)
+from dinocli.embedding.setup import embedder_for, load_embedders, refuse_without_images, vectors_of
+from dinocli.errors import UserError, counted, log
+from dinocli.files import STANDARD_OUTPUT, DefaultName, output
+from dinocli.hardware import torch_settings_restored
+from dinocli.heads.classes import MOST_CANDIDATES, MOST_SELECTED, select_typical
+from dinocli.launching import own_rank
+from dinocli.options import Advance, Range
+
+
+class _Fields(NamedTuple):
+    embeddings: Vectors
+    paths: list[str]
+    labels: list[str | None]
+
+
+class Embeddings(_Fields):
+    """(embeddings, paths, labels). Tile boxes are in `.boxes`, and the range of values in `.range`."""
+
+    boxes: npt.NDArray[Any] | None = None
+    range: Range | None = None
+
+
+@overload
+def embed(images: Images, model: Models = None, *, out: None = None, **options: Any) -> Embeddings: ...
+@overload
+def embed(images: Images, model: Models = None, *, out: PathLike, **options: Any) -> None: ...
+@torch_settings_restored()
+def embed(
+    images: Images,
+    model: Models = None,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    l2: bool = False,
+    **options: Any,
+) -> Embeddings | None:
+    """The images' features, which are returned or written to `out`. Unreadable files are left out."""
+    given, is_file = Given(images, options), out is not None and os.fspath(out) != STANDARD_OUTPUT
+    with ExitStack() as stack:
+        file = None
+        if out and is_file and not own_rank():
+            check_format(path := Path(out), given.options.pool or "cls")
+            is_default, companions = isinstance(out, DefaultName), format_of(path).companions
+            file = stack.enter_context(
+                output("embed", path, overwrite, given.paths, is_default=is_default, companions=companions)
+            )
+        hardware, found = given.options.hardware, given.images(for_labels=True)
+        if file:
+            file.protect(found.files())
+        (embedder,) = load_embedders(given.options, model_names(model), [found], l2=l2)
+        found = embedder.cut(found)
+        if out is not None:
+            stack.enter_context(distributed.joined(hardware.device))
+        advance = stack.enter_context(given.options.progress("Embedding", len(found)))
+        if out is None:
+            return _in_memory(embedder, found, advance)
+        if file is None:
+            _stream(embedder, found, advance, distributed.broadcast(0) if is_file else 0)
+            return None
+        written = write_embeddings(file, embedder, found, advance)
+    log.info(
+        f"Wrote {counted(written, 'embedding')} of {' × '.join(map(str, embedder.shape))} numbers to "
+        f"{file.path}."
+    )
+    return None
+
+
+def _in_memory(embedder: Embedder, images: ImageSet, advance: Advance) -> Embeddings:
+    embedded = embed_all(embedder, images, advance)
+    result = Embeddings(
+        embedded.vectors, list(embedded.paths), [embedded.labels[row] for row in range(len(embedded))]
+    )
+    result.boxes, result.range = embedded.places.boxes if embedded.places else None, embedder.decoding.range
+    return result
+
+
+def _stream(embedder: Embedder, images: ImageSet, advance: Advance, start: int) -> None:
+    """The main rank prints JSON Lines. The others only help it, from the row at which it resumes."""
+    with closing(embedder.stream(images, advance, start=start)) as batches:
+        if distributed.is_main():
+            stream_jsonl(sys.stdout, Content(images, embedder.shape, provenance(embedder), batches))
+        deque(batches, maxlen=0)
+
+
+@torch_settings_restored()
+def neighbors(
+    embeddings: PathLike,
+    queries: Images = (),
+    model: Models = None,
+    *,
+    k: int | None = None,
+    duplicates: bool | float = False,
+    **options: Any,
+) -> Iterator[dict[str, Any]]:
+    """Each query's nearest rows in an embedding file; without queries, each row's.
+
+    With `duplicates`, it gives groups of copies instead, or with a number groups at that cosine or more.
+    """
+    given, (name,) = Given(queries, options), path_names(embeddings)
+    has_queries = given.is_in_memory or bool(given.paths)
+    if duplicates and (has_queries or k):
+        raise UserError("--duplicates looks within one file, so it takes no QUERY or -k.")
+    if not 0 <= duplicates <= 1 or (k is not None and k < 1):
+        raise UserError("--duplicates takes no number, or a cosine above 0 and up to 1. -k takes 1 or more.")
+    from_file = len(given.paths) == 1 and holds_embeddings(given.paths[0])
+    if from_file or not has_queries:
+        refuse_unused_columns([], given.options.columns)
+        refuse_without_images(given.options, model_names(model))
+    device, collection, asked = given.options.hardware.device, read_embeddings(Path(name)), None
+    if duplicates:
+        cosine = None if duplicates is True else duplicates
+        with given.options.progress("Comparing", len(collection)) as advance:
+            groups = duplicate_groups(collection, cosine, device, advance)
+        _log_duplicates(groups, len(collection), cosine)
+        return ({"paths": paths} for paths in groups)
+    if from_file:
+        asked = read_embeddings(Path(given.paths[0]))
+        check_alike(collection.made_with, asked.made_with, name, given.paths[0])
+    elif has_queries:
+        (embedder,) = load_embedders(
+            given.options, model_names(model), [images := given.images()], collection
+        )
+        images = embedder.cut(images, keeps_small=True, notes_crop=False)
+        with given.options.progress("Embedding", len(images)) as advance:
+            asked = embed_all(embedder, images, advance)
+    return neighbours(collection, asked, k or 5, device)
+
+
+def _log_duplicates(groups: Sequence[Sequence[str]], images: int, cosine: float | None) -> None:
+    count, spare = counted(len(groups), "group"), sum(map(len, groups)) - len(groups)
+    if cosine is None:
+        log.info(f"{count} of copies. Keeping one of each would drop {spare:,} of {images:,} images.")
+    else:
+        log.info(
+            f"{count} in which every pair has a cosine of {cosine:g} or more. Such images need not be "
+            "copies: --duplicates with no number finds those."
+        )
+
+
+@torch_settings_restored()
+def select(images: Images, n: int, model: Models = None, **options: Any) -> list[str]:
+    """The paths of the `n` images most worth labelling first: typical of the set, and spread over it."""
+    given = Given(images, options)
+    embedder = embedder_for(given.options, model_names(model), [items := given.unlabelled()])
+    if embedder and isinstance(items, ImageSet):
+        items = embedder.cut(items)
+    if not 1 <= n <= min(len(items), MOST_SELECTED):
+        raise UserError(
+            f"-n is from 1 to {MOST_SELECTED:,} at most, and there are {counted(len(items), 'image')}."
+        )
+    if len(items) > MOST_CANDIDATES:
+        log.info(f"Choosing among a fixed sample of {MOST_CANDIDATES:,} of the {len(items):,} images.")
+    found = vectors_of(items, fixed_sample(len(items), MOST_CANDIDATES), embedder, given.options.progress)
+    paths = found.names()
+    return [paths[place] for place in select_typical(torch.from_numpy(found.vectors()), min(n, len(found)))]

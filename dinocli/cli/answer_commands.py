@@ -1,0 +1,228 @@
+"""The commands that give answers and scores: predict, anomalies, select, knn-eval and linear-eval."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+import dinocli
+from dinocli.cli import flags
+from dinocli.cli.console import VERDICT_COLOURS, out, plain_table, print_json, printable
+from dinocli.errors import counted, log
+
+_AreaSize = Annotated[
+    str | None, typer.Option(metavar="N", help="Each image gets the area of this square.", show_default="448")
+]
+ANOMALY_FLAGS: flags.Flags = {"size": (_AreaSize, None), "layer": flags.FEATURES["layer"], **flags.READING}
+
+
+def predict(
+    images: flags.ImagesOrFile,
+    examples: Annotated[
+        str,
+        typer.Option(
+            metavar="LABELLED",
+            help="Labelled images, a file from dino embed, or a folder with images/ and masks/.",
+        ),
+    ],
+    model: flags.OneModel = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="PATH",
+            help=".csv, .parquet or .jsonl; for masks, a folder.",
+            show_default="JSON Lines in a pipe, else predictions.csv",
+        ),
+    ] = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Label images, or outline what is in them, after a few examples."""
+    destination = flags.rows_destination(output, "predictions.csv", options, as_json)
+    summary = dinocli.predict(images, examples, model, out=destination, overwrite=overwrite, **options)
+    if as_json:
+        print_json(summary)
+
+
+def anomalies(
+    images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="The images to check.")],
+    normal: Annotated[str, typer.Option(metavar="IMAGES", help="Images with no defect.")],
+    model: flags.OneModel = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=".csv, .parquet or .jsonl.",
+            show_default="JSON Lines in a pipe, else anomalies.csv",
+        ),
+    ] = None,
+    maps: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Draw a heat map of each image here.")
+    ] = None,
+    false_alarms: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of normal images that may be flagged.")
+    ] = 0.05,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Find the images that differ somewhere from normal ones."""
+    destination = flags.rows_destination(output, "anomalies.csv", options, as_json)
+    summary = dinocli.anomalies(
+        images,
+        normal,
+        model,
+        out=destination,
+        maps=maps,
+        false_alarms=false_alarms,
+        overwrite=overwrite,
+        **options,
+    )
+    if as_json:
+        print_json(summary)
+
+
+def select(
+    images: flags.ImagesOrFile,
+    count: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many to pick.")],
+    model: flags.OneModel = None,
+    **options: Any,
+) -> None:
+    """Print the images most worth labelling first: typical of the set, and spread over it."""
+    for path in dinocli.select(images, count, model, **options):
+        if "\n" in path or "\r" in path:
+            log.warning(f"Left out {path}, because a line cannot hold its name.")
+        else:
+            sys.stdout.buffer.write(os.fsencode(printable(path) if sys.stdout.isatty() else path) + b"\n")
+
+
+_SHOWN, _MASK_CLASSES_SHOWN = 5, 30
+_FIGURES = {"top1": "Top-1", "top5": "Top-5", "mean_class_accuracy": "Class mean", "miou": "mIoU"}
+Entry = dict[str, Any]
+
+
+def _scores(models: list[Entry], setting: str) -> Table:
+    shown = {key: name for key, name in _FIGURES.items() if key in models[0]["results"][0]}
+    table = plain_table(["Model"], ["Size", setting, *shown.values()])
+    for entry in models:
+        height, width = entry["size"] or ("", "")
+        about = [printable(entry["model"]), str(height) if height == width else f"{height}×{width}"]
+        for result in entry["results"]:
+            first, *rest = ("–" if result[key] is None else f"{result[key]:.2f}" for key in shown)
+            table.add_row(*about, f"{result[setting]:g}", Text(first, "bold"), *rest)
+            about = ["", ""]
+    return table
+
+
+def _weakest(models: list[Entry]) -> Table:
+    has_masks = "miou" in models[0]["results"][0]
+    figures = [entry["model"] for entry in models] if len(models) > 1 else ["IoU" if has_masks else "Top-1"]
+    table = plain_table(["Weakest classes"], figures)
+    classes = sorted(
+        models[0]["per_class"], key=lambda name: min(entry["per_class"].get(name, 0) for entry in models)
+    )
+    for name in classes[: _MASK_CLASSES_SHOWN if has_masks else _SHOWN]:
+        table.add_row(printable(name), *(f"{entry['per_class'].get(name, 0):.1f}" for entry in models))
+    return table
+
+
+def _confusions(models: list[Entry]) -> Table:
+    several = len(models) > 1
+    table = plain_table(["Model"] * several + ["Commonest confusions", "Taken for"], ["Queries"])
+    for entry in models:
+        for index, pair in enumerate(entry.get("confusions", [])[: 3 if several else _SHOWN]):
+            owner = ["" if index else printable(entry["model"])] * several
+            table.add_row(
+                *owner, printable(pair["label"]), printable(pair["predicted"]), f"{pair['count']:,}"
+            )
+    return table
+
+
+def show_scores(result: dict[str, Any], setting: str) -> None:
+    from dinocli.evaluation.intervals import interval_in_words
+
+    models = result["models"]
+    counts = f"{counted(result['queries'], 'query', 'queries')}, {counted(result['references'], 'reference')}"
+    grouped = "; no votes within a group" if result.get("groups") else ""
+    out.print(f"{counts}, {counted(result['classes'], 'class', 'classes')} ({result['protocol']}{grouped})")
+    out.print("", _scores(models, setting))
+    for entry in models:
+        if change := entry.get("versus_first"):
+            line = Text.assemble(
+                printable(f"{entry['model']} against {models[0]['model']}: "),
+                (change["result"], VERDICT_COLOURS[change["result"]]),
+                f", {change['points']:+.1f} points ({interval_in_words(change, '95% interval ')})",
+            )
+            out.print(*[""] * (entry is models[1]), line, sep="\n", soft_wrap=True)
+    for table in (_weakest(models), _confusions(models)):
+        if table.row_count:
+            out.print("", table)
+
+
+def knn_eval(
+    reference: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[REFERENCE]",
+            help="Labelled images, or a file from dino embed. Without it, dino embed's output is read "
+            "from a pipe.",
+        ),
+    ] = None,
+    query: flags.Query = None,
+    models: flags.Models = None,
+    ks: Annotated[
+        list[int] | None,
+        typer.Option(
+            "-k",
+            min=1,
+            metavar="N",
+            help="Neighbours that vote. May be repeated.",
+            show_default="20, or fewer for a small class; 30 for masks",
+        ),
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(metavar="T", help="A vote weighs exp(cosine / T).", show_default="0.07; 0.02 for masks"),
+    ] = None,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Score features by a nearest-neighbour vote on labelled images, or on images with masks."""
+    result = dinocli.knn_eval(reference, query, models=models, k=ks or (), temperature=temperature, **options)
+    if as_json:
+        print_json(result)
+    else:
+        show_scores(result, "k")
+
+
+def linear_eval(
+    reference: Annotated[
+        str, typer.Argument(metavar="REFERENCE", help="Labelled images, or a file from dino embed.")
+    ],
+    query: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[QUERY]",
+            help="The set to score. Without it, the first set is scored by its splits, or by "
+            "cross-validation.",
+        ),
+    ] = None,
+    models: flags.Models = None,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Score features by logistic regression on labelled images."""
+    result = dinocli.linear_eval(reference, query, models=models, **options)
+    if as_json:
+        print_json(result)
+    else:
+        show_scores(result, "C")
