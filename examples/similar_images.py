@@ -10,7 +10,7 @@ import numpy as np
 import dinocli
 
 
-def main(images: str, recipe: str = "adapt") -> None:
+def main(images: str, recipe: str = "refine") -> None:
     summary = dinocli.train(recipe, images)
     model = dinocli.load_model(summary["run"])
     vectors, paths, _ = dinocli.embed(images, model, l2=True)

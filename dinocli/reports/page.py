@@ -4,16 +4,16 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import jinja2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from markupsafe import Markup
 from torch import Tensor
 
 from dinocli import __version__
@@ -21,7 +21,7 @@ from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
 from dinocli.embedding.embeddings import top_cosines
 from dinocli.errors import UserError, counted, duration_in_words, log
 from dinocli.evaluation.intervals import interval_in_words
-from dinocli.files import read_text, write_text
+from dinocli.files import write_text
 from dinocli.reports.maps import crop_sheet, map_size, patch_features, pca_pictures, shown_bands
 from dinocli.reports.sheets import as_picture, data_uri, scaled
 from dinocli.training.folder import RunFolder
@@ -59,11 +59,9 @@ def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
     return [step * number for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
-def chart(title: str, series: Mapping[str, Points], steps: int) -> str:
-    """A figure, or nothing if there are no points."""
+def chart(title: str, series: Mapping[str, Points], steps: int) -> dict[str, Any]:
+    """The lines and ticks of one figure, in the pixels of its box."""
     lines = {name: thinned(points) for name, points in series.items() if points}
-    if not lines:
-        return ""
     values = [y for points in lines.values() for _, y in points]
     margin = max(0.06 * (max(values) - min(values)), 0.002 * abs(max(values))) or 1
     low, high = min(values) - margin, max(values) + margin
@@ -74,31 +72,12 @@ def chart(title: str, series: Mapping[str, Points], steps: int) -> str:
     def down(y: float) -> float:
         return round(_TOP + (high - y) / (high - low) * (_HEIGHT - _TOP - _BOTTOM), 1)
 
-    parts = [
-        f'<path class="rule" d="M{_LEFT} {down(y)}H{_WIDTH - _RIGHT}"/>'
-        f'<text x="{_LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{y:.4g}</text>'
-        for y in _ticks(low, high)
-    ]
-    parts += [
-        f'<text x="{across(x)}" y="{_HEIGHT - 6}" text-anchor="middle">{x:,.0f}</text>'
-        for x in _ticks(0, steps, 1)
-    ]
-    for index, points in enumerate(lines.values()):
-        parts.append(
-            f'<polyline class="s{index}" points="{" ".join(f"{across(x)},{down(y)}" for x, y in points)}"/>'
-        )
-        if len(points) <= 15:
-            parts += [
-                f'<circle class="s{index}" cx="{across(x)}" cy="{down(y)}" r="2.5"/>' for x, y in points
-            ]
-    legend = "".join(
-        f' <span class="s{index}">{escape(name)}</span>' for index, name in enumerate(lines) if len(lines) > 1
-    )
-    return (
-        f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)} by step">'
-        f"{''.join(parts)}</svg></figure>"
-    )
+    return {
+        "title": title,
+        "lines": {name: [(across(x), down(y)) for x, y in points] for name, points in lines.items()},
+        "x_ticks": [(across(x), x) for x in _ticks(0, steps, 1)],
+        "y_ticks": [(down(y), y) for y in _ticks(low, high)],
+    }
 
 
 SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
@@ -122,10 +101,11 @@ _CHARTS = {
 }
 
 
-def _text(value: object) -> str:
-    return escape(
-        re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(value))
-    )
+def _printable(value: object) -> object:
+    """Control characters and undecodable bytes as escapes. Jinja escapes the HTML after this."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    return re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], value)
 
 
 def _name(path: str) -> str:
@@ -149,40 +129,19 @@ def read_gallery(folder: RunFolder) -> dict[str, Any]:
         return {}
 
 
-def _verdict(summary: dict[str, Any] | None, finished: bool, step: int) -> str:
-    if summary is None or not step:
-        return '<div class="verdict"><p><b>No verdict yet: only step 0 has been evaluated.</b></p></div>'
-    verdict, *remarks = verdict_sentences(summary)
-    tone = overall_result(summary).replace(" ", "-")
-    when = "" if finished else f"So far, at step {step:,}. "
-    words = f"<p><b>{when}{_text(verdict)}</b></p>" + "".join(f"<p>{_text(remark)}</p>" for remark in remarks)
-    return f'<div class="verdict {_text(tone)}">{words}</div>'
+def _verdict(summary: dict[str, Any]) -> dict[str, Any]:
+    found = {"sentences": verdict_sentences(summary), "result": overall_result(summary)}
+    if not (classes := sorted(summary.get("classes", {}).items(), key=lambda item: -abs(item[1]["points"]))):
+        return found
+    return found | {
+        "classes": sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"]),
+        "has_more_classes": len(classes) > _CLASSES_SHOWN,
+        "score": score_name(summary).removeprefix("m"),
+        "baseline": baseline_of_classes(summary),
+    }
 
 
-def _classes(summary: dict[str, Any]) -> str:
-    classes = sorted(summary.get("classes", {}).items(), key=lambda item: -abs(item[1]["points"]))
-    if not classes:
-        return ""
-    rows = "".join(
-        f'<tr class="{_text(each["result"].replace(" ", "-"))}"><td>{_text(name)}</td>'
-        f"<td>{each['queries']:,}</td>"
-        f"<td>{each['before']:.1f}</td><td>{each['after']:.1f}</td><td>{each['points']:+.1f}</td>"
-        f"<td>{interval_in_words(each)}</td></tr>"
-        for name, each in sorted(classes[:_CLASSES_SHOWN], key=lambda item: -item[1]["points"])
-    )
-    before = baseline_of_classes(summary)
-    score = score_name(summary).removeprefix("m")
-    most = f" These {_CLASSES_SHOWN} changed most." if len(classes) > _CLASSES_SHOWN else ""
-    headings = "".join(
-        f"<th>{word}</th>" for word in ("Class", "Queries", "Before", "After", "Change", "95% interval")
-    )
-    return (
-        f'<h2>Classes</h2><p class="soft">{score} of {before}, and of the last weights. '
-        f"A clear change is in colour.{most}</p><table><tr>{headings}</tr>{rows}</table>"
-    )
-
-
-def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
+def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> list[dict[str, Any]]:
     steps = max(recipe["train.steps"], max((row["step"] for row in rows), default=0))
 
     def points(key: str) -> list[tuple[float, float]]:
@@ -200,64 +159,14 @@ def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> str:
         varies = any(len({value for _, value in line}) > 1 for line in series.values())
         if varies and (title == "Loss" or series != {"": points("loss")}):  # a lone term is the loss again
             figures.append(chart(title, series, steps))
-    return f'<h2>Curves</h2><p class="soft">By step.</p><div class="charts">{"".join(figures)}</div>'
+    return figures
 
 
-def _image(picture: dict[str, Any], style: str = "") -> str:
-    name = _text(_name(picture["path"]))
-    return f'<img src="{_text(picture["uri"])}" alt="{name}" title="{name}"{style}>'
-
-
-def _strip(cells: Sequence[str]) -> str:
-    return f'<div class="strip" style="--cells:{len(cells)}">{"".join(cells)}</div>'
-
-
-def _features(gallery: dict[str, Any]) -> str:
-    moments = [gallery[name] for name in ("start", "now") if name in gallery]
-    if not moments:
-        return ""
-    originals, names = moments[0]["images"], [f"<span>step {moment['step']:,}</span>" for moment in moments]
-    maps = _strip(["<span>image</span>", *map(_image, originals)])
-    for name, moment in zip(names, moments, strict=True):
-        maps += _strip(
-            [
-                name,
-                *(
-                    _image(each, f' class="map" style="aspect-ratio:{float(each["aspect"])}"')
-                    for each in moment["maps"]
-                ),
-            ]
-        )
-    neighbours = "".join(
-        "<div>"
-        + "".join(
-            _strip([name, _image(original), "<span>→</span>", *map(_image, moment["neighbours"][index])])
-            for name, moment in zip(names, moments, strict=True)
-        )
-        + "</div>"
-        for index, original in enumerate(originals)
-    )
-    return (
-        '<h2>Patch features</h2><p class="soft">The first three principal components as colour. '
-        f"Each row has its own PCA, so compare shapes between rows, and colours within one.</p>{maps}"
-        "<h2>Nearest neighbours, before and after</h2>"
-        '<p class="soft">Among a fixed sample of the training images, nearest first.</p>'
-        f'<div class="pairs">{neighbours}</div>'
-    )
-
-
-def _skipped(gallery: dict[str, Any], sources: Sequence[str]) -> str:
-    count, reasons = gallery.get("skipped_count", 0), gallery.get("skipped", {})
-    if not count:
-        return "<h2>Skipped files</h2><p>None.</p>"
-    items = ""
+def _skipped(reasons: Mapping[str, str], sources: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each file is named within its source, so that the owner can still find it."""
     for path, reason in reasons.items():
-        # Within its source, so that the owner can still find it.
         within = (os.path.relpath(path, each) for each in sources if path.startswith(os.path.join(each, "")))
-        name, folder = next(within, _name(path)), os.path.join(os.path.dirname(path), "")
-        items += f"<li><code>{_text(name)}</code>: {_text(reason.replace(folder, ''))}</li>"
-    more = f"<li>and {count - len(reasons):,} more</li>" if count > len(reasons) else ""
-    return f"<h2>Skipped files</h2><p>{counted(count, 'image')} could not be read.</p><ul>{items}{more}</ul>"
+        yield next(within, _name(path)), reason.replace(os.path.join(os.path.dirname(path), ""), "")
 
 
 def report_page(folder: RunFolder) -> str:
@@ -278,33 +187,32 @@ def report_page(folder: RunFolder) -> str:
         if summary
         else f"Not finished: step {reached:,} of {steps:,}"
     )
-    crops = (
-        '<h2>What the student sees</h2><p class="soft">Masked patches are grey.</p>'
-        f'<img class="sheet" alt="Images and their crops" src="{_text(gallery["crops"])}">'
-        if "crops" in gallery
-        else ""
-    )
     latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
     shared, sources = _without_folders(recipe), [*recipe["data.train"], *filter(None, [recipe["data.eval"]])]
-    name = _text(folder.path.resolve().name)
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<link rel="icon" href="data:,"><title>{name}: dino report</title>
-<style>{read_text(Path(__file__).with_name("report.css"))}</style>
-<h1>{name}</h1>
-<p class="soft">{state}. Started from {_text(start_in_words(shared))}. dino {__version__}.</p>
-{_verdict(latest, bool(summary), evaluated)}
-{_classes(latest) if latest and evaluated else ""}
-{_charts(rows, recipe)}
-{_features(gallery)}
-{crops}
-{_skipped(gallery, sources)}
-<h2>Recipe</h2><details><summary>Every value, with paths cut to their last names</summary>
-<pre>{_text(to_yaml(from_values(shared)))}</pre></details>
-</html>
-"""
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("dinocli", "reports"),
+        autoescape=True,
+        finalize=_printable,
+        trim_blocks=True,
+    )
+    pages.filters.update(
+        thousands="{:,}".format, counted=counted, interval=interval_in_words, file_name=_name
+    )
+    return pages.get_template("report.html.jinja").render(
+        _verdict(latest) if latest and evaluated else {},
+        name=folder.path.resolve().name,
+        state=state,
+        start=start_in_words(shared),
+        version=__version__,
+        so_far=not summary and evaluated,
+        box={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT},
+        charts=_charts(rows, recipe),
+        moments=[gallery[name] for name in ("start", "now") if name in gallery],
+        crops=gallery.get("crops"),
+        skipped=list(_skipped(gallery.get("skipped", {}), sources)),
+        skipped_count=gallery.get("skipped_count", 0),
+        recipe=to_yaml(from_values(shared)),
+    )
 
 
 def write_report(folder: RunFolder) -> None:
