@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -21,6 +22,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers hold
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """The `dino` command. Heavy imports wait inside the commands, so that help is quick."""
 
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -147,6 +149,9 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
+    # Full collections walk all of torch's objects on import and at exit, which is slow.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     # As an exception, so that half-written files are cleared away.
     for number in set(stop_signals()) - {signal.SIGINT}:
         signal.signal(number, _stop)

@@ -124,10 +124,7 @@ def recipes(
     out.print(table)
 
 
-def info(
-    model: flags.ModelArgument,
-    as_json: flags.Json = False,
-) -> None:
+def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
     from dinocli.errors import shown
     from dinocli.model.vit.transformer import Architecture

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -169,6 +170,20 @@ def _skipped(reasons: Mapping[str, str], sources: Sequence[str]) -> Iterator[tup
         yield next(within, _name(path)), reason.replace(os.path.join(os.path.dirname(path), ""), "")
 
 
+@cache
+def _template() -> jinja2.Template:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("dinocli", "reports"),
+        autoescape=True,
+        finalize=_printable,
+        trim_blocks=True,
+    )
+    pages.filters.update(
+        thousands="{:,}".format, counted=counted, interval=interval_in_words, file_name=_name
+    )
+    return pages.get_template("report.html.jinja")
+
+
 def report_page(folder: RunFolder) -> str:
     record = folder.record() if folder.path.is_dir() else None
     if record is None:
@@ -189,16 +204,7 @@ def report_page(folder: RunFolder) -> str:
     )
     latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
     shared, sources = _without_folders(recipe), [*recipe["data.train"], *filter(None, [recipe["data.eval"]])]
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("dinocli", "reports"),
-        autoescape=True,
-        finalize=_printable,
-        trim_blocks=True,
-    )
-    pages.filters.update(
-        thousands="{:,}".format, counted=counted, interval=interval_in_words, file_name=_name
-    )
-    return pages.get_template("report.html.jinja").render(
+    return _template().render(
         _verdict(latest) if latest and evaluated else {},
         name=folder.path.resolve().name,
         state=state,

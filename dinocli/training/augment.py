@@ -230,10 +230,7 @@ def augment_all(pixels: Tensor, params: Tensor, is_rgb: bool = True) -> Tensor:
     """Every operation on every crop. The shapes are static, so an accelerator can fuse it."""
     x, params = _first_steps(pixels, params, is_rgb)
     for operation, own in _OPERATIONS:
-        needs_rgb = BLENDS.start <= own.start < BLENDS.stop or own.start in (
-            HUE_SHIFT,
-            GREY,
-        )
+        needs_rgb = BLENDS.start <= own.start < BLENDS.stop or own.start in (HUE_SHIFT, GREY)
         if (is_rgb or not needs_rgb) and (own != KERNEL or params[:, own].shape[1] > 1):
             x = operation(x, params[:, own, None, None])
     return x

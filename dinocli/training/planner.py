@@ -265,10 +265,7 @@ def _with_teacher(requested: Recipe, inputs: Inputs, teacher: Model, init: Model
     if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
         recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
     check_geometry(recipe)
-    recipe, teacher = (
-        _within_the_images(recipe, inputs),
-        teacher_for(recipe, teacher, preprocessing),
-    )
+    recipe, teacher = (_within_the_images(recipe, inputs), teacher_for(recipe, teacher, preprocessing))
     log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
     return _from_weights(requested, recipe, inputs, preprocessing, student, None, teacher)
 
@@ -310,15 +307,7 @@ def _from_weights(
     start = prepare_start(recipe, preprocessing, init, earlier)
     start = start.under(teacher) if teacher else start
     return Planner(
-        requested,
-        recipe,
-        inputs,
-        start.init_model.arch,
-        preprocessing,
-        frozen,
-        turns,
-        start,
-        feature_spread,
+        requested, recipe, inputs, start.init_model.arch, preprocessing, frozen, turns, start, feature_spread
     )
 
 
@@ -330,11 +319,7 @@ def settled_planner(
     arch: BackboneSpec | None = None,
 ) -> Planner:
     """From scratch or from a stored run, where nothing is left for starting weights to decide."""
-    size, frozen, turns = (
-        recipe.crops.global_.size,
-        recipe.model.frozen_blocks,
-        recipe.crops.quarter_turns,
-    )
+    size, frozen, turns = (recipe.crops.global_.size, recipe.model.frozen_blocks, recipe.crops.quarter_turns)
     assert size != "auto" and frozen != "auto" and turns != "auto"
     arch = arch or fresh_architecture(recipe, len(preprocessing.mean))
     return Planner(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)

@@ -141,11 +141,7 @@ def _check_possible(model: Model, format_name: str) -> None:
 
 
 def export_model(
-    model: Model,
-    format_name: str,
-    out: Output,
-    size: int,
-    deployment: Deployment | None = None,
+    model: Model, format_name: str, out: Output, size: int, deployment: Deployment | None = None
 ) -> dict[str, Any]:
     form, is_raw = FORMATS[format_name], deployment is not None and deployment.raw_input
     _check_possible(model, format_name)

@@ -149,11 +149,11 @@ def test_tensorboard_gets_the_logged_rows(dino, images):
 
 THREADS_AFTER_LEAVING = """
 import pathlib, torch
-from dinocli import ranks
+from dinocli import distributed
 
-with ranks.joined(torch.device("cpu")):
+with distributed.joined(torch.device("cpu")):
     import torch.distributed.nn  # as torch's optimisers do
-    ranks.summed(torch.ones(1))
+    distributed.all_reduce(torch.ones(1))
 print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
 """
 

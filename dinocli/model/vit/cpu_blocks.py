@@ -184,11 +184,7 @@ def _add_back(x: Tensor, packed: Tensor, runs: list[_Run], scaled: bool) -> None
 class _AllBranches(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        branches: list[_Branch],
-        kept_rows: Sequence[KeptRows | None],
-        dtype: torch.dtype,
+        ctx: Any, x: Tensor, branches: list[_Branch], kept_rows: Sequence[KeptRows | None], dtype: torch.dtype
     ) -> Tensor:
         x, ctx.dtype, ctx.backwards = x.clone(), dtype, []
         for branch, alive in zip(branches, kept_rows, strict=True):

@@ -16,10 +16,7 @@ SIZES = {
     "large": (1024, 24, 16),
     "giant": (1536, 40, 24),
 }
-_NEED_TRAINED_WEIGHTS = {
-    "model.frozen_blocks": "auto",
-    "crops.quarter_turns": "auto",
-}
+_NEED_TRAINED_WEIGHTS = {"model.frozen_blocks": "auto", "crops.quarter_turns": "auto"}
 
 
 def dimensions(model: Model) -> tuple[int, int, int]:
