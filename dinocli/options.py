@@ -21,7 +21,7 @@ Range = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Tiling:
-    """What is None was not given."""
+    """How to cut large images into tiles. None means not set."""
 
     size: int | None = None  # 0 is no tiles, whatever a model was trained on
     overlap: int | None = None
@@ -96,7 +96,7 @@ def _is_nested(values: Range) -> bool:
     return len(values) > 0 and isinstance(values[0], list | tuple)
 
 
-# Each role's own name comes first, and wins. The others count only where a table has just one of them.
+# The headings of each role's column. The first wins, and a synonym counts only if it is the only match.
 _USUAL_NAMES = {
     "path": "path filename file filepath image img imagepath imgpath imagename imgname imagefile fname "
     "paths filepaths filenames",
@@ -147,7 +147,7 @@ class Columns:
         return [at for at, name in enumerate(names) if name in wanted]
 
     def place(self, role: str, header: Sequence[str], source: str) -> int | None:
-        """None where the table has no such column, or leaves the choice open."""
+        """The index of the role's column, or None if none or several match."""
         found, given = self.candidates(role, header), getattr(self, role)
         if given and not found:
             raise UserError(f"{source}: there is no column `{given}`, only: {abbreviate(header, 8)}.")
@@ -199,6 +199,11 @@ class Options:
 
     def __post_init__(self) -> None:
         _ = self.decoding  # refuses a bad value before any work
+        for name in ("layer", "batch_size", "max_pixels"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UserError(f"The {name.replace('_', ' ')} must be 1 or more, not {value}.")
+        if not 0 <= self.max_bad_share <= 1:
+            raise UserError(f"The share of bad files is from 0 to 1, not {self.max_bad_share}.")
 
     @cached_property
     def decoding(self) -> DecodeOptions:
@@ -240,13 +245,14 @@ class Options:
 
     def recipe_keys(self) -> dict[str, Any]:
         """The options that were given and that a recipe holds too."""
-        names = ["range", "bands", "full_decode", "tile_scale", "tile_mpp", "min_tissue", "keep_blank"]
+        names = ["range", "bands", "full_decode", "tile_scale", "tile_mpp", "keep_blank"]
         names += [f"{role}_column" for role in ("path", "label", "split", "group")]
         keys = {f"data.{name}": getattr(self, name) for name in names if getattr(self, name)}
         if self.precision != "auto":
             keys["train.precision"] = self.precision
         if self.tile is not None:
             keys["data.tile"] = self.tile or None
-        if self.tile_overlap is not None:
-            keys["data.tile_overlap"] = self.tile_overlap
+        for name in ("tile_overlap", "min_tissue"):  # for these, 0 is a value
+            if getattr(self, name) is not None:
+                keys[f"data.{name}"] = getattr(self, name)
         return keys

@@ -108,7 +108,7 @@ def _warn_of_empty_classes(source: str, examples: Selection) -> None:
 
 
 class _Prediction:
-    """The examples are learned at once, and the images are named as `rows` is read."""
+    """Fits the head at once. The images are labelled lazily, as `rows` is iterated."""
 
     def __init__(
         self, images: Labelled, source: str, models: Sequence[Named], options: Options, out: Output | None
@@ -172,13 +172,13 @@ class _Prediction:
             assert embedder is not None
             journal = image_journal(path, embedder, images, self._key)
 
-        def holds(rows: range, guesses: list[list[Any]]) -> bool:
+        def is_still_valid(rows: range, guesses: list[list[Any]]) -> bool:
             if isinstance(images, Embedded) or embedder is None:
                 return True
             skipped = sorted({*rows} - {guess[0] for guess in guesses})
             return still_unreadable(embedder, images, skipped, self._bad_files)
 
-        for done, guesses in journal.replay(holds):
+        for done, guesses in journal.replay(is_still_valid):
             yield from guesses
             advance(len(done))
         for rows, vectors in self._batches(advance, journal.done):

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
-from dinocli.data.image_set import ImageSet, ImageSetBuilder, Indices
+from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
 from dinocli.data.names import TRAIN, is_clutter, is_image, query_role, role_of, rows_of
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
@@ -74,21 +74,26 @@ def _by_stem(paths: list[Path]) -> dict[str, Path]:
     return found
 
 
-def masks_of(images: ImageSet) -> list[Path]:
+def with_masks(images: ImageSet) -> ImageSet:
+    """The set with its column of masks, which are matched by stem."""
     listed = lru_cache(lambda folder: _by_stem(_pictures_in(folder / MASKS)))
     paths = [Path(path) for path in images.paths()]
     masks = [listed(path.parent.parent).get(path.stem) for path in paths]
     if missing := [str(path) for path, mask in zip(paths, masks, strict=True) if mask is None]:
         raise UserError(
             f"There is no mask for {counted(len(missing), 'image')} ({abbreviate(missing)}). Give each a "
-            "PNG of "
-            f"the same stem in {MASKS}/, all 0 if nothing is marked, or move the image away."
+            f"PNG of the same stem in {MASKS}/, all 0 if nothing is marked, or move the image away."
         )
-    return [mask for mask in masks if mask]
+    return replace(images, masks=Column.of(map(str, masks)))
+
+
+def _mask_files(images: ImageSet) -> list[Path]:
+    assert images.masks is not None
+    return [Path(images.masks.names[code]) for code in images.masks.codes]
 
 
 def find_mask_set(source: str) -> ImageSet:
-    """The images, with their splits and no labels. `masks_of` finds their masks."""
+    """The images, with their splits and masks."""
     found = ImageSetBuilder()
     for folder, split in _parts(source).items():
         images, masks = (_by_stem(_pictures_in(folder / name)) for name in (IMAGES, MASKS))
@@ -100,8 +105,7 @@ def find_mask_set(source: str) -> ImageSet:
             log.warning(f"Left out {counted(len(spare), 'mask')} without an image ({abbreviate(spare)}).")
         for path in images.values():
             found.add(os.fspath(path), split=split)
-    masks_of(built := found.build())
-    return built
+    return with_masks(found.build())
 
 
 _MOST_VALUES_BESIDE_255 = 64  # a guess; more are the soft edges of a black and white mask
@@ -109,8 +113,9 @@ _MOST_VALUES_BESIDE_255 = 64  # a guess; more are the soft edges of a black and 
 
 @dataclass(frozen=True)
 class MaskSet:
+    """A set whose masks have been read once: its classes, and the pixels of each."""
+
     images: ImageSet
-    files: list[Path]
     pixels: npt.NDArray[np.int64]  # [images, 256]: of each class, and last the unmarked
     is_binary: bool  # so that 255 is class 1
     decoding: DecodeOptions
@@ -118,7 +123,7 @@ class MaskSet:
     @classmethod
     def checked(cls, images: ImageSet, decoding: DecodeOptions) -> "MaskSet":
         """Reads every file once, so that a mistake shows before the slow work."""
-        files, pixels = masks_of(images), np.zeros((len(images), UNMARKED + 1), np.int64)
+        files, pixels = _mask_files(images), np.zeros((len(images), UNMARKED + 1), np.int64)
         for row, file in enumerate(files):
             mask, size = read_mask(file), None
             with reading("", DecodeIssues()):  # a bad image is named when it is used
@@ -138,11 +143,14 @@ class MaskSet:
             )
         if is_binary := set(used) <= {0, UNMARKED}:
             pixels[:, [1, UNMARKED]] = pixels[:, [UNMARKED, 1]]
-        return cls(images, files, pixels, is_binary, decoding)
+        return cls(images, pixels, is_binary, decoding)
 
     def take(self, rows: Indices) -> "MaskSet":
-        files = [self.files[row] for row in rows]
-        return replace(self, images=self.images.take(rows), files=files, pixels=self.pixels[rows])
+        return replace(self, images=self.images.take(rows), pixels=self.pixels[rows])
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return _mask_files(self.images)
 
     @cached_property
     def tiles(self) -> ImageSet:

@@ -58,7 +58,7 @@ class Places:
 
     @classmethod
     def of(cls, records: Iterable[Mapping[str, Any]]) -> "Places | None":
-        """From what `record` gave, which may have become text. None if `box` is somebody's own column."""
+        """Parses what `record` wrote, as lists or as JSON text. None if `box` holds no tiles' boxes."""
 
         def listed(value: Any) -> Any:
             return json.loads(value) if value and isinstance(value, str) else value
@@ -102,7 +102,7 @@ class Places:
 
 
 def located(path: object, places: Places | None, row: int) -> dict[str, Any]:
-    """How a row of output begins."""
+    """The path and the tile's box, with which a row of output begins."""
     return {"path": str(path)} | (places.record(row) if places else {})
 
 
@@ -214,6 +214,7 @@ class ImageSet:
     splits: Column
     groups: Column
     tiles: Tiles | None = field(default=None, kw_only=True)  # where each row is only a part of its file
+    masks: Column | None = field(default=None, kw_only=True)  # the path of each row's mask
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -247,6 +248,7 @@ class ImageSet:
             splits=self.splits.take(rows),
             groups=self.groups.take(rows),
             tiles=self.tiles.take(rows) if self.tiles else None,
+            masks=self.masks.take(rows) if self.masks else None,
         )
 
     @classmethod
@@ -289,7 +291,7 @@ class ImageSet:
         return int(number) if number.isdecimal() else None
 
     def blocks(self) -> Indices | None:
-        """For each image, the Parquet row group that it is read with, if any image is in one.
+        """A number that rows share if they are cheap to read together, as a Parquet row group is; or None.
 
         For tiles, it is their file, if that is decoded for many at once.
         """

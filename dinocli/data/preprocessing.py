@@ -57,15 +57,15 @@ class Preprocessing:
         return replace(self, fit="squash" if self.fit == "crop" else self.fit, crop_share=None)
 
     def of_released_model(self) -> "Preprocessing":
-        """The whole image, since what matters in our users' images is as often at the edge."""
+        """Turns off the publisher's centre crop, since edges matter too. `published` remembers it."""
         return replace(self.uncropped(), published=(self.fit, self.crop_share))
 
-    def frame(self, height: int, width: int, fit: str | None = None) -> "Frame":
+    def frame(self, height: int, width: int, fit: str | None = None) -> "Resizer":
         if fit == "crop" and self.published:
             fit, share = self.published
         else:
             fit, share = fit or self.fit, self.crop_share if fit in (None, self.fit) else None
-        return Frame(height, width, fit, self.mean, share, self.resample)
+        return Resizer(height, width, fit, self.mean, share, self.resample)
 
     def resized_side(self, size: int) -> int:
         return round(size / (self.crop_share or usual_share(self.fit)))
@@ -117,7 +117,7 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Resizer:
     height: int
     width: int
     fit: str
@@ -129,7 +129,7 @@ class Frame:
     def share(self) -> float:
         return self.crop_share or usual_share(self.fit)
 
-    def uncropped(self) -> "Frame":
+    def uncropped(self) -> "Resizer":
         return replace(self, fit="squash" if self.fit == "crop" else self.fit, crop_share=None)
 
     def __call__(self, image: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
 @dataclass(frozen=True)
 class _Fitter:
     images: ImageSet
-    frame: Frame
+    frame: Resizer
     decoding: DecodeOptions
     batch_size: int
     pixels: SharedPixels
@@ -185,7 +185,7 @@ class _Fitter:
 
 def fitted_batches(
     images: ImageSet,
-    frame: Frame,
+    frame: Resizer,
     decoding: DecodeOptions,
     batch_size: int,
     bad_files: BadFiles,
@@ -237,7 +237,7 @@ def _sizes(images: ImageSet, options: DecodeOptions) -> list[tuple[float, float]
 
 
 def note_lost_detail(
-    images: ImageSet, options: DecodeOptions, frame: Frame, of_the_crop: bool = False
+    images: ImageSet, options: DecodeOptions, frame: Resizer, of_the_crop: bool = False
 ) -> None:
     if images.tiles or not (sizes := _sizes(images, options)):
         return

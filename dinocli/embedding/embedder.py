@@ -87,8 +87,6 @@ class Embedder:
         height, width = features.size or (model.size, model.size)
         for side in (height, width):
             check_side(side, model)
-        if batch_size is not None and batch_size < 1:
-            raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
         self.model, self.features, self.hardware = model, features, hardware
         self.grid = (height // model.patch_size, width // model.patch_size)
         workers = hardware.automatic_workers() if decoding.workers is None else decoding.workers

@@ -61,7 +61,7 @@ class Journal:
     def _key(self, end: int) -> str:
         return digest([self._settings, *map(self._stamp, range(self.done, end))])
 
-    def replay(self, holds: Callable[[range, Any], bool]) -> Iterator[tuple[range, Any]]:
+    def replay(self, is_still_valid: Callable[[range, Any], bool]) -> Iterator[tuple[range, Any]]:
         """The entries, up to the first that no longer counts or `holds`. That and the rest are dropped."""
         if self._path is None or not self._path.exists():
             return
@@ -77,7 +77,7 @@ class Journal:
                     not line.endswith(b"\n")
                     or end > self._rows
                     or key != self._key(end)
-                    or not holds(rows, entry)
+                    or not is_still_valid(rows, entry)
                 ):
                     break
                 self.done, size = end, size + len(line)
@@ -123,7 +123,7 @@ def journalled_patches(
     If `answer` saves a picture for each file, it gets all the tiles of one. Otherwise it gets each alone.
     """
 
-    def holds(rows: range, entry: Any) -> bool:
+    def is_still_valid(rows: range, entry: Any) -> bool:
         if has_picture and not has_picture(images.file_of(entry[0][0])):
             return False
         return still_unreadable(embedder, images, sorted({*rows} - {*entry[0]}), bad_files)
@@ -133,7 +133,7 @@ def journalled_patches(
             read.append(tile.row)
             yield tile
 
-    for rows, (read, result) in journal.replay(holds):
+    for rows, (read, result) in journal.replay(is_still_valid):
         yield read, result
         advance(len(rows))
     grids = patch_grids(embedder, images, advance, bad_files, journal.done)
@@ -159,12 +159,12 @@ class VectorFile:
         with self.path.open("rb+") as file:
             file.seek(self.offset)
 
-            def holds(rows: range, entry: Any) -> bool:
+            def is_still_valid(rows: range, entry: Any) -> bool:
                 read, checksum = entry  # a power cut can keep a journal's line and lose its vectors
                 is_whole = zlib.crc32(file.read(len(read) * row_bytes)) == checksum
                 return is_whole and still_unreadable(embedder, images, sorted({*rows} - {*read}), bad_files)
 
-            for rows, (read, _) in journal.replay(holds):
+            for rows, (read, _) in journal.replay(is_still_valid):
                 kept[read] = True
                 advance(len(rows))
             file.truncate(file.seek(self.offset + int(kept.sum()) * row_bytes))

@@ -75,8 +75,9 @@ def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
 def check_references(labels: Column, name: str) -> None:
     if len(classes := labels.counts()) == 1:
         raise UserError(
-            f"{name}: the references have one class, {abbreviate(classes)}, so any model would name it every "
-            "time. Scoring needs two classes at least, each in a folder of its own or named in a table. "
+            f"{name}: the labelled images have one class, {abbreviate(classes)}, so any model would name it "
+            "every "
+            "time. Give two classes at least, each in a folder of its own or named in a table. "
             "To find faulty images from sound ones alone, use dino anomalies."
         )
 

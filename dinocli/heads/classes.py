@@ -94,7 +94,7 @@ class Guesses(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """Each candidate on held-out examples whose class the other examples have."""
+    """Each classifier's cross-validated logits, for the examples whose class the other folds have."""
 
     logits: Tensor  # [candidates, examples, classes]
     truth: Tensor
@@ -121,7 +121,7 @@ class Trial:
         return cls(torch.cat(logits, dim=1), torch.cat(truth))
 
     def best(self) -> tuple[int, float]:
-        """The candidate and its inverse temperature. From few answers, log loss picks best."""
+        """The best classifier's index and inverse temperature by log loss, a steadier score than accuracy."""
         # As in Platt's scaling, no label is taken as certain, or flawless examples would give certainty.
         doubt = 1 / (len(self.truth) + 2)
 
@@ -143,7 +143,7 @@ class Trial:
 
 
 def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> float:
-    """Nearly every example has one that is this near, and is neither in its group nor a copy of it."""
+    """The first percentile of each example's best cosine, outside its own group and its copies."""
     barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
     pairs = [(codes, codes) for codes in barriers or [torch.arange(len(vectors))]]
     nearest = top_cosines(vectors, vectors, 1, pairs)[0].clamp(min=-1)
@@ -193,7 +193,8 @@ def fit_classes(
 ) -> ClassHead:
     """Cross-validates a vote and a probe, and fits the better one on all the examples.
 
-    `labels` count from 0 with no gap. A group of -1 is none. `copies` has an entry for each of `trial_rows`.
+    `labels` count from 0 with no gap, and a group of -1 is none. `copies` has a number from 0 up for each of
+    `trial_rows`, which the copies of one picture share.
     `vectors` is changed in place, since it may be large.
     """
     F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
@@ -233,7 +234,7 @@ def _first_centres(points: Tensor, count: int) -> Tensor:
 
 
 def select_typical(vectors: Tensor, count: int) -> list[int]:
-    """Places in `vectors`, all different, from the largest cluster down."""
+    """Runs k-means, and returns the index nearest each centre, from the largest cluster down."""
     points = F.normalize(vectors - vectors.mean(0), dim=1)
     centres = _first_centres(points, count)
     for _ in range(_ROUNDS):

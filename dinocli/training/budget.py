@@ -272,8 +272,8 @@ def memory_shortfall(plan: Plan) -> str | None:
             together * work.activation_bytes(plan.hardware, execution.checkpointing) // 2,
             memory,
             f"The activations of the {together} images that the loss takes together",
-            "Set train.activation_checkpointing=true, or lower the crop sizes, loss.koleo_group or "
-            "train.batch_size.",
+            "Set train.activation_checkpointing=true, or lower the crop sizes, train.batch_size or, with "
+            "the dinov2 method, loss.koleo_group.",
         ),
     ]
     for needed, available, what, advice in needs:

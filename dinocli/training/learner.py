@@ -98,7 +98,7 @@ class Learner:
         if not half:
             raise UserError(
                 "The device ran out of memory even one image at a time. Set "
-                "train.activation_checkpointing=true, or lower the crop sizes or the loss's group of images."
+                "train.activation_checkpointing=true, or lower the crop sizes or train.batch_size."
             )
         smaller = half // GROUP * GROUP or half  # whole groups keep the shapes static
         self.execution = replace(self.execution, micro_batch=smaller)

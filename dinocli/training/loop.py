@@ -81,7 +81,7 @@ class Loop:
 
     def _is_due(self, every: int) -> bool:
         step, course = self._progress.step, self._plan.schedule.course
-        # By the clock, the end may come just after a round number, and one of the two is enough.
+        # A timed run skips a periodic save or evaluation that falls just before the final one.
         is_near_the_end = course.is_timed and step > 0 and course.total(step) - step < every / 2
         return step == course.steps or (step % every == 0 and not is_near_the_end)
 

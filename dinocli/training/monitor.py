@@ -15,7 +15,7 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample
-from dinocli.data.preprocessing import Frame, fitted_batches
+from dinocli.data.preprocessing import Resizer, fitted_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec, Vectors, images_a_second
 from dinocli.embedding.embeddings import Embedded
 from dinocli.embedding.patches import patch_embedder
@@ -188,9 +188,9 @@ class _FixedImages:
 
     def __init__(self, images: ImageSet, bad_files: BadFiles) -> None:
         self.images, self._bad_files = images, bad_files
-        self._kept: dict[Frame, list[tuple[Indices, Tensor]]] = {}
+        self._kept: dict[Resizer, list[tuple[Indices, Tensor]]] = {}
 
-    def fitted(self, frame: Frame, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
+    def fitted(self, frame: Resizer, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
         if self._kept.get(frame):
             yield from self._kept[frame]
             return

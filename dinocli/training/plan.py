@@ -149,7 +149,7 @@ class Plan:
 
     @property
     def scores_masks(self) -> bool:
-        return self.labelled is not None and not self.labelled.labels.used
+        return self.labelled is not None and self.labelled.masks is not None
 
     @cached_property
     def used_images(self) -> ImageSet:

@@ -83,7 +83,7 @@ class Inputs:
     labelled: ImageSet | None = None
 
     def cut(self, requested: Recipe, recipe: Recipe) -> tuple["Inputs", Recipe]:
-        """Into tiles, if the recipe has them. A set with masks cuts itself."""
+        """Settles the recipe's range and tiling, and cuts the images. A set with masks is cut later."""
         recipe = suited_to(recipe, requested, list(filter(None, [self.images, self.labelled])), self.decoding)
         data, labelled = recipe.data, self.labelled
         tiling = tiling_of(data, not requested.data.tile)
@@ -118,7 +118,7 @@ class Planner:
     feature_spread: float = 0
 
     def plan(self, elapsed: float = 0) -> Plan:
-        """`elapsed` is the seconds that a length in minutes has lost already."""
+        """`elapsed` is the seconds already spent, which count against train.minutes."""
         train = self.recipe.train
         if steps := steps_of(self.recipe, len(self.inputs.images), _batch_size(self.recipe, self.inputs)):
             return self.plan_for(StepBudget(list(train.course or [(0, steps)]), is_timed=bool(train.course)))
@@ -197,7 +197,7 @@ def _batch_size(recipe: Recipe, inputs: Inputs) -> int:
 
 
 def _with_head_warmup(recipe: Recipe) -> Recipe:
-    """A fresh head's first gradients would wreck trained weights. A 0 set beside model.init is followed."""
+    """Warms up a new head, whose gradients would wreck trained weights, unless the user asked for 0."""
     key = "optimizer.head_warmup"
     is_chosen = recipe.given.get(key, -2) >= recipe.given.get("model.init", -1)
     if not policy_of(recipe).has_prototypes or is_chosen or recipe.optimizer.head_warmup not in (0, "0%"):
@@ -225,12 +225,12 @@ def fresh_planner(requested: Recipe, inputs: Inputs) -> Planner:
     if policy_of(requested).has_teacher:
         if requested.distill.teacher is None:
             raise UserError("distill needs a teacher. Give --teacher MODEL, such as a run of refine.")
-        return _with_teacher(requested, inputs, load_model(requested.distill.teacher), init)
+        return _distilling_planner(requested, inputs, load_model(requested.distill.teacher), init)
     earlier = _earlier_heads(init) if init and requested.head.reuse else None
-    return _without_teacher(requested, inputs, init, earlier)
+    return _ordinary_planner(requested, inputs, init, earlier)
 
 
-def _without_teacher(
+def _ordinary_planner(
     requested: Recipe, inputs: Inputs, init: Model | None = None, earlier: EarlierHeads | None = None
 ) -> Planner:
     recipe = inherit_inputs(requested, init.preprocessing) if init else requested
@@ -251,7 +251,7 @@ def _without_teacher(
     return _from_weights(requested, recipe, inputs, preprocessing, init, earlier)
 
 
-def _with_teacher(requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> Planner:
+def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> Planner:
     """The files are read as the teacher reads them."""
     theirs, key = teacher.preprocessing, "distill.teacher"
     if init and same_bands(init.preprocessing, theirs):

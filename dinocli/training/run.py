@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dinocli import distributed
+from dinocli.data.annotations import with_masks
 from dinocli.data.finding import find_training_images, refuse_unused_columns
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import note_lost_detail
@@ -170,6 +171,8 @@ class Run:
         if data.eval:
             sources = [then["data.eval"]], [data.eval]
             labelled = load_index(indexes / _EVAL_INDEX, *sources, self._labelled_images, may_write)
+            if not labelled.labels.used:  # the stored list has no column for masks
+                labelled = with_masks(labelled)
         return resumed_plan(self.requested, record, self.device, self.decoding, images, labelled)
 
     def _begin(self, plan: Plan) -> tuple[Learner, Progress]:

@@ -19,7 +19,7 @@ from dinocli.training.methods.base import LossTerm, Network, StepContext, Target
 from dinocli.training.plan import Plan
 
 Augment = Callable[[Tensor, AugmentParams], Tensor]
-# A guess: enough for all of a small batch, and little beside a large one's activations.
+# An untuned cap on the crops, or frozen blocks' outputs, that the teacher's pass keeps for the student.
 _SHARED_BYTES = 2**27
 
 
@@ -97,7 +97,7 @@ class Encoder:
             return self._tokens(runner, view, rows, scales)
 
     def _tokens(self, runner: Runner, name: str, rows: slice, scales: Scales | None) -> Tokens:
-        """Only the student has `scales`. The teacher reads the masked patches, but sees them all."""
+        """`scales` are stochastic depth's factors. None means the teacher, whose input is not masked."""
         view, is_student, parts = self.batch.views[name], scales is not None, []
         shares_lowest = self._plan.model.frozen_blocks > 0 and view.masks is None
         with self.execution.hardware.autocast():
@@ -129,7 +129,7 @@ def place(network: Network, execution: Execution) -> Network:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every rank must ask, in the same order."""
+    """Gathers a sharded tensor. All ranks must call it, in the same order."""
     joined: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
     return joined
 

@@ -296,10 +296,14 @@ def _which_file(summary: Summary) -> str:
         return "The run's folder stands for best.safetensors, which is the same as last.safetensors."
     if summary["best_step"] == 0:
         size = f" at {summary['best_size']} px" if "best_size" in summary else ""  # older runs lack it
-        holds = f"which holds the starting weights{size}, because nothing beat them"
+        is_still_valid = f"which holds the starting weights{size}, because nothing beat them"
     else:
-        holds = f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
-    return f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {holds}."
+        is_still_valid = (
+            f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
+        )
+    return (
+        f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {is_still_valid}."
+    )
 
 
 def verdict_sentences(summary: Summary) -> list[str]:

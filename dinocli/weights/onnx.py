@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinocli.data.preprocessing import Frame
+from dinocli.data.preprocessing import Resizer
 from dinocli.errors import UserError, optional_module
 from dinocli.model.vit.int8 import OnnxInt8Linear
 from dinocli.weights.model import (
@@ -168,7 +168,7 @@ def _one_pass(source: str, shape: str, result: str, resample: str) -> str:
         {result} = Clip({result}_rounded, black, white)"""
 
 
-def _graph_text(model: Model, frame: Frame) -> str:
+def _graph_text(model: Model, frame: Resizer) -> str:
     channels, size = model.arch.channels, frame.height
     target = size if frame.fit == "pad" else round(size / frame.share)
     mean, std = (", ".join(f"{255 * each:.6f}" for each in values) for values in (model.mean, model.std))

@@ -12,7 +12,7 @@ from PIL import Image
 
 import dinocli
 from dinocli.data.finding import find_images
-from dinocli.data.preprocessing import Frame
+from dinocli.data.preprocessing import Resizer
 from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.embedding.rows import FORMATS, read_embeddings
 from dinocli.hardware import choose_hardware
@@ -57,7 +57,7 @@ def test_pools_leave_the_registers_out():
 )
 def test_fits(fit, size, expected):
     image = picture(0, (100, 50))
-    fitted = Frame(*size, fit, (0, 0, 0))(torch.from_numpy(np.array(image)))
+    fitted = Resizer(*size, fit, (0, 0, 0))(torch.from_numpy(np.array(image)))
     assert np.abs(fitted.numpy().astype(int) - np.array(expected(image))).max() <= 1
 
 

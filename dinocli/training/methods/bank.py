@@ -23,7 +23,7 @@ from dinocli.training.methods.base import (
 from dinocli.training.recipe.keys import Resolver
 
 _FEWEST_CHOSEN = 512  # a guess; fewer images are soon learned by heart
-# Refine's look holds 2 × 8 × width numbers for each image: 400 MB for ViT-S at the automatic cap.
+# Filling refine's bank takes 2 views × 8 vectors × width floats an image: 400 MB for ViT-S at the cap.
 _MOST_CHOSEN, _MOST_IMAGES = 2**14, 2**16
 _FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
 # Spare directions and passes for the randomised PCA (Halko, Martinsson and Tropp 2011).
@@ -78,14 +78,14 @@ class Bank(Teacher[BankTargets]):
 
     def _fill(self, vectors: Tensor, cls: Tensor) -> None:
         """Begins a round. `cls` is the student's token for each image."""
-        # Machines may round differently, and the signs of the directions are arbitrary.
+        # All take rank 0's result, since rounding and the eigenvectors' signs can differ between ranks.
         solved = distributed.broadcast((vectors, nearest_rotation(cls - cls.mean(0), vectors)))
         for live, new in zip((self.vectors, self.rotation), solved, strict=True):
             live.copy_(new)
         self._rounds_done += 1
 
     def finish(self, backbone: Backbone, passes: Passes) -> None:
-        """The loss sees only centred tokens. Left in, their mean can be nearly all of a cosine."""
+        """Shifts the final bias so that the mean CLS token is 0. That mean would dominate every cosine."""
         if self._centre_on:
             backbone.offset.detach().copy_(-passes.mean_before_offset(self._centre_on))
 
@@ -119,7 +119,7 @@ class Neighbours(LossTerm[BankTargets]):
     def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
         # By the batch's own mean: early steps shift all tokens together, faster than a running mean follows.
         bank, cls = targets.bank, _Centred.apply(tokens.cls.float())
-        # Scaled before the rotation, so that what it leaves out must shrink: k-NN sees the whole token.
+        # Normalised before the projection, so that the dimensions which it drops shrink: k-NN sees them.
         student = F.normalize(cls, dim=1) @ bank.rotation
         scores, wanted = (
             each @ bank.vectors.T / bank.temperature for each in (student, bank.vectors[targets.ids[rows]])

@@ -47,7 +47,7 @@ class MethodContext:
     batch_size: int
     course: StepBudget
     start_flops: float  # for an image of `Passes.embed_with_start_model`
-    feature_spread: float  # from 0 to 1: how well the starting model tells these images apart already
+    feature_spread: float  # one minus the mean cosine of the start's features; 0 unless like photos
 
 
 # From a backbone and normalised crops to a row of numbers for each crop.
@@ -67,7 +67,7 @@ class Passes(ABC):
 
     @abstractmethod
     def mean_before_offset(self, images: int) -> Tensor:
-        """Of the CLS tokens of so many images, prepared as for `embed`, without `Backbone.offset`."""
+        """The mean CLS token of a sample of unaugmented images, with the final bias set to 0."""
 
 
 class Targets:
@@ -94,7 +94,7 @@ class Teacher(ABC, Generic[T]):
         return True
 
     def prepare(self, passes: Passes) -> None:
-        """Called before a step that it is not ready for. It changes nothing until its passes are over."""
+        """Runs when `is_ready` is false. It changes nothing until its passes end, since a stop may come."""
         return
 
     def finish(self, backbone: Backbone, passes: Passes) -> None:
@@ -105,7 +105,7 @@ class Teacher(ABC, Generic[T]):
         return
 
     def flops_to_come(self) -> float:
-        """Of the preparations that are left, and of `finish`."""
+        """The FLOPs of the remaining calls of `prepare` and `finish`."""
         return 0
 
     @abstractmethod
@@ -170,7 +170,7 @@ class Method(ABC, Generic[T]):
         return {}
 
     def held_for(self, head_parameter: str) -> Duration:
-        """For so long at the start, the parameter's rate is 0."""
+        """How long this parameter of a head stays frozen at the start."""
         return 0
 
     def rate_scale(self) -> float:

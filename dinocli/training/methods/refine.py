@@ -1,4 +1,4 @@
-"""Refine: the student learns the neighbours in a bank, which is solved from the model's own layers."""
+"""Refine: compute a target vector for each image from the model's layers, and learn their similarities."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _TINY = 1e-6  # keeps features that never vary from dividing by zero
 
 
 def solve_readout(features: Tensor, components: int, directions: int, ridge: float) -> Tensor:
-    """[images, views, numbers], which it overwrites → each image's mean readout at unit length.
+    """From [images, views, features], which it overwrites, to unit targets [images, directions].
 
     This is linear discriminant analysis with each image as a class of its own.
     """
@@ -58,7 +58,7 @@ class BankSpec:
     keep: float
     temperature: float
     course: StepBudget
-    centre_on: int | None  # images
+    centre_on: int | None  # the images that estimate the mean CLS token, which `finish` subtracts
 
     def strong_views_flops(self, arch: BackboneSpec) -> float:
         return (
@@ -80,7 +80,7 @@ def read_layers(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tenso
 
 
 class ReadoutBank(Bank):
-    """Each row is the readout, then the starting model's features if any are kept."""
+    """One target for each image: its readout, and the starting model's CLS token if `keep` is above 0."""
 
     def __init__(self, spec: BankSpec, student: Network) -> None:
         numbers = spec.directions + (student.backbone.arch.width if spec.keep else 0)
@@ -101,7 +101,8 @@ class ReadoutBank(Bank):
         spec, done, vectors = self.spec, int(self._rounds_done), self.vectors.to("cpu", copy=True)
         if spec.keep and not done:
             kept = passes.embed_with_start_model()
-            vectors[:, spec.directions :] = spec.keep**0.5 * F.normalize(kept - kept.mean(0), dim=1)
+            mean = kept[kept.any(1)].mean(0)  # a bad file's row is 0
+            vectors[:, spec.directions :] = spec.keep**0.5 * F.normalize(kept - mean, dim=1)
         features = passes.over_views(spec.strong_views, done, read_layers)
         cls = features[..., -len(self.rotation) :].mean(1)
         readout = solve_readout(features, spec.components, spec.directions, spec.ridge)
@@ -110,9 +111,9 @@ class ReadoutBank(Bank):
 
 
 STUDENT = "student"
-# Looking at an image costs about as much as training on it once, so each should be trained on several times.
+# Computing an image's target costs about as much as training on it once, so plan for this many epochs.
 _PASSES = 6
-# Guesses: later looks may add this share to the steps' work.
+# Untuned: computing the bank again may add this share to the training's FLOPs.
 _SHARE_FOR_LATER_LOOKS, _MOST_ROUNDS = 0.2, 5
 
 
@@ -134,7 +135,7 @@ class Refine(Method[BankTargets]):
         return self.bank.images
 
     def rate_scale(self) -> float:
-        """The more of the start is kept, the less there is to learn."""
+        """Lowers the rate as `keep` rises, since the targets are then nearer the starting model."""
         return max(1 - self.bank.keep, 0.1)
 
     def preparation_flops(self, model: ModelSpec) -> float:
