@@ -62,7 +62,7 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
-    """Over the ranks, in place."""
+    """Reduce the tensor over the ranks, in place."""
     if world_size() > 1:
         dist.all_reduce(tensor)
     return tensor

@@ -146,7 +146,7 @@ class Output:
 
     @property
     def work(self) -> Path:
-        """For journals. Once one holds anything, this and `staged` outlast a stop."""
+        """The folder for journals. Once one holds anything, this and `staged` outlast a stop."""
         return self.partial / (_WORK_PREFIX + self.command)
 
     def protect(self, inputs: Iterable[str | Path]) -> None:

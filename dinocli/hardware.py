@@ -42,7 +42,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def cpu_quota() -> int | None:
-    """In whole cores. A thread beyond the quota makes the others wait for it."""
+    """The process's quota in whole cores. A thread beyond it makes the others wait."""
     quotas = []
     for folder in _cgroups("cpu"):
         words = _words(folder / "cpu.max") or [
@@ -116,7 +116,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def torch_settings_restored() -> Iterator[None]:
-    """For the library's functions: choosing hardware sets the thread count and the current CUDA device."""
+    """Restore the thread count and the current CUDA device, which choosing hardware sets."""
     threads, device = (
         torch.get_num_threads(),
         torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
@@ -187,7 +187,7 @@ def _best_device() -> str:
 
 
 def _why_too_old(index: int) -> str:
-    """Empty unless the card is older than all that this torch has kernels for."""
+    """Explain a card that is older than all that this torch has kernels for. Others give no text."""
     built = [
         int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     ]
@@ -202,7 +202,7 @@ def _why_too_old(index: int) -> str:
 
 
 def _why_the_card_is_unused() -> str:
-    """Empty where there is no NVIDIA card, or the user has hidden it."""
+    """Explain an idle NVIDIA card. There is no text where there is none, or the user has hidden it."""
     program = shutil.which("nvidia-smi")
     if program is None or "CUDA_VISIBLE_DEVICES" in os.environ:
         return ""
@@ -236,7 +236,7 @@ def fastest_precision(device: torch.device) -> str:
 
 @cache
 def cpu_has_bf16() -> bool:
-    """In its instructions. Other CPUs emulate it, which is slower than fp32."""
+    """Whether bf16 is in the CPU's instructions. Other CPUs emulate it, which is slower than fp32."""
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return native and torch.backends.mkldnn.is_available()

@@ -81,7 +81,7 @@ class Given:
 def open_rows(
     command: str, out: PathLike | None, overwrite: bool, inputs: Sequence[str]
 ) -> AbstractContextManager[Output | None]:
-    """None where the rows go to standard output, or are returned."""
+    """Open the output. It is None where the rows go to standard output, or are returned."""
     if out is None or os.fspath(out) == STANDARD_OUTPUT:
         return nullcontext()
     return rows_output(command, Path(out), overwrite, inputs, is_default=isinstance(out, DefaultName))

@@ -62,7 +62,7 @@ def calibration_pixels(model: Model, images: ImageSet, size: int) -> Tensor:
 
 
 def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Path) -> dict[str, float]:
-    """Of the CLS tokens, over a sample of the images."""
+    """Compare the CLS tokens of the model and of its export, over a sample of the images."""
     session, embedder, cosines = open_session(file), _embedder(model, images, size), []
     is_raw = session.get_inputs()[0].name == RAW_INPUT
     for pixels, ours in _sample(embedder, images, _IMAGES):

@@ -160,7 +160,7 @@ class _Prediction:
             yield from batches
 
     def _guesses(self, advance: Advance) -> Iterator[list[Any]]:
-        """For each image its row, class, confidence, nearest example, and whether that is far."""
+        """Yield each image's row, class, confidence, nearest example, and whether that is far."""
         images, embedder, path = self.images, self._embedder, self._work and self._work / "journal"
         if isinstance(images, InMemory):  # nothing tells whether they are the same as before a stop
             path = None

@@ -289,7 +289,7 @@ Command = Callable[..., None]
 
 
 def _parsed(name: str, value: Any) -> Any:
-    """From a flag's text to what `Options` takes."""
+    """Turn a flag's text into what `Options` takes."""
     if value is None or name not in _HOW_TO_WRITE:
         return str(value) if isinstance(value, StrEnum) else value
     try:

@@ -106,7 +106,7 @@ def _holding_images(paths: Sequence[str]) -> Sequence[str]:
 
 
 def archive_splits(paths: Sequence[str]) -> dict[str, Annotation]:
-    """Of those that hold images. The split is in an archive's name, or else in its place among the others."""
+    """Find each image archive's split: in its name, or else in its place among the others."""
     if not paths:
         return {}
     folders = {path: tuple(os.path.abspath(path).split(os.sep)[:-1]) for path in paths}

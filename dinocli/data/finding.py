@@ -310,7 +310,7 @@ def _whole(path: str) -> bytes:
 
 
 def places_among(images: ImageSet, others: ImageSet) -> Indices:
-    """For each image, the first row of `others` with its file or with the same bytes, or -1."""
+    """Find each image's first row in `others` with its file or with the same bytes, or -1."""
     own_paths, other_paths = (
         list(map(lru_cache(None)(os.path.realpath), each.paths())) for each in (images, others)
     )

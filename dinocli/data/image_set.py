@@ -111,7 +111,7 @@ def row_schema(places: Places | None, rest: Mapping[str, Any]) -> dict[str, Any]
 
 
 def tile_name(path: object, box: Iterable[int] | None) -> str:
-    """For where there is room for only a path. It has no comma, so that it needs no quotes in a CSV."""
+    """Name a tile where only a path fits. The name has no comma, so it needs no quotes in a CSV."""
     return str(path) if box is None else f"{path}#{'_'.join(map(str, box))}"
 
 
@@ -281,7 +281,7 @@ class ImageSet:
         return BytesIO(read_member(container, int(self.members[row])))
 
     def frame(self, row: int) -> int | None:
-        """Of the file that `open` gives. None if the row names the whole file."""
+        """The row's frame in the file that `open` gives, or None if the row names the whole file."""
         container = self.containers[row]
         if container is None or container.lower().endswith(".parquet"):
             return None

@@ -67,7 +67,7 @@ class _Images:
         self.count = sum(map(len, self._by_stem.values()))
 
     def find(self, written: str) -> list[str]:
-        """Of several with that stem, those that share the most folders with it."""
+        """Find the images with that stem. Of several, keep those that share the most folders with it."""
         *folders, name = written.replace("\\", "/").split("/")
         found = self._by_stem.get(name) or self._by_stem.get(posixpath.splitext(name)[0], [])
         for depth, folder in enumerate(reversed(folders), 2):
@@ -154,7 +154,7 @@ class SplitFiles:
         return bool(is_whole) and sum(map(bool, self._lines(name))) >= images.count
 
     def splits(self, paths: Sequence[str], source: str, findings: Findings) -> dict[str, str]:
-        """By path. A file none of whose lines match an image is about something else."""
+        """Each path's split. A file none of whose lines match an image is about something else."""
         images, splits, followed, unclear = _Images(paths), dict[str, str](), list[str](), []
         for name in (name for name in self.names if posixpath.basename(name) != _INDEX):
             try:
@@ -195,13 +195,13 @@ def _says_unlabelled(name: str) -> bool:
 
 
 def _is_a_part(name: str) -> bool:
-    """As `part_1` and `images_001` are."""
+    """Whether it names a part of a download, as `part_1` and `images_001` do."""
     words = words_of(name)
     return bool(_PARTS & set(words)) or only_says_images("".join(words))
 
 
 def _names_a_subject(name: str) -> bool:
-    """As `patient_a` and `P017` do. `40X` is a magnification, and `n01440764` or `001.Albatross` a class."""
+    """`patient_a` and `P017` do. `40X` is a magnification, and `n01440764` or `001.Albatross` a class."""
     if _is_a_part(name) or re.fullmatch(r"[0-9]+[xX]|[xX][0-9]+|n[0-9]{8}|[0-9]+\.\D+", name):
         return False
     return bool(re.search(r"[0-9]", name) or SUBJECT_FOLDER.fullmatch(name))

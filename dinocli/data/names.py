@@ -44,7 +44,7 @@ def original_of(name: str) -> str | None:
 def only_images(
     source: str | None, names: Iterable[str], is_wanted: Callable[[str], bool] = lambda _: False
 ) -> Iterator[str]:
-    """With a `source`, a notice counts the others."""
+    """Yield the names of images. With a `source`, a notice counts the others."""
     passed_over: Counter[str] = Counter()
     for name in names:
         kind = extension(name.rpartition("/")[2])
@@ -80,7 +80,7 @@ _LIKENESS_OF_A_TYPO = 0.7
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case, parted at capitals, digits and punctuation."""
+    """Split a name at capitals, digits and punctuation, into words in lower case."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -90,7 +90,7 @@ def role_of(split: str) -> str | None:
 
 
 def truth_of(cell: str) -> bool | None:
-    """None if it is no flag."""
+    """Read a cell as yes or no. Any other text gives None."""
     return _FLAGS.get(cell.lower())
 
 
@@ -140,7 +140,7 @@ def _spelling(label: str) -> str:
 
 
 def _is_among_its_kind(label: str, others: list[str]) -> bool:
-    """As `?` is among other signs, `-1` beside `1`, and `NA` among codes of two letters."""
+    """Whether it is like the others, as `?` is among signs, `-1` beside `1`, or `NA` among codes."""
     if label == "-1":
         return set(others) <= {"0", "1", "+1"} or any(re.fullmatch(r"-[0-9]+", each) for each in others)
     if label.lower() == "na":
@@ -184,7 +184,7 @@ def cleaned(labels: Column, source: str) -> Column:
 
 
 def spelled_as(labels: Column, classes: Iterable[str], source: str) -> Column:
-    """With another set's spelling of the classes that they share."""
+    """Give the labels another set's spelling of the classes that they share."""
     theirs = {_spelling(name): name for name in classes}
     names = {name: same for name in labels.counts() if (same := theirs.get(_spelling(name), name)) != name}
     if names:
@@ -244,7 +244,7 @@ def _letters(name: str) -> str:
 
 
 def only_says_images(folder: str) -> bool:
-    """As `images` and `JPEGImages` do, which name no class."""
+    """Whether a folder's name is like `images` or `JPEGImages`, which name no class."""
     return bool(re.fullmatch(_IMAGE_WORD, re.sub(r"[\W_]", "", folder.lower())))
 
 

@@ -70,7 +70,7 @@ def sample_pixels(images: ImageSet, options: DecodeOptions) -> list[Raster]:
 
 
 def _may_be_deep(images: ImageSet, row: int) -> bool:
-    """From its header, so that a set of ordinary pictures is not decoded twice."""
+    """Judge the depth from the header, so that a set of ordinary pictures is not decoded twice."""
     with reading("", DecodeIssues()), images.open(row) as file:
         start = file.read(132)
         if start[:4] in STARTS and not starts_as_dicom(start):
@@ -84,7 +84,7 @@ def _may_be_deep(images: ImageSet, row: int) -> bool:
 
 
 def _deep_pixels(images: ImageSet, options: DecodeOptions) -> list[_Sample]:
-    """Of the images that have more than 8 bits."""
+    """Sample the pixels of the images that have more than 8 bits."""
     images = images.tiles.cut.whole if images.tiles else images
     passed_over = EIGHT_BIT_EXTENSIONS | SLIDE_EXTENSIONS
     rows = np.flatnonzero([extension(path) not in passed_over for path in images.paths()])
@@ -108,7 +108,7 @@ def _deep_pixels(images: ImageSet, options: DecodeOptions) -> list[_Sample]:
 
 
 def _span(values: Values) -> tuple[float, float]:
-    """Without the odd hot pixel, and without a border of fill if anything else varies."""
+    """The values' range without the odd hot pixel, and without a border of fill if anything else varies."""
     values = values[~np.isnan(values)]
     for kept in (values[~np.isin(values, _FILL_VALUES)], values):
         low, high = np.percentile(kept, _PERCENTILES).tolist() if len(kept) else (0, 0)
@@ -137,7 +137,7 @@ def _range_of(values: Values, stated: int | None, peak: float = 0, grain: float 
 
 @np.errstate(all="ignore")
 def _natural_range(found: list[_Sample], options: DecodeOptions) -> Range | None:
-    """None where floats and integers are mixed, and each fills its type's own range."""
+    """The range to read them in, or None where floats and integers are mixed and each fills its own."""
     samples = [each.column for each in found]
     windows = [each.window for each in samples if each.states_window and each.window]
     if 2 * len(windows) > len(samples):  # wide enough for nearly all of them

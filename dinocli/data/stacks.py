@@ -44,7 +44,7 @@ _kept: dict[tuple[object, ...], list[TiffImage]] = {}
 
 
 def path_of(file: BinaryIO) -> str:
-    """Empty for a member of an archive, or an array."""
+    """The file's path, which is empty for a member of an archive, or an array."""
     return os.path.realpath(name) if isinstance(name := getattr(file, "name", None), str) else ""
 
 
@@ -114,7 +114,7 @@ def _all_images(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
 
 
 def _microns_per_pixel(page: Any, ome: str) -> float | None:
-    """As OME states them, or the tags of a tiled TIFF, which is taken for a slide."""
+    """Read the resolution from OME, or from the tags of a tiled TIFF, which is taken for a slide."""
     if size := re.search(r'PhysicalSizeX="(\d*\.?\d+(?:[eE]-?\d+)?)"', ome):
         unit = re.search(r'PhysicalSizeXUnit="([nm]m)"', ome)
         mpp = float(size[1]) * {"nm": 1e-3, "mm": 1e3}.get(unit[1] if unit else "", 1)
@@ -155,7 +155,7 @@ def _has_bands_last(series: Any, channels: int) -> bool:
 
 
 def _band_pages(series: Any, options: DecodeOptions) -> list[list[int]]:
-    """For each image, its bands' places among the series' pages."""
+    """List each image's bands as places among the series' pages."""
     stacked = [
         (axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"
     ]
@@ -205,7 +205,7 @@ def _is_tiff(path: str) -> bool:
 
 
 def file_and_frame(path: str) -> tuple[str, int | None]:
-    """From FILE#FRAME, as a frame's path is written."""
+    """Take apart FILE#FRAME, which is how a frame's path is written."""
     file, _, frame = path.rpartition("#")
     is_frame = frame.isdecimal() and len(frame) < 9 and not os.path.exists(path) and _has_frames(file)
     return (file, int(frame)) if is_frame else (path, None)
@@ -216,7 +216,7 @@ def file_in(name: str) -> str:
 
 
 def _tiff_images(images: ImageSet, row: int, options: DecodeOptions) -> list[TiffImage]:
-    """Empty for a file that is plainly one image, or is bad."""
+    """List a TIFF's images. A file that is plainly one image, or is bad, gives none."""
     try:
         with own_settings(), images.open(row) as file, open_tiff(file) as tiff:
             page = tiff.pages[0]

@@ -116,7 +116,7 @@ class ColumnRoles:
         return label, split, found.get("group")
 
     def _flagged(self, cells: Sequence[str]) -> str:
-        """Without a flag that is set, a row is on the side that has no column."""
+        """The split that a row's flags give. With none set, it is the split that has no column."""
         ticked = {role for at, role in self.flags.items() if truth_of(cells[at])}
         if ticked:
             return next(role for role in (TEST, VALIDATION, TRAIN) if role in ticked)
@@ -126,7 +126,7 @@ class ColumnRoles:
 
 
 def _values(rows: Rows, places: Iterable[int]) -> dict[int, Counter[str]]:
-    """Of the columns that have only a few."""
+    """Count the values of the columns that have only a few."""
     values = {at: Counter[str]() for at in places}
     for cells in rows():
         for at in list(values):

@@ -236,7 +236,7 @@ def into_tiles(
 
 
 def sample_of_tiles(images: ImageSet, options: DecodeOptions, count: int) -> ImageSet:
-    """Without cutting more files than that takes."""
+    """Pick `count` tiles, and cut no more files than that takes."""
     images = with_pages_as_bands(images, options, silent=True)
     tiles = into_tiles(images.take(fixed_sample(len(images), count)), options, keeps_small=True, silent=True)
     return tiles.take(fixed_sample(len(tiles), count))

@@ -75,7 +75,7 @@ def _read_thumbnails(images: ImageSet, rows: Indices, decoding: DecodeOptions) -
 
 
 def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
-    """None for an image that is not to be had. A file's paths are tried from the working folder."""
+    """Read thumbnails, with None for a missing image. A file's paths are tried from the working folder."""
     if embedded.origin:
         return _read_thumbnails(embedded.origin[0], rows, embedded.origin[1])
     names, listed = list(map(embedded.name, rows.tolist())), ImageSetBuilder()
@@ -108,12 +108,12 @@ class Copies:
 
     @property
     def codes(self) -> Indices:
-        """For each row, the first that a chain of copies leads to."""
+        """Map each row to the first that a chain of copies leads to."""
         return connected(len(self.identical), self.pairs)[self.identical]
 
 
 def connected(rows: int, pairs: Indices, roots: Indices | None = None) -> Indices:
-    """For each row, the first of its connected component."""
+    """Map each row to the first row of its connected component."""
     roots, (one, other) = np.arange(rows) if roots is None else roots, pairs.T
     while (apart := roots[one] != roots[other]).any():
         one, other = roots[one[apart]], roots[other[apart]]
@@ -201,7 +201,7 @@ def find_copies(
     advance: Advance = lambda _: None,
     reads_pixels: bool = True,
 ) -> Copies:
-    """Of the first side's rows, among those and a second side's. Rows are counted on through both.
+    """Find copies of the first side's rows, among those and a second side's. Rows count on through both.
 
     `advance` counts the first side's rows, once for each side.
     """

@@ -112,12 +112,12 @@ class Embedder:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image's embedding."""
+        """The shape of one image's embedding."""
         width = self.model.width
         return {"cls+mean": (2 * width,), "patches": (*self.grid, width)}.get(self.features.pool, (width,))
 
     def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
-        """Into tiles, if the options or the model ask for them."""
+        """Cut the images into tiles, if the options or the model ask for them."""
         images = into_tiles(images, self.decoding, keeps_small)
         note_lost_detail(images, self.decoding, self.frame, notes_crop and not self.features.fit)
         return images

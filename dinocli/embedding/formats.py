@@ -57,7 +57,7 @@ class Content:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """Of a record."""
+        """The fields of a record."""
         return row_schema(self.images.places, dict.fromkeys(self.columns, str))
 
     def records(self) -> Iterator[tuple[dict[str, Any], npt.NDArray[Any]]]:
@@ -115,7 +115,7 @@ def open_text(path: Path, mode: str) -> IO[str]:
 
 
 def as_cell(value: object) -> str:
-    """For a CSV. A box is written as its JSON."""
+    """Write a value for a CSV. A box is written as its JSON."""
     return "" if value is None else guard_cell(value) if isinstance(value, str) else json.dumps(value)
 
 

@@ -40,7 +40,7 @@ def patch_embedder(
     layer: int | None = None,
     usual: int = USUAL_SIZE,
 ) -> Embedder:
-    """Without a `size`, it is near `usual`, with no more patches than a patch size of 14 would give."""
+    """Build an embedder whose size is by default near `usual`, with no more patches than 14 px ones give."""
     patches = max(round(usual / max(model.patch_size, 14)), 1)
     side = model.arch.fixed_size or patches * model.patch_size
     return Embedder(model, FeatureSpec("patches", size or (side, side), layer=layer), hardware, decoding)
@@ -71,7 +71,7 @@ def _grid(embedder: Embedder, pixels: Tensor) -> Tensor:
 def patch_grids(
     embedder: Embedder, images: ImageSet, advance: Advance, bad_files: BadFiles | None = None, start: int = 0
 ) -> Iterator[Patches]:
-    """Of the readable images from `start` on. Each has as many patches as the embedder's own size gives."""
+    """Yield the readable images from `start` on, each with as many patches as the embedder's size gives."""
     bad_files = bad_files or BadFiles(len(images), embedder.decoding)
     for row in range(start, len(images)):
         pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())

@@ -132,7 +132,7 @@ def refuse_without_images(options: Options, names: Sequence[Named]) -> None:
 
 
 def embedder_for(options: Options, names: Sequence[Named], sets: Sequence[Labelled]) -> Embedder | None:
-    """None where all is embedded already. Images beside an embedding file are embedded as that file was."""
+    """Build the embedder, unless all is embedded. Images beside an embedding file are embedded as it was."""
     files = [each for each in sets if isinstance(each, Embedded)]
     images = [each for each in sets if isinstance(each, ImageSet)]
     if options.pool == "patches" or any(each.vectors.ndim != 2 for each in files):

@@ -40,7 +40,7 @@ def interval_in_words(change: Mapping[str, Any], prefix: str = "") -> str:
 
 
 def independent_units(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices | None:
-    """For `paired_change`. None where there are no groups, and no copies."""
+    """Number the units that `paired_change` resamples. Without groups or copies there are none."""
     units = units_of(groups, copies)
     return units if (groups >= 0).any() or len(np.unique(units)) < len(units) else None
 

@@ -101,7 +101,7 @@ def knn_rankings(
     advance: Callable[[int], None] | None = None,
     fits_classes: bool = False,
 ) -> dict[int, Indices]:
-    """For each k, [queries, up to 5]: classes from the most voted down, and -1 for those with no vote.
+    """Rank classes by vote for each k: [queries, up to 5], with -1 for those that have no vote.
 
     With `fits_classes`, k is at most the size of the nearest one's class, so that a small class can win.
     """

@@ -187,7 +187,7 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
 
 
 def copies_in(split: EvalSplit, device: torch.device, advance: Advance = lambda _: None) -> Barrier:
-    """For `with_copies`. `advance` counts up to twice the queries."""
+    """Find the barrier that `with_copies` takes. `advance` counts up to twice the queries."""
     queries, references = split.queries, split.references
     sides = [queries] if split.description == LEAVE_ONE_OUT else [queries, references]
     # If two files use one path for different pictures, what lies there now may be either.

@@ -151,7 +151,7 @@ def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> fl
 
 
 class ClassHead(nn.Module):
-    """From CLS features to a class, a calibrated confidence, and the nearest example."""
+    """Maps CLS features to a class, a calibrated confidence, and the nearest example."""
 
     mean: Tensor
     examples: Tensor  # less the mean

@@ -62,7 +62,7 @@ class PatchBank:
 
     @property
     def sampling_weight(self) -> Tensor:
-        """For each patch, how many patches of the examples it stands for."""
+        """How many patches of the examples each kept patch stands for."""
         return (self._cut / self._columns[3][: self._size]).clamp(min=1)
 
 

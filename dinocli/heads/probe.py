@@ -86,6 +86,6 @@ def assign_folds(labels: Indices, groups: Indices) -> Indices:
 
 
 def units_of(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices:
-    """From 0 up: each row's group, or else its picture. In either argument, -1 is none."""
+    """Number each row's group, or else its picture, from 0 up. In either argument, -1 is none."""
     pictures = np.where(copies >= 0, len(copies) + copies, np.arange(len(copies)))
     return np.unique(np.where(groups >= 0, groups, -1 - pictures), return_inverse=True)[1]

@@ -114,10 +114,10 @@ class BackboneSpec(ABC):
 
     @abstractmethod
     def build(self, layerscale: float = 1.0) -> "Backbone":
-        """With fresh weights, on the default device."""
+        """Build the network with fresh weights, on the default device."""
 
     def empty(self) -> "Backbone":
-        """To take its shapes from, or to assign weights to."""
+        """Build a network only to take its shapes from, or to assign weights to."""
         with torch.device("meta"):
             return self.build()
 
@@ -137,7 +137,7 @@ class BackboneSpec(ABC):
 
     @abstractmethod
     def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
-        """For one crop: the embedding, a block, and the last block with `wanted` tokens read from it."""
+        """The cost of one crop's embedding, of a block, and of the last block with `wanted` tokens read."""
 
     def forward_flops(self, size: int, wanted: float = 1) -> float:
         embedding, block, last = self.flops(size, wanted)
@@ -178,11 +178,11 @@ class Backbone(nn.Module):
         return self.tokens(pixels).cls
 
     def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
-        """After so many blocks, each through the final norm. The last of `depths` is the whole depth."""
+        """Yield the normed tokens after so many blocks. The last of `depths` is the whole depth."""
         yield self.tokens(pixels)
 
     def runner(self, execution: Execution, frozen_blocks: int, size: int) -> "Runner":
-        """For one step, whose largest crops have this size."""
+        """Build the runner for one step, whose largest crops have this size."""
         if execution.compiled or execution.checkpointing:
             raise UserError("This backbone takes neither train.compile nor train.activation_checkpointing.")
         return Runner(self)

@@ -103,7 +103,7 @@ class _TimmRunner(Runner):
 
 
 def create(name: str, channels: int, **arguments: Any) -> Any:
-    """With random weights. Only a plain name is passed on, because a prefix would make timm fetch files."""
+    """Build a network with random weights. timm gets only a plain name, since a prefix fetches files."""
     timm = optional_module("timm", f"timm's {name}")
     if not (name.isidentifier() and timm.is_model(name)):
         close = difflib.get_close_matches(name, timm.list_models(), n=1)
@@ -152,7 +152,7 @@ class TimmArchitecture(BackboneSpec):
         return TimmNetwork(self, create(self.timm, self.channels))
 
     def empty(self) -> TimmNetwork:
-        """Not on the meta device, because some networks compute buffers that no file holds."""
+        """Avoid the meta device, because some networks compute buffers that no file holds."""
         with torch.random.fork_rng(devices=[]):
             return self.build()
 

@@ -73,7 +73,7 @@ def principal_scores(points: Tensor, fitted_on: Tensor, count: int) -> Tensor:
 
 
 def colouring(fitted_on: Tensor) -> Callable[[Tensor], Tensor]:
-    """From features to red, green and blue, mostly from 0 to 1."""
+    """Fit a map from features to red, green and blue, mostly from 0 to 1."""
     project = _projection(fitted_on, 3)
     low, high = project(fitted_on).quantile(torch.tensor([0.01, 0.99]), dim=0)
     return lambda points: (project(points) - low) / (high - low).clamp_min(1e-6)
@@ -119,7 +119,7 @@ def map_size(embedder: Embedder, size: int | None = None) -> int:
 
 
 def _readable(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> list[list[Tensor]]:
-    """For each model, the images as it reads them. One that any model cannot read is left out for all."""
+    """Read the images as each model does. One that any model cannot read is left out for all."""
     bad_files, rows = BadFiles(len(images), embedders[0].decoding), []
     for row in range(len(images)):
         issues = DecodeIssues()

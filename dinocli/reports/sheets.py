@@ -131,7 +131,7 @@ def overlay_row(pixels: Tensor, mask: Mask) -> list[Image.Image]:
 
 
 def overlay_sheet(rows: Sequence[Sequence[Image.Image]], classes: Sequence[int]) -> Image.Image:
-    """With a key to the colours below."""
+    """Draw the overlays, with a key to the colours below them."""
     pictures, keys = lay_out(rows, ["image", "predicted"], 3), [each for each in classes if each]
     across, height = max(pictures.width // _KEY_WIDTH, 1), caption("", 1).height
     sheet = Image.new("RGB", (pictures.width, pictures.height + height * -(-len(keys) // across)), "white")

@@ -60,7 +60,7 @@ class ViewSpec:
         return len(self.blur)
 
     def masked_patches(self, patch_size: int) -> float:
-        """In a crop, on average."""
+        """How many patches of a crop are masked, on average."""
         share = self.masks.probability * sum(self.masks.ratio) / 2 if self.masks else 0
         return share * (self.size // patch_size) ** 2
 

@@ -33,7 +33,7 @@ _SHARE_FOR_HEAD_WARMUP, _LONGEST_HEAD_WARMUP = 0.15, 500
 
 
 def steps_of(recipe: Recipe, images: int, batch_size: int) -> int | None:
-    """None for a length in minutes, which the clock decides."""
+    """The run's steps, or None for a length in minutes, which the clock decides."""
     if not recipe.train.epochs:
         return recipe.train.steps
     steps = math.ceil(recipe.train.epochs * images / batch_size)
@@ -124,7 +124,7 @@ _LEAST_SHARE_FOR_STEPS, _FEWEST_STEPS = 0.1, 4
 
 @cache
 def flops_a_second(hardware: Hardware) -> float:
-    """Of all ranks together, from timing matrix products for a moment."""
+    """Estimate the speed of all ranks together, by timing matrix products for a moment."""
     on_cpu = hardware.device.type == "cpu"
     side = 768 if on_cpu else 4096
     square = torch.ones(side, side, device=hardware.device, dtype=hardware.dtype)

@@ -176,7 +176,7 @@ class ImagePasses(Passes):
         return features.sum(0) / max(read, 1)
 
     def _cls_tokens(self, model: Model, images: ImageSet) -> tuple[Tensor, int]:
-        """With 0 for a bad file, and the number of the others."""
+        """Return the tokens, with 0 for a bad file, and the number of good files."""
         plan = self.learner.plan
         embedder = Embedder(model, FeatureSpec(), plan.hardware, plan.decoding)
         features, done = torch.zeros(len(images), *embedder.shape), 0

@@ -22,7 +22,7 @@ class Listener:
         """Training is about to go on from `step` finished steps."""
 
     def stepped(self, row: Row, seconds_left: float) -> None:
-        """After every step."""
+        """Called after every step."""
 
     def logged(self, row: Row) -> None:
         """A row for the record: a training step's, or an evaluation's."""
@@ -34,7 +34,7 @@ class Listener:
         """Images embedded so far in one evaluation."""
 
     def evaluated(self, evaluation: Evaluation, progress: Progress) -> None:
-        """After an evaluation has been logged."""
+        """Called after an evaluation has been logged."""
 
     def finished(self) -> None:
         """The run's folder is complete."""

@@ -115,7 +115,7 @@ class MasksScored:
         return {"miou": mean_iou(self.overlaps)}
 
     def outcomes(self) -> Overlaps:
-        """By the class's own number, so that a summary can name it."""
+        """The outcomes by the class's own number, so that a summary can name it."""
         outcomes = np.zeros((len(self.overlaps), 2, self.classes[-1] + 1), np.int64)
         outcomes[..., self.classes] = self.overlaps
         return outcomes
@@ -167,7 +167,7 @@ class Scored:
         return outcomes
 
     def probe(self, device: torch.device) -> Outcomes | None:
-        """None where there are too few images or groups to hold some out."""
+        """Score a linear probe, unless there are too few images or groups to hold some out."""
         try:
             return self.outcomes(Scores.of(self.split, linear_ranking(self.split, device)[0]))
         except UserError:

@@ -165,7 +165,7 @@ class Optimizer:
 
 
 def _lengths(gradients: list[Tensor]) -> Tensor:
-    """Of each whole tensor, where ranks hold parts of it."""
+    """The norm of each whole tensor, even where ranks hold parts of it."""
     lengths = list(torch._foreach_norm(list(map(distributed.own_part, gradients))))
     if shards := [at for at, gradient in enumerate(gradients) if distributed.is_sharded(gradient)]:
         totals = distributed.all_reduce(torch.stack([lengths[at] for at in shards]).square()).sqrt()

@@ -77,7 +77,7 @@ class Workload:
 
     @cached_property
     def parameter_counts(self) -> tuple[int, int]:
-        """Of the backbone, and of the heads."""
+        """Count the backbone's parameters, and the heads'."""
         with torch.device("meta"):
             heads = nn.ModuleDict(self.method.heads(self.model.arch.width))
         return self.model.arch.parameter_count(), sum(each.numel() for each in heads.parameters())
@@ -162,7 +162,7 @@ class Plan:
 
     @cached_property
     def is_trained_on(self) -> npt.NDArray[np.bool_]:
-        """For each labelled image."""
+        """Whether each labelled image is among the training images."""
         assert self.labelled is not None
         return places_among(self.labelled, self.used_images) >= 0
 
@@ -185,7 +185,7 @@ class Plan:
         return own | ({"shrunk": self.start.init_model} if self.start.is_shrunk else {})
 
     def recipe_as_run(self) -> Recipe:
-        """With the course so far, so that it repeats a run in minutes."""
+        """The recipe with the course so far, so that it repeats a run in minutes."""
         course = self.schedule.course
         return changed(
             self.recipe,
@@ -236,5 +236,5 @@ class Plan:
 
 
 def images_scored(images: int, labelled: ImageSet | None) -> int:
-    """In one evaluation."""
+    """How many images one evaluation embeds."""
     return min(images, RANK_SAMPLE) + (len(labelled) if labelled else 0)

@@ -318,7 +318,7 @@ def settled_planner(
     preprocessing: Preprocessing,
     arch: BackboneSpec | None = None,
 ) -> Planner:
-    """From scratch or from a stored run, where nothing is left for starting weights to decide."""
+    """Plan from scratch or from a stored run, where nothing is left for starting weights to decide."""
     size, frozen, turns = (recipe.crops.global_.size, recipe.model.frozen_blocks, recipe.crops.quarter_turns)
     assert size != "auto" and frozen != "auto" and turns != "auto"
     arch = arch or fresh_architecture(recipe, len(preprocessing.mean))

@@ -55,7 +55,7 @@ def tiling_of(data: Data, is_inherited: bool = False) -> Tiling:
 
 
 def suited_to(recipe: Recipe, requested: Recipe, sets: Sequence[ImageSet], decoding: DecodeOptions) -> Recipe:
-    """With the slides' resolution and the range of a new run, where it has none."""
+    """Fill in the slides' resolution and the range of a new run, where the recipe has none."""
     data = recipe.data
     check_bands(data)
     tiling = with_mpp(tiling_of(data), sets, is_asked=bool(requested.data.tile_mpp))
@@ -107,7 +107,7 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
 
 
 def channel_places(data: Data, init: Model) -> list[int]:
-    """For each channel of the starting weights, its place among the bands in use."""
+    """Find each channel of the starting weights among the bands in use."""
     theirs, used = init.preprocessing, used_bands(data)
     layout = data.channels, data.bands
     if layout == (theirs.channels, theirs.bands) and (data.rgb_bands is None or layout != (3, None)):
@@ -199,7 +199,7 @@ def same_bands(first: Preprocessing, second: Preprocessing) -> bool:
 
 
 def teacher_for(recipe: Recipe, teacher: Model, inputs: Preprocessing) -> Model:
-    """As it is, but reading the files as the student does."""
+    """The teacher as it is, but reading the files as the student does."""
     theirs = replace(teacher.preprocessing, range=inputs.range, deep_only=inputs.deep_only)
     if not same_bands(theirs, inputs):
         theirs = replace(
@@ -226,7 +226,7 @@ def whole_patches(size: int, patch_size: int) -> int:
 
 
 def largest_side(recipe: Recipe, teacher: Model, patch_size: int) -> int:
-    """For `auto`. More pixels than the teacher saw have nothing to learn."""
+    """The limit of an `auto` size. More pixels than the teacher saw have nothing to learn."""
     is_cut_from_teacher = recipe.model.init is None and recipe.model.arch in SIZES
     return whole_patches(round(teacher.size * (_SHARE_OF_SIDE if is_cut_from_teacher else 1)), patch_size)
 

@@ -80,7 +80,7 @@ Summary = dict[str, Any]
 def _compared(
     labelled: ImageSet, outcomes: dict[str, Outcomes], first: str, second: str, label: int | None = None
 ) -> dict[str, Any]:
-    """Over the queries that both were asked, or over those of one class."""
+    """Compare two models over the queries that both were asked, or over those of one class."""
     before, after = outcomes[first], outcomes[second]
     if before.ndim > 1:
         classes = slice(None) if label is None else slice(label, label + 1)
@@ -98,7 +98,7 @@ def _compared(
 def compare(
     labelled: ImageSet, progress: Progress, first: str = "own", second: str = "last"
 ) -> dict[str, Any]:
-    """By k-NN, and by the probe where both had one."""
+    """Compare two models by k-NN, and by the probe where both had one."""
     outcomes = progress.outcomes
     knn, linear = _compared(labelled, outcomes, first, second), None
     if {f"{first}.linear", f"{second}.linear"} <= outcomes.keys():
@@ -185,7 +185,7 @@ def _short_name(summary: Summary) -> str:
 
 
 def overall_result(summary: Summary) -> str:
-    """Empty without labels."""
+    """The run's result in a word, which is empty without labels."""
     if versus := summary.get("versus_start") or summary.get("versus_teacher"):
         return str(versus["result"] or "")
     verdict = summary.get("verdict", {})

@@ -56,7 +56,7 @@ _V3_FUSED = {
 def renamed(
     tensors: Mapping[str, Tensor], parts: Mapping[str, str], fused: Mapping[str, list[str]]
 ) -> dict[str, Tensor]:
-    """With each fused tensor cut into its pieces."""
+    """Rename the tensors, and cut each fused one into its pieces."""
     theirs: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         for ours, replacement in parts.items():

@@ -92,7 +92,7 @@ def note_of(preprocessing: Preprocessing) -> dict[str, Any]:
 def from_transformers(
     given: Mapping[str, Any], model_type: str, source: str, patch_size: int, channels: int
 ) -> Preprocessing:
-    """As in `transformers`, a file that names no class has that of the model's type."""
+    """Read a processor's file. As in `transformers`, one that names no class has that of the model's type."""
     named = given.get("image_processor_type") or given.get("feature_extractor_type")
     kind = str(named or {"vit": "ViT", "dinov3_vit": "DINOv3"}.get(model_type, "Bit"))
     family = next(

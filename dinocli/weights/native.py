@@ -75,7 +75,7 @@ BEST, LAST = "best.safetensors", "last.safetensors"
 
 
 def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
-    """From a weights file or a run's record."""
+    """Read the architecture that a weights file or a run's record holds."""
     return TimmArchitecture(**stored) if "timm" in stored else Architecture(**stored)
 
 
@@ -103,7 +103,7 @@ KEPT = 2
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, newest first."""
+    """Map steps to checkpoints, newest first."""
     matches = (re.fullmatch(r"step-([0-9]+)\.safetensors", path.name) for path in folder.glob("step-*"))
     return dict(sorted(((int(match[1]), folder / match[0]) for match in matches if match), reverse=True))
 

@@ -30,7 +30,7 @@ _HEADER, _PREFIX = "dinocli", "backbone."
 
 
 def write_onnx(model: Model, path: Path, size: int, calibration: Tensor | None = None) -> None:
-    """With normalised pixels as `calibration`, the blocks are in int8."""
+    """Write the graph. With normalised pixels as `calibration`, the blocks are in int8."""
     for name in ("onnx", "onnxscript"):
         optional_module(name, "Exporting to ONNX")
     if sum(tensor.nbytes for tensor in model.parameters()) > _LARGEST_FILE:

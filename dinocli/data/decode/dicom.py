@@ -130,7 +130,7 @@ _LOSSLESS_JPEG, _JPEG_LS = ("JPEGLossless", "JPEGLosslessSV1"), ("JPEGLSLossless
 
 
 def is_available(syntax: str) -> bool:
-    """With `decode_frame`, this module is a plugin of pydicom. Its own for lossless JPEG is under the GPL."""
+    """This and `decode_frame` make a plugin of pydicom, whose own for lossless JPEG is under the GPL."""
     return True
 
 

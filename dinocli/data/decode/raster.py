@@ -80,7 +80,7 @@ class Scene:
         return _BYTES_OF_SLOW_FILES if self.is_slow else BYTES_OF_TILES
 
     def read(self, box: Box, scale: float) -> Raster:
-        """At `scale` or finer, where the file has such a level."""
+        """Read the box at `scale` or finer, where the file has such a level."""
         raise NotImplementedError
 
     def whole(self) -> Raster:

@@ -42,7 +42,7 @@ def has_plain_values(page: Any) -> bool:
 
 
 def as_raster(raster: Raster, sample: Values, page: Any, options: DecodeOptions) -> Raster:
-    """From the stored values. `sample` stands for the whole image, so that its parts are understood alike."""
+    """Interpret stored values. `sample` stands for the whole image, so that its parts are read alike."""
     if raster.values.dtype.kind == "c":
         raise Unreadable("it holds complex numbers; save their magnitude")
     if GDAL_NODATA in page.tags:
@@ -283,7 +283,7 @@ class SlideScene(Scene):
 
     @classmethod
     def of(cls, path: str, options: DecodeOptions) -> "SlideScene | None":
-        """None unless it is in a vendor's format. OpenSlide would cut other TIFFs down to 8-bit RGB."""
+        """Open only a vendor's format, since OpenSlide would cut other TIFFs down to 8-bit RGB."""
         import openslide
 
         try:

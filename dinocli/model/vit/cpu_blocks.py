@@ -80,7 +80,7 @@ class _Linear:
         return grad @ self._weight
 
     def unfold_gradients(self) -> None:
-        """So far the gradients are those of the folded weights."""
+        """Turn the gradients of the folded weights into those of the parameters."""
         weight, bias, gamma = self._linear.weight, self._linear.bias, self._gamma
         if gamma is not None and weight.grad is not None and bias.grad is not None:
             gamma.grad = torch.linalg.vecdot(weight.grad, weight) + bias.grad * bias

@@ -14,14 +14,14 @@ from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Block, LayerScale
 
 
 def fused_linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
-    """In one pass, where F.linear first fills the output with the bias."""
+    """A linear layer in one pass, where F.linear first fills the output with the bias."""
     activation, variant = ("gelu", "none") if gelu else ("none", "")
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
     return out
 
 
 class PackedLinear(nn.Module):
-    """For inference. Its weight stays in oneDNN's layout, which each product would otherwise make anew."""
+    """An inference layer that keeps its weight in oneDNN's layout, so no product has to reorder it."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ _TRAILING_BYTES = 8
 
 
 class _Product:
-    """Of bytes and integer weights, times each output's scale, by oneDNN."""
+    """oneDNN's product of bytes and integer weights, times each output's scale."""
 
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         self._packed = torch.ops.onednn.qlinear_prepack(weight, None)

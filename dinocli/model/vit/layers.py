@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class UnbiasedKeys(nn.Linear):
-    """For rotary positions. Turned, the keys' bias would count, and other libraries have no place for it."""
+    """Has no key bias: with rotary positions it would count, and other libraries have no place for it."""
 
     def used_bias(self) -> Tensor:
         q, k, v = self.bias.chunk(3)

@@ -79,7 +79,7 @@ class Architecture(BackboneSpec):
             )
 
     def as_dict(self) -> dict[str, Any]:
-        """Without the unset fields, which version 1 of the weights does not have."""
+        """Leave out the unset fields, which version 1 of the weights does not have."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def with_hidden(self, hidden: int) -> "Architecture":

@@ -110,10 +110,10 @@ class Teacher(ABC, Generic[T]):
 
     @abstractmethod
     def targets(self, step: StepContext) -> T:
-        """For the whole of this rank's batch. It changes nothing, because a step may be tried again."""
+        """Compute the targets of this rank's whole batch. Nothing may change, since a step may be retried."""
 
     def update(self, targets: T, step: int, finite: Tensor) -> None:
-        """After the optimiser. Where `finite` is false the step is void, and nothing may change."""
+        """Follow the optimiser's step. Where `finite` is false the step is void, and nothing may change."""
         return
 
     def state(self) -> dict[str, Tensor]:
@@ -162,7 +162,7 @@ class Method(ABC, Generic[T]):
     def teacher(self, student: Network, copy_student: Callable[[], Network]) -> Teacher[T]: ...
 
     def flops(self, model: ModelSpec) -> float:
-        """For one image in a step, apart from the student's backbone."""
+        """The cost of one image in a step, apart from the student's backbone."""
         return 0
 
     def scheduled(self, step: int) -> dict[str, float]:
@@ -181,7 +181,7 @@ class Method(ABC, Generic[T]):
         return images
 
     def preparation_flops(self, model: ModelSpec) -> float:
-        """Of all that the teacher prepares in the run."""
+        """The cost of all that the teacher prepares in the run."""
         return 0
 
     def collapse(self, health: Mapping[str, float]) -> Collapse | None:

@@ -27,7 +27,7 @@ _TINY = 1e-6  # keeps features that never vary from dividing by zero
 
 
 def solve_readout(features: Tensor, components: int, directions: int, ridge: float) -> Tensor:
-    """From [images, views, features], which it overwrites, to unit targets [images, directions].
+    """Turn [images, views, features], which is overwritten, into unit targets [images, directions].
 
     This is linear discriminant analysis with each image as a class of its own.
     """

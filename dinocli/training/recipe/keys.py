@@ -76,7 +76,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_values(values: Mapping[str, Any], given: Mapping[str, int] | None = None) -> Recipe:
-    """Without `given`, every value counts as written in one file."""
+    """Build a recipe. Without `given`, every value counts as written in one file."""
     recipe = Recipe.model_validate(nest(values))
     recipe._given = dict.fromkeys(values, 0) if given is None else given
     return recipe
