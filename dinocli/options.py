@@ -210,16 +210,13 @@ class Options:
         tiling = Tiling(
             self.tile, self.tile_overlap, self.tile_scale, self.tile_mpp, self.keep_blank, self.min_tissue
         )
-        ends, limits = (
-            None if self.range == "auto" else as_tuples(self.range),
-            (self.max_pixels, self.max_bad_share),
-        )
         return DecodeOptions(
-            self.workers,
-            self.strict,
-            ends,
-            self.full_decode,
-            *limits,
+            workers=self.workers,
+            strict=self.strict,
+            range=None if self.range == "auto" else as_tuples(self.range),
+            full_decode=self.full_decode,
+            max_pixels=self.max_pixels,
+            max_bad_share=self.max_bad_share,
             bands=as_tuples(self.bands),
             tiling=tiling,
         )

@@ -11,8 +11,9 @@ from dinocli.errors import UserError
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import draw_scales, find_kept_rows
 from dinocli.model.vit.cpu_blocks import CpuBlocks
+from dinocli.model.vit.execution import choose_stack, cls_readout, masked_readout
 from dinocli.model.vit.layers import Attention, AutogradBlocks
-from dinocli.model.vit.transformer import Architecture, choose_stack, cls_readout, masked_readout
+from dinocli.model.vit.transformer import Architecture
 from dinocli.training.methods.dinov2.losses import Head
 from tests import plain
 from tests.helpers import random_model

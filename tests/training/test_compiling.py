@@ -44,7 +44,7 @@ def test_a_step_that_will_not_compile_is_repeated_uncompiled(images, monkeypatch
 
     monkeypatch.setattr("dinocli.training.budget.can_compile", lambda _: True)
     monkeypatch.setattr(
-        "dinocli.model.vit.transformer._block_runner", lambda *_: torch.compile(run_block, backend=broken)
+        "dinocli.model.vit.execution._block_runner", lambda *_: torch.compile(run_block, backend=broken)
     )
     gradients = first_gradients(make_plan(images, *SMALL, "train.compile=true"))
     assert_all_close(gradients, first_gradients(make_plan(images, *SMALL)), 0)

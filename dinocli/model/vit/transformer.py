@@ -1,18 +1,16 @@
-"""The vision transformer: its architecture, its forward pass, and its runner for training steps."""
+"""The vision transformer as a backbone: its `BackboneSpec`, its `Backbone` and its `Runner`."""
 
 import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dinocli.errors import UserError, counted
 from dinocli.hardware import Execution, Hardware, upload
@@ -26,7 +24,7 @@ from dinocli.model.backbone import (
     Tokens,
     find_kept_rows,
 )
-from dinocli.model.vit import cpu_blocks
+from dinocli.model.vit.execution import choose_stack, cls_readout, masked_readout
 from dinocli.model.vit.int8 import (
     Int8Linear,
     finish_in_bf16,
@@ -38,14 +36,12 @@ from dinocli.model.vit.int8 import (
 from dinocli.model.vit.layers import (
     AutogradBlocks,
     Block,
-    BlockRunner,
     BlockStack,
     GraphedBlocks,
     LayerScale,
     Readout,
     attention_weights,
     mimic_trained_attention,
-    run_block,
 )
 
 
@@ -256,8 +252,7 @@ class VisionTransformer(Backbone):
                 nn.init.constant_(module.gamma, layerscale)
 
     def start_mimetic(self) -> None:
-        for block in self.blocks:
-            assert isinstance(block, Block)
+        for block in self.all_blocks:
             mimic_trained_attention(block.attn)
 
     def position_table(self, rows: int, columns: int) -> Tensor:
@@ -333,8 +328,12 @@ class VisionTransformer(Backbone):
         return out
 
     @property
+    def all_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
+
+    @property
     def body_blocks(self) -> list[Block]:
-        return [block for block in self.blocks if isinstance(block, Block)][:-1]
+        return self.all_blocks[:-1]
 
     def runner(self, execution: Execution, frozen_blocks: int, size: int) -> Runner:
         return VitRunner(self, execution, frozen_blocks, self.arch.tokens(size))
@@ -365,7 +364,7 @@ class VisionTransformer(Backbone):
         return out
 
     def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
-        x, blocks = self.to_tokens(pixels), [block for block in self.blocks if isinstance(block, Block)]
+        x, blocks = self.to_tokens(pixels), self.all_blocks
         for first, last in pairwise([0, *depths]):
             x = choose_stack(blocks[first:last], Execution(hardware), x.shape[1])(
                 x, [None] * 2 * (last - first), self._angles(pixels)
@@ -375,54 +374,10 @@ class VisionTransformer(Backbone):
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""
-        last, angles = self.blocks[-1], self._angles(pixels)
+        last, angles = self.all_blocks[-1], self._angles(pixels)
         x = AutogradBlocks(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth, angles)
-        assert isinstance(last, Block)
         q, k, _ = last.attn.project(last.norm1(x), angles)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]
-
-
-def cls_readout(crops: int, device: torch.device) -> Readout:
-    return Readout(torch.zeros(crops, 1, dtype=torch.long, device=device), torch.arange(crops, device=device))
-
-
-def masked_readout(masks: PatchMasks, prefix: int, device: torch.device) -> Readout:
-    """Every crop's CLS, then the masked patches crop by crop."""
-    counts = masks.sum(axis=1)
-    crop, patch = masks.nonzero()
-    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
-    # Rounded up, because kernels are chosen and cached by shape.
-    queries = np.zeros((len(masks), (counts.max() + 8) // 8 * 8 if len(crop) else 1), np.int64)
-    queries[crop, slot] = prefix + patch
-    stride = queries.shape[1]
-    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot])
-    return Readout(upload(queries, device), upload(rows, device))
-
-
-def _recomputed(
-    block: Block, x: Tensor, attn_rows: KeptRows | None, mlp_rows: KeptRows | None, angles: Tensor | None
-) -> Tensor:
-    if not torch.is_grad_enabled():
-        return run_block(block, x, attn_rows, mlp_rows, angles)
-    out: Tensor = checkpoint(
-        run_block, block, x, attn_rows, mlp_rows, angles, use_reentrant=False, preserve_rng_state=False
-    )
-    return out
-
-
-@cache
-def _block_runner(recomputed: bool, compiled: bool) -> BlockRunner:
-    run: BlockRunner = _recomputed if recomputed else run_block
-    return torch.compile(run, dynamic=False) if compiled else run
-
-
-def choose_stack(blocks: Sequence[Block], execution: Execution, tokens: int) -> BlockStack:
-    is_plain = not (execution.compiled or execution.checkpointing or execution.sharded)
-    if blocks and is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
-        return cpu_blocks.CpuBlocks(blocks, execution.hardware.dtype)
-    # FSDP's hooks on each block cannot be compiled.
-    compiled = execution.compiled and not execution.sharded
-    return AutogradBlocks(blocks, _block_runner(execution.checkpointing, compiled))
 
 
 class VitRunner(Runner):
@@ -433,9 +388,7 @@ class VitRunner(Runner):
 
     @cached_property
     def _graph(self) -> GraphedBlocks:
-        return GraphedBlocks(
-            [block for block in self._vit.blocks if isinstance(block, Block)][self._frozen :]
-        )
+        return GraphedBlocks(self._vit.all_blocks[self._frozen :])
 
     @cached_property
     def _frozen_stack(self) -> BlockStack:
