@@ -237,7 +237,10 @@ class Options:
 
     def refuse(self, names: str, reason: str) -> None:
         """Raises if any of these options was given, since it would be ignored."""
-        if given := [f"--{name.replace('_', '-')}" for name in names.split() if getattr(self, name)]:
+        values = {name.replace("_", "-"): getattr(self, name) for name in names.split()}
+        if given := [
+            f"--{name}" for name, value in values.items() if value is not None and value is not False
+        ]:
             raise UserError(f"{', '.join(given)} {reason}")
 
     def recipe_keys(self) -> dict[str, Any]:

@@ -10,6 +10,8 @@ crops:
   greyscale: 0
   quarter_turns: auto
   rotation: auto
+  upright: 0.5
+  follow_shape: true
 optimizer:
   lr: {peak: auto, rule: distill, warmup: 3%}
   weight_decay: 0.04

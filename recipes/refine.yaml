@@ -9,6 +9,9 @@ crops:
   global: {size: auto, scale: [0.3, 1.0], blur: 0, solarize: 0}
   quarter_turns: auto
   rotation: auto
+  upright: 0.5
+  follow_shape: true
+refine: {small_size: auto, whole_view: true, anchor: 10}
 optimizer:
   lr: {peak: auto, rule: refine, warmup: 3%}
   weight_decay: 0.04

@@ -10,6 +10,7 @@ import pytest
 import dinocli
 from dinocli.embedding.rows import FORMATS, read_embeddings
 from dinocli.options import DecodeOptions
+from dinocli.training.listeners import read_metrics
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
 from tests.helpers import ROOT
@@ -36,6 +37,15 @@ def test_a_stored_run_resumes_and_reports(dino, stored):
     assert (summary["resumed_from"], summary["steps"], summary["skipped_files"]) == (2, 4, 0)
     dino("report", "run")
     assert "Finished 4 steps" in Path("run/report.html").read_text(encoding="utf-8")
+
+
+def test_a_stored_run_of_refine_goes_on_as_it_would_have():
+    shutil.copytree(V1.parent / "v2/refine", ".", dirs_exist_ok=True)
+    assert dinocli.train("run/recipe.yaml", out="run", device="cpu")["resumed_from"] == 2
+    losses = [row["loss"] for row in read_metrics(Path("run/metrics.jsonl")) if "loss" in row]
+    assert losses == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+    model = dinocli.load_model("run")
+    assert (model.size, model.arch.grid) == (12, 3)
 
 
 def test_version_4_of_the_weights_gives_its_stored_features():

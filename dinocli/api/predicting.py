@@ -29,9 +29,10 @@ from dinocli.data.decode.decoding import BadFiles, open_scene
 from dinocli.data.image_set import ImageSet, Indices, InMemory
 from dinocli.data.names import is_clutter
 from dinocli.data.stacks import with_pages_as_bands
+from dinocli.data.taught import taught_in
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Vectors
-from dinocli.embedding.embeddings import Embedded, Labelled, Selection
+from dinocli.embedding.embeddings import Embedded, Labelled, Selection, is_taught
 from dinocli.embedding.journal import (
     Journal,
     digest,
@@ -145,7 +146,9 @@ class _Prediction:
             tried = Selection(examples.source, examples.rows[trial_rows(len(examples))])
             copies = find_copies([tried], options.hardware.device).codes
             say_of_copies(copies)
-            self._head = fit_classes(vectors, labels, examples.groups.codes.astype(np.int64), copies, advance)
+            taught = is_taught(examples.source, tried.rows, taught_in(examples.source.made_with))
+            self._taught, groups = int(taught.sum()), examples.groups.codes.astype(np.int64)
+            self._head = fit_classes(vectors, labels, groups, copies, advance, taught)
 
     def _batches(self, advance: Advance, start: int) -> Iterator[tuple[Indices, Vectors]]:
         images = self.images
@@ -222,6 +225,10 @@ class _Prediction:
     def expectation(self) -> str:
         classifier = self._head
         opening = f"A {classifier.name} on {counted(len(self._examples), 'example')}."
+        if self._taught:
+            opening += (
+                f" The backbone was trained on {self._taught:,} of them, so only the others can test it."
+            )
         if classifier.expected_accuracy is None:
             return (
                 f"{opening} Fewer than {FEWEST_TO_CALIBRATE} can be held out, so its accuracy is not known "

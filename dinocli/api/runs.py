@@ -40,6 +40,7 @@ def train(
     data: PathLike | Sequence[PathLike] | None = None,
     *,
     eval_data: PathLike | None = None,
+    examples: PathLike | None = None,
     teacher: PathLike | None = None,
     out: PathLike | None = None,
     overrides: Mapping[str, Any] | Sequence[str] = (),
@@ -54,6 +55,7 @@ def train(
     settings = Options(workers=options.pop("workers", None), **options)
     settings.refuse(_FEATURE_OPTIONS, "would have no effect on training. Set the recipe's keys instead.")
     sources = {"data.train": data and path_names(data), "data.eval": eval_data and os.fspath(eval_data)}
+    sources["data.examples"] = examples and os.fspath(examples)
     sources["distill.teacher"] = teacher and os.fspath(teacher)
     requested = _recipe(
         recipe, overrides, {key: each for key, each in sources.items() if each} | settings.recipe_keys()

@@ -27,6 +27,9 @@ def train(
     eval_data: Annotated[
         str | None, typer.Option(metavar="IMAGES", help="Labelled images, scored by k-NN through the run.")
     ] = None,
+    examples: Annotated[
+        str | None, typer.Option(metavar="IMAGES", help="For refine: labelled images to learn classes from.")
+    ] = None,
     teacher: Annotated[
         str | None, typer.Option(metavar="MODEL", help="For distill: the model to learn from.")
     ] = None,
@@ -47,10 +50,17 @@ def train(
     from dinocli.training.recipe.recipe_files import default_folder, load_recipe
 
     # Loaded here too, so that a mistake in it shows before torch is imported or ranks are started.
-    sources = {"data.train": data, "data.eval": eval_data, "distill.teacher": teacher}
+    sources = {
+        "data.train": data,
+        "data.eval": eval_data,
+        "data.examples": examples,
+        "distill.teacher": teacher,
+    }
     sources = {key: value for key, value in sources.items() if value is not None}
     requested = load_recipe(recipe, overrides or (), sources | Options(**options).recipe_keys())
-    flags.hand_over_to_ranks(ranks, reads_input="-" in (*requested.data.train, requested.data.eval))
+    flags.hand_over_to_ranks(
+        ranks, reads_input="-" in (*requested.data.train, requested.data.eval, requested.data.examples)
+    )
 
     from dinocli.cli.train_display import Display, show_summary
 
@@ -66,6 +76,7 @@ def train(
             recipe,
             data,
             eval_data=eval_data,
+            examples=examples,
             teacher=teacher,
             out=folder,
             listeners=[display],
@@ -126,7 +137,8 @@ def recipes(
 
 def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
-    from dinocli.errors import shown
+    from dinocli.data.taught import TAUGHT, taught_in
+    from dinocli.errors import counted, shown
     from dinocli.model.vit.transformer import Architecture
     from dinocli.weights.loading import load_model
     from dinocli.weights.model import describe, fingerprint
@@ -157,7 +169,9 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         "Parameters": millions(parameters),
         "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
-        "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items()),
+        "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items() if key != TAUGHT),
+        "Labels": (taught := taught_in(loaded.origin))
+        and f"trained on those of {counted(len(taught), 'example')}",
         "Trained on": loaded.preprocessing.tiles_in_words(),
         "Before that": loaded.preprocessing.steps_before_normalising(),
         "Fingerprint": fingerprint(loaded),

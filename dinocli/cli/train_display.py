@@ -15,6 +15,7 @@ from rich.text import Text
 from dinocli.cli.console import VERDICT_COLOURS, Throttle, command, err, facts_table, mode, out, printable
 from dinocli.errors import counted, duration_in_words, log, millions, shown
 from dinocli.evaluation.intervals import interval_in_words
+from dinocli.training.augment import ViewSpec
 from dinocli.training.folder import RunFolder
 from dinocli.training.listeners import Listener, Row, read_metrics
 from dinocli.training.methods import policy_of
@@ -33,22 +34,29 @@ from dinocli.training.verdict import (
 from dinocli.weights.native import LAST
 
 
+def _crops_in_words(view: ViewSpec) -> str:
+    usual = view.at(0).size
+    larger = f", and {view.size} px at one step in {view.full_size_every}" if usual < view.size else ""
+    return f"{view.count} × {usual} px{larger}"
+
+
 def plan_table(plan: Plan, folder: Path) -> Table:
     facts, recipe = plan.describe(), plan.recipe
     counts = facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
     used = f", of which {facts['images_used']:,} are used" if facts["images_used"] < facts["images"] else ""
+    examples = f"; {facts['examples']:,} are examples" if facts["examples"] else ""
     about = f"{duration_in_words(60 * plan.minutes)}: about " if plan.minutes else ""
     several = f"{facts['ranks']} ranks ({recipe.train.parallel}), each like " if facts["ranks"] > 1 else ""
     rows: dict[str, object] = {
         "Run": folder,
-        "Images": f"{facts['images']:,}{used}{scored}",
+        "Images": f"{facts['images']:,}{used}{examples}{scored}",
         "Length": f"{about}{counted(plan.steps, 'step')} of {facts['batch_size']:,} images, "
         f"{facts['passes']:,.1f} passes",
         "Model": f"{plan.model.arch.describe()}; from {start_in_words(flatten(recipe))}",
         "Parameters": f"{millions(counts['backbone'])} in the backbone"
         + (f", {millions(counts['heads'])} in the head" if counts["heads"] else ""),
-        "Crops": " and ".join(f"{view.count} × {view.size} px" for view in plan.batches.views.values()),
+        "Crops": " and ".join(map(_crops_in_words, plan.batches.views.values())),
         "Hardware": f"{several}{plan.hardware.name}, {plan.hardware.precision}, "
         f"{counted(facts['workers'], 'worker')}",
         "Derived": "  ".join(
@@ -134,6 +142,10 @@ def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str
             [command("dino", "knn-eval", data.eval or "LABELLED", *start, "--model", folder)]
             if data.eval or start
             else []
+        ),
+        *(
+            [command("dino", "predict", *data.train, "--examples", data.examples, "--model", folder)]
+            * bool(data.examples)
         ),
         command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
         command("dino", "export", folder, "--format", form, "-o", f"{folder}/{exported}"),

@@ -109,12 +109,9 @@ class Embedder:
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of one image's embedding."""
-        width = self.model.width
-        return {"cls+mean": (2 * width,), "patches": (*self.grid, width)}.get(self.features.pool, (width,))
+        width = model.width
+        shapes = {"cls+mean": (2 * width,), "patches": (*self.grid, width)}
+        self.shape: tuple[int, ...] = shapes.get(features.pool, (width,))  # of one image's embedding
 
     def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
         """Cut the images into tiles, if the options or the model ask for them."""
@@ -128,7 +125,7 @@ class Embedder:
     def __call__(self, pixels: Tensor) -> Vectors:
         """`pixels` is uint8 [images, height, width, channels]."""
         with torch.inference_mode(), self.hardware.autocast():
-            vectors = self._pooled(self.normalised(pixels))
+            vectors = self.pooled(self.normalised(pixels))
             return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
 
     def embed_batches(
@@ -146,7 +143,7 @@ class Embedder:
             if len(rows):
                 yield rows, vectors
 
-    def _pooled(self, pixels: Tensor) -> Tensor:
+    def pooled(self, pixels: Tensor) -> Tensor:
         pool, backbone = self.features.pool, self.ready.backbone
         if pool == "cls":
             return backbone.cls_tokens(pixels)

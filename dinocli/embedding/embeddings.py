@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.image_set import Column, ImageSet, Indices, Places, tile_name
+from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices, Places, tile_name
 from dinocli.data.ranges import TYPES_OWN, range_in_words
+from dinocli.data.stacks import with_frames
+from dinocli.data.taught import as_record, digests_of, taught_in, with_their_groups
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.options import Advance, DecodeOptions
@@ -89,20 +91,24 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
     del features["crop_share"]  # it is in `resizing`
     if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
         features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
-    return features | {
-        "model": model.name,
-        "step": model.step,
-        "weights": fingerprint(model),
-        "size": [embedder.frame.height, embedder.frame.width],
-        "fit": embedder.frame.fit,
-        "resizing": [embedder.frame.resample, embedder.frame.share],
-        "mean": list(model.mean),
-        "std": list(model.std),
-        "range": embedder.decoding.range,
-        "deep_only": embedder.decoding.deep_only,
-        "bands": embedder.decoding.bands,
-        "layer": None if embedder.features.layer == model.arch.depth else embedder.features.layer,
-    }
+    return (
+        features
+        | as_record(taught_in(model.origin))
+        | {
+            "model": model.name,
+            "step": model.step,
+            "weights": fingerprint(model),
+            "size": [embedder.frame.height, embedder.frame.width],
+            "fit": embedder.frame.fit,
+            "resizing": [embedder.frame.resample, embedder.frame.share],
+            "mean": list(model.mean),
+            "std": list(model.std),
+            "range": embedder.decoding.range,
+            "deep_only": embedder.decoding.deep_only,
+            "bands": embedder.decoding.bands,
+            "layer": None if embedder.features.layer == model.arch.depth else embedder.features.layer,
+        }
+    )
 
 
 def _ranges_agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -163,6 +169,27 @@ def check_alike(first: dict[str, object], second: dict[str, object], *names: str
 
 
 Labelled = ImageSet | Embedded
+
+
+def is_taught(items: Labelled, rows: Indices, taught: set[str]) -> npt.NDArray[np.bool_]:
+    """Whether each row, or another of its group, is among the examples that a model was trained on.
+
+    An embedding file's paths are tried from the working folder. An image that is not there may be one.
+    """
+    if not taught:
+        return np.zeros(len(rows), bool)
+    images = items if isinstance(items, ImageSet) else items.origin and items.origin[0]
+    if images:
+        found = [digest in taught for digest in digests_of(images)]
+    else:
+        assert isinstance(items, Embedded)
+        listed = ImageSetBuilder()
+        for path in dict.fromkeys(map(str, items.paths)):
+            listed.add(path)
+        images = with_frames(listed.build(), silent=True)
+        digests = dict(zip(images.paths(), digests_of(images), strict=True))
+        found = [digest is None or digest in taught for digest in map(digests.get, map(str, items.paths))]
+    return with_their_groups(found, items.groups)[rows]
 
 
 QUERY_CHUNK, REFERENCE_CHUNK, _COSINES_AT_ONCE = 2048, 8192, 2**24

@@ -13,12 +13,21 @@ from dinocli.data.annotations import is_mask_set
 from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
 from dinocli.data.names import cleaned, spelled_as
+from dinocli.data.taught import taught_in
 from dinocli.embedding.embedder import Embedder
-from dinocli.embedding.embeddings import Barrier, Embedded, Labelled, Selection, check_alike, embed_all
+from dinocli.embedding.embeddings import (
+    Barrier,
+    Embedded,
+    Labelled,
+    Selection,
+    check_alike,
+    embed_all,
+    is_taught,
+)
 from dinocli.embedding.formats import parse_jsonl
 from dinocli.embedding.rows import checked, holds_embeddings, read_embeddings
 from dinocli.embedding.setup import load_embedders, refuse_without_images
-from dinocli.errors import UserError
+from dinocli.errors import UserError, log
 from dinocli.evaluation.intervals import paired_change
 from dinocli.evaluation.scores import Scores, largest_class
 from dinocli.evaluation.splits import (
@@ -97,6 +106,25 @@ class Sets:
     def images(self) -> list[ImageSet]:
         return [items for items in self._items if isinstance(items, ImageSet)]
 
+    def leave_out(self, taught: set[str]) -> None:
+        """Takes the label from each query that a model learned from, so that it is not scored."""
+        items, name = self._items[-1], self.names[-1]
+        queries = rows_in_role(items, name, as_queries=True)
+        left_out = queries[is_taught(items, queries, taught)]
+        if not len(left_out):
+            return
+        doubt = ", or their files are not here to check" if isinstance(items, Embedded) else ""
+        reason = f"the model was trained on their labels or their group's{doubt}"
+        if len(left_out) == len(queries):
+            raise UserError(f"No image of {name} can be scored: {reason}. Give other labelled images.")
+        log.info(f"Left out {len(left_out):,} of the {len(queries):,} queries of {name}: {reason}.")
+        if isinstance(items, ImageSet):
+            self._items[-1] = items.take(np.setdiff1d(np.arange(len(items)), left_out))
+        else:
+            codes = items.labels.codes.copy()
+            codes[left_out] = -1
+            self._items[-1] = replace(items, labels=replace(items.labels, codes=codes))
+
     def cut_for(self, embedder: Embedder) -> None:
         self._items = [
             embedder.cut(items, keeps_small=True, notes_crop=False) if isinstance(items, ImageSet) else items
@@ -137,6 +165,8 @@ def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Cla
         )
     like = sets.files[0] if sets.files else None
     embedders = load_embedders(options, models, sets.images, like) if sets.images else [None]
+    origins = [each.model.origin for each in embedders if each]
+    sets.leave_out(taught_in(*origins, *(each.made_with for each in sets.files)))
     if embedders[0]:
         sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -107,12 +109,13 @@ class Trial:
         classes: int,
         folds: Tensor,
         copies: Tensor,
+        is_new: Tensor,
         advance: Callable[[int], None],
     ) -> "Trial":
         logits, truth = [torch.empty(len(_VOTE_TEMPERATURES + _PROBE_CS), 0, classes)], [labels[:0]]
         for fold in range(FOLDS):
             kept = ~torch.isin(copies, copies[folds == fold])
-            asked = (folds == fold) & torch.isin(labels, labels[kept])
+            asked = (folds == fold) & is_new & torch.isin(labels, labels[kept])
             if asked.any() and len(labels[kept].unique()) > 1:
                 candidates = _candidates(examples[kept], labels[kept], classes)
                 logits.append(torch.stack([each(examples[asked]) for each in candidates]))
@@ -190,11 +193,13 @@ def fit_classes(
     groups: Indices,
     copies: Indices,
     advance: Callable[[int], None] = lambda _: None,
+    is_taught: npt.NDArray[np.bool_] | None = None,
 ) -> ClassHead:
     """Cross-validates a vote and a probe, and fits the better one on all the examples.
 
     `labels` count from 0 with no gap, and a group of -1 is none. `copies` has a number from 0 up for each of
-    `trial_rows`, which the copies of one picture share.
+    `trial_rows`, which the copies of one picture share. Those of them that the backbone `is_taught` with
+    are never asked, since it knows their answers.
     `vectors` is changed in place, since it may be large.
     """
     F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
@@ -204,7 +209,8 @@ def fit_classes(
     advance(1)
     examples = vectors.sub_(mean)
     folds = torch.from_numpy(assign_folds(labels[tried], units_of(groups[tried], copies)))
-    trial = Trial.of(examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), advance)
+    is_new = torch.ones(len(tried), dtype=torch.bool) if is_taught is None else torch.from_numpy(~is_taught)
+    trial = Trial.of(examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), is_new, advance)
     is_calibrated = len(trial.truth) >= FEWEST_TO_CALIBRATE
     chosen, inverse_temperature = trial.best() if is_calibrated else (len(trial.logits) - 1, _UNCALIBRATED)
     classifier = next(islice(_candidates(examples, codes, classes), chosen, None))

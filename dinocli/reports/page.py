@@ -117,7 +117,9 @@ def _name(path: str) -> str:
 def _without_folders(recipe: dict[str, Any]) -> dict[str, Any]:
     """A hub id stays whole."""
     paths = {
-        key: _name(path) for key in ("data.eval", *MODEL_KEYS) if os.path.isabs(path := recipe.get(key) or "")
+        key: _name(path)
+        for key in ("data.eval", "data.examples", *MODEL_KEYS)
+        if os.path.isabs(path := recipe.get(key) or "")
     }
     return recipe | paths | {"data.train": list(map(_name, recipe["data.train"]))}
 
@@ -203,7 +205,10 @@ def report_page(folder: RunFolder) -> str:
         else f"Not finished: step {reached:,} of {steps:,}"
     )
     latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
-    shared, sources = _without_folders(recipe), [*recipe["data.train"], *filter(None, [recipe["data.eval"]])]
+    shared, sources = (
+        _without_folders(recipe),
+        [*recipe["data.train"], *filter(None, map(recipe.get, ("data.eval", "data.examples")))],
+    )
     return _template().render(
         _verdict(latest) if latest and evaluated else {},
         name=folder.path.resolve().name,

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +27,12 @@ class Augmentation:
     greyscale: float
     blur_sigma: tuple[float, float]
     rotation: float  # degrees either way
+    upright: float = 0
+    follows_shape: bool = False
+
+    def is_upright(self, position: Any) -> Any:
+        """Whether the image at this place in a batch, or each of an array, keeps its orientation."""
+        return np.floor((position + 1) * self.upright) > np.floor(position * self.upright)
 
     @classmethod
     def resolve(cls, resolver: Resolver, size: int, quarter_turns: bool) -> "Augmentation":
@@ -41,6 +48,8 @@ class Augmentation:
             crops.greyscale,
             resolver.auto("crops.blur_sigma", crops.blur_sigma, (low, high)),
             resolver.auto("crops.rotation", crops.rotation, 45.0 * quarter_turns),
+            crops.upright,
+            crops.follow_shape,
         )
 
 
@@ -54,14 +63,25 @@ class ViewSpec:
     blur: tuple[float, ...] = (0,)
     solarize: tuple[float, ...] = (0,)
     masks: Masks | None = None
+    reads_patches: bool = False  # all of them, with none masked
+    small_size: int | None = None  # which replaces `size`, but for one step in `full_size_every`
+    full_size_every: int = 1
+
+    def at(self, step: int) -> "ViewSpec":
+        is_small = (step + 1) % self.full_size_every > 0
+        return replace(self, size=self.small_size) if self.small_size and is_small else self
+
+    def mean_over_steps(self, of_size: Callable[[int], float]) -> float:
+        every = self.full_size_every
+        return (of_size(self.size) + (every - 1) * of_size(self.small_size or self.size)) / every
 
     @property
     def count(self) -> int:
         return len(self.blur)
 
-    def masked_patches(self, patch_size: int) -> float:
-        """How many patches of a crop are masked, on average."""
-        share = self.masks.probability * sum(self.masks.ratio) / 2 if self.masks else 0
+    def patches_read(self, patch_size: int) -> float:
+        """How many patches of a crop the loss reads, on average."""
+        share = self.masks.probability * sum(self.masks.ratio) / 2 if self.masks else self.reads_patches
         return share * (self.size // patch_size) ** 2
 
 
@@ -131,6 +151,7 @@ def draw_params(rng: np.random.Generator, view: ViewSpec, images: int, bands: in
     params[:, MIRROR] = happens(crops.horizontal_flip) ^ np.isin(turns, (1, 2))
     params[:, FLIP] = happens(crops.vertical_flip) ^ np.isin(turns, (2, 3))
     params[:, TRANSPOSE] = turns % 2
+    params[crops.is_upright(np.arange(images)).repeat(len(blur)), MIRROR : TRANSPOSE + 1] = 0
 
     jitter = crops.jitter
     strengths = np.array([jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue])

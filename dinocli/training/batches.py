@@ -64,14 +64,19 @@ def tilted_crop(image: Tensor, box: tuple[int, int, int, int], degrees: float, s
 
 
 def cut_crops(
-    image: Tensor, draws: npt.NDArray[np.float64], view: ViewSpec, rng: np.random.Generator, out: Tensor
+    image: Tensor,
+    draws: npt.NDArray[np.float64],
+    view: ViewSpec,
+    rng: np.random.Generator,
+    out: Tensor,
+    is_upright: bool = False,
 ) -> None:
     """Fill `out`, [crops, size, size, channels], with one crop for each row of `draws`."""
-    size, most = view.size, view.augmentation.rotation
+    size, crops, (height, width, _) = view.size, view.augmentation, image.shape
+    most, shape = 0 if is_upright else crops.rotation, width / height if crops.follows_shape else 1
+    aspect = crops.aspect[0] * shape, crops.aspect[1] * shape
     for index, row in enumerate(draws.tolist()):
-        top, left, rows, columns = box = crop_box(
-            row, image.shape[0], image.shape[1], view.scale, view.augmentation.aspect
-        )
+        top, left, rows, columns = box = crop_box(row, height, width, view.scale, aspect)
         if most:
             out[index] = tilted_crop(image, box, rng.uniform(-most, most), size)
         else:
@@ -176,6 +181,12 @@ class _Cropper:
             for name, view in spec.views.items()
         }
 
+    def crops(self, view: str, step: int) -> Tensor:
+        """The step's buffer. Small crops fill only its beginning."""
+        slot, size = self.pixels[view].slot(step), self.spec.views[view].at(step).size
+        shape = (*slot.shape[:2], size, size, slot.shape[-1])
+        return slot.flatten()[: math.prod(shape)].view(shape)
+
     def grid(self, view: str) -> int:
         return self.spec.views[view].size // self.spec.patch_size
 
@@ -195,8 +206,9 @@ class _Cropper:
             row, image = self._decode_or_replace(row, rng, issues)
             ids.append(row)
             for name, view in views.items():
-                out = self.pixels[name].slot(task.step)[position - self.first]
-                cut_crops(image, draws[name], view, rng, out)
+                out = self.crops(name, task.step)[position - self.first]
+                is_upright = view.augmentation.is_upright(position)
+                cut_crops(image, draws[name], view.at(task.step), rng, out, is_upright)
         return ids, {name: np.packbits(each, axis=-1) for name, each in masks.items()}, issues
 
     def _decode_or_replace(
@@ -218,18 +230,21 @@ def training_batches(
     decoding: DecodeOptions,
     first_step: int = 0,
     share: slice | None = None,
+    one_pass: Indices | None = None,
 ) -> Generator[Batch, None, None]:
-    """The batches from one step on, without end; or one share of each."""
+    """The batches from one step on, without end; or one share of each. `one_pass` may repeat some rows."""
     workers, share = decoding.workers or 0, share or slice(0, spec.size)
     cropper = _Cropper(images, spec, decoding, share)
     each = -(-(share.stop - share.start) // max(workers, 1))
     firsts = range(share.start, share.stop, each)
-    order = ImageOrder(spec.seed, len(images), spec.size, images.blocks())
+    blocks = images.blocks() if one_pass is None else images.take(one_pass).blocks()
+    order = ImageOrder(spec.seed, len(images if one_pass is None else one_pass), spec.size, blocks)
     bands = 0 if (decoding.channels, decoding.bands) == (3, None) else decoding.used_bands
 
     def tasks() -> Iterator[_Task]:
         for step in count(first_step):
             rows, rng = order.batch(step)[: share.stop], generator(spec.seed, Stream.MASK_SIZES, step)
+            rows = rows if one_pass is None else one_pass[rows]
             sizes = {
                 name: draw_mask_sizes(rng, view.masks, spec.size, view.count, cropper.grid(name) ** 2)
                 for name, view in spec.views.items()
@@ -248,8 +263,8 @@ def training_batches(
                 if view.masks:
                     bits = np.concatenate([part[name] for part in packed])
                     masks = np.unpackbits(bits, axis=-1, count=cropper.grid(name) ** 2).astype(bool)
-                params = draw_params(rng, view, spec.size, bands)[share]
-                views[name] = View(cropper.pixels[name].slot(step), params, masks)
+                params = draw_params(rng, view.at(step), spec.size, bands)[share]
+                views[name] = View(cropper.crops(name, step), params, masks)
             yield Batch(step, np.concatenate(ids), views, issues, share.start)
 
 

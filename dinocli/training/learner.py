@@ -21,7 +21,7 @@ from dinocli.hardware import is_out_of_memory
 from dinocli.model.backbone import GROUP, Backbone
 from dinocli.training.augment import Augmenter, ViewSpec
 from dinocli.training.batches import Batch, training_batches
-from dinocli.training.methods.base import Network, Passes, Read
+from dinocli.training.methods.base import Network, Passes, Read, read_cls
 from dinocli.training.optimizer import Optimizer
 from dinocli.training.plan import Plan
 from dinocli.training.step import Augment, Encoder, Gradients, compute_gradients, place, whole
@@ -163,22 +163,29 @@ class ImagePasses(Passes):
             )
         return features
 
-    def embed_with_start_model(self) -> Tensor:
+    def over_whole_images(self, read: Read, size: int | None = None) -> Tensor:
         plan = self.learner.plan
-        assert plan.start is not None  # a run's first checkpoint comes after its first preparation
-        return self._cls_tokens(plan.start.reference_model, plan.used_images)[0]
+        if size:
+            model = Model(self.learner.result(), replace(plan.preprocessing, size=size))
+        else:
+            assert plan.start is not None  # a run's first checkpoint comes after its first preparation
+            model = plan.start.reference_model
+        return self._read(model, plan.used_images, read)[0]
+
+    def classes(self) -> Tensor:
+        plan = self.learner.plan
+        return torch.from_numpy(plan.classes_of(plan.used_images))
 
     def mean_before_offset(self, images: int) -> Tensor:
         plan, backbone = self.learner.plan, copy.deepcopy(self.learner.result())
         backbone.offset.detach().zero_()
         sample = plan.used_images.take(fixed_sample(len(plan.used_images), images))
-        features, read = self._cls_tokens(Model(backbone, plan.preprocessing), sample)
-        return features.sum(0) / max(read, 1)
+        features, count = self._read(Model(backbone, plan.preprocessing), sample, read_cls)
+        return features.sum(0) / max(count, 1)
 
-    def _cls_tokens(self, model: Model, images: ImageSet) -> tuple[Tensor, int]:
-        """Return the tokens, with 0 for a bad file, and the number of good files."""
-        plan = self.learner.plan
-        embedder = Embedder(model, FeatureSpec(), plan.hardware, plan.decoding)
+    def _read(self, model: Model, images: ImageSet, read: Read) -> tuple[Tensor, int]:
+        """Return the rows, with 0 for a bad file, and the number of good files."""
+        embedder = _Reader(model, read, self.learner.plan)
         features, done = torch.zeros(len(images), *embedder.shape), 0
         with closing(
             fitted_batches(images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files)
@@ -187,3 +194,16 @@ class ImagePasses(Passes):
                 features[rows], done = torch.from_numpy(vectors), done + len(rows)
                 self.advance(done, len(images))
         return features, done
+
+
+class _Reader(Embedder):
+    """An embedder whose vectors are what `read` gives."""
+
+    def __init__(self, model: Model, read: Read, plan: Plan) -> None:
+        super().__init__(model, FeatureSpec(), plan.hardware, plan.decoding)
+        self._read = read
+        blank = torch.zeros(1, self.frame.height, self.frame.width, model.arch.channels, dtype=torch.uint8)
+        self.shape = self(blank).shape[1:]
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        return self._read(self.ready.backbone, pixels, self.hardware).float()

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
 from types import FrameType
 
 from dinocli import distributed
@@ -215,7 +214,7 @@ class Pace:
         work = self._plan.workload
         self._step_flops = work.step_flops()
         self._frozen_cost = work.step_flops(trains_backbone=False) / self._step_flops
-        self._recent: deque[float] = deque(maxlen=50)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=48)  # seconds, and work in average steps
         self._steps_of_this_kind = 0
         self._was_frozen = False
         self._next_correction = 0
@@ -229,7 +228,8 @@ class Pace:
         self._was_frozen = frozen
         if self._steps_of_this_kind <= _WARM_STEPS + 1:
             self._recent.clear()
-        self._recent.append(seconds / self._frozen_cost if frozen else seconds)
+        cost = self._plan.workload.step_flops(not frozen, progress.step - 1) / self._step_flops
+        self._recent.append((seconds, cost))
         if self._steps_of_this_kind > _WARM_STEPS and not frozen:
             progress.steady_steps += 1
             progress.steady_seconds += seconds
@@ -239,6 +239,10 @@ class Pace:
             log.info(
                 f"Expect about {duration_in_words(self.seconds_left())} more. Peak memory is {memory}{later}."
             )
+
+    def _step_seconds(self) -> float:
+        seconds, work = map(math.fsum, zip(*self._recent, strict=True))
+        return seconds / work
 
     def seconds_left(self, total: int | None = None) -> float:
         """If the run has `total` steps."""
@@ -255,7 +259,7 @@ class Pace:
         others = (
             evaluations * spent.get("evaluation", 0) + saves * spent.get("save", 0) + spent.get("probe", 0)
         )
-        return work * fmean(self._recent) + others
+        return work * self._step_seconds() + others
 
     def follow_the_clock(self, elapsed: float) -> None:
         """Correct the course, so that the schedules end when the minutes do."""
@@ -283,7 +287,7 @@ class Pace:
         progress, batch = self._progress, self._plan.batches.size
         if progress.steady_steps:
             return batch * progress.steady_steps / progress.steady_seconds
-        return batch / fmean(self._recent) if self._recent else batch * progress.step / progress.seconds
+        return batch / self._step_seconds() if self._recent else batch * progress.step / progress.seconds
 
 
 class StopRequest:

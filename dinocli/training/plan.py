@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ from torch import nn
 
 from dinocli import distributed
 from dinocli.data.finding import places_among
-from dinocli.data.image_set import ImageSet
-from dinocli.data.loader import fixed_sample
+from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import ModelSpec
 from dinocli.options import DecodeOptions
 from dinocli.training.augment import BatchSpec
 from dinocli.training.batches import Batch, training_batches
+from dinocli.training.examples import rows_to_use, with_examples_repeated
 from dinocli.training.methods.base import Method, Network
 from dinocli.training.recipe.keys import changed, flatten
 from dinocli.training.recipe.schedules import Schedule
@@ -57,13 +58,15 @@ class Workload:
         """The images that the loss must see together."""
         return math.lcm(*(term.group for term in self.method.terms if term.weight))
 
-    def step_flops(self, trains_backbone: bool = True) -> float:
-        """The matrix products that a step needs. Recomputation does not count."""
-        model, patch = self.model, self.model.arch.patch_size
-        student = sum(
-            view.count * model.student_flops(view.size, 1 + view.masked_patches(patch), trains_backbone)
-            for view in self.method.views.values()
-        )
+    def step_flops(self, trains_backbone: bool = True, step: int | None = None) -> float:
+        """The matrix products that this step needs, or the average one. Recomputation does not count."""
+        model, student = self.model, 0.0
+        for view in self.method.views.values():
+            turns = [view.at(each) for each in (range(view.full_size_every) if step is None else [step])]
+            student += view.count * fmean(
+                model.student_flops(each.size, 1 + each.patches_read(model.arch.patch_size), trains_backbone)
+                for each in turns
+            )
         return self.batch_size * (student + self.method.flops(model))
 
     def activation_bytes(self, hardware: Hardware, checkpointing: bool) -> int:
@@ -151,14 +154,21 @@ class Plan:
     def scores_masks(self) -> bool:
         return self.labelled is not None and self.labelled.masks is not None
 
+    def classes_of(self, images: ImageSet) -> Indices:
+        """The class of each example among these training images, and -1 for the others."""
+        return images.labels.codes.astype(np.int64) if self.recipe.data.examples else np.full(len(images), -1)
+
     @cached_property
     def used_images(self) -> ImageSet:
         used = self.method.images_used(len(self.images))
-        return (
-            self.images
-            if used == len(self.images)
-            else self.images.take(fixed_sample(len(self.images), used))
-        )
+        if used == len(self.images):
+            return self.images
+        return self.images.take(rows_to_use(self.classes_of(self.images), used))
+
+    @cached_property
+    def examples(self) -> ImageSet:
+        """Those whose labels are trained on."""
+        return self.used_images.take(np.flatnonzero(self.classes_of(self.used_images) >= 0))
 
     @cached_property
     def is_trained_on(self) -> npt.NDArray[np.bool_]:
@@ -194,9 +204,10 @@ class Plan:
 
     def training_batches(self, first_step: int = 0) -> Generator[Batch, None, None]:
         """This rank's share of each."""
-        return training_batches(
-            self.used_images, self.batches, self.decoding, first_step, distributed.share_of(self.batches.size)
-        )
+        images, share, one_pass = self.used_images, distributed.share_of(self.batches.size), None
+        if self.recipe.data.examples:
+            one_pass = with_examples_repeated(self.classes_of(images), self.method.example_share)
+        return training_batches(images, self.batches, self.decoding, first_step, share, one_pass)
 
     def fresh_network(self) -> Network:
         return Network(self.model.build(), self.method.heads(self.model.arch.width))
@@ -223,6 +234,7 @@ class Plan:
         return {
             "images": len(self.images),
             "images_used": len(self.used_images),
+            "examples": len(self.examples),
             "eval_images": len(self.labelled) if self.labelled else 0,
             "steps": self.steps,
             "batch_size": self.batches.size,

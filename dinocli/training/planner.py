@@ -44,6 +44,7 @@ from dinocli.training.sizes import (
     size_for_length,
     small_size,
     survey,
+    usual_size,
     with_shape_of,
     with_sizes,
 )
@@ -52,14 +53,15 @@ from dinocli.training.start import (
     Start,
     frozen_blocks,
     inherit_inputs,
-    largest_side,
     measure_inputs,
     prepare_start,
     same_bands,
+    student_side,
     student_start,
     suited_to,
     teacher_for,
     tiling_of,
+    whole_patches,
 )
 from dinocli.weights.loading import load_model
 from dinocli.weights.model import Model
@@ -116,6 +118,7 @@ class Planner:
     quarter_turns: bool
     start: Start | None = None
     feature_spread: float = 0
+    small_size: int | None = None
 
     def plan(self, elapsed: float = 0) -> Plan:
         """`elapsed` is the seconds already spent, which count against train.minutes."""
@@ -139,8 +142,10 @@ class Planner:
         context = MethodContext(
             model,
             size,
+            self.small_size or size,
             self.quarter_turns,
             len(inputs.images),
+            len(inputs.images.labels.names) if recipe.data.examples else 0,
             batch_size,
             course,
             start_flops,
@@ -284,30 +289,41 @@ def _from_weights(
         frozen_blocks(recipe, init),
         preprocessing.applied_to(replace(inputs.decoding, range=None)),
     )
-    if size == "auto" or turns == "auto" or policy_of(recipe).uses_survey:
+    policy = policy_of(recipe)
+    if size == "auto" or turns == "auto" or policy.uses_survey:
         small = (
             teacher
             or prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
         )
         seen = survey(small, inputs.images, decoding, inputs.hardware)
         turns, feature_spread = not seen.has_an_up if turns == "auto" else turns, seen.feature_spread
-    if size == "auto":  # on images like photos, a smaller size loses more than a short run wins back
-        size = (
-            init.size
-            if feature_spread
-            else size_for_length(
-                recipe, _batch_size(recipe, inputs), init, inputs.images, decoding, inputs.hardware
-            )
-        )
+    # On images like photos, a smaller size loses more than a short run wins back.
+    affordable = init.size
+    if (size == "auto" or policy.keeps_size) and not feature_spread:
+        batch_size = _batch_size(recipe, inputs)
+        affordable = size_for_length(recipe, batch_size, init, inputs.images, decoding, inputs.hardware)
+    if size == "auto":
+        size = max(affordable, usual_size(init)) if policy.keeps_size else affordable
         if teacher and not init.arch.fixed_size:
-            size = min(size, largest_side(requested, teacher, init.patch_size))
+            size = student_side(requested, min(size, teacher.size), init.patch_size)
     check_side(size, init)
+    half = whole_patches(size // 2, init.patch_size)
+    small_side = min(max(affordable, half), size) if affordable < init.size else size
     choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
     recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
     start = prepare_start(recipe, preprocessing, init, earlier)
     start = start.under(teacher) if teacher else start
     return Planner(
-        requested, recipe, inputs, start.init_model.arch, preprocessing, frozen, turns, start, feature_spread
+        requested,
+        recipe,
+        inputs,
+        start.init_model.arch,
+        preprocessing,
+        frozen,
+        turns,
+        start,
+        feature_spread,
+        small_side,
     )
 
 

@@ -34,7 +34,7 @@ from dinocli.training.recipe.schema import Recipe
 from dinocli.training.start import measure_inputs
 from dinocli.weights.native import architecture_from
 
-_PATH_KEYS = ("data.train", "data.eval", *MODEL_KEYS)
+_PATH_KEYS = ("data.train", "data.eval", "data.examples", *MODEL_KEYS)
 
 
 def _exists(source: str) -> bool:

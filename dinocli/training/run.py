@@ -3,9 +3,10 @@
 import shutil
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from dinocli.data.annotations import with_masks
 from dinocli.data.finding import find_training_images, refuse_unused_columns
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import note_lost_detail
+from dinocli.data.taught import as_record, digests_of, taught_in
 from dinocli.errors import UserError, bytes_in_words, log
 from dinocli.evaluation.splits import warn_unless_above_guessing
 from dinocli.hardware import choose_hardware
 from dinocli.options import Columns, DecodeOptions
 from dinocli.training.budget import check_schedule, memory_shortfall
+from dinocli.training.examples import find_examples, refuse_overlap, with_examples
 from dinocli.training.folder import EarlierRun, RunFolder, restore_newest
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, MetricsFile, read_metrics
@@ -26,12 +29,18 @@ from dinocli.training.loop import Loop, deferred_stop
 from dinocli.training.monitor import images_to_score
 from dinocli.training.plan import CHECKPOINT_BYTES, Plan
 from dinocli.training.planner import Inputs, fresh_planner
+from dinocli.training.recipe.keys import flatten
 from dinocli.training.recipe.schema import Recipe
 from dinocli.training.resuming import check_same_run, follow_a_move, load_index, resumed_plan, save_index
 from dinocli.training.verdict import Progress, Summary, summarise
 from dinocli.weights.native import KEPT, checkpoints_in
 
 _TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
+
+
+def _sources(recipe: Mapping[str, Any]) -> list[str]:
+    """Where the training images come from."""
+    return [*recipe["data.train"], *filter(None, [recipe.get("data.examples")])]
 
 
 @dataclass
@@ -119,18 +128,30 @@ class Run:
         check_same_run(self.requested, record, self.folder)
         return record
 
+    @property
+    def _columns(self) -> Columns:
+        data = self.requested.data
+        return Columns(data.path_column, data.label_column, data.split_column, data.group_column)
+
+    @cached_property
+    def _examples(self) -> ImageSet | None:
+        source = self.requested.data.examples
+        return find_examples(source, self._columns) if source else None
+
     def _training_images(self) -> ImageSet:
         data = self.requested.data
-        columns = Columns(path=data.path_column, split=data.split_column)
-        refuse_unused_columns([*data.train, *filter(None, [data.eval])], columns)
-        for_scoring = Columns(label=data.label_column, group=data.group_column)
-        refuse_unused_columns([data.eval] if data.eval else [], for_scoring, "as data.eval")
-        return find_training_images(data.train, columns)
+        columns, labelled = (
+            Columns(path=data.path_column, split=data.split_column),
+            [data.eval, data.examples],
+        )
+        refuse_unused_columns([*data.train, *filter(None, labelled)], columns)
+        for_labels = Columns(label=data.label_column, group=data.group_column)
+        refuse_unused_columns(list(filter(None, labelled)), for_labels, "as data.eval or data.examples")
+        images = find_training_images(data.train, columns)
+        return with_examples(images, self._examples, not data.use_every_label) if self._examples else images
 
     def _labelled_images(self) -> ImageSet:
-        data, name = self.requested.data, str(self.requested.data.eval)
-        columns = Columns(data.path_column, data.label_column, data.split_column, data.group_column)
-        return images_to_score(name, columns, self.requested.eval.max_images)
+        return images_to_score(str(self.requested.data.eval), self._columns, self.requested.eval.max_images)
 
     def _fresh_plan(self, must_fit: bool = True) -> Plan:
         train = self.requested.train
@@ -145,6 +166,11 @@ class Run:
                 "The ranks see different images. Every machine needs the same files at the same paths."
             )
         plan = planner.plan(time.monotonic() - self.began)
+        if plan.labelled:
+            refuse_overlap(plan.labelled, str(self.requested.data.eval), self._examples, plan.origin)
+        plan = replace(
+            plan, origin=plan.origin | as_record([*taught_in(plan.origin), *digests_of(plan.examples)])
+        )
         if "data.tile" not in self.requested.given:
             side = plan.preprocessing.size
             note_lost_detail(plan.images, plan.decoding, plan.preprocessing.frame(side, side))
@@ -164,9 +190,8 @@ class Run:
 
     def _resumed_plan(self, record: dict[str, Any], may_write: bool) -> Plan:
         indexes, data, then = self.folder.checkpoints, self.requested.data, record["paths_were"]
-        images = load_index(
-            indexes / _TRAIN_INDEX, then["data.train"], data.train, self._training_images, may_write
-        )
+        sources = _sources(then), _sources(flatten(self.requested))
+        images = load_index(indexes / _TRAIN_INDEX, *sources, self._training_images, may_write)
         labelled = None
         if data.eval:
             sources = [then["data.eval"]], [data.eval]
@@ -187,7 +212,7 @@ class Run:
             self._check_disk(plan)
             self._replaced.set_aside()
             self._write_record(plan)
-            save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, plan.recipe.data.train)
+            save_index(self.folder.checkpoints / _TRAIN_INDEX, plan.images, _sources(flatten(plan.recipe)))
             if plan.labelled:
                 save_index(self.folder.checkpoints / _EVAL_INDEX, plan.labelled, [str(plan.recipe.data.eval)])
         return learner, Progress()

@@ -125,12 +125,12 @@ def model_spec(recipe: Recipe, arch: BackboneSpec, frozen: int) -> ModelSpec:
     return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0, mimetic)
 
 
-_IMAGES = 64
+_IMAGES = 128
 # The released model's features spread by 0.76 on everyday photos, and 0.08 to 0.36 on cells, radar and skin.
 _SPREAD_OF_PHOTOS = 0.6
-# How far a quarter turn may move the mean feature, squared, over the features' variance. It is about 0.003
-# for cells and skin, and 0.08 for radar images with shadows and for everyday photos.
-_MOST_SHIFT = 0.025
+# How far a quarter turn may move the mean feature, squared, over the features' variance. It is up to 0.005
+# for cells, skin and circuits, 0.016 for letters, and 0.08 or more for radar images with shadows and photos.
+_MOST_SHIFT = 0.01
 # A side of 8 patches is a quarter of the work of 16. A guess at when more steps gain less than more pixels.
 _SMALL_GRID, _STEPS_FOR_OWN_SIZE = 8, 4000
 _LEAST_SPREAD = 1e-5  # above what bf16's rounding gives for one image twice
@@ -162,6 +162,11 @@ def usual_side(images: ImageSet, decoding: DecodeOptions, most: int) -> float:
 
 def small_size(init: Model) -> int:
     return init.arch.fixed_size or min(_SMALL_GRID * init.patch_size, init.size)
+
+
+def usual_size(init: Model) -> int:
+    """Its own size, unless that is as large as the 518 px that some copies of DINOv2 state."""
+    return init.arch.fixed_size or min(2 * _SMALL_GRID * init.patch_size, init.size)
 
 
 def size_for_length(

@@ -10,6 +10,7 @@ from torch import Tensor
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.data.ranges import measure_moments, measure_range, sample_pixels, with_range
+from dinocli.data.taught import TAUGHT, as_record, taught_in
 from dinocli.data.tiles import with_mpp
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.timm_network import TimmArchitecture
@@ -156,9 +157,14 @@ class Start:
 
     def under(self, teacher: Model) -> "Start":
         """The teacher's licence may bind its student too, so its origin goes along."""
-        theirs = {f"teacher {key}": value for key, value in teacher.origin.items() if " " not in key}
-        if teacher.origin.items() - self.step0_model.origin.items():
-            self.step0_model.origin = self.step0_model.origin | theirs
+        theirs = {
+            f"teacher {key}": value
+            for key, value in teacher.origin.items()
+            if " " not in key and key != TAUGHT
+        }
+        own = self.step0_model.origin
+        if teacher.origin.items() - own.items():
+            self.step0_model.origin = own | theirs | as_record(taught_in(own, teacher.origin))
         return replace(self, reference_model=teacher, reference_is_teacher=True)
 
 
@@ -225,10 +231,10 @@ def whole_patches(size: int, patch_size: int) -> int:
     return -(-size // patch_size) * patch_size
 
 
-def largest_side(recipe: Recipe, teacher: Model, patch_size: int) -> int:
-    """The limit of an `auto` size. More pixels than the teacher saw have nothing to learn."""
+def student_side(recipe: Recipe, side: int, patch_size: int) -> int:
+    """An `auto` size, from the side that the run can afford and that the teacher sees."""
     is_cut_from_teacher = recipe.model.init is None and recipe.model.arch in SIZES
-    return whole_patches(round(teacher.size * (_SHARE_OF_SIDE if is_cut_from_teacher else 1)), patch_size)
+    return whole_patches(round(side * (_SHARE_OF_SIDE if is_cut_from_teacher else 1)), patch_size)
 
 
 def student_start(recipe: Recipe, teacher: Model, init: Model | None, inputs: Preprocessing) -> Model:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,7 +85,7 @@ class Encoder:
         self._shared: dict[tuple[str, int], Tensor] = {}  # by view and first image
 
     def runner(self, backbone: Backbone) -> Runner:
-        size = max(view.size for view in self._plan.batches.views.values())
+        size = max(view.at(self.batch.step).size for view in self._plan.batches.views.values())
         return backbone.runner(self.execution, self._plan.model.frozen_blocks, size)
 
     def for_teacher(self, backbone: Backbone, view: str) -> Iterator[Tokens]:
@@ -99,6 +100,7 @@ class Encoder:
     def _tokens(self, runner: Runner, name: str, rows: slice, scales: Scales | None) -> Tokens:
         """`scales` are stochastic depth's factors. None means the teacher, whose input is not masked."""
         view, is_student, parts = self.batch.views[name], scales is not None, []
+        spec = self._plan.batches.views[name]
         shares_lowest = self._plan.model.frozen_blocks > 0 and view.masks is None
         with self.execution.hardware.autocast():
             for part in _slices(rows, self.execution.micro_batch):
@@ -110,6 +112,10 @@ class Encoder:
                 if not is_student and (len(self._shared) + 1) * x.nbytes <= _SHARED_BYTES:
                     self._shared[name, part.start] = x
                 x = x if shares_lowest else runner.lowest(x, masks if is_student else None)
+                if spec.reads_patches:
+                    masks = np.ones(
+                        (len(x), (view.pixels.shape[2] // self._plan.batches.patch_size) ** 2), bool
+                    )
                 parts.append(runner.rest(x, masks, None if scales is None else scales[part]))
         return Tokens(*map(torch.cat, zip(*parts, strict=True)))
 

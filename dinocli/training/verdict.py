@@ -130,6 +130,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
         "effective_rank": {name: evaluations[name]["effective_rank"] for name in ("start", "last")},
         "stands_for": LAST if labelled is None else BEST,
     }
+    if plan.examples:
+        summary["examples"] = len(plan.examples)
     if progress.costs:
         scores = compare(labelled, progress) if labelled else dict.fromkeys(("result", "knn", "linear"))
         summary["versus_teacher"] = scores | progress.costs
@@ -170,6 +172,7 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
 
 _CLASSES_NAMED = 3
 _NOT_KNOWN = "Without labels, it is not known whether the features got better."
+_NOT_SCORED = "No other labelled images were scored. dino predict says what accuracy to expect."
 
 
 def _change(change: dict[str, Any]) -> str:
@@ -198,6 +201,8 @@ def _without_labels(summary: Summary) -> list[str]:
     if summary.get("collapse_checked") is not None and not summary["collapse"]:
         unsure = "The run was too short, or ended too unsettled, to rule out a collapse. "
         health = "No collapse was seen at the end. " if summary["collapse_checked"] else unsure
+    if "examples" in summary:
+        return [f"It learned from the labels of {counted(summary['examples'], 'example')}. {_NOT_SCORED}"]
     return [
         _NOT_KNOWN,
         f"{health}The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
@@ -336,7 +341,7 @@ def verdict_sentences(summary: Summary) -> list[str]:
 def stored_verdict(plan: Plan, progress: Progress, name: str) -> dict[str, Any]:
     """What travels with the weights of `best` or `last`. It has no timings, so that a run repeats."""
     if plan.labelled is None:
-        return {"result": None, "text": _NOT_KNOWN}
+        return {"result": None, "text": _NOT_SCORED if plan.examples else _NOT_KNOWN}
     summary = summarise(plan, progress, 0)
     if name == "best" and not summary["best_step"]:
         return {"result": None, "text": "These are the starting weights. No step of training scored higher."}

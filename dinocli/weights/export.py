@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dinocli import __version__
+from dinocli.data.taught import TAUGHT, taught_in
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import Output
 from dinocli.model.vit.transformer import Architecture
@@ -200,7 +201,9 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
 
 
 def _model_card(model: Model, form: Format, name: str, size: int) -> str:
-    origin = "converted" if not model.step else f"trained without labels for {model.step:,} steps"
+    taught = taught_in(model.origin)
+    labels = f"with the labels of {len(taught):,} examples" if taught else "without labels"
+    origin = "converted" if not model.step else f"trained {labels} for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
     tiles = model.preprocessing.tiles_in_words()
     scaling = (steps and f" Before that, {steps}.") + (tiles and f" It was trained on {tiles}.")
@@ -212,7 +215,7 @@ def _model_card(model: Model, form: Format, name: str, size: int) -> str:
         front = f"license: {json.dumps(licence)}\n"
         if not licence.startswith(_LISTED_LICENCES):  # the hub takes only names from its list
             front = f"license: other\nlicense_name: {json.dumps(licence)}\n"
-    facts = ", ".join(f"{key} `{value}`" for key, value in model.origin.items())
+    facts = ", ".join(f"{key} `{value}`" for key, value in model.origin.items() if key != TAUGHT)
     source = f"It comes from other weights, whose licence applies to it ({facts}).\n" if facts else ""
     verdict = f"\n## Verdict\n\n{model.verdict['text']}\n" if model.verdict else ""
     return f"""\

@@ -26,6 +26,8 @@ class Policy:
     has_teacher: bool = False  # a frozen model, from which the student's shape and preprocessing follow
     needs_trained_weights: bool = False
     uses_survey: bool = False  # even where the recipe leaves no size or turn open
+    keeps_size: bool = False  # an auto size is the starting model's, even in a short run
+    takes_examples: bool = False
     least_batch: int = 2
 
 
@@ -56,7 +58,9 @@ POLICIES = {
         has_prototypes=True,
         least_batch=1,
     ),
-    "refine": Policy("refine.", needs_trained_weights=True, uses_survey=True),
+    "refine": Policy(
+        "refine.", takes_examples=True, needs_trained_weights=True, uses_survey=True, keeps_size=True
+    ),
     "distill": Policy("distill.", has_teacher=True),
     "coding_rate": Policy("coding_rate."),
 }

@@ -63,6 +63,7 @@ class BankTargets(Targets):
     bank: "Bank"
     ids: Tensor
     images: int  # in the batch, over all ranks
+    patches: Tensor | None = None  # [images, patches, width], from a frozen copy of the starting model
 
 
 class Bank(Teacher[BankTargets]):
@@ -113,12 +114,17 @@ class _Centred(torch.autograd.Function):
         return _Centred.forward(context, gradient)
 
 
+def centred(cls: Tensor) -> Tensor:
+    """By the batch's own mean: early steps shift all tokens together, faster than a running mean follows."""
+    rows: Tensor = _Centred.apply(cls.float())
+    return rows
+
+
 class Neighbours(LossTerm[BankTargets]):
     """The student, from one view, should find the same images near as the image's own vector does."""
 
     def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
-        # By the batch's own mean: early steps shift all tokens together, faster than a running mean follows.
-        bank, cls = targets.bank, _Centred.apply(tokens.cls.float())
+        bank, cls = targets.bank, centred(tokens.cls)
         # Normalised before the projection, so that the dimensions which it drops shrink: k-NN sees them.
         student = F.normalize(cls, dim=1) @ bank.rotation
         scores, wanted = (

@@ -42,16 +42,22 @@ class MethodContext:
 
     model: ModelSpec
     size: int
+    small_size: int  # the side that a run of this length can afford in most steps
     quarter_turns: bool
     images: int
+    classes: int  # of `data.examples`, or 0
     batch_size: int
     course: StepBudget
-    start_flops: float  # for an image of `Passes.embed_with_start_model`
+    start_flops: float  # for an image of `Passes.over_whole_images` from the start
     feature_spread: float  # one minus the mean cosine of the start's features; 0 unless like photos
 
 
 # From a backbone and normalised crops to a row of numbers for each crop.
 Read = Callable[[Backbone, Tensor, Hardware], Tensor]
+
+
+def read_cls(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tensor:
+    return backbone.cls_tokens(pixels)
 
 
 class Passes(ABC):
@@ -62,8 +68,15 @@ class Passes(ABC):
         """[images, crops, numbers] from the model as it is now. Each `number` draws other crops."""
 
     @abstractmethod
-    def embed_with_start_model(self) -> Tensor:
-        """[images, width]: the CLS tokens of `Start.reference_model`, and 0 for a bad file."""
+    def over_whole_images(self, read: Read, size: int | None = None) -> Tensor:
+        """[images, numbers] from the model as it is now, or without a size from `Start.reference_model`.
+
+        A bad file's row is 0.
+        """
+
+    @abstractmethod
+    def classes(self) -> Tensor:
+        """[images]: the class of each example, and -1 for the other images."""
 
     @abstractmethod
     def mean_before_offset(self, images: int) -> Tensor:
@@ -153,6 +166,7 @@ class Method(ABC, Generic[T]):
     views: Mapping[str, ViewSpec]
     terms: Sequence[LossTerm[T]]
     share_for_evaluations: ClassVar[float] = 0.1  # of a run's work; a guess
+    example_share: float  # of a batch, on average; only a method that takes examples has it
 
     @abstractmethod
     def heads(self, width: int) -> dict[str, nn.Module]:

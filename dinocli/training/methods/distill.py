@@ -16,7 +16,7 @@ from dinocli.training.methods.bank import (
     neighbours_term,
     principal_components,
 )
-from dinocli.training.methods.base import LossTerm, Method, MethodContext, Network, Passes
+from dinocli.training.methods.base import LossTerm, Method, MethodContext, Network, Passes, read_cls
 from dinocli.training.recipe.keys import Resolver
 
 STUDENT = "student"
@@ -71,13 +71,11 @@ class TeacherBank(Bank):
         return self._method.centring_flops(self.student.backbone.arch)
 
     def prepare(self, passes: Passes) -> None:
-        theirs, width = passes.embed_with_start_model(), self.vectors.shape[1]
+        theirs, width = passes.over_whole_images(read_cls), self.vectors.shape[1]
         was_read = theirs.any(1)
         theirs[was_read] -= theirs[was_read].mean(0)
         theirs = principal_components(theirs, width) if theirs.shape[1] > width else theirs
-        ours = passes.over_views(
-            self._method.views[STUDENT], 0, lambda net, pixels, _: net.cls_tokens(pixels)
-        )
+        ours = passes.over_views(self._method.views[STUDENT], 0, read_cls)
         self._fill(F.pad(F.normalize(theirs, dim=1), (0, width - theirs.shape[1])), ours[:, 0])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
-from dinocli.model.backbone import Backbone, BackboneSpec, ModelSpec
+from dinocli.model.backbone import Backbone, BackboneSpec, ModelSpec, Tokens
 from dinocli.training.augment import Augmentation, ViewSpec
 from dinocli.training.methods.bank import (
     Bank,
@@ -19,7 +19,8 @@ from dinocli.training.methods.bank import (
     neighbours_term,
     principal_components,
 )
-from dinocli.training.methods.base import LossTerm, Method, MethodContext, Network, Passes
+from dinocli.training.methods.base import LossTerm, Method, MethodContext, Network, Passes, StepContext
+from dinocli.training.methods.self_training import Classes, ClassGuesses, ClassTargets
 from dinocli.training.recipe.keys import Resolver
 from dinocli.training.recipe.schedules import StepBudget
 
@@ -52,6 +53,9 @@ class BankSpec:
     images: int
     rounds: int
     strong_views: ViewSpec  # the strong views that the readout is solved from
+    whole_view: bool  # each whole image is one more view
+    size: int  # the model's
+    classes: int  # of the examples, or 0
     components: int
     directions: int
     ridge: float
@@ -60,15 +64,16 @@ class BankSpec:
     course: StepBudget
     centre_on: int | None  # the images that estimate the mean CLS token, which `finish` subtracts
 
-    def strong_views_flops(self, arch: BackboneSpec) -> float:
+    def round_flops(self, arch: BackboneSpec) -> float:
+        views = self.strong_views
         return (
             self.images
-            * self.strong_views.count
-            * arch.forward_flops(self.strong_views.size, arch.tokens(self.strong_views.size))
+            * (views.count + bool(self.classes))
+            * arch.forward_flops(views.size, arch.tokens(views.size))
         )
 
     def centring_flops(self, arch: BackboneSpec) -> float:
-        return min(self.images, self.centre_on or 0) * arch.forward_flops(self.strong_views.size)
+        return min(self.images, self.centre_on or 0) * arch.forward_flops(self.size)
 
 
 def read_layers(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tensor:
@@ -82,10 +87,14 @@ def read_layers(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tenso
 class ReadoutBank(Bank):
     """One target for each image: its readout, and the starting model's CLS token if `keep` is above 0."""
 
-    def __init__(self, spec: BankSpec, student: Network) -> None:
+    def __init__(self, spec: BankSpec, student: Network, frozen: Network | None) -> None:
         numbers = spec.directions + (student.backbone.arch.width if spec.keep else 0)
         super().__init__(student, (spec.images, numbers), spec.temperature, spec.centre_on)
-        self.spec = spec
+        self.spec, (images, _), (width, _) = spec, self.vectors.shape, self.rotation.shape
+        self._frozen = frozen
+        self._guesses = (
+            ClassGuesses(images, width, spec.classes, self.vectors.device) if spec.classes else None
+        )
 
     def is_ready(self, step: int) -> bool:
         done, spec = int(self._rounds_done), self.spec
@@ -93,28 +102,64 @@ class ReadoutBank(Bank):
 
     def flops_to_come(self) -> float:
         spec, arch = self.spec, self.student.backbone.arch
-        return (spec.rounds - int(self._rounds_done)) * spec.strong_views_flops(arch) + spec.centring_flops(
-            arch
-        )
+        return (spec.rounds - int(self._rounds_done)) * spec.round_flops(arch) + spec.centring_flops(arch)
 
     def prepare(self, passes: Passes) -> None:
         spec, done, vectors = self.spec, int(self._rounds_done), self.vectors.to("cpu", copy=True)
-        if spec.keep and not done:
-            kept = passes.embed_with_start_model()
-            mean = kept[kept.any(1)].mean(0)  # a bad file's row is 0
-            vectors[:, spec.directions :] = spec.keep**0.5 * F.normalize(kept - mean, dim=1)
-        features = passes.over_views(spec.strong_views, done, read_layers)
-        cls = features[..., -len(self.rotation) :].mean(1)
+        features, whole, width = (
+            passes.over_views(spec.strong_views, done, read_layers),
+            None,
+            len(self.rotation),
+        )
+        if spec.classes or (not done and (spec.keep or spec.whole_view)):
+            whole = passes.over_whole_images(read_layers, spec.strong_views.size if done else None)
+        if whole is not None and not done:
+            was_read, kept = whole.any(1), whole[:, -width:]
+            if spec.keep:
+                vectors[:, spec.directions :] = spec.keep**0.5 * F.normalize(
+                    kept - kept[was_read].mean(0), dim=1
+                )
+            if spec.whole_view:
+                view = torch.where(was_read[:, None], whole, features[:, 0])
+                features = torch.cat([features, view[:, None]], dim=1)
+        cls = features[..., -width:].mean(1)
         readout = solve_readout(features, spec.components, spec.directions, spec.ridge)
         vectors[:, : readout.shape[1]] = (1 - spec.keep) ** 0.5 * readout
+        if self._guesses and whole is not None:
+            self._guesses.renew(whole, passes.classes(), done / max(spec.rounds - 1, 1))
         self._fill(vectors, cls)
+
+    def targets(self, step: StepContext) -> BankTargets:
+        ids, patches = super().targets(step).ids, None
+        if self._frozen:
+            patches = torch.cat([tokens.patches for tokens in step.encode(self._frozen.backbone, STUDENT)])
+            patches = patches.unflatten(0, (len(ids), -1))
+        if self._guesses:
+            return ClassTargets(self, ids, step.images, patches, guesses=self._guesses)
+        return BankTargets(self, ids, step.images, patches)
+
+    def state(self) -> dict[str, Tensor]:
+        frozen = self._frozen.state_dict(prefix="anchor.") if self._frozen else {}
+        return super().state() | frozen | (self._guesses.state() if self._guesses else {})
+
+
+class Anchor(LossTerm[BankTargets]):
+    """The bank asks only for the CLS token. Left alone, the patches lose what masks and anomalies need."""
+
+    def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
+        assert targets.patches is not None
+        theirs = targets.patches[rows]
+        cosines = F.cosine_similarity(tokens.patches.float().view_as(theirs), theirs.float(), dim=2)
+        return (1 - cosines).mean(1).sum() / targets.images
 
 
 STUDENT = "student"
+_LEAST_KEPT = 0.3
 # Computing an image's target costs about as much as training on it once, so plan for this many epochs.
 _PASSES = 6
 # Untuned: computing the bank again may add this share to the training's FLOPs.
 _SHARE_FOR_LATER_LOOKS, _MOST_ROUNDS = 0.2, 5
+_FEWEST_ROUNDS_OF_GUESSES = 3
 
 
 @dataclass(frozen=True)
@@ -123,27 +168,34 @@ class Refine(Method[BankTargets]):
     terms: Sequence[LossTerm[BankTargets]]
     bank: BankSpec
     start_flops: float
+    example_share: float
     share_for_evaluations: ClassVar[float] = 0.02  # its runs are short, and every step counts
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return {}
 
     def teacher(self, student: Network, copy_student: Callable[[], Network]) -> ReadoutBank:
-        return ReadoutBank(self.bank, student)
+        return ReadoutBank(self.bank, student, copy_student() if self.views[STUDENT].reads_patches else None)
+
+    def flops(self, model: ModelSpec) -> float:
+        view = self.views[STUDENT]
+        return view.reads_patches * view.mean_over_steps(
+            lambda size: (
+                model.student_flops(size, model.arch.tokens(size), trains=False) - model.frozen_flops(size)
+            )
+        )
 
     def images_used(self, images: int) -> int:
         return self.bank.images
 
     def rate_scale(self) -> float:
         """Lowers the rate as `keep` rises, since the targets are then nearer the starting model."""
-        return max(1 - self.bank.keep, 0.1)
+        return min(max((1 - self.bank.keep) / (1 - _LEAST_KEPT), 0.1), 1)
 
     def preparation_flops(self, model: ModelSpec) -> float:
-        kept = self.bank.images * self.start_flops if self.bank.keep else 0
+        kept = self.bank.images * self.start_flops if self.bank.keep or self.bank.whole_view else 0
         return (
-            kept
-            + self.bank.rounds * self.bank.strong_views_flops(model.arch)
-            + self.bank.centring_flops(model.arch)
+            kept + self.bank.rounds * self.bank.round_flops(model.arch) + self.bank.centring_flops(model.arch)
         )
 
 
@@ -155,31 +207,51 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
     jitter = strong.jitter.model_copy(
         update={name: strength * settings.student_jitter for name, strength in strengths.items()}
     )
+    small = resolver.auto("refine.small_size", settings.small_size, context.small_size) or context.size
+    if small > context.size:
+        raise UserError(f"refine.small_size is {small}, above crops.global.size, {context.size}. Lower it.")
+    student = ViewSpec(
+        context.size,
+        settings.student_scale,
+        replace(strong, jitter=jitter, greyscale=0),
+        reads_patches=settings.anchor > 0,
+        small_size=small,
+        full_size_every=settings.full_size_every,
+    )
+    # Turns are left to the student. Where they change an image's meaning, its target still tells.
+    strong = replace(strong, upright=1) if strong.upright else strong
     images = bank_images(resolver, settings.images, steps * context.batch_size // _PASSES, context)
     bank = BankSpec(
         images,
         1,
-        ViewSpec(context.size, crops.scale, strong, crops.blur, crops.solarize),
+        ViewSpec(small, crops.scale, strong, crops.blur, crops.solarize),
+        settings.whole_view,
+        context.size,
+        context.classes,
         settings.components,
         settings.directions,
         settings.ridge,
-        resolver.auto("refine.keep", settings.keep, round(context.feature_spread, 2)),
+        resolver.auto("refine.keep", settings.keep, max(round(context.feature_spread, 2), _LEAST_KEPT)),
         settings.temperature,
         context.course,
         settings.centre_on,
     )
-    work = steps * context.batch_size * context.model.student_flops(context.size, 1, trains=True)
-    later = int(_SHARE_FOR_LATER_LOOKS * work / bank.strong_views_flops(context.model.arch))
-    rounds = resolver.auto("refine.rounds", settings.rounds, min(1 + later, _MOST_ROUNDS))
+    each = student.mean_over_steps(lambda size: context.model.student_flops(size, 1, trains=True))
+    work = steps * context.batch_size * each
+    later = int(_SHARE_FOR_LATER_LOOKS * work / bank.round_flops(context.model.arch))
+    fewest = min(_FEWEST_ROUNDS_OF_GUESSES, steps) if context.classes else 1
+    rounds = resolver.auto("refine.rounds", settings.rounds, min(max(1 + later, fewest), _MOST_ROUNDS))
+    terms: list[LossTerm[BankTargets]] = [neighbours_term(recipe.method, STUDENT, context.batch_size)]
+    if settings.anchor:
+        terms.append(Anchor("anchor", settings.anchor, (STUDENT,)))
+    if context.classes:
+        terms.append(Classes("classes", settings.class_weight, (STUDENT,), terms[0].group))
     if rounds > steps and not context.course.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
     return Refine(
-        {
-            STUDENT: ViewSpec(
-                context.size, settings.student_scale, replace(strong, jitter=jitter, greyscale=0)
-            )
-        },
-        (neighbours_term(recipe.method, STUDENT, context.batch_size),),
+        {STUDENT: student},
+        terms,
         replace(bank, rounds=rounds),
         context.start_flops,
+        settings.example_share,
     )

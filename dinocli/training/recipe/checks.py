@@ -49,7 +49,7 @@ def check_geometry(recipe: Recipe) -> None:
     if recipe.model.arch != "auto" or all(dimensions(recipe.model)):
         _check_blocks(recipe.model)
     patch, crops = recipe.model.patch_size, recipe.crops
-    sizes = {"crops.global.size": crops.global_.size}
+    sizes = {"crops.global.size": crops.global_.size, "refine.small_size": recipe.refine.small_size or "auto"}
     if crops.local.count:
         sizes["crops.local.size"] = crops.local.size
     for key, size in sizes.items():
@@ -90,6 +90,11 @@ def check_bands(data: Data) -> None:
 def check_recipe(recipe: Recipe) -> None:
     if recipe.model.arch == "auto" and policy_of(recipe).has_teacher:
         raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
+    if recipe.data.examples and not policy_of(recipe).takes_examples:
+        raise Conflict(
+            f"method={recipe.method} learns from no labels. Use the recipe refine, or drop data.examples.",
+            "data.examples",
+        )
     if recipe.optimizer.muon and recipe.train.parallel == "fsdp":
         raise Conflict(
             "optimizer.muon needs whole matrices, and train.parallel=fsdp cuts them up.",
@@ -145,6 +150,8 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "masks.probability": "masks.ratio loss.ibot head.patch_prototypes",
         "crops.local.count": "crops.local.",
         "crops.jitter.probability": "crops.jitter. refine.student_jitter",
+        "data.examples": "refine.example_share refine.class_weight data.use_every_label",
+        "refine.small_size": "refine.full_size_every",
         "model.drop_path": "model.drop_path_shape",
         "optimizer.head_warmup": "optimizer.head_lr",
         "optimizer.lr.warmup": "optimizer.lr.start",

@@ -34,7 +34,7 @@ _SHORTHANDS = {
     "optimizer.weight_decay": ("start", "end"),
     "optimizer.lr": ("peak",),
 }
-_TEXT_KEYS = {"extends", "description", "data.train", "data.eval", "model.init"}
+_TEXT_KEYS = {"extends", "description", "data.train", "data.eval", "data.examples", "model.init"}
 _TEXT_KEYS |= {f"data.{role}_column" for role in ("path", "label", "split", "group")}
 _NULL = "tag:yaml.org,2002:null"
 
@@ -241,7 +241,7 @@ def _anchored(setting: Setting, folder: Path) -> Setting:
     value = setting.value
     if setting.key == "data.train":
         value = [] if value is None else list(map(absolute, value if isinstance(value, list) else [value]))
-    elif setting.key == "data.eval":
+    elif setting.key in ("data.eval", "data.examples"):
         value = absolute(value)
     elif setting.key in MODEL_KEYS and isinstance(value, str) and os.path.exists(absolute(value)):
         value = absolute(value)  # anything else may be a hub id

@@ -21,14 +21,18 @@ class Data(Section):
     """The images to train on. `--data` replaces it."""
     eval: v.MaybeSource = None
     """Labelled images, scored by k-NN through the run. `--eval-data` replaces it."""
+    examples: v.MaybeSource = None
+    """For `refine`: labelled images to learn classes from. `--examples` replaces it."""
+    use_every_label: v.Flag = False
+    """Hold no example out of training. `predict` then needs others to state its accuracy."""
     path_column: v.MaybeColumn = None
     """The column of images in each table. Null looks for the usual names, as do the next three."""
     label_column: v.MaybeColumn = None
-    """The column of labels in `data.eval`."""
+    """The column of labels in `data.eval` and `data.examples`."""
     split_column: v.MaybeColumn = None
     """The column of splits in each table."""
     group_column: v.MaybeColumn = None
-    """The column of groups in `data.eval`."""
+    """The column of groups in those two."""
     channels: v.Small = 3
     """Bands in each file. 3 is an ordinary picture, 1 is grey, and more needs TIFFs."""
     bands: v.Bands = None
@@ -138,6 +142,10 @@ class Crops(Section):
     local: LocalCrops = LocalCrops()
     aspect: v.Span = (0.75, 4 / 3)
     """A crop's width over its height, log-uniform."""
+    follow_shape: v.Flag = False
+    """Multiply that by the image's own width over its height, as suits `data.fit: squash`."""
+    upright: v.Share = 0
+    """The share of images whose crops are not flipped, turned or tilted, whatever the next keys say."""
     horizontal_flip: v.Share = 0.5
     """Probability of a mirror image."""
     vertical_flip: v.Share = 0.0
@@ -251,6 +259,12 @@ class Loss(Section):
 class Refine(Section):
     images: v.AutoCount = "auto"
     """How many of the images are used. Auto is as many as the run can pass over six times, up to 16,384."""
+    small_size: v.MaybeAutoSmall = None
+    """The side of the crops in most steps. Auto is half the model's in a short run. Null is the model's."""
+    full_size_every: v.Small = 8
+    """One step in so many is at `crops.global.size` all the same."""
+    whole_view: v.Flag = False
+    """In the first round, each whole image at the starting model's size is one more view."""
     rounds: v.AutoSmall = "auto"
     """How often the readout is solved. Auto is 1 to 5, as the length allows."""
     components: v.Small = 800
@@ -260,7 +274,9 @@ class Refine(Section):
     ridge: v.Positive = 0.3
     """Added to the covariance between views, as a share of its mean eigenvalue."""
     keep: v.AutoShare = "auto"
-    """The starting model's own share of the targets. Auto is 0, unless it knows such images well."""
+    """The starting model's own share of the targets. Auto is 0.3, or more if it knows such images well."""
+    anchor: v.NonNegative = 0
+    """Weight of the loss that holds each patch token to the starting model's, for masks and anomalies."""
     temperature: v.Positive = 0.1
     """Divides the cosines with the bank, for the target and the student alike."""
     centre_on: v.MaybeCount = 256
@@ -269,6 +285,10 @@ class Refine(Section):
     """The share of the image's area in the student's crop."""
     student_jitter: v.Share = 0.5
     """The student's colour jitter, as a share of `crops.jitter`."""
+    example_share: v.BelowOne = 0.375
+    """Examples are repeated until they fill this share of the batches."""
+    class_weight: v.Positive = 5.0
+    """Weight of the loss on the examples' classes and on the surer guesses."""
 
 
 class Distill(Section):

@@ -93,7 +93,7 @@ def test_the_bank_has_the_cosines_of_any_teacher(images, weights, theirs):
 
 
 def test_the_student_comes_to_find_its_teachers_neighbours(images, teacher):
-    still = "crops={global: {scale: [0.75, 0.8]}, horizontal_flip: 0, jitter: {probability: 0}}"
+    still = "crops={global: {scale: [0.95, 1]}, horizontal_flip: 0, jitter: {probability: 0}}"
     run = start(
         images,
         teacher,

@@ -1,7 +1,9 @@
 import json
 import shutil
 import signal
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -111,16 +113,78 @@ def test_the_layers_read_are_those_of_the_model_cut_short():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_step_equals_the_plain_loss(images, weights, device):
-    learner, batch = prepared(images, weights, "train.micro_batch_size=3", device=device)
-    bank, view, twin = learner.teacher, batch.views["student"], learner.plan.first_network().to(device)
+    learner, batch = prepared(images, weights, "train.micro_batch_size=3", "refine.anchor=2", device=device)
+    bank, view = learner.teacher, batch.views["student"]
     torch.testing.assert_close(bank.vectors.norm(dim=1).cpu(), torch.ones(36))
-    cls, _ = plain.tokens(twin.backbone, learner.augment(view.pixels, view.params))
+    frozen, twin = (learner.plan.first_network().to(device) for _ in range(2))
+    for network in (learner.student, twin):  # so that the patches have moved
+        network.backbone.norm.bias.detach().add_(torch.linspace(-1, 1, 32, device=device))
+    pixels = learner.augment(view.pixels, view.params)
+    cls, patches = plain.tokens(twin.backbone, pixels)
     student = F.normalize(cls - cls.mean(0), dim=1) @ bank.rotation
     target = (bank.vectors[batch.ids] @ bank.vectors.T / 0.1).softmax(1)
-    loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean()
+    kept = F.cosine_similarity(patches, plain.tokens(frozen.backbone, pixels)[1].detach(), dim=2).mean()
+    loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean() + 2 * (1 - kept)
     loss.backward()
     torch.testing.assert_close(learner.gradients(batch).total, loss, atol=1e-3, rtol=1e-3)
     assert_all_close(gradients_of(learner.student), gradients_of(twin), 2e-4, 1e-3)
+
+
+def test_the_anchor_keeps_the_patches_and_the_table_stays_whole(images):
+    model, pixels, drift = random_model(depth=3, grid=6), torch.randn(4, 3, 16, 16), []
+    save_weights(model, Path("m.safetensors"))
+    for anchor in (30, 0):
+        more = "crops.global.size=auto", f"refine={{small_size: 8, anchor: {anchor}, centre_on: null}}"
+        start(
+            images,
+            "m.safetensors",
+            str(anchor),
+            *more,
+            "train={steps: 40, checkpoint_every: 40}",
+            labels=False,
+        ).train()
+        refined = dinocli.load_model(str(anchor))
+        assert refined.size == 16 and torch.equal(refined.vit.pos_embed, model.vit.pos_embed)
+        drift.append(1 - F.cosine_similarity(refined(pixels).patches, model(pixels).patches, dim=2).mean())
+    assert drift[0] < drift[1] / 2
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_step_in_so_many_is_at_the_full_size(images, weights, workers):
+    def first_crops(*more):
+        settings = f"model.init={weights}", "train={steps: 6, batch_size: 8}", *more
+        with closing(
+            make_plan(images, *settings, recipe="refine", workers=workers).training_batches()
+        ) as each:
+            return [batch.views["student"].pixels.clone() for batch in islice(each, 4)]
+
+    mixed, small = (
+        first_crops("refine={small_size: 8, full_size_every: 3}"),
+        first_crops("crops.global.size=8"),
+    )
+    assert [crops.shape[2] for crops in mixed] == [8, 8, 16, 8]
+    assert all(torch.equal(mixed[step], small[step]) for step in (0, 1, 3))
+
+
+@pytest.mark.parametrize(("side", "message"), [(20, "above crops.global.size"), (10, "does not divide")])
+def test_a_small_size_that_does_not_fit_is_refused(images, weights, side, message):
+    with pytest.raises(UserError, match=message):
+        make_plan(images, f"model.init={weights}", f"refine.small_size={side}", recipe="refine")
+
+
+def test_half_of_the_crops_show_a_long_image_whole_and_upright(weights):
+    for index in range(16):
+        save(picture(index, (64, 16)), Path(f"d/{index}.png"))
+    plain_crops = "crops={aspect: [1, 1], quarter_turns: true, jitter: {probability: 0}}"
+    settings = f"model.init={weights}", "train={steps: 1, batch_size: 16}", "refine.student_scale=[1, 1]"
+    plan = make_plan("d", *settings, plain_crops, recipe="refine")
+    batch = next(plan.training_batches())
+    crops = Learner(plan).augment(batch.views["student"].pixels, batch.views["student"].params)
+    crops = 255 * (crops.permute(0, 2, 3, 1).numpy() * plan.preprocessing.std + plan.preprocessing.mean)
+    whole = [
+        Image.open(plan.images.path(row)).resize((16, 16), Image.Resampling.BICUBIC) for row in batch.ids
+    ]
+    assert (np.abs(crops - np.stack(whole)).max((1, 2, 3)) < 3).sum() == 8
 
 
 def test_each_row_of_the_bank_belongs_to_its_image(images, weights):
@@ -132,7 +196,9 @@ def test_each_row_of_the_bank_belongs_to_its_image(images, weights):
 
 
 def test_a_run_learns_its_targets_and_leaves_two_weight_files(images, weights):
-    start(images, weights, "run", "train.steps=60", "refine.rounds=1", "train.keep_every=25").train()
+    start(
+        images, weights, "run", "train.steps=60", "refine.rounds=1", "train.keep_every=25", "refine.anchor=0"
+    ).train()
     losses = [row["loss"] for row in read_metrics(Path("run/metrics.jsonl")) if "loss" in row]
     assert np.mean(losses[-10:]) < np.mean(losses[:10]) - 0.3 and not checkpoints_in(Path("run/checkpoints"))
     assert [dinocli.load_model(path).step for path in sorted(Path("run/snapshots").iterdir())] == [25, 50]
@@ -194,14 +260,16 @@ def test_the_verdict_agrees_with_the_evaluation_commands(dino, images, weights, 
 
 
 @pytest.mark.parametrize(
-    ("seen", "size", "keep", "turns"), [(Survey(0, False), 32, 0, True), (Survey(0.8, True), 64, 0.8, False)]
+    ("seen", "size", "keep", "turns"),
+    [(Survey(0, False), 32, 0.3, True), (Survey(0.8, True), 64, 0.8, False)],
 )
 def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, seen, size, keep, turns):
     save_weights(random_model(depth=6, grid=16, preprocessing=Preprocessing(64)), Path("m.safetensors"))
     monkeypatch.setattr("dinocli.training.planner.survey", lambda *_: seen)
     recipe = make_plan(images, "model.init=m.safetensors", "train.steps=100", recipe="refine").recipe
-    assert (recipe.crops.global_.size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
-    assert recipe.model.frozen_blocks == 2 and recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep))
+    assert (recipe.refine.small_size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
+    assert (recipe.crops.global_.size, recipe.model.frozen_blocks) == (64, 2)
+    assert recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep) / 0.7, rel=1e-3)
 
 
 @pytest.mark.parametrize("lit_from_above", [False, True])

@@ -60,6 +60,7 @@ OTHER_VALUES = {
     "crops.quarter_turns": True,
     "refine.images": 33,
     "refine.keep": 0.4,
+    "refine.small_size": 4,
     "distill.images": 33,
     "model.arch": "tiny",
     "eval.max_images": 9,
@@ -114,7 +115,10 @@ def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start,
     Path("base.yaml").write_text(json.dumps(base))
     save_weights(random_model(1), Path("other.safetensors"))
     shutil.copytree(images, "d")
-    paths = {"data.train": "d", "data.eval": "d", **dict.fromkeys(MODEL_KEYS, "other.safetensors")}
+    paths = {
+        **dict.fromkeys(("data.train", "data.eval", "data.examples"), "d"),
+        **dict.fromkeys(MODEL_KEYS, "other.safetensors"),
+    }
 
     def planned(*overrides):
         run = Run(load_recipe("base.yaml", overrides), Path("run"), "cpu", DecodeOptions(0))
@@ -196,7 +200,9 @@ def test_reused_heads_keep_their_shape_and_leave_their_centre_unused_without_cen
 
 
 @pytest.mark.parametrize("command", ["knn-eval", "linear-eval", "neighbors"])
-@pytest.mark.parametrize("option", [["--range", 0, 9], ["--size", 16], ["--full-decode"], ["-m", "x"]])
+@pytest.mark.parametrize(
+    "option", [["--range", 0, 9], ["--size", 16], ["--full-decode"], ["-m", "x"], ["--min-tissue", 0]]
+)
 def test_options_for_images_are_refused_where_there_are_none(dino, images, weights, command, option):
     dino("embed", images, "-m", weights, "-o", "e.npz")
     assert "embedded already" in dino(command, "e.npz", *option, status=2).stderr

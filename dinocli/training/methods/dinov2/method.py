@@ -87,7 +87,7 @@ class DinoV2(Method[DinoTargets]):
 
     def flops(self, model: ModelSpec) -> float:
         view = self.views[GLOBAL]
-        wanted = 1 + view.masked_patches(model.arch.patch_size)
+        wanted = 1 + view.patches_read(model.arch.patch_size)
         shared = 0 if view.masks else model.frozen_flops(view.size)
         hidden = self.head_width * (model.arch.width + self.head_width + self.bottleneck)
         row = 2 * (hidden + self.bottleneck * self.prototypes[CLS])
