@@ -57,7 +57,7 @@ def main():
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--recipes", nargs="+", default=list(SETTINGS), choices=list(SETTINGS))
+    parser.add_argument("--recipes", nargs="+", default=["refine"], choices=list(SETTINGS))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     gains = {name: [] for name in arguments.recipes}

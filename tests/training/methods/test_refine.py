@@ -196,11 +196,15 @@ def test_each_row_of_the_bank_belongs_to_its_image(images, weights):
 
 
 def test_a_run_learns_its_targets_and_leaves_two_weight_files(images, weights):
-    start(
-        images, weights, "run", "train.steps=60", "refine.rounds=1", "train.keep_every=25", "refine.anchor=0"
-    ).train()
-    losses = [row["loss"] for row in read_metrics(Path("run/metrics.jsonl")) if "loss" in row]
-    assert np.mean(losses[-10:]) < np.mean(losses[:10]) - 0.3 and not checkpoints_in(Path("run/checkpoints"))
+    losses = []
+    for folder, more in (("run", "train.keep_every=25"), ("still", "optimizer.lr=0")):
+        start(
+            images, weights, folder, "train={steps: 60, checkpoint_every: 60}", "refine.rounds=1", more
+        ).train()
+        losses.append(
+            [row["loss"] for row in read_metrics(Path(folder, "metrics.jsonl")) if "loss" in row][-10:]
+        )
+    assert (np.subtract(*losses) < 0).all() and not checkpoints_in(Path("run/checkpoints"))
     assert [dinocli.load_model(path).step for path in sorted(Path("run/snapshots").iterdir())] == [25, 50]
 
 
