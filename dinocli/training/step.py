@@ -101,9 +101,10 @@ class Encoder:
         """`scales` are stochastic depth's factors. None means the teacher, whose input is not masked."""
         view, is_student, parts = self.batch.views[name], scales is not None, []
         spec = self._plan.batches.views[name]
+        smaller_by = (spec.size // view.pixels.shape[2]) ** 2  # so many small crops take one's room
         shares_lowest = self._plan.model.frozen_blocks > 0 and view.masks is None
         with self.execution.hardware.autocast():
-            for part in _slices(rows, self.execution.micro_batch):
+            for part in _slices(rows, self.execution.micro_batch * smaller_by):
                 masks = None if view.masks is None else view.masks[part].reshape(-1, view.masks.shape[2])
                 x = self._shared.pop((name, part.start), None)
                 if x is None:

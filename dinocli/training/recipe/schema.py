@@ -350,7 +350,7 @@ class Train(Section):
     batch_size: v.AutoCount = 256
     """Images in an optimiser step. Auto is 64 on a CPU and 512 on a GPU, or fewer for few images."""
     micro_batch_size: v.AutoCount = "auto"
-    """Images that go through the model together. It changes memory, speed and rounding only."""
+    """Full-size images that go through the model together. It changes memory, speed and rounding only."""
     seed: v.Seed = 0
     """Decides the first weights, the order of images and every augmentation."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
