@@ -5,13 +5,11 @@ SETs and --out are those of `benchmarks.refining`, whose runs are the teachers. 
 Usage, from the project's root: python -m benchmarks.distilling SET... --out FOLDER [--minutes 10]
 """
 
-import argparse
 import json
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.refining import dino, measure
+from benchmarks.refining import dino, measure, parser_for_sets
 from dinocli import DEFAULT_MODEL
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -50,12 +48,7 @@ def report(images, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--out", required=True, type=Path)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser = parser_for_sets(__doc__)
     parser.add_argument("--students", nargs="*", default=list(STUDENTS), choices=list(STUDENTS))
     parser.add_argument("--int8", nargs="*", default=["released", "refine", "student"], metavar="MODEL")
     arguments = parser.parse_args()

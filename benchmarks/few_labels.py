@@ -6,13 +6,11 @@ labelled.csv, and its images of other groups are the test.
 Usage, from the project's root: python -m benchmarks.few_labels SET... --out FOLDER [--minutes 10]
 """
 
-import argparse
 import csv
 import json
 import math
 import random
 import time
-from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -21,7 +19,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import dinocli
-from benchmarks.refining import dino, measure
+from benchmarks.refining import dino, measure, parser_for_sets
 from dinocli.hardware import choose_hardware
 from dinocli.launching import keep_freed_memory
 
@@ -117,12 +115,7 @@ def accuracy(name, images, minutes, folder):
 
 def main():
     ways = ["refine", "examples", "fine-tuned"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--out", required=True, type=Path)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser = parser_for_sets(__doc__)
     parser.add_argument("--ways", nargs="+", default=ways, choices=ways)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,6 @@ A SET has train/ and test/ with masks, or good/ beside test/good/ and test/fault
 Usage, from the project's root: python -m benchmarks.kept_patches SET... --out FOLDER [--minutes 10]
 """
 
-import argparse
 import json
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import dinocli
-from benchmarks.refining import dino
+from benchmarks.refining import dino, parser_for_sets
 from dinocli.data.finding import find_images
 from dinocli.launching import keep_freed_memory
 
@@ -46,12 +45,7 @@ def score(name, folder, minutes, work):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--out", required=True, type=Path)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser = parser_for_sets(__doc__)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()

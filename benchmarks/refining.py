@@ -50,13 +50,18 @@ def measure(name, images, minutes, folder):
     return json.loads(kept.read_text())
 
 
-def main():
+def parser_for_sets(description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--minutes", type=float, default=10)
+    return parser
+
+
+def main():
+    parser = parser_for_sets(__doc__)
     parser.add_argument("--recipes", nargs="+", default=["refine"], choices=list(SETTINGS))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -145,7 +145,8 @@ def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str
         ),
         *(
             [command("dino", "predict", *data.train, "--examples", data.examples, "--model", folder)]
-            * bool(data.examples)
+            if data.examples
+            else []
         ),
         command("dino", "embed", *data.train, "--model", folder, "-o", f"{folder}/embeddings.npz"),
         command("dino", "export", folder, "--format", form, "-o", f"{folder}/{exported}"),

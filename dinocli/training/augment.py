@@ -71,9 +71,9 @@ class ViewSpec:
         is_small = (step + 1) % self.full_size_every > 0
         return replace(self, size=self.small_size) if self.small_size and is_small else self
 
-    def mean_over_steps(self, of_size: Callable[[int], float]) -> float:
+    def mean_over_steps(self, of_view: Callable[["ViewSpec"], float]) -> float:
         every = self.full_size_every
-        return (of_size(self.size) + (every - 1) * of_size(self.small_size or self.size)) / every
+        return (of_view(self) + (every - 1) * of_view(self.at(0))) / every
 
     @property
     def count(self) -> int:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import ModelSpec
 from dinocli.options import DecodeOptions
-from dinocli.training.augment import BatchSpec
+from dinocli.training.augment import BatchSpec, ViewSpec
 from dinocli.training.batches import Batch, training_batches
 from dinocli.training.examples import rows_to_use, with_examples_repeated
 from dinocli.training.methods.base import Method, Network
@@ -60,13 +59,16 @@ class Workload:
 
     def step_flops(self, trains_backbone: bool = True, step: int | None = None) -> float:
         """The matrix products that this step needs, or the average one. Recomputation does not count."""
-        model, student = self.model, 0.0
-        for view in self.method.views.values():
-            turns = [view.at(each) for each in (range(view.full_size_every) if step is None else [step])]
-            student += view.count * fmean(
-                model.student_flops(each.size, 1 + each.patches_read(model.arch.patch_size), trains_backbone)
-                for each in turns
-            )
+        model = self.model
+
+        def of_view(view: ViewSpec) -> float:
+            wanted = 1 + view.patches_read(model.arch.patch_size)
+            return view.count * model.student_flops(view.size, wanted, trains_backbone)
+
+        student = sum(
+            view.mean_over_steps(of_view) if step is None else of_view(view.at(step))
+            for view in self.method.views.values()
+        )
         return self.batch_size * (student + self.method.flops(model))
 
     def activation_bytes(self, hardware: Hardware, checkpointing: bool) -> int:

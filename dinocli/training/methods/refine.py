@@ -90,11 +90,9 @@ class ReadoutBank(Bank):
     def __init__(self, spec: BankSpec, student: Network, frozen: Network | None) -> None:
         numbers = spec.directions + (student.backbone.arch.width if spec.keep else 0)
         super().__init__(student, (spec.images, numbers), spec.temperature, spec.centre_on)
-        self.spec, (images, _), (width, _) = spec, self.vectors.shape, self.rotation.shape
-        self._frozen = frozen
-        self._guesses = (
-            ClassGuesses(images, width, spec.classes, self.vectors.device) if spec.classes else None
-        )
+        self.spec, self._frozen = spec, frozen
+        width, device = student.backbone.arch.width, self.vectors.device
+        self._guesses = ClassGuesses(spec.images, width, spec.classes, device) if spec.classes else None
 
     def is_ready(self, step: int) -> bool:
         done, spec = int(self._rounds_done), self.spec
@@ -106,11 +104,8 @@ class ReadoutBank(Bank):
 
     def prepare(self, passes: Passes) -> None:
         spec, done, vectors = self.spec, int(self._rounds_done), self.vectors.to("cpu", copy=True)
-        features, whole, width = (
-            passes.over_views(spec.strong_views, done, read_layers),
-            None,
-            len(self.rotation),
-        )
+        features = passes.over_views(spec.strong_views, done, read_layers)
+        whole, width = None, len(self.rotation)
         if spec.classes or (not done and (spec.keep or spec.whole_view)):
             whole = passes.over_whole_images(read_layers, spec.strong_views.size if done else None)
         if whole is not None and not done:
@@ -178,12 +173,12 @@ class Refine(Method[BankTargets]):
         return ReadoutBank(self.bank, student, copy_student() if self.views[STUDENT].reads_patches else None)
 
     def flops(self, model: ModelSpec) -> float:
-        view = self.views[STUDENT]
-        return view.reads_patches * view.mean_over_steps(
-            lambda size: (
-                model.student_flops(size, model.arch.tokens(size), trains=False) - model.frozen_flops(size)
-            )
-        )
+        def of_frozen_copy(view: ViewSpec) -> float:
+            whole = model.student_flops(view.size, model.arch.tokens(view.size), trains=False)
+            return whole - model.frozen_flops(view.size)
+
+        student = self.views[STUDENT]
+        return student.mean_over_steps(of_frozen_copy) if student.reads_patches else 0
 
     def images_used(self, images: int) -> int:
         return self.bank.images
@@ -236,7 +231,7 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
         context.course,
         settings.centre_on,
     )
-    each = student.mean_over_steps(lambda size: context.model.student_flops(size, 1, trains=True))
+    each = student.mean_over_steps(lambda view: context.model.student_flops(view.size, 1, trains=True))
     work = steps * context.batch_size * each
     later = int(_SHARE_FOR_LATER_LOOKS * work / bank.round_flops(context.model.arch))
     fewest = min(_FEWEST_ROUNDS_OF_GUESSES, steps) if context.classes else 1
