@@ -31,7 +31,7 @@ def report(images, arguments):
     def place(name):
         return arguments.out / f"{images.name}-{name}"
 
-    measure("refine", images, arguments.minutes, arguments.out)
+    measure("refine", images, arguments)
     models = {"released": DEFAULT_MODEL, "refine": place("refine")}
     models |= {"imagenet": RESNET} if "resnet" in arguments.students else {}
     for name in arguments.students:

@@ -19,7 +19,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import dinocli
-from benchmarks.refining import dino, measure, parser_for_sets
+from benchmarks.refining import measure, parser_for_sets, train
 from dinocli.hardware import choose_hardware
 from dinocli.launching import keep_freed_memory
 
@@ -81,29 +81,18 @@ def fine_tuned(examples, test, minutes):
         return 100 * fmean(classes[logits([row], whole).argmax()] == row[1] for row in test)
 
 
-def accuracy(name, images, minutes, folder):
+def accuracy(name, images, arguments):
     """Also what `predict` promised, or None."""
+    folder, minutes = arguments.out, arguments.minutes
     kept, table = folder / f"{images.name}-{name}-accuracy.json", folder / f"{images.name}-examples.csv"
     if not kept.exists():
         (examples, test), run = drawn(images), folder / f"{images.name}-{name}"
         with open(table, "w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("path", "label", "group"), *examples])
         if name == "refine":
-            measure(name, images, minutes, folder)
+            measure(name, images, arguments)
         elif name == "examples":
-            length = f"train.minutes={minutes}"
-            dino(
-                "train",
-                "refine",
-                "--data",
-                images / "images",
-                "--examples",
-                table,
-                "-o",
-                run,
-                "--set",
-                length,
-            )
+            train("refine", images / "images", run, arguments, "--examples", table)
         found = (
             (fine_tuned(examples, test, minutes), None)
             if name == "fine-tuned"
@@ -122,7 +111,7 @@ def main():
     keep_freed_memory()
     for images in arguments.sets:
         for name in arguments.ways:
-            right, promised = accuracy(name, images, arguments.minutes, arguments.out)
+            right, promised = accuracy(name, images, arguments)
             promise = "" if promised is None else f", where predict said {promised:.0f}"
             print(f"{images.name}, {name}: {right:.1f}{promise}", flush=True)
 

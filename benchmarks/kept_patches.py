@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import dinocli
-from benchmarks.refining import dino, parser_for_sets
+from benchmarks.refining import parser_for_sets, train
 from dinocli.data.finding import find_images
 from dinocli.launching import keep_freed_memory
 
@@ -29,13 +29,14 @@ def auroc(folder, model, work):
     return 100 * roc_auc_score([0] * len(sound) + [1] * len(faulty), sound + faulty)
 
 
-def score(name, folder, minutes, work):
+def score(name, folder, arguments):
+    work = arguments.out
     kept, has_normal = work / f"{folder.name}-{name}.json", (folder / "good").exists()
     if not kept.exists():
         model = dinocli.DEFAULT_MODEL
         if name == "refine":
             model, images = kept.with_suffix(""), folder / ("good" if has_normal else "train/images")
-            dino("train", name, "--data", images, "-o", model, "--set", f"train.minutes={minutes}")
+            train(name, images, model, arguments)
         if has_normal:
             found = "AUROC", auroc(folder, model, work)
         else:
@@ -50,9 +51,7 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     for folder in map(Path.resolve, arguments.sets):
-        (kind, before), (_, after) = (
-            score(name, folder, arguments.minutes, arguments.out) for name in ("released", "refine")
-        )
+        (kind, before), (_, after) = (score(name, folder, arguments) for name in ("released", "refine"))
         print(f"{folder.name}: {kind} {before:.1f} released, {after:.1f} refined", flush=True)
 
 

@@ -24,26 +24,21 @@ def dino(*arguments):
     return run_measured([sys.executable, "-m", "dinocli", *arguments, "--quiet"])[0]
 
 
-def measure(name, images, minutes, folder):
-    """k-NN, the probe, and the share of the minutes that the whole command took."""
-    kept = folder / f"{images.name}-{name}.json"
+def train(recipe, images, run, arguments, *more):
+    length = f"train.steps={arguments.steps}" if arguments.steps else f"train.minutes={arguments.minutes}"
+    settings = "--set", length, "--set", f"train.seed={arguments.seed}"
+    dino("train", recipe, "--data", images, "-o", run, *settings, *more, "--overwrite")
+
+
+def measure(name, images, arguments):
+    """k-NN, the probe, and the minutes that training took."""
+    kept = arguments.out / f"{images.name}-{name}.json"
     if not kept.exists():
         model, start = DEFAULT_MODEL, time.monotonic()
         if name in SETTINGS:
-            model, length = kept.with_suffix(""), f"train.minutes={minutes}"
-            dino(
-                "train",
-                name,
-                "--data",
-                images / "images",
-                "-o",
-                model,
-                "--set",
-                length,
-                *SETTINGS[name],
-                "--overwrite",
-            )
-        taken, vectors = (time.monotonic() - start) / 60 / minutes, kept.with_suffix(".npz")
+            model = kept.with_suffix("")
+            train(name, images / "images", model, arguments, *SETTINGS[name])
+        taken, vectors = (time.monotonic() - start) / 60, kept.with_suffix(".npz")
         dino("embed", images / "labelled.csv", "-m", model, "-o", vectors)
         scored = (json.loads(dino(command, vectors, "--json")) for command in ("knn-eval", "linear-eval"))
         kept.write_text(json.dumps([*(each["models"][0]["results"][0]["top1"] for each in scored), taken]))
@@ -57,6 +52,8 @@ def parser_for_sets(description):
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--steps", type=int, help="the length of each run, in place of the minutes")
+    parser.add_argument("--seed", type=int, default=0)
     return parser
 
 
@@ -67,15 +64,15 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     gains = {name: [] for name in arguments.recipes}
     for images in arguments.sets:
-        released_knn, released_probe, _ = measure("released", images, arguments.minutes, arguments.out)
+        released_knn, released_probe, _ = measure("released", images, arguments)
         print(f"{images.name}, released: k-NN {released_knn:.1f}, probe {released_probe:.1f}", flush=True)
         for name in arguments.recipes:
-            knn, probe, taken = measure(name, images, arguments.minutes, arguments.out)
+            knn, probe, taken = measure(name, images, arguments)
             removed = (knn - released_knn) / (100 - released_knn)
             gains[name].append((removed, probe - released_probe))
             print(
                 f"{images.name}, {name}: k-NN {knn:.1f}, probe {probe:.1f}; {removed:.0%} of the k-NN errors "
-                f"removed, in {taken:.1%} of the minutes",
+                f"removed, in {taken:.1f} minutes",
                 flush=True,
             )
     for name, pairs in gains.items():
