@@ -1,26 +1,22 @@
-"""Masks and anomalies against plain baselines that keep every patch, on the same features.
+"""Masks against a plain baseline that keeps every patch, on the same features.
 
-SET has train/ and test/, each with images/ and masks/, and good/ and good-test/ with no defect.
+SET has train/ and test/, each with images/ and masks/.
 
 Usage, from the project's root: python -m benchmarks.defects SET [MODEL]...
 """
 
-import math
 import sys
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import confusion_matrix, roc_auc_score
+from sklearn.metrics import confusion_matrix
 
 import dinocli
 from dinocli import DEFAULT_MODEL
 from dinocli.data.annotations import MaskSet, find_mask_set
-from dinocli.data.finding import find_images
-from dinocli.data.image_set import Column
 from dinocli.embedding.patches import mosaics, patch_embedder, patch_grids
 from dinocli.hardware import choose_hardware
-from dinocli.heads.anomalies import FALSE_ALARMS, NormalPatches, fit_anomalies, score_of
 from dinocli.heads.masks import fit_masks
 from dinocli.launching import keep_freed_memory
 from dinocli.options import DecodeOptions
@@ -52,13 +48,6 @@ def mean_iou(truth, guesses):
     return 100 * np.mean(table.diagonal() / (table.sum(0) + table.sum(1) - table.diagonal()))
 
 
-def plain_scores(normal, images):
-    bank = all_patches(normal)
-    for image in images:
-        distances = 1 - (image.grid.flatten(0, 1) @ bank.T).amax(1)
-        yield distances.topk(math.ceil(len(distances) / 100)).values.mean().item()
-
-
 def report_masks(sets, grids):
     examples, truth = (MaskSet.checked(sets[name], DecodeOptions()) for name in ("train", "test"))
     segmenter = fit_masks(examples, grids["train"], CPU)
@@ -67,29 +56,8 @@ def report_masks(sets, grids):
     print(f"  mIoU {ours:.1f}, baseline {theirs:.1f}", flush=True)
 
 
-def report_anomalies(grids, count):
-    places = np.linspace(0, len(grids["good"]) - 1, count).astype(int)
-    normal = [grids["good"][place]._replace(row=row) for row, place in enumerate(places)]
-    images, sound = grids["good-test"] + grids["test"], len(grids["good-test"])
-    patches, is_faulty = NormalPatches(count, CPU), np.arange(len(images)) >= sound
-    for image in normal:
-        patches.add(image)
-    head = fit_anomalies(patches, Column.of([None] * count), np.arange(count), FALSE_ALARMS)
-    scores = np.array([score_of(head(image.grid)) for image in images])
-    ours, theirs = (
-        100 * roc_auc_score(is_faulty, each) for each in (scores, list(plain_scores(normal, images)))
-    )
-    flagged = scores > float(head.threshold)
-    print(
-        f"  {count} normal: AUROC {ours:.1f}, baseline {theirs:.1f}; {flagged[is_faulty].mean():.0%} of "
-        f"defects found; false alarms {flagged[~is_faulty].mean():.1%}, stated {head.false_alarms:.1%}",
-        flush=True,
-    )
-
-
 def sets_in(folder):
-    sets = {name: find_mask_set(f"{folder}/{name}") for name in ("train", "test")}
-    return sets | {name: find_images([f"{folder}/{name}"]) for name in ("good", "good-test")}
+    return {name: find_mask_set(f"{folder}/{name}") for name in ("train", "test")}
 
 
 def grids_of(name, sets):
@@ -104,5 +72,3 @@ if __name__ == "__main__":
         print(name, flush=True)
         grids = grids_of(name, sets)
         report_masks(sets, grids)
-        for count in (16, 200):
-            report_anomalies(grids, count)

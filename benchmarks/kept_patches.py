@@ -1,7 +1,6 @@
 """Whether masks and anomalies are as good after `refine` on a set's own images as before.
 
-A SET has train/ and test/ with masks, or good/ beside test/good/ and test/faulty/, or is laid out as for
-`benchmarks.defects`. Anomalies get 16 normal images.
+A SET has train/ and test/ with masks, or is one of `benchmarks.detecting`. Anomalies get 16 normal images.
 
 Usage, from the project's root: python -m benchmarks.kept_patches SET... --out FOLDER [--minutes 10]
 """
@@ -13,20 +12,17 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import dinocli
+from benchmarks.detecting import parts_of
 from benchmarks.refining import parser_for_sets, train
-from dinocli.data.finding import find_images
 from dinocli.launching import keep_freed_memory
 
 
 def auroc(folder, model, work):
-    normal = list(find_images([str(folder / "good")]).paths())
+    good, sound, faulty = parts_of(folder)
     listed = work / f"{folder.name}-normal.txt"
-    listed.write_text("\n".join(normal[at] for at in np.linspace(0, len(normal) - 1, 16).astype(int)))
-    parts = ("good-test", "test/images") if (folder / "good-test").exists() else ("test/good", "test/faulty")
-    sound, faulty = (
-        [row["score"] for row in dinocli.anomalies(folder / part, listed, model)["scores"]] for part in parts
-    )
-    return 100 * roc_auc_score([0] * len(sound) + [1] * len(faulty), sound + faulty)
+    listed.write_text("\n".join(good.path(at) for at in np.linspace(0, len(good) - 1, 16).astype(int)))
+    rows = dinocli.anomalies([*sound.paths(), *faulty.paths()], listed, model)["scores"]
+    return 100 * roc_auc_score(np.arange(len(rows)) >= len(sound), [row["score"] for row in rows])
 
 
 def score(name, folder, arguments):
@@ -36,7 +32,8 @@ def score(name, folder, arguments):
         model = dinocli.DEFAULT_MODEL
         if name == "refine":
             model, images = kept.with_suffix(""), folder / ("good" if has_normal else "train/images")
-            train(name, images, model, arguments)
+            if not (model / "last.safetensors").exists():
+                train(name, images, model, arguments)
         if has_normal:
             found = "AUROC", auroc(folder, model, work)
         else:

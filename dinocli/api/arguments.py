@@ -66,16 +66,19 @@ class Given:
         refuse_unused_columns(self.paths, self.options.columns)
         return self._in_memory or find_images(self.paths, self.options.columns, for_labels)
 
-    def unlabelled(self, examples: Sequence[str] = (), takes_embeddings: bool = True) -> Labelled:
+    def listed(self, columns: Columns) -> ImageSet:
+        return self._in_memory or find_images(self.paths, columns, for_labels=False)
+
+    def unlabelled(self, examples: Sequence[str] = ()) -> Labelled:
         """Images or an embedding file, without labels. Column options may be meant for `examples`."""
         columns, beside = self.options.columns, [name for name in examples if not holds_embeddings(name)]
         refuse_unused_columns(
             [name for name in self.paths if not holds_embeddings(name)] + beside, Columns(columns.path)
         )
         refuse_unused_columns(beside, replace(columns, path=None), "as examples")
-        if takes_embeddings and len(self.paths) == 1 and holds_embeddings(self.paths[0]):
+        if len(self.paths) == 1 and holds_embeddings(self.paths[0]):
             return read_embeddings(Path(self.paths[0]))
-        return self._in_memory or find_images(self.paths, Columns(columns.path), for_labels=False)
+        return self.listed(Columns(columns.path))
 
 
 def open_rows(

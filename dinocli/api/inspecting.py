@@ -1,17 +1,25 @@
-"""`anomalies`: scoring images against normal ones."""
+"""`anomalies`: scoring images against normal ones, or by a saved detector."""
 
+import math
 import os
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from dinocli.api.answering import (
+    check_something_to_do,
+    is_stream,
+    open_saving,
+    saved_embedder,
+    saved_model,
+    streamed_rows,
+)
 from dinocli.api.arguments import (
     Given,
     Images,
@@ -22,198 +30,256 @@ from dinocli.api.arguments import (
     open_rows,
     written_to,
 )
-from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.finding import find_normal_images, places_among
-from dinocli.data.image_set import ImageSet
+from dinocli.api.detector import COLUMNS, Detector, embedder_to_learn_with
+from dinocli.data.finding import (
+    find_images,
+    find_normal_images,
+    has_table,
+    is_sound,
+    places_among,
+    refuse_unused_columns,
+)
+from dinocli.data.image_set import ImageSet, row_schema
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.tiles import for_stitching, into_tiles
-from dinocli.embedding.copies import find_copies
-from dinocli.embedding.embeddings import Embedded, Selection
-from dinocli.embedding.journal import (
-    digest,
-    image_journal,
-    journalled_patches,
-    settings_of,
-    stamp_of,
-    still_unreadable,
-)
-from dinocli.embedding.patches import Mosaic, Patches, cut_for_stitching, patch_grids
-from dinocli.embedding.rows import Row, every_row, schema_of
-from dinocli.embedding.setup import load_patch_embedders
-from dinocli.errors import UserError, counted, log
-from dinocli.files import Output, output
+from dinocli.embedding.rows import Row, stream_rows
+from dinocli.errors import UserError, abbreviate, counted, log
+from dinocli.evaluation.detection import Judge, judgement_in_words
+from dinocli.files import output
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads.anomalies import FALSE_ALARMS, NormalPatches, check_normal, fit_anomalies, score_of
-from dinocli.options import Advance, Options
-from dinocli.reports.sheets import LONGEST_MAP, anomaly_picture, picture_names, save_picture
-from dinocli.weights.loading import Named
-from dinocli.weights.native import read_tensors, write_tensors
-
-COLUMNS = {"score": float, "anomalous": bool}
-_SECONDS_BETWEEN_SAVES = 30
+from dinocli.heads.anomalies import (
+    FALSE_ALARMS,
+    FEWEST_NORMAL,
+)
+from dinocli.options import Advance, Columns, Options
+from dinocli.reports.heat_maps import PictureFolder
 
 
 @torch_settings_restored()
 def anomalies(
-    images: Images,
-    normal: PathLike,
+    images: Images | None = None,
+    normal: PathLike | None = None,
     model: Models = None,
     *,
     out: PathLike | None = None,
     maps: PathLike | None = None,
-    false_alarms: float = FALSE_ALARMS,
+    regions: PathLike | None = None,
+    masks: PathLike | None = None,
+    false_alarms: float | None = None,
+    faulty: PathLike | None = None,
+    threshold: float | None = None,
+    save: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Scores each image, draws heat maps into `maps`, and returns a summary.
+    """Scores each image, draws heat maps into `maps` and masks into `regions`, and returns a summary.
 
-    Without `out`, the rows are in the summary as `scores`.
+    Without `out`, the rows are in the summary as `scores`. Without `normal`, the model is a saved detector.
     """
-    if not 0 < false_alarms <= 0.5:
-        raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
-    given, source = Given(images, options), os.fspath(normal)
-    with ExitStack() as stack:
-        drawn = stack.enter_context(output("maps", Path(maps), overwrite, is_folder=True)) if maps else None
-        file = stack.enter_context(open_rows("anomalies", out, overwrite, [*given.paths, source]))
-        found, good = (
-            given.unlabelled([source], takes_embeddings=False),
-            find_normal_images(source, given.options.columns),
+    given = None if images is None else Given(images, options)
+    chosen = given.options if given else Options(**options)
+    check_something_to_do(given, save, out=out, maps=maps, regions=regions, masks=masks)
+    _check_choices(false_alarms, faulty, threshold)
+    if chosen.precision == "int8" and (save or not normal):
+        raise UserError(
+            "int8 moves the scores, so a saved threshold would not hold. dino export --int8 corrects that."
         )
-        assert isinstance(found, ImageSet)
-        targets = [each for each in (drawn, file) if each]
+    streams, sources = is_stream(given, out), [os.fspath(each) for each in (normal, faulty) if each]
+    inputs = [*(given.paths if given else ()), *sources]
+    if streams and masks:
+        raise UserError("--masks is for judging, and a stream has no labels.")
+    folders = {name: Path(path) for name, path in {"maps": maps, "regions": regions}.items() if path}
+    if len({path.resolve() for path in folders.values()}) < len(folders):
+        raise UserError("--maps and --regions name their pictures alike. Give each its own folder.")
+    with ExitStack() as stack:
+        drawn = {
+            name: stack.enter_context(output(name, path, overwrite, is_folder=True))
+            for name, path in folders.items()
+        }
+        file = stack.enter_context(open_rows("anomalies", out, overwrite, inputs))
+        saving = stack.enter_context(open_saving(save, overwrite, inputs))
+        refuse_unused_columns(inputs, chosen.columns)
+        found = _queries(given, has_table(sources)) if given and not streams else None
+        good = find_normal_images(sources[0], chosen.columns) if normal else None
+        bad = _faulty_images(sources[-1], chosen.columns) if faulty else None
+        sets, targets = (
+            list(filter(None, (good, found, bad))),
+            list(filter(None, (*drawn.values(), file, saving))),
+        )
         for target in targets:
-            target.protect(chain(found.files(), good.files()))
+            target.protect(chain.from_iterable(each.files() for each in sets))
         # Maps are kept after a stop only beside a journal. Arrays get none: they may have changed.
-        work = targets[0].work if targets and not given.is_in_memory else None
-        inspection = _Inspection(found, good, false_alarms, drawn, work, model_names(model), given.options)
-        rows = deliver_rows(inspection.rows, inspection.schema, inspection.images, out, file, given.options)
-    summary, kind = inspection.summary() | written_to(file), "tile" if inspection.images.tiles else "image"
-    log.info(
-        f"Flagged {summary['anomalous']:,} of {counted(summary['images'], kind)}. They score above "
-        f"{summary['threshold']:.3g}, as about {summary['false_alarms']:.1%} of normal ones would."
-        + (f" {summary['skipped_files']:,} more could not be checked." if summary["skipped_files"] else "")
-        + (f" The heat maps are in {maps}." if maps else "")
+        work = targets[0].work if targets and not streams and not (given and given.is_in_memory) else None
+        if good:
+            embedder = embedder_to_learn_with(model_names(model), chosen, sets)
+        else:
+            embedder = saved_embedder(saved_model(model, "anomalies"), chosen, sets)
+        judge, pictures = None, {}
+        if found:  # before the slow work, since these may refuse
+            found = with_pages_as_bands(found, embedder.decoding)
+            is_used = places_among(found, bad) >= 0 if bad else np.zeros(len(found), bool)
+            judge = Judge(found, is_used, Path(masks) if masks else None)
+            for target in targets:
+                target.protect(judge.masks.values())
+            pictures = {name: PictureFolder(each, found) for name, each in drawn.items()}
+        detector = (
+            Detector.learned(good, embedder, chosen.progress, work) if good else Detector.saved(embedder)
+        )
+        _set_threshold(detector, false_alarms, bad, threshold, chosen)
+        if regions and not detector.threshold:
+            raise UserError("--regions needs a threshold. Give more normal images, or set --threshold.")
+        if saving:
+            detector.save(saving)
+        tally, rows = _Tally(), None
+        if found:
+            tiles = detector.cut(found)
+
+            def answers(advance: Advance) -> Iterator[Row]:
+                return map(tally, detector.rows(tiles, advance, work, judge, **pictures))
+
+            rows = deliver_rows(answers, detector.schema(tiles), tiles, out, file, chosen)
+    if saving:
+        log.info(f"Saved the detector as {saving.path}.")
+    if streams:  # only now, so that the saved file and the folder of maps are in their places
+        _stream(detector, tally, folders)
+    judged = judge.result(detector.cut_off) if judge else None
+    summary = (
+        tally.summary(detector)
+        | {"judged": judged, "saved": str(saving.path) if saving else None}
+        | written_to(file)
     )
+    for line in [tally.in_words(detector, folders), *(judgement_in_words(judged) if judged else ())]:
+        log.info(line)
     return summary if rows is None else {"scores": rows, **summary}
 
 
-class _Inspection:
-    """The normal images are learned at once, and the others are scored as `rows` is read."""
+def _check_choices(false_alarms: float | None, faulty: PathLike | None, threshold: float | None) -> None:
+    if sum(each is not None for each in (false_alarms, faulty, threshold)) > 1:
+        raise UserError("--false-alarms, --faulty and --threshold each set the threshold. Give one of them.")
+    if false_alarms is not None and not 0 < false_alarms <= 0.5:
+        raise UserError("--false-alarms is a share above 0 and up to 0.5, such as 0.05.")
+    if threshold is not None and not 0 <= threshold < math.inf:
+        raise UserError("--threshold is a score of 0 or more, such as 2.5.")
 
-    def __init__(
-        self,
-        images: ImageSet,
-        normal: ImageSet,
-        false_alarms: float,
-        maps: Output | None,
-        work: Path | None,
-        models: Sequence[Named],
-        options: Options,
-    ) -> None:
-        self._maps, self._work = maps, work
-        # By name, so that the order of a table's rows changes neither the bank nor the threshold.
-        normal = normal.take(np.array(sorted(range(len(normal)), key=normal.path)))
-        (self._embedder,) = load_patch_embedders(options, models, [normal, images])
-        decoding = self._embedder.decoding
-        images = with_pages_as_bands(images, decoding)
-        self._names = picture_names(images) if maps else []
-        self.images = cut_for_stitching(self._embedder, images)
-        self.schema, self._bad_files = schema_of(self.images, COLUMNS), BadFiles(len(self.images), decoding)
-        normal = into_tiles(normal, for_stitching(decoding), keeps_small=True)
-        check_normal(len(normal))
-        self._normal, self._among_normal = normal, places_among(self.images, normal)
-        if shared := len({*self.images.take(np.flatnonzero(self._among_normal >= 0)).paths()}):
-            files = counted(shared, "file is", "files are")
-            log.info(f"{files} also among the normal ones, and scored against the rest of those.")
-        self._key = digest(
-            [settings_of(self._embedder), [stamp_of(normal, row) for row in range(len(normal))]]
+
+def _faulty_images(source: str, columns: Columns) -> ImageSet:
+    images = find_images([source], Columns(columns.path), for_labels=False)
+    if sound := list(filter(is_sound, images.labels.counts())):
+        raise UserError(
+            f"--faulty {source} holds the sound images of {abbreviate(sound)}. Give only faulty ones."
         )
-        with options.progress("Reading the normal images", len(normal)) as advance:
-            patches = self._learned(normal, advance)
-        self._learned_rows, rows = patches.rows, np.array(patches.rows)
-        self._learned_paths = np.array(list(map(normal.path, rows)))
-        means = Embedded.of(normal.take(rows), torch.stack(patches.means).numpy(), decoding, {})
-        copies = find_copies([Selection(means, np.arange(len(rows)))], options.hardware.device).codes
-        self._head = fit_anomalies(patches, means.groups, copies, false_alarms)
-        if self._head.false_alarms > false_alarms:
+    return images
+
+
+def _queries(given: Given, has_other_table: bool) -> ImageSet:
+    """A label column that was named may be meant for the other table alone."""
+    columns = given.options.columns
+    if has_other_table and columns.label:
+        with suppress(UserError):
+            return given.listed(Columns(columns.path, columns.label))
+    return given.listed(Columns(columns.path) if has_other_table else columns)
+
+
+def _set_threshold(
+    detector: Detector,
+    false_alarms: float | None,
+    faulty: ImageSet | None,
+    score: float | None,
+    options: Options,
+) -> None:
+    head, held_out = detector.head, len(detector.head.held_out)
+    too_few = f"A threshold takes {FEWEST_NORMAL} normal files that are neither copies nor of one group"
+    if not held_out and (faulty or false_alarms):
+        raise UserError(f"{too_few}. Give more, or set one with --threshold.")
+    if score is not None:
+        detector.threshold = head.threshold_at(score)
+    elif faulty:
+        tiles, worst = detector.cut(faulty), dict[str, float]()
+        with options.progress("Scoring the faulty images", len(tiles)) as advance:
+            for row in replace(detector, threshold=None).rows(tiles, advance):
+                if not row["error"]:
+                    worst[row["path"]] = row.get("file_score", row["score"])
+        chosen = head.threshold_between(list(worst.values()))
+        detector.threshold = chosen
+        caught = sum(each > chosen.score for each in worst.values())
+        log.info(
+            f"The threshold flags {caught:,} of the {counted(len(worst), 'faulty example')} that set it."
+        )
+    elif false_alarms or detector.normal:
+        detector.threshold = head.threshold_for(wanted := false_alarms or FALSE_ALARMS)
+        if detector.threshold is None:
+            log.warning(f"{too_few}, so there are scores but no verdicts. Give more, or set --threshold.")
+        elif (stated := detector.threshold.false_alarms) and stated > wanted:
             log.warning(
-                f"With {self._head.held_out} normal images held out, false alarms cannot be kept under "
-                f"{self._head.false_alarms:.1%}."
+                f"With {held_out} normal files held out, false alarms cannot be kept under {stated:.1%}."
             )
-        self._skipped_normal = len(normal) - len(rows) + len(normal.uncut)
-        self._scored = self._flagged = 0
 
-    def _learned(self, normal: ImageSet, advance: Advance) -> NormalPatches:
-        """Saved now and then, so that a stop loses little."""
-        embedder, saved = self._embedder, self._work and self._work / "normal.safetensors"
-        patches, bad_files = (
-            NormalPatches(len(normal), embedder.hardware.device),
-            BadFiles(len(normal), embedder.decoding),
+
+def _stream(detector: Detector, tally: "_Tally", folders: dict[str, Path]) -> None:
+    def answer(images: ImageSet) -> Iterator[Row]:
+        images = with_pages_as_bands(images, detector.embedder.decoding)
+        tiles = into_tiles(images, for_stitching(detector.embedder.decoding), silent=True)
+        return detector.rows(
+            tiles,
+            lambda _: None,
+            None,
+            None,
+            **{name: PictureFolder(path, images) for name, path in folders.items()},
         )
-        start, saved_at = 0, time.monotonic()
-        if saved and saved.exists():
-            metadata, state = read_tensors(saved)
-            read = state["rows"].tolist()
-            skipped = sorted({*range(read[-1])} - {*read})
-            if metadata["key"] == self._key and still_unreadable(embedder, normal, skipped, bad_files):
-                patches.load_state(state)
-                advance(start := read[-1] + 1)
-                log.info(f"Resuming: {start:,} of {len(normal):,} normal images were read before.")
-        for image in patch_grids(embedder, normal, advance, bad_files, start):
-            patches.add(image)
-            if saved and (
-                image.row == len(normal) - 1 or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-            ):
-                write_tensors(saved, patches.state(), {"key": self._key})
-                saved_at = time.monotonic()
-        return patches
 
-    def _left_out(self, row: int) -> Tensor | None:
-        """A normal image would match itself, whatever it shows."""
-        if (place := int(self._among_normal[row])) < 0:
-            return None
-        return self._head.related_to(self._learned_paths == self._normal.path(place))
+    rows = streamed_rows(answer, row_schema(None, COLUMNS | {"error": str}), detector.embedder, at_once=1)
+    stream_rows(sys.stdout, map(tally, rows))
 
-    def _scores(self, tiles: Iterator[Patches]) -> list[float]:
-        mosaic, scores = None, []
-        for tile in tiles:
-            distances = self._head(tile.grid, self._left_out(tile.row))
-            scores.append(score_of(distances))
-            if self._maps:
-                mosaic = mosaic or Mosaic(tile, LONGEST_MAP)
-                mosaic.add(tile, distances[None])
-        if self._maps and mosaic:
-            picture = anomaly_picture(mosaic, float(self._head.threshold))
-            save_picture(picture, self._maps.staged / self._names[mosaic.file])
-        return scores
 
-    def _answers(self, advance: Advance) -> Iterator[tuple[int, Row]]:
-        images, maps, names, drawn = self.images, self._maps, self._names, []
-        threshold = float(self._head.threshold)
-        settings = self._key, self._learned_rows, threshold
-        journal = image_journal(self._work and self._work / "journal", self._embedder, images, settings)
-        has_map = (lambda file: (maps.staged / names[file]).exists()) if maps else None
-        for rows, scores in journalled_patches(
-            journal, self._embedder, images, self._bad_files, advance, self._scores, has_map
-        ):
-            if maps:
-                drawn.append(names[images.file_of(rows[0])])
-            for row, score in zip(rows, scores, strict=True):
-                self._scored, self._flagged = self._scored + 1, self._flagged + (score > threshold)
-                yield row, {"score": score, "anomalous": score > threshold}
-        if maps:
-            maps.mark(drawn)
+class _Tally:
+    """Counts the rows that pass through it."""
 
-    def rows(self, advance: Advance) -> Iterator[Row]:
-        return every_row(self.images, self.schema, self._answers(advance), self._bad_files.reasons)
+    def __init__(self) -> None:
+        self._rows = self._flagged = self._bad = self._files = self._flagged_files = 0
+        self._last_path: str | None = None
 
-    def summary(self) -> dict[str, Any]:
+    def __call__(self, row: Row) -> Row:
+        if row["error"]:
+            self._bad += 1
+            return row
+        self._rows, self._flagged = self._rows + 1, self._flagged + bool(row["anomalous"])
+        if "box" not in row or row["path"] != self._last_path:
+            self._files += 1
+            self._flagged_files += bool(row.get("file_anomalous", row["anomalous"]))
+        self._last_path = row["path"]
+        return row
+
+    def summary(self, detector: Detector) -> dict[str, Any]:
+        normal, threshold = detector.normal, detector.threshold
         return {
-            "images": self._scored,
-            "normal": len(self._learned_rows),
-            "skipped_files": len(self._bad_files.reasons) + len(self.images.uncut),
-            "skipped_normal": self._skipped_normal,
-            "anomalous": self._flagged,
-            "threshold": float(self._head.threshold),
-            "false_alarms": self._head.false_alarms,
+            "images": self._rows,
+            "files": self._files,
+            "normal": detector.learned_from,
+            "skipped_files": self._bad,
+            "skipped_normal": len(normal.images) - len(normal.rows) + len(normal.images.uncut)
+            if normal
+            else 0,
+            "anomalous": threshold and self._flagged,
+            "anomalous_files": threshold and self._flagged_files,
+            "threshold": detector.cut_off,
+            "false_alarms": threshold and threshold.false_alarms,
         }
+
+    def in_words(self, detector: Detector, folders: dict[str, Path]) -> str:
+        threshold, is_cut = detector.threshold, self._rows > self._files
+        files, sentences = counted(self._files, "file" if is_cut else "image"), []
+        if self._files:
+            tiles = f", in {self._flagged:,} of their {self._rows:,} tiles" if is_cut else ""
+            sentences.append(
+                f"Flagged {self._flagged_files:,} of {files}{tiles}." if threshold else f"Scored {files}."
+            )
+        if threshold:
+            rate = threshold.false_alarms
+            share = "" if rate is None else f", which about {rate:.1%} of normal files exceed"
+            sentences.append(f"The threshold is {threshold.score:g}{share}.")
+        sentences += [f"{self._bad:,} more could not be checked."] if self._bad else []
+        sentences += [
+            f"The {'heat maps' if name == 'maps' else 'masks'} are in {path}."
+            for name, path in folders.items()
+        ]
+        return " ".join(sentences) or f"Learned from {counted(detector.learned_from, 'normal image')}."

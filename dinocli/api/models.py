@@ -21,7 +21,7 @@ from dinocli.data.tiles import sample_of_tiles
 from dinocli.embedding.embedder import Embedder, FeatureSpec, check_side
 from dinocli.embedding.setup import decodings_for
 from dinocli.errors import DinoError, UserError, log
-from dinocli.files import output
+from dinocli.files import Output, output
 from dinocli.hardware import choose_hardware, torch_settings_restored
 from dinocli.options import DecodeOptions
 from dinocli.training.recipe.recipe_files import load_recipe
@@ -82,9 +82,33 @@ def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Pa
     return {"images": len(found), "mean_cosine": float(found.mean()), "lowest_cosine": float(found.min())}
 
 
+def _images_beside(out: Output, *sources: str) -> ImageSet:
+    images = find_images(sources, for_labels=False)
+    out.protect(images.files())
+    return images
+
+
+def _to_check_on(out: Output, model: Model, source: str | None) -> ImageSet:
+    if not source and (
+        model.preprocessing.channels not in (1, 3) or max(model.preprocessing.bands or [1]) > 3
+    ):
+        raise UserError(
+            f"The demo's images lack the bands of {model.name}. Give some with --check-on IMAGES."
+        )
+    return _images_beside(out, *([source] if source else load_recipe("demo").data.train))
+
+
 def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
-    """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU."""
-    return loading.load_model(os.fspath(model))
+    """A run, a weights file, or a Hugging Face id or folder, as a torch module on the CPU.
+
+    A saved predictor also has `predict(image)`.
+    """
+    loaded = loading.load_model(os.fspath(model))
+    if loaded.saved_head is None:
+        return loaded
+    from dinocli.api.predictor import Predictor  # plain weights need none of the commands' code
+
+    return Predictor(loaded)
 
 
 @torch_settings_restored()
@@ -109,29 +133,32 @@ def export(
         raise UserError(f"{'--int8' if int8 else '--raw-input'} is for --format onnx.")
     if int8 != bool(calibrate):
         raise UserError("--int8 and --calibrate IMAGES go together. Give both, or neither.")
-    if check_on and not (raw_input or int8):
-        raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
     named = [name for name in (given, calibrate, check_on) if isinstance(name, str)]
     with output("export", Path(out), overwrite, is_folder=FORMATS[form].is_folder, inputs=named) as file:
         loaded = as_model(given)
+        if loaded.saved_head and form == "onnx":
+            if size is not None:
+                raise UserError(f"--size is fixed in {loaded.name}.")
+            from dinocli.api.deploying import export_predictor
+
+            file.protect([loaded.source])
+            typical = _images_beside(file, calibrate) if calibrate else None
+            return export_predictor(
+                loaded, file.staged, file.path, typical, _to_check_on(file, loaded, check_on or calibrate)
+            )
+        if check_on and not (raw_input or int8):
+            raise UserError("--check-on would apply to --raw-input or --int8. Give one too, or leave it out.")
+        if loaded.saved_head:
+            log.info(f"The format {form} holds only the backbone. --format onnx holds the whole predictor.")
         if loaded.preprocessing.tile:  # a tile is never cropped, whatever the weights store
             loaded = copy.copy(loaded)
             loaded.preprocessing = loaded.preprocessing.uncropped()
         file.protect(filter(None, [loaded.source]))
         size = loaded.size if size is None else size
         check_side(size, loaded)
-        deployment, check_on = None, check_on or calibrate
+        deployment = None
         if raw_input or int8:
-            if not check_on and loaded.preprocessing.channels not in (1, 3):
-                raise UserError(
-                    f"The demo's images lack the bands of {loaded.name}. Give some with --check-on IMAGES."
-                )
-            images = find_images([check_on] if check_on else load_recipe("demo").data.train, for_labels=False)
-            file.protect(images.files())
-            pixels = None
-            if calibrate:
-                typical = find_images([calibrate], for_labels=False)
-                file.protect(typical.files())
-                pixels = calibration_pixels(loaded, typical, size)
+            images = _to_check_on(file, loaded, check_on or calibrate)
+            pixels = calibration_pixels(loaded, _images_beside(file, calibrate), size) if calibrate else None
             deployment = Deployment(raw_input, pixels, partial(agreement, loaded, images, size, int8))
         return export_model(loaded, form, file, size, deployment)

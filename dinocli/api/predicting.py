@@ -1,10 +1,11 @@
 """`predict`, for classes and for masks."""
 
 import os
+import sys
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dinocli.api.answering import (
+    check_something_to_do,
+    is_stream,
+    open_saving,
+    save_to,
+    saved_embedder,
+    saved_model,
+    streamed_rows,
+)
 from dinocli.api.arguments import (
     Given,
     Images,
@@ -21,37 +31,39 @@ from dinocli.api.arguments import (
     deliver_rows,
     model_names,
     open_rows,
+    path_names,
     written_to,
 )
 from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, one_side
 from dinocli.data.decode import tiff
 from dinocli.data.decode.decoding import BadFiles, open_scene
-from dinocli.data.image_set import ImageSet, Indices, InMemory
+from dinocli.data.finding import refuse_unused_columns
+from dinocli.data.image_set import ImageSet, Indices, InMemory, row_schema
 from dinocli.data.names import is_clutter
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.taught import taught_in
+from dinocli.data.tiles import into_tiles
 from dinocli.embedding.copies import find_copies, say_of_copies
-from dinocli.embedding.embedder import Vectors
-from dinocli.embedding.embeddings import Embedded, Labelled, Selection, is_taught
+from dinocli.embedding.embedder import Embedder, Vectors
+from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_alike, is_taught, provenance
 from dinocli.embedding.journal import (
     Journal,
-    digest,
     image_journal,
     journalled_patches,
     stamp_of,
     still_unreadable,
 )
 from dinocli.embedding.patches import Patches, cut_for_stitching, mosaics, patch_grids
-from dinocli.embedding.rows import Row, every_row, schema_of
+from dinocli.embedding.rows import Row, every_row, holds_embeddings, schema_of, stream_rows
 from dinocli.embedding.setup import embedder_for, load_patch_embedders, vectors_of
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.comparing import open_labelled
 from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, output
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads.classes import FEWEST_TO_CALIBRATE, fit_classes, fitting_steps, trial_rows
+from dinocli.heads.classes import FEWEST_TO_CALIBRATE, ClassHead, fit_classes, fitting_steps, trial_rows
 from dinocli.heads.masks import fit_masks
-from dinocli.options import Advance, Options
+from dinocli.options import Advance, DecodeOptions, Options
 from dinocli.reports.sheets import (
     CELL,
     SHOWN,
@@ -62,6 +74,7 @@ from dinocli.reports.sheets import (
     save_picture,
 )
 from dinocli.weights.loading import Named
+from dinocli.weights.model import tensors_of
 
 COLUMNS = {"label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
 _ROWS_AT_ONCE = 256
@@ -70,30 +83,76 @@ SHEET = "overlays.jpg"
 
 @torch_settings_restored()
 def predict(
-    images: Images,
-    examples: PathLike,
+    images: Images | None = None,
+    examples: PathLike | None = None,
     model: Models = None,
     *,
     out: PathLike | None = None,
+    save: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Labels or outlines the images after a few examples, and returns a summary.
 
-    Without `out`, the rows are in the summary as `predictions`. Masks need a folder as `out`.
+    Without `out`, the rows are in the summary as `predictions`. Masks need a folder as `out`. Without
+    `examples`, the model is a saved classifier.
     """
-    given, source, models = Given(images, options), os.fspath(examples), model_names(model)
-    if is_mask_set(source):
+    given = None if images is None else Given(images, options)
+    chosen, sources = given.options if given else Options(**options), path_names(examples or [])
+    check_something_to_do(given, save, out=out)
+    if save and not sources:
+        raise UserError("--save needs --examples to learn from.")
+    if sources and is_mask_set(sources[0]):
+        if save or not given:
+            raise UserError(f"{sources[0]} has masks, and --save is for classes.")
         folder = None if out is None or out == STANDARD_OUTPUT or isinstance(out, DefaultName) else Path(out)
-        return _predict_masks(given.unlabelled([source]), source, folder, overwrite, models, given.options)
-    with open_rows("predict", out, overwrite, [*given.paths, source]) as file:
-        prediction = _Prediction(given.unlabelled([source]), source, models, given.options, file)
-        log.info(prediction.expectation())
-        rows = deliver_rows(prediction.rows, prediction.schema, prediction.images, out, file, given.options)
-    summary = prediction.summary() | written_to(file)
-    commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
-    named = abbreviate((f"{name} {count:,}" for name, count in commonest), 6)
-    log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
+        return _predict_masks(
+            given.unlabelled(sources), sources[0], folder, overwrite, model_names(model), chosen
+        )
+    streams, inputs = is_stream(given, out), [*(given.paths if given else ()), *sources]
+    with open_rows("predict", out, overwrite, inputs) as file, open_saving(save, overwrite, inputs) as saving:
+        found = given.unlabelled(sources) if given and not streams else None
+        if found is None:
+            refuse_unused_columns([name for name in sources if not holds_embeddings(name)], chosen.columns)
+        labelled = open_labelled(sources[0], chosen.columns) if sources else None
+        sets, targets = list(filter(None, (labelled, found))), list(filter(None, (file, saving)))
+        for target in targets:
+            target.protect(chain.from_iterable(each.files() for each in sets if isinstance(each, ImageSet)))
+        work = targets[0].work if targets else None
+        if labelled:
+            embedder = embedder_for(chosen, model_names(model), sets, is_needed=streams or bool(save))
+            classifier = Classifier.learned(labelled, sources[0], embedder, chosen, work)
+        else:
+            embedder = saved_embedder(
+                saved_model(model, "classes"), chosen, [found] if isinstance(found, ImageSet) else []
+            )
+            if isinstance(found, Embedded):
+                check_alike(provenance(embedder), found.made_with, "The classifier's examples", "the images")
+            classifier = Classifier.saved(embedder)
+        log.info(expectation_in_words(classifier.facts))
+        if saving:
+            classifier.save(saving)
+        tally, rows = _Tally(classifier), None
+        if found:
+            items = (
+                classifier.embedder.cut(found)
+                if classifier.embedder and isinstance(found, ImageSet)
+                else found
+            )
+            answers = lambda advance: map(tally, classifier.rows(items, advance, file.work if file else None))  # noqa: E731
+            rows = deliver_rows(answers, schema_of(items, COLUMNS), items, out, file, chosen)
+    if saving:
+        log.info(f"Saved the classifier as {saving.path}.")
+    if streams:
+        _stream(classifier, tally)
+    skipped_before = found.skipped_files if isinstance(found, Embedded) else 0
+    summary: dict[str, Any] = (
+        tally.summary(skipped_before) | {"saved": str(saving.path) if saving else None} | written_to(file)
+    )
+    if given:
+        commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
+        named = abbreviate((f"{name} {count:,}" for name, count in commonest), 6)
+        log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
     return summary if rows is None else {"predictions": rows, **summary}
 
 
@@ -108,137 +167,180 @@ def _warn_of_empty_classes(source: str, examples: Selection) -> None:
             log.warning(f"{source} has no example of {abbreviate(empty)}, so no image will get that label.")
 
 
-class _Prediction:
-    """Fits the head at once. The images are labelled lazily, as `rows` is iterated."""
+@dataclass
+class Classifier:
+    embedder: Embedder | None  # unless all is embedded
+    head: ClassHead
+    classes: list[str]
+    facts: dict[str, Any]  # how it was learned and tested, as `predict` reports it
+    examples: Selection | None = None  # unless it was saved, since a saved file names no example
 
-    def __init__(
-        self, images: Labelled, source: str, models: Sequence[Named], options: Options, out: Output | None
-    ) -> None:
-        columns, progress = options.columns, options.progress
-        labelled, self._work = open_labelled(source, columns), out.work if out else None
-        for items in (images, labelled):
-            if out and isinstance(items, ImageSet):
-                out.protect(items.files())
+    @classmethod
+    def learned(
+        cls, labelled: Labelled, source: str, embedder: Embedder | None, options: Options, work: Path | None
+    ) -> "Classifier":
         rows = rows_in_role(labelled, source, as_queries=False)
         check_references(labelled.labels.take(rows), source)
         if len(rows) < len(labelled):
             log.info(
                 f"Of {source}, only the {len(rows):,} with a label, and in no held-out split, are examples."
             )
-        self._embedder = embedder_for(options, models, [labelled, images])
-        self.images = (
-            self._embedder.cut(images) if self._embedder and isinstance(images, ImageSet) else images
-        )
-        self.schema = schema_of(self.images, COLUMNS)
         # By name, so that the order of a table's rows changes neither the folds nor the threshold.
         rows = np.array(sorted(rows.tolist(), key=labelled.name))
-        self._examples = examples = vectors_of(labelled, rows, self._embedder, progress, self._work)
+        examples = vectors_of(labelled, rows, embedder, options.progress, work)
         check_references(examples.labels, "Among the images that could be read")
         _warn_of_empty_classes(source, examples)
-        self._classes, self._counts, self._unfamiliar = list(examples.labels.counts()), Counter[str](), 0
-        self._bad_files = BadFiles(len(self.images), options.decoding)
-        labels, vectors = examples.labels.recoded(self._classes), torch.from_numpy(examples.vectors())
-        self._key = [
-            zlib.crc32(vectors.numpy().data),
-            digest([labels.tolist(), examples.groups.codes.tolist()]),
-        ]
-        with progress("Learning from the examples", fitting_steps()) as advance:
+        classes = list(examples.labels.counts())
+        labels, vectors = examples.labels.recoded(classes), torch.from_numpy(examples.vectors())
+        with options.progress("Learning from the examples", fitting_steps()) as advance:
             tried = Selection(examples.source, examples.rows[trial_rows(len(examples))])
             copies = find_copies([tried], options.hardware.device).codes
             say_of_copies(copies)
             taught = is_taught(examples.source, tried.rows, taught_in(examples.source.made_with))
-            self._taught, groups = int(taught.sum()), examples.groups.codes.astype(np.int64)
-            self._head = fit_classes(vectors, labels, groups, copies, advance, taught)
+            head = fit_classes(
+                vectors, labels, examples.groups.codes.astype(np.int64), copies, advance, taught
+            )
+        facts = {
+            "examples": len(examples),
+            "skipped_examples": examples.source.skipped_files,
+            "trained_on": int(taught.sum()),
+            "classifier": head.name,
+            "expected_accuracy": head.expected_accuracy,
+            "held_out": head.held_out,
+            "calibrated": head.expected_accuracy is not None,
+        }
+        return cls(embedder, head, classes, facts, examples)
 
-    def _batches(self, advance: Advance, start: int) -> Iterator[tuple[Indices, Vectors]]:
-        images = self.images
+    @classmethod
+    def saved(cls, embedder: Embedder) -> "Classifier":
+        saved = embedder.model.saved_head
+        assert saved is not None
+        classes, facts = (saved.settings[key] for key in ("classes", "facts"))
+        return cls(embedder, ClassHead.restored(saved.tensors, len(classes)), classes, facts)
+
+    def save(self, out: Output) -> None:
+        assert self.embedder is not None
+        save_to(out, self.embedder, "classes", self.head, {"classes": self.classes, "facts": self.facts})
+
+    def _batches(
+        self, images: Labelled, advance: Advance, bad_files: BadFiles, start: int
+    ) -> Iterator[tuple[Indices, Vectors]]:
         if isinstance(images, Embedded):
             for first in range(start, len(images), _ROWS_AT_ONCE):
                 rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(images)))
                 yield rows, images.vectors[rows]
                 advance(len(rows))
             return
-        assert self._embedder is not None
-        with closing(self._embedder.stream(images, advance, self._bad_files, start)) as batches:
+        assert self.embedder is not None
+        with closing(self.embedder.stream(images, advance, bad_files, start)) as batches:
             yield from batches
 
-    def _guesses(self, advance: Advance) -> Iterator[list[Any]]:
-        """Yield each image's row, class, confidence, nearest example, and whether that is far."""
-        images, embedder, path = self.images, self._embedder, self._work and self._work / "journal"
-        if isinstance(images, InMemory):  # nothing tells whether they are the same as before a stop
-            path = None
+    def _journal(self, images: Labelled, work: Path | None) -> Journal:
+        if work is None or isinstance(images, InMemory):  # nothing tells whether arrays changed since a stop
+            return Journal(None, None, int, len(images))
+        key = [zlib.crc32(each.numpy().data) for each in tensors_of(self.head).values()]
         if isinstance(images, Embedded):
-            journal = Journal(
-                path, self._key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)
+            return Journal(
+                work / "journal", key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)
             )
-        else:
-            assert embedder is not None
-            journal = image_journal(path, embedder, images, self._key)
+        assert self.embedder is not None
+        return image_journal(work / "journal", self.embedder, images, key)
+
+    def _guesses(
+        self, images: Labelled, advance: Advance, bad_files: BadFiles, journal: Journal
+    ) -> Iterator[list[Any]]:
+        """Yield each image's row, confidence, class, nearest example, and whether that is far."""
 
         def is_still_valid(rows: range, guesses: list[list[Any]]) -> bool:
-            if isinstance(images, Embedded) or embedder is None:
+            if isinstance(images, Embedded) or self.embedder is None:
                 return True
             skipped = sorted({*rows} - {guess[0] for guess in guesses})
-            return still_unreadable(embedder, images, skipped, self._bad_files)
+            return still_unreadable(self.embedder, images, skipped, bad_files)
 
         for done, guesses in journal.replay(is_still_valid):
             yield from guesses
             advance(len(done))
-        for rows, vectors in self._batches(advance, journal.done):
-            if vectors.shape[1] != (width := self._examples.source.vectors.shape[1]):
+        for rows, vectors in self._batches(images, advance, bad_files, journal.done):
+            if vectors.shape[1] != (width := len(self.head.mean)):
                 raise UserError(
                     f"The examples are {width} wide and the images {vectors.shape[1]}. Embed alike."
                 )
-            columns = (each.tolist() for each in (rows, *self._head(torch.tensor(vectors))))
+            probabilities, *more = self.head(torch.tensor(vectors))
+            columns = (each.tolist() for each in (rows, *probabilities.max(1), *more))
             guesses = list(map(list, zip(*columns, strict=True)))
             journal.append(int(rows[-1]) + 1, guesses)
             yield from guesses
 
-    def _answers(self, advance: Advance) -> Iterator[tuple[int, Row]]:
-        examples = self._examples
-        for row, code, confidence, nearest, unfamiliar in self._guesses(advance):
-            self._counts[self._classes[code]] += 1
-            self._unfamiliar += unfamiliar
-            example = examples.source.name(examples.rows[nearest])
-            values = self._classes[code], round(confidence, 4), example, unfamiliar
-            yield row, dict(zip(COLUMNS, values, strict=True))
+    def rows(
+        self, images: Labelled, advance: Advance = lambda _: None, work: Path | None = None
+    ) -> Iterator[Row]:
+        examples, journal = self.examples, self._journal(images, work)
+        bad_files = BadFiles(len(images), self.embedder.decoding if self.embedder else DecodeOptions())
 
-    def rows(self, advance: Advance) -> Iterator[Row]:
-        return every_row(self.images, self.schema, self._answers(advance), self._bad_files.reasons)
+        def answers() -> Iterator[tuple[int, Row]]:
+            for row, confidence, code, nearest, unfamiliar in self._guesses(
+                images, advance, bad_files, journal
+            ):
+                example = examples.source.name(examples.rows[nearest]) if examples else None
+                values = self.classes[code], round(confidence, 4), example, unfamiliar
+                yield row, dict(zip(COLUMNS, values, strict=True))
 
-    def summary(self) -> dict[str, Any]:
-        images = self.images
-        before = images.skipped_files if isinstance(images, Embedded) else len(images.uncut)
-        return {
-            "images": self._counts.total(),
-            "examples": len(self._examples),
-            "skipped_files": before + len(self._bad_files.reasons),
-            "skipped_examples": self._examples.source.skipped_files,
-            "classifier": self._head.name,
-            "expected_accuracy": self._head.expected_accuracy,
-            "held_out": self._head.held_out,
-            "calibrated": self._head.expected_accuracy is not None,
-            "labels": {name: self._counts[name] for name in self._classes},
-            "unfamiliar": self._unfamiliar,
-        }
+        return every_row(images, schema_of(images, COLUMNS), answers(), bad_files.reasons)
 
-    def expectation(self) -> str:
-        classifier = self._head
-        opening = f"A {classifier.name} on {counted(len(self._examples), 'example')}."
-        if self._taught:
-            opening += (
-                f" The backbone was trained on {self._taught:,} of them, so only the others can test it."
-            )
-        if classifier.expected_accuracy is None:
-            return (
-                f"{opening} Fewer than {FEWEST_TO_CALIBRATE} can be held out, so its accuracy is not known "
-                "and its confidence is not calibrated."
-            )
-        low, high = wilson_interval(classifier.expected_accuracy / 100, classifier.held_out)
-        return (
-            f"{opening} Expect about {classifier.expected_accuracy:.0f}% to be right (95% interval "
-            f"{100 * low:.0f} to {100 * high:.0f}), on images that are mixed as the examples are."
+
+def expectation_in_words(facts: dict[str, Any]) -> str:
+    opening, accuracy = (
+        f"A {facts['classifier']} on {counted(facts['examples'], 'example')}.",
+        facts["expected_accuracy"],
+    )
+    if facts["trained_on"]:
+        opening += (
+            f" The backbone was trained on {facts['trained_on']:,} of them, so only the others can test it."
         )
+    if accuracy is None:
+        return (
+            f"{opening} Fewer than {FEWEST_TO_CALIBRATE} can be held out, so its accuracy is not known "
+            "and its confidence is not calibrated."
+        )
+    low, high = wilson_interval(accuracy / 100, facts["held_out"])
+    return (
+        f"{opening} Expect about {accuracy:.0f}% to be right (95% interval "
+        f"{100 * low:.0f} to {100 * high:.0f}), on images that are mixed as the examples are."
+    )
+
+
+class _Tally:
+    """Counts the rows that pass through it."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._facts, self._labels = classifier.facts, dict.fromkeys(classifier.classes, 0)
+        self._bad = self._unfamiliar = 0
+
+    def __call__(self, row: Row) -> Row:
+        if row["error"]:
+            self._bad += 1
+        else:
+            self._labels[row["label"]] += 1
+            self._unfamiliar += row["unfamiliar"]
+        return row
+
+    def summary(self, skipped_before: int) -> dict[str, Any]:
+        counts = {"images": sum(self._labels.values()), "skipped_files": skipped_before + self._bad}
+        return counts | self._facts | {"labels": self._labels, "unfamiliar": self._unfamiliar}
+
+
+def _stream(classifier: Classifier, tally: _Tally) -> None:
+    embedder = classifier.embedder
+    assert embedder is not None
+
+    def answer(images: ImageSet) -> Iterator[Row]:
+        return classifier.rows(into_tiles(images, embedder.decoding, silent=True))
+
+    at_once = 1 if embedder.decoding.tiling.size else embedder.batch_size
+    stream_rows(
+        sys.stdout,
+        map(tally, streamed_rows(answer, row_schema(None, COLUMNS | {"error": str}), embedder, at_once)),
+    )
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:

@@ -17,18 +17,36 @@ from dinocli.errors import counted, log
 _AreaSize = Annotated[
     str | None, typer.Option(metavar="N", help="Each image gets the area of this square.", show_default="448")
 ]
-ANOMALY_FLAGS: flags.Flags = {"size": (_AreaSize, None), "layer": flags.FEATURES["layer"], **flags.READING}
+_DeepestBlock = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="N", help="The deepest block to read.", show_default="three quarters of the depth"
+    ),
+]
+ANOMALY_FLAGS: flags.Flags = {"size": (_AreaSize, None), "layer": (_DeepestBlock, None), **flags.READING}
+
+
+_STREAM = "With -, each path on standard input is answered as it arrives."
+_Save = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.safetensors", help="Keep what was learned, as a MODEL that needs no examples."
+    ),
+]
 
 
 def predict(
-    images: flags.ImagesOrFile,
+    images: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[IMAGES]...", help=f"Images, or a file from dino embed. {_STREAM}"),
+    ] = None,
     examples: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="LABELLED",
             help="Labelled images, a file from dino embed, or a folder with images/ and masks/.",
         ),
-    ],
+    ] = None,
     model: flags.OneModel = None,
     output: Annotated[
         Path | None,
@@ -40,20 +58,25 @@ def predict(
             show_default="JSON Lines in a pipe, else predictions.csv",
         ),
     ] = None,
+    save: _Save = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Label images, or outline what is in them, after a few examples."""
-    destination = flags.rows_destination(output, "predictions.csv", options, as_json)
-    summary = dinocli.predict(images, examples, model, out=destination, overwrite=overwrite, **options)
+    destination = flags.rows_destination(output, "predictions.csv", options, as_json) if images else output
+    summary = dinocli.predict(
+        images or None, examples, model, out=destination, save=save, overwrite=overwrite, **options
+    )
     if as_json:
         print_json(summary)
 
 
 def anomalies(
-    images: Annotated[list[str], typer.Argument(metavar="IMAGES...", help="The images to check.")],
-    normal: Annotated[str, typer.Option(metavar="IMAGES", help="Images with no defect.")],
+    images: Annotated[
+        list[str] | None, typer.Argument(metavar="[IMAGES]...", help=f"The images to check. {_STREAM}")
+    ] = None,
+    normal: Annotated[str | None, typer.Option(metavar="IMAGES", help="Images with no defect.")] = None,
     model: flags.OneModel = None,
     output: Annotated[
         Path | None,
@@ -68,22 +91,47 @@ def anomalies(
     maps: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Draw a heat map of each image here.")
     ] = None,
+    regions: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write a black and white mask of each image's faults here."),
+    ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="True masks to judge by.", show_default="masks/ or ground_truth/ nearby"
+        ),
+    ] = None,
     false_alarms: Annotated[
-        float, typer.Option(metavar="SHARE", help="The share of normal images that may be flagged.")
-    ] = 0.05,
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="The share of normal files that may be flagged.", show_default="0.05"
+        ),
+    ] = None,
+    faulty: Annotated[
+        str | None, typer.Option(metavar="IMAGES", help="A few images with defects, to set the threshold by.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="Flag what scores above this.")
+    ] = None,
+    save: _Save = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Find the images that differ somewhere from normal ones."""
-    destination = flags.rows_destination(output, "anomalies.csv", options, as_json)
+    destination = flags.rows_destination(output, "anomalies.csv", options, as_json) if images else output
     summary = dinocli.anomalies(
-        images,
+        images or None,
         normal,
         model,
         out=destination,
         maps=maps,
+        regions=regions,
+        masks=masks,
         false_alarms=false_alarms,
+        faulty=faulty,
+        threshold=threshold,
+        save=save,
         overwrite=overwrite,
         **options,
     )

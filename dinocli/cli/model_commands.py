@@ -5,16 +5,19 @@ import time
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dinocli
 from dinocli.cli import flags
 from dinocli.cli.console import facts_table, out, print_json, printable
-from dinocli.errors import UserError, counted, log, millions
+from dinocli.errors import UserError, abbreviate, counted, log, millions
 from dinocli.launching import own_rank
 from dinocli.options import Options
+
+if TYPE_CHECKING:
+    from dinocli.weights.model import SavedHead
 
 
 def train(
@@ -135,6 +138,28 @@ def recipes(
     out.print(table)
 
 
+def _predictor_facts(head: "SavedHead") -> dict[str, object]:
+    from dinocli.api.predicting import expectation_in_words
+
+    settings, (height, width) = head.settings, head.features["size"]
+    if head.task == "classes":
+        return {
+            "Predictor": f"for dino predict, at {height} × {width} px",
+            "Classes": abbreviate(settings["classes"], 30),
+            "Accuracy": expectation_in_words(settings["facts"]),
+        }
+    threshold, held_out = settings["threshold"] or {}, head.tensors["held_out"]
+    rate = threshold.get("false_alarms")
+    return {
+        "Predictor": f"for dino anomalies, at the area of {height} × {width} px",
+        "Normal images": f"{settings['normal']:,}",
+        "Their scores": len(held_out)
+        and f"{held_out.min():g} to {held_out.max():g}, on {len(held_out)} held out",
+        "Threshold": str(threshold.get("score", "none"))
+        + (f", with about {rate:.1%} false alarms" if rate else ""),
+    }
+
+
 def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
     from dinocli.data.taught import TAUGHT, taught_in
@@ -144,6 +169,7 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     from dinocli.weights.model import describe, fingerprint
 
     loaded = load_model(model)
+    head = loaded.saved_head
     parameters = sum(tensor.numel() for tensor in loaded.parameters())
     if as_json:
         print_json(
@@ -153,6 +179,7 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
                 "parameters": parameters,
                 "weights": fingerprint(loaded),
                 **describe(loaded),
+                **({"predictor": {"task": head.task, **head.features, **head.settings}} if head else {}),
             }
         )
         return
@@ -162,13 +189,16 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         details += "" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"
     facts: dict[str, object] = {
         "File": loaded.source,
+        **(_predictor_facts(head) if head else {}),
         "Step": loaded.step is not None and f"{loaded.step:,}",
         "Verdict": loaded.verdict and loaded.verdict["text"],
         "Backbone": arch.describe(),
         "Details": details,
         "Parameters": millions(parameters),
-        "Input": f"{loaded.size} px, mean {shown(loaded.mean)}, std {shown(loaded.std)}",
-        "Resizing": f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
+        "Input": ("" if head else f"{loaded.size} px, ")
+        + f"mean {shown(loaded.mean)}, std {shown(loaded.std)}",
+        "Resizing": not head
+        and f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
         "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items() if key != TAUGHT),
         "Labels": (taught := taught_in(loaded.origin))
         and f"trained on those of {counted(len(taught), 'example')}",
@@ -208,14 +238,14 @@ def export(
         str | None,
         typer.Option(
             metavar="IMAGES",
-            help="Compare a raw-input or int8 graph with embed on these.",
+            help="Check a predictor, or a raw-input or int8 graph, on these.",
             show_default="those of --calibrate, or the demo's",
         ),
     ] = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a model for transformers, timm, Meta's code or ONNX."""
+    """Write a model for transformers, timm or Meta's code, or a model or a predictor as ONNX."""
     from dinocli.weights.export import FORMATS
 
     result = dinocli.export(
@@ -237,10 +267,14 @@ def export(
         log.info(f"Checked with {library}: the largest difference from our model is {difference:.1e}.")
     if found := result["agreement"]:
         source = check_on or calibrate or "the demo (--check-on takes yours)"
-        log.info(
-            f"On {counted(found['images'], 'image')} of {source}, its cosine with embed is "
-            f"{found['mean_cosine']:.5f} on average, and {found['lowest_cosine']:.5f} at least."
-        )
+        images = f"{counted(found['images'], 'image')} of {source}"
+        if "same_decisions" in found:
+            log.info(f"On {images}, it decides as the command does on {found['same_decisions']}.")
+        else:
+            log.info(
+                f"On {images}, its cosine with embed is {found['mean_cosine']:.5f} on average, and "
+                f"{found['lowest_cosine']:.5f} at least."
+            )
     if as_json:
         print_json(result)
     else:

@@ -203,9 +203,13 @@ def _listed(sources: Sequence[str], columns: Columns) -> ImageSetBuilder:
     return images
 
 
-def refuse_unused_columns(sources: Sequence[str], columns: Columns, place: str = "here") -> None:
+def has_table(sources: Sequence[str]) -> bool:
     files = (path for source in sources for path in _files_of(source))
-    if columns.options and not any(extension(path) in ("csv", "tsv", "parquet") for path in files):
+    return any(extension(path) in ("csv", "tsv", "parquet") for path in files)
+
+
+def refuse_unused_columns(sources: Sequence[str], columns: Columns, place: str = "here") -> None:
+    if columns.options and not has_table(sources):
         raise UserError(
             f"{', '.join(columns.options)} would apply to a table of images, and none is given {place}."
         )
@@ -246,11 +250,15 @@ def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels
     return images
 
 
+def is_sound(label: str) -> bool:
+    return plain_name(label) in _SOUND
+
+
 def find_normal_images(source: str, columns: Columns) -> ImageSet:
     """The training images, and of several classes only one that is named as sound."""
     images = find_training_images([source], columns, uses_groups=True)
     classes = images.labels.counts()
-    sound = [name for name in classes if plain_name(name) in _SOUND]
+    sound = list(filter(is_sound, classes))
     if sound and len(sound) < len(classes):
         log.info(
             f"Of {source}, only {abbreviate(sound)} is normal, without "

@@ -37,6 +37,7 @@ class FeatureSpec:
     l2: bool = False
     layer: int | None = None  # blocks to go through; None is all
     crop_share: float | None = None  # with `fit`, exactly as an embedding file records them
+    blocks: tuple[tuple[int, ...], ...] = ()  # for `patch_grids`, as `Backbone.mixed_patches` takes them
 
     def __post_init__(self) -> None:
         for name, value, known in (("pool", self.pool, POOLS), ("fit", self.fit, FITS)):

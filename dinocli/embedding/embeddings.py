@@ -89,6 +89,8 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
     """Everything that two sets of embeddings must share to be comparable, and the model's name."""
     model, features = embedder.model, asdict(embedder.features)
     del features["crop_share"]  # it is in `resizing`
+    if not features["blocks"]:
+        del features["blocks"]
     if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
         features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
     return (

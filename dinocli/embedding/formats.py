@@ -361,6 +361,7 @@ def arrow_fields(schema: Mapping[str, Any]) -> list[tuple[str, Any]]:
     arrow = optional_module("pyarrow", "Parquet")
     kinds: dict[Any, Any] = {str: arrow.string(), float: arrow.float64(), bool: arrow.bool_()}
     kinds |= {list[int]: arrow.list_(arrow.int64()), list[float]: arrow.list_(arrow.float64())}
+    kinds |= {int: arrow.int64(), list[list[int]]: arrow.list_(kinds[list[int]])}
     return [(name, kinds[kind]) for name, kind in schema.items()]
 
 

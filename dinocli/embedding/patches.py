@@ -1,7 +1,7 @@
 """The patch features of whole images and tiles, and stitching values of patches into one picture."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ USUAL_SIZE = 448
 class Patches(NamedTuple):
     row: int
     pixels: Tensor  # uint8 [height, width, channels], at the image's own size
-    grid: Tensor  # [rows, columns, width], each of length 1, on the CPU
+    grid: Tensor  # [rows, columns, width], on the CPU
     file: int  # which a file's tiles share
     file_size: tuple[int, int]  # width, height
     box: Box
@@ -39,11 +39,13 @@ def patch_embedder(
     size: tuple[int, int] | None = None,
     layer: int | None = None,
     usual: int = USUAL_SIZE,
+    blocks: tuple[tuple[int, ...], ...] = (),
 ) -> Embedder:
     """Build an embedder whose size is by default near `usual`, with no more patches than 14 px ones give."""
     patches = max(round(usual / max(model.patch_size, 14)), 1)
     side = model.arch.fixed_size or patches * model.patch_size
-    return Embedder(model, FeatureSpec("patches", size or (side, side), layer=layer), hardware, decoding)
+    features = FeatureSpec("patches", size or (side, side), layer=layer, blocks=blocks)
+    return Embedder(model, features, hardware, decoding)
 
 
 def cut_for_stitching(embedder: Embedder, images: ImageSet, keeps_blank: bool = True) -> ImageSet:
@@ -59,13 +61,17 @@ def grid_for(pixels: Tensor, patches: int) -> tuple[int, int]:
 
 
 @torch.inference_mode()
-def _grid(embedder: Embedder, pixels: Tensor) -> Tensor:
-    model = embedder.model
+def patch_grid(embedder: Embedder, pixels: Tensor) -> Tensor:
+    """The features of the embedder's `blocks`, or else the last patches, each of length 1."""
+    model, backbone, blocks = embedder.model, embedder.ready.backbone, embedder.features.blocks
     shape = embedder.grid if model.arch.fixed_size else grid_for(pixels, math.prod(embedder.grid))
     resized = resize(pixels, shape[0] * model.patch_size, shape[1] * model.patch_size)
     with embedder.hardware.autocast():
-        patches = embedder.ready.backbone.tokens(embedder.normalised(resized[None])).patches[0]
-    return F.normalize(patches.float(), dim=1).cpu().view(*shape, -1)
+        batch = embedder.normalised(resized[None])
+        patches = (backbone.mixed_patches(batch, blocks) if blocks else backbone.tokens(batch).patches)[
+            0
+        ].float()
+    return (patches if blocks else F.normalize(patches, dim=1)).cpu().view(*shape, -1)
 
 
 def patch_grids(
@@ -77,7 +83,7 @@ def patch_grids(
         pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
         bad_files.add(issues)
         if pixels is not None:
-            grid = _grid(embedder, pixels)
+            grid = patch_grid(embedder, pixels)
             if not grid.isfinite().all():
                 raise DinoError(f"The features of {images.name(row)} are not finite. Try --precision fp32.")
             file, tiles = images.file_of(row), images.tiles
@@ -97,22 +103,12 @@ def _along(centres: Tensor, start: int, end: int, patches: int) -> tuple[slice, 
     return slice(first, last), (bilinear * torch.minimum(shares, 1 - shares).clamp(min=1e-6)[:, None]).float()
 
 
-class Mosaic:
-    """A whole image is a mosaic of one tile. With a `longest` side, it keeps a preview too."""
+class Stitched:
+    """The values of a file's patches, blended where its tiles overlap. A whole image is one tile."""
 
-    def __init__(self, first: Patches, longest: int = 0) -> None:
-        self.file, (self.width, self.height) = first.file, first.file_size
-        self._tiles: list[tuple[Box, Tensor]] = []
-        self._reduction = min(longest / max(first.file_size), 1)
-        width, height = (max(round(side * self._reduction), 1) for side in first.file_size)
-        self.preview = torch.full((height, width, first.pixels.shape[2]), 255, dtype=torch.uint8)
-
-    def add(self, tile: Patches, values: Tensor) -> None:
-        """`values` is [planes, rows, columns]."""
-        self._tiles.append((tile.box, values))
-        left, top, right, bottom = (round(each * self._reduction) for each in tile.box)
-        if right > left and bottom > top:
-            self.preview[top:bottom, left:right] = resize(tile.pixels, bottom - top, right - left)
+    def __init__(self, size: Sequence[int], tiles: Iterable[tuple[Box, Tensor]] = ()) -> None:
+        """Each tile's values are [planes, rows, columns]."""
+        (self.width, self.height), self._tiles = size, list(tiles)
 
     @cached_property
     def _boxes(self) -> np.ndarray:
@@ -132,6 +128,22 @@ class Mosaic:
             sums[:, rows, columns] += down @ values @ across.T
             weights[rows, columns] += down.sum(1)[:, None] * across.sum(1)
         return sums / weights
+
+
+class Mosaic(Stitched):
+    """With a `longest` side, it keeps a preview of the pixels too."""
+
+    def __init__(self, first: Patches, longest: int = 0) -> None:
+        super().__init__(first.file_size)
+        self.file, self._reduction = first.file, min(longest / max(first.file_size), 1)
+        width, height = (max(round(side * self._reduction), 1) for side in first.file_size)
+        self.preview = torch.full((height, width, first.pixels.shape[2]), 255, dtype=torch.uint8)
+
+    def add(self, tile: Patches, values: Tensor) -> None:
+        self._tiles.append((tile.box, values))
+        left, top, right, bottom = (round(each * self._reduction) for each in tile.box)
+        if right > left and bottom > top:
+            self.preview[top:bottom, left:right] = resize(tile.pixels, bottom - top, right - left)
 
     def over_preview(self) -> Tensor:
         return self.render((0, 0, self.width, self.height), *self.preview.shape[:2])

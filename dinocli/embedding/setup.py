@@ -108,16 +108,23 @@ def load_embedders(
     return embedders
 
 
+def models_for_patches(
+    options: Options, names: Sequence[Named], sets: Sequence[ImageSet]
+) -> list[tuple[Model, DecodeOptions]]:
+    options.refuse("pool fit batch_size", "would have no effect: each image's patches are taken whole.")
+    models = [as_model(name) for name in names] or [load_model()]
+    return list(
+        zip(models, decodings_for(models, options.decoding, sets, options.range == "auto"), strict=True)
+    )
+
+
 def load_patch_embedders(
     options: Options, names: Sequence[Named], sets: Sequence[ImageSet]
 ) -> list[Embedder]:
-    """The same, for `patch_grids`."""
-    options.refuse("pool fit batch_size", "would have no effect: each image's patches are taken whole.")
-    models = [as_model(name) for name in names] or [load_model()]
-    decodings = decodings_for(models, options.decoding, sets, options.range == "auto")
+    """As `load_embedders`, for `patch_grids`."""
     return [
         patch_embedder(model, options.hardware, decoding, options.sides, options.layer)
-        for model, decoding in zip(models, decodings, strict=True)
+        for model, decoding in models_for_patches(options, names, sets)
     ]
 
 
@@ -131,17 +138,19 @@ def refuse_without_images(options: Options, names: Sequence[Named]) -> None:
         raise UserError(f"{'--model' if names else '--precision'} {reason}")
 
 
-def embedder_for(options: Options, names: Sequence[Named], sets: Sequence[Labelled]) -> Embedder | None:
+def embedder_for(
+    options: Options, names: Sequence[Named], sets: Sequence[Labelled], is_needed: bool = False
+) -> Embedder | None:
     """Build the embedder, unless all is embedded. Images beside an embedding file are embedded as it was."""
     files = [each for each in sets if isinstance(each, Embedded)]
     images = [each for each in sets if isinstance(each, ImageSet)]
     if options.pool == "patches" or any(each.vectors.ndim != 2 for each in files):
         raise UserError("This needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
-    if images:
-        return load_embedders(options, names, images, files[0] if files else None)[0]
-    refuse_without_images(options, names)
     if len(files) > 1:
         check_alike(files[0].made_with, files[1].made_with, "The examples", "the images")
+    if images or is_needed:
+        return load_embedders(options, names, images, files[0] if files else None)[0]
+    refuse_without_images(options, names)
     return None
 
 

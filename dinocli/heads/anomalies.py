@@ -1,111 +1,146 @@
-"""How far an image's worst patches are from those of normal images, and how far is too far."""
+"""How far an image's patches are from those of normal images, how far is too far, and where that is."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.data.image_set import Column, Indices
-from dinocli.data.loader import fixed_sample
-from dinocli.embedding.patches import Patches
-from dinocli.errors import UserError, counted
-from dinocli.heads.patch_bank import PatchBank, PatchIndex
+from dinocli.data.image_set import Box
+from dinocli.embedding.embeddings import top_cosines
+from dinocli.embedding.patches import Stitched
 
 FALSE_ALARMS = 0.05
 FEWEST_NORMAL = 5  # with which one normal image in six is flagged
-_WORST_SHARE, _FOLDS, _MOST_HELD_OUT = 0.01, 10, 200
+_WORST_SHARE = 1 / 256  # four patches at 448 px
 
 
-def check_normal(count: int, copies: int = 0) -> None:
-    if count < FEWEST_NORMAL:
-        besides = f" and {counted(copies, 'copy', 'copies')}" if copies else ""
-        raise UserError(
-            f"{counted(count, 'normal image')}{besides} cannot set a threshold. Give {FEWEST_NORMAL} at "
-            f"least, and {round(1 / FALSE_ALARMS) - 1} or more to keep false alarms at {FALSE_ALARMS:.0%}."
-        )
+def blocks_to_read(deepest: int) -> tuple[tuple[int, ...], ...]:
+    """The middle third of the blocks up to `deepest`, which shows texture, and the last third."""
+    thirds = (range(deepest * part // 3 + 1, deepest * (part + 1) // 3 + 1) for part in (1, 2))
+    return tuple(tuple(third) for third in thirds if third)
 
 
-def folds_of(groups: Column) -> Indices:
-    """Runs of rows, sorted by name, since shots of one object are named alike. A group stays whole."""
-    count = len(groups.codes)
-    units = np.where(groups.codes >= 0, groups.codes, -1 - np.arange(count))
-    _, first, inverse = np.unique(units, return_index=True, return_inverse=True)
-    # Of a few images, a tenth would be too short a run.
-    return np.asarray(first[inverse] * min(_FOLDS, max(count // 4, FEWEST_NORMAL)) // count)
+def lengths(rows: Tensor) -> Tensor:
+    return rows.square().sum(1).sqrt()
 
 
-def score_of(distances: Tensor) -> float:
-    worst = distances.flatten().topk(math.ceil(_WORST_SHARE * distances.numel())).values
-    return round(float(worst.mean()), 5)  # below that is rounding, which would tell identical images apart
-
-
-class NormalPatches:
-    """Collects the patches of the normal images one image at a time, and can be saved on the way."""
-
-    def __init__(self, images: int, device: torch.device) -> None:
-        self.bank, self._wanted = PatchBank(device), set(fixed_sample(images, _MOST_HELD_OUT).tolist())
-        self.held_out: dict[int, Tensor] = {}
-        self.rows: list[int] = []  # those learned
-        self.means: list[Tensor] = []  # of each one's patches, by which copies are found
-
-    def add(self, image: Patches) -> None:
-        patches = image.grid.flatten(0, 1)
-        self.bank.add(patches, image.row, torch.ones(len(patches)), patches[:, :0])
-        self.rows.append(image.row)
-        self.means.append(patches.mean(0))
-        if image.row in self._wanted:
-            self.held_out[image.row] = image.grid.half()
-
-    def state(self) -> dict[str, Tensor]:
-        grids = {f"grid.{row}": grid for row, grid in self.held_out.items()}
-        return self.bank.state() | grids | {"rows": torch.tensor(self.rows), "means": torch.stack(self.means)}
-
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.bank.load_state(state)
-        self.rows, self.means = state["rows"].tolist(), list(state["means"])
-        self.held_out = {row: state[f"grid.{row}"] for row in self.rows if row in self._wanted}
+@dataclass(frozen=True)
+class Threshold:
+    score: float  # an image above it is anomalous
+    false_alarms: float | None  # the share of new normal images that will be, where that is known
 
 
 class AnomalyHead(nn.Module):
-    threshold: Tensor
-    false_alarms: float  # the share of new normal images that will score above the threshold
-    held_out: int  # the normal images that set the threshold
+    """The Mahalanobis distance of each patch from its nearest normal patch.
 
-    def __init__(self, index: PatchIndex, rows: Sequence[int], folds: Indices, copies: Indices) -> None:
-        super().__init__()
-        self.index, self._rows, self._folds, self._copies = index, np.array(rows), folds, copies
-        self.threshold = nn.Buffer(torch.tensor(math.inf, dtype=torch.float64))
-
-    def forward(self, grid: Tensor, without: Tensor | None = None) -> Tensor:
-        """[rows, columns]: one minus each patch's cosine with its nearest normal patch."""
-        cosines: Tensor = self.index(grid.flatten(0, 1), 1, without)[0]
-        return (1 - cosines.cpu()).clamp(0, 2).view(grid.shape[:2])
-
-    def related_to(self, chosen: npt.NDArray[np.bool_]) -> Tensor:
-        """The normal images to leave out when the chosen ones are scored: their folds and their copies."""
-        related = np.isin(self._folds, self._folds[chosen]) | np.isin(self._copies, self._copies[chosen])
-        if related.all():
-            raise UserError("The normal images are all of one group, so none can be held out for a score.")
-        return torch.from_numpy(self._rows[related])
-
-
-def fit_anomalies(normal: NormalPatches, groups: Column, copies: Indices, false_alarms: float) -> AnomalyHead:
-    """The threshold comes from scoring normal images without their own folds and copies.
-
-    `groups` and `copies` have an entry for each of `normal.rows`.
+    The covariance is that of such differences among the normal images, whose typical distance is 1.
     """
-    head = AnomalyHead(normal.bank.index(), normal.rows, folds_of(groups), copies)
-    originals = {copies[at]: at for at, row in enumerate(normal.rows) if row in normal.held_out}
-    check_normal(len(originals), len(normal.held_out) - len(originals))
-    scores = []
-    for at in originals.values():
-        without = head.related_to(np.arange(len(normal.rows)) == at)
-        scores.append(score_of(head(normal.held_out[normal.rows[at]].float(), without)))
-    # A new normal image is as likely to fall in any gap between these scores.
-    above = max(math.floor(false_alarms * (len(scores) + 1)), 1)
-    head.threshold.fill_(sorted(scores)[-above])
-    head.false_alarms, head.held_out = above / (len(scores) + 1), len(scores)
-    return head
+
+    patches: Tensor  # [normal patches, width], in float16
+    mean: Tensor
+    axes: Tensor  # [width, a few]: the principal axes, along which the nearest patch is sought
+    whitening: Tensor  # [width, width]
+    held_out: Tensor  # the scores of normal images, each without itself; empty if there are too few
+    keys: Tensor
+
+    def __init__(self, tensors: Mapping[str, Tensor], area: int) -> None:
+        """`tensors` has the buffers but `keys`, and `area` is the usual number of an image's patches."""
+        super().__init__()
+        for name in ("patches", "mean", "axes", "whitening", "held_out"):
+            self.register_buffer(name, tensors[name])
+        self.keys = nn.Buffer(self._keys(self.patches.float()), persistent=False)
+        self.worst = math.ceil(_WORST_SHARE * area)
+
+    def _keys(self, patches: Tensor) -> Tensor:
+        return F.normalize((patches - self.mean) @ self.axes, dim=1)
+
+    def residuals(self, patches: Tensor, is_barred: Tensor | None = None) -> Tensor:
+        patches = patches.to(self.mean)
+        barriers = [] if is_barred is None else [(is_barred.new_ones(len(patches)), is_barred)]
+        nearest = top_cosines(self._keys(patches), self.keys, 1, barriers)[1]
+        return patches - self.patches[nearest[:, 0]]
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """[rows, columns, width] → [rows, columns]"""
+        return lengths(self.residuals(grid.flatten(0, 1)) @ self.whitening).view(grid.shape[:2]).cpu()
+
+    def as_graph(self, patches: Tensor) -> Tensor:
+        """The same for [patches, width], with no loop over slices, so that their number may vary in ONNX."""
+        nearest = (self._keys(patches) @ self.keys.T).argmax(1)
+        return lengths((patches - self.patches[nearest].float()) @ self.whitening)
+
+    def score(self, distances: Tensor) -> float:
+        # Further digits are rounding, which would tell identical images apart.
+        return round(float(distances.flatten().topk(self.worst).values.mean()), 4)
+
+    def threshold_for(self, false_alarms: float) -> Threshold | None:
+        """A new normal image is as likely to fall in any gap between the held-out scores."""
+        if not (scores := sorted(self.held_out.tolist())):
+            return None
+        above = max(math.floor(false_alarms * (len(scores) + 1)), 1)
+        return Threshold(scores[-above], above / (len(scores) + 1))
+
+    def threshold_at(self, score: float) -> Threshold:
+        count, above = len(self.held_out), int((self.held_out >= score).sum())
+        return Threshold(score, max(above, 1) / (count + 1) if count else None)
+
+    def threshold_between(self, faulty: Sequence[float]) -> Threshold:
+        return self.threshold_at(best_cut(self.held_out.cpu().numpy(), np.array(faulty)))
+
+
+def best_cut(sound: npt.NDArray[np.float64], faulty: npt.NDArray[np.float64]) -> float:
+    """The middle of the gap with the least sum of the shares missed and falsely flagged (Youden's J)."""
+    scores = np.unique(np.concatenate([sound, faulty]))
+    cuts = np.append((scores[:-1] + scores[1:]) / 2, scores[-1])
+    passed, missed = (np.searchsorted(np.sort(each), cuts, "right") / len(each) for each in (sound, faulty))
+    return round(float(cuts[::-1][np.argmax((passed - missed)[::-1])]), 5)  # of equals, the highest
+
+
+class Region(NamedTuple):
+    area: int
+    box: Box
+
+
+# Enlarging a grid lowers its peaks, and a flagged image must have a region.
+_SHARE_OF_THE_PEAK = 0.95
+_MOST_PIXELS = 2**25
+
+
+def mask_shape(width: int, height: int) -> tuple[int, int]:
+    """The mask of a huge file is smaller than the file."""
+    scale = min(math.sqrt(_MOST_PIXELS / (width * height)), 1)
+    return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
+def outline(distances: Stitched, threshold: float) -> tuple[npt.NDArray[np.bool_], list[Region]]:
+    """A mask of what is too far, and its regions from the largest down, in the file's own pixels.
+
+    A glaring mark raises the distances all around it, so each is cut at half of its own peak.
+    """
+    from scipy import ndimage
+
+    height, width = mask_shape(distances.width, distances.height)
+    values = (
+        distances.render((0, 0, distances.width, distances.height), height, width)[0].nan_to_num_().numpy()
+    )
+    touching = np.ones((3, 3))
+    blobs, _ = ndimage.label(values > min(threshold, _SHARE_OF_THE_PEAK * values.max()), touching)
+    mask = blobs > 0
+    for number, place in enumerate(ndimage.find_objects(blobs), 1):
+        inside = blobs[place] == number
+        mask[place] &= ~inside | (values[place] > values[place][inside].max() / 2)
+    blobs, _ = ndimage.label(mask, touching)
+    across, down, regions = distances.width / width, distances.height / height, []
+    for number, (rows, columns) in enumerate(ndimage.find_objects(blobs), 1):
+        area = round(np.count_nonzero(blobs[rows, columns] == number) * across * down)
+        left, right, top, bottom = (
+            round(each)
+            for each in (columns.start * across, columns.stop * across, rows.start * down, rows.stop * down)
+        )
+        regions.append(Region(area, (left, top, right, bottom)))
+    return mask, sorted(regions, key=lambda region: -region.area)

@@ -1,6 +1,6 @@
 """Naming images after a few labelled examples, and choosing which images to label."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -49,17 +49,21 @@ class _Vote(nn.Module):
 
     def __init__(self, examples: Tensor, labels: Tensor, classes: int, temperature: float) -> None:
         super().__init__()
-        self.examples, self.labels, self.classes = nn.Buffer(examples), nn.Buffer(labels), classes
+        self.examples, self.labels, self.classes = (
+            nn.Buffer(examples, persistent=False),
+            nn.Buffer(labels),
+            classes,
+        )
         self.scales = nn.Buffer(examples.norm(dim=1).clamp(min=1e-12) * temperature)
 
     def forward(self, queries: Tensor) -> Tensor:
-        votes, step = (
-            queries.new_zeros(len(queries), self.classes),
-            max(1, _COSINES_AT_ONCE // len(self.labels)),
-        )
-        for part, out in zip(F.normalize(queries, dim=1).split(step), votes.split(step), strict=True):
-            out.index_add_(1, self.labels, (part @ self.examples.T / self.scales).softmax(1))
-        return votes.log()
+        votes = [
+            part.new_zeros(len(part), self.classes).index_add(
+                1, self.labels, (part @ self.examples.T / self.scales).softmax(1)
+            )
+            for part in F.normalize(queries, dim=1).split(max(1, _COSINES_AT_ONCE // len(self.labels)))
+        ]
+        return torch.cat(votes).log()
 
 
 def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -88,8 +92,7 @@ def _candidates(examples: Tensor, labels: Tensor, classes: int) -> Iterator[nn.M
 
 
 class Guesses(NamedTuple):
-    classes: Tensor
-    confidences: Tensor
+    probabilities: Tensor  # [images, classes]
     nearest: Tensor  # the place of the nearest example
     unfamiliar: Tensor
 
@@ -154,7 +157,7 @@ def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> fl
 
 
 class ClassHead(nn.Module):
-    """Maps CLS features to a class, a calibrated confidence, and the nearest example."""
+    """Maps CLS features to calibrated probabilities, and the nearest example."""
 
     mean: Tensor
     examples: Tensor  # less the mean
@@ -177,14 +180,24 @@ class ClassHead(nn.Module):
         self.inverse_temperature = nn.Buffer(torch.tensor(inverse_temperature))
         self.familiar_from = nn.Buffer(torch.tensor(familiar_from))
 
+    @classmethod
+    def restored(cls, state: Mapping[str, Tensor], classes: int) -> "ClassHead":
+        examples = state["examples"]
+        classifier: nn.Module
+        if "classifier.weight" in state:
+            classifier = nn.utils.skip_init(nn.Linear, examples.shape[1], classes).requires_grad_(False)
+        else:
+            classifier = _Vote(examples, state["classifier.labels"], classes, 1)
+        head = cls(classifier, state["mean"], examples, 1.0, 1.0)
+        head.load_state_dict(state, assign=True)
+        return head
+
     def forward(self, vectors: Tensor) -> Guesses:
         vectors = F.normalize(vectors, dim=1)
-        confidences, classes = (
-            (self.classifier(vectors - self.mean) * self.inverse_temperature).softmax(1).max(1)
-        )
+        probabilities = (self.classifier(vectors - self.mean) * self.inverse_temperature).softmax(1)
         products, nearest = top_cosines(vectors, self.examples, 1)
         cosines = products[:, 0] + vectors @ self.mean  # with the examples as they were before centring
-        return Guesses(classes, confidences, nearest[:, 0], cosines < self.familiar_from)
+        return Guesses(probabilities, nearest[:, 0], cosines < self.familiar_from)
 
 
 def fit_classes(

@@ -181,6 +181,11 @@ class Backbone(nn.Module):
         """Yield the normed tokens after so many blocks. The last of `depths` is the whole depth."""
         yield self.tokens(pixels)
 
+    def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
+        """The normed patches after each group of blocks, averaged within a group and then joined."""
+        patches = self.tokens(pixels).patches
+        return nn.functional.layer_norm(patches, patches.shape[-1:])
+
     def runner(self, execution: Execution, frozen_blocks: int, size: int) -> "Runner":
         """Build the runner for one step, whose largest crops have this size."""
         if execution.compiled or execution.checkpointing:

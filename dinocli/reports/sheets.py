@@ -104,7 +104,7 @@ def in_heat_colours(values: Tensor) -> Image.Image:
     )
 
 
-SHOWN, LONGEST_MAP, _KEY_WIDTH = 12, 1024, 96
+SHOWN, _KEY_WIDTH = 12, 96
 # Hues a golden angle apart, so that neighbouring classes differ most. Class 0 is black.
 PALETTE = [(0, 0, 0)] + [
     tuple(round(255 * part) for part in colorsys.hsv_to_rgb(0.382 * number % 1, 0.9, 1))
@@ -141,12 +141,6 @@ def overlay_sheet(rows: Sequence[Sequence[Image.Image]], classes: Sequence[int])
         ImageDraw.Draw(sheet).rectangle((left, top + 4, left + 14, top + 18), PALETTE[each])
         sheet.paste(caption(f"class {each}", _KEY_WIDTH - 30), (left + 16, top))
     return sheet
-
-
-def anomaly_picture(mosaic: Mosaic, threshold: float) -> Image.Image:
-    """The threshold is the middle of the colour scale, in every picture."""
-    heat = in_heat_colours(mosaic.over_preview()[0].nan_to_num() / max(2 * threshold, 1e-3))
-    return Image.blend(_picture(mosaic.preview).convert("L").convert("RGB"), heat, 0.6)
 
 
 _MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger

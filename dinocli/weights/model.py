@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,17 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError, abbreviate, as_tuples
 from dinocli.model.backbone import Backbone, BackboneSpec, Tokens
 from dinocli.model.vit.transformer import Architecture, VisionTransformer
+
+
+@dataclass(frozen=True)
+class SavedHead:
+    """What a predictor's file holds beside the backbone and its preprocessing."""
+
+    task: str  # classes or anomalies
+    features: dict[str, Any]  # those that the head takes
+    reading: dict[str, Any]  # the options for reading images that are not in the preprocessing
+    settings: dict[str, Any]  # class names, the threshold, and held-out scores
+    tensors: dict[str, Tensor]
 
 
 class Model(nn.Module):
@@ -34,6 +45,7 @@ class Model(nn.Module):
         self.name = source  # what the user called it
         self.origin = dict(origin or {})  # what is known of the released weights: model, commit, licence
         self.verdict: dict[str, Any] | None = None  # of the run that made these weights
+        self.saved_head: SavedHead | None = None
 
     @property
     def arch(self) -> BackboneSpec:

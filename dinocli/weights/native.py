@@ -16,7 +16,7 @@ from dinocli.files import atomic_write, check_version
 from dinocli.model.backbone import BackboneSpec
 from dinocli.model.timm_network import TimmArchitecture
 from dinocli.model.vit.transformer import Architecture
-from dinocli.weights.model import Model, backbone_from, describe, preprocessing_from, tensors_of
+from dinocli.weights.model import Model, SavedHead, backbone_from, describe, preprocessing_from, tensors_of
 
 _KEY = "dinocli"
 
@@ -48,16 +48,19 @@ def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
         raise Damaged(f"{path} is damaged or not a safetensors file ({error}).") from error
 
 
-def load_container(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def load_container(path: Path, versions: Mapping[str, int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """`versions` has the newest of each format that will do."""
     metadata, tensors = read_tensors(path)
     try:
         header = json.loads(metadata[_KEY])
         found, found_version = header["format"], header["format_version"]
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} was not written by dino.") from error
-    if found != kind:
-        raise UserError(f"{path} is a {found} file, not a {kind} file. Give the run's folder.")
-    check_version(path, found_version, version)
+    if found not in versions:
+        raise UserError(
+            f"{path} is a {found} file, not a {next(iter(versions))} file. Give the run's folder."
+        )
+    check_version(path, found_version, versions[found])
     return header, tensors
 
 
@@ -71,6 +74,7 @@ def is_ours(path: Path) -> bool:
 
 
 WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
+PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 1, "head."
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 
@@ -83,18 +87,35 @@ def save_weights(model: Model, path: Path) -> None:
     save_container(path, WEIGHTS_FORMAT, WEIGHTS_VERSION, describe(model), tensors_of(model.backbone))
 
 
+def save_predictor(model: Model, head: SavedHead, path: Path) -> None:
+    header = describe(model) | {"head": {key: value for key, value in vars(head).items() if key != "tensors"}}
+    # Copied, because safetensors refuses two names for one tensor.
+    tensors = tensors_of(model.backbone) | {_HEAD + name: each.clone() for name, each in head.tensors.items()}
+    save_container(path, PREDICTOR_FORMAT, PREDICTOR_VERSION, header, tensors)
+
+
 def load_weights(path: Path) -> Model:
-    header, tensors = load_container(path, WEIGHTS_FORMAT, WEIGHTS_VERSION)
+    """Weights, or a predictor."""
+    header, tensors = load_container(
+        path, {WEIGHTS_FORMAT: WEIGHTS_VERSION, PREDICTOR_FORMAT: PREDICTOR_VERSION}
+    )
+    head = None
     try:
         arch, preprocessing = (
             architecture_from(header["architecture"]),
             preprocessing_from(header["preprocessing"]),
         )
+        if header["format"] == PREDICTOR_FORMAT:
+            names = [name for name in tensors if name.startswith(_HEAD)]
+            head = SavedHead(
+                **header["head"],
+                tensors={name.removeprefix(_HEAD): tensors.pop(name).clone() for name in names},
+            )
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} has a damaged header ({error}).") from error
     backbone = backbone_from(arch, tensors, str(path))
     model = Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))
-    model.verdict = header.get("verdict")
+    model.verdict, model.saved_head = header.get("verdict"), head
     return model
 
 
@@ -116,7 +137,7 @@ def _checksum(state: dict[str, Any], tensors: dict[str, Tensor]) -> int:
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    header, tensors = load_container(path, CHECKPOINT, CHECKPOINT_VERSION)
+    header, tensors = load_container(path, {CHECKPOINT: CHECKPOINT_VERSION})
     if header.get("checksum") != _checksum(header.get("state", {}), tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")
     return header["state"], tensors

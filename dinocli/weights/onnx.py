@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinocli.data.preprocessing import Resizer
 from dinocli.errors import UserError, optional_module
@@ -29,39 +29,58 @@ _LARGEST_FILE = 2**31 - 2**26
 _HEADER, _PREFIX = "dinocli", "backbone."
 
 
-def write_onnx(model: Model, path: Path, size: int, calibration: Tensor | None = None) -> None:
-    """Write the graph. With normalised pixels as `calibration`, the blocks are in int8."""
+def _program(module: nn.Module, example: Tensor, outputs: list[str], varying: dict[int, Any]) -> Any:
     for name in ("onnx", "onnxscript"):
         optional_module(name, "Exporting to ONNX")
-    if sum(tensor.nbytes for tensor in model.parameters()) > _LARGEST_FILE:
-        raise UserError(f"{model.name} is over the 2 GB that one ONNX file can hold. Use --format hf.")
-    baked = with_table_for(model, size)
-    if calibration is not None:
-        baked.vit.quantise(calibration, OnnxInt8Linear)
-    for name in ("torch.onnx", "onnx_ir"):
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _LARGEST_FILE:
+        raise UserError("The model is over the 2 GB that one ONNX file can hold. Use --format hf.")
+    for name in ("torch.onnx", "onnx_ir", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            baked,
-            (torch.zeros(2, model.arch.channels, size, size),),
+        return torch.onnx.export(
+            module.eval(),
+            (example,),
             input_names=[INPUT],
-            output_names=OUTPUTS,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            output_names=outputs,
+            dynamic_shapes=(varying,),
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
             verbose=False,
         )
-    assert program is not None
+
+
+def _tidy(graph: Any) -> None:
+    for name in [name for name, each in graph.initializers.items() if not each.uses()]:
+        del graph.initializers[name]
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this computer's paths
+
+
+def traced(module: nn.Module, example: Tensor, outputs: list[str], sides_vary: bool = False) -> Any:
+    """The ONNX model of a module that takes one image's normalised pixels."""
+    program = _program(
+        module, example, outputs, dict.fromkeys((2, 3) if sides_vary else (), torch.export.Dim.DYNAMIC)
+    )
+    program.optimize()
+    _tidy(program.model.graph)
+    return program.model_proto
+
+
+def write_onnx(model: Model, path: Path, size: int, calibration: Tensor | None = None) -> None:
+    """Write the graph. With normalised pixels as `calibration`, the blocks are in int8."""
+    baked = with_table_for(model, size)
+    if calibration is not None:
+        baked.vit.quantise(calibration, OnnxInt8Linear)
+    program = _program(
+        baked, torch.zeros(2, model.arch.channels, size, size), OUTPUTS, {0: torch.export.Dim("batch")}
+    )
     graph = program.model.graph
     # While they are inputs, the weights are not folded into nameless constants, so the file can be read back.
     graph.inputs.extend(each for name, each in graph.initializers.items() if name.startswith(_PREFIX))
     program.optimize()
     del graph.inputs[1:]
-    for name in [name for name, each in graph.initializers.items() if not each.uses()]:
-        del graph.initializers[name]
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this computer's paths
+    _tidy(graph)
     program.model.metadata_props[_HEADER] = json.dumps(describe(baked))
     program.model.metadata_props[WORDS] = (
         f"{baked.preprocessing.in_words()} Give {INPUT} as float32 [images, channels, height, width]."
@@ -79,6 +98,10 @@ def load_onnx(path: Path) -> Model:
     except DecodeError as error:
         raise UserError(f"{path} is damaged or not an ONNX file ({error}).") from error
     notes = {entry.key: entry.value for entry in file.metadata_props}
+    if "task" in notes:
+        raise UserError(
+            f"{path} is a predictor for onnxruntime. Give the .safetensors that it was made from."
+        )
     if _HEADER not in notes:
         raise UserError(f"{path} was not written by dino export. Give the weights that it was made from.")
     header = json.loads(notes[_HEADER])
@@ -138,19 +161,38 @@ _MODES = {"bicubic": 'mode="cubic", cubic_coeff_a=-0.5', "bilinear": 'mode="line
 _SIZING = {
     "squash": "resized = Identity(target)",
     "crop": """
-        shortest = ReduceMin(sides)
-        scaled = Mul(sides, target)
-        resized = Div(scaled, shortest)""",
+        other_sides = Gather(sides, swapped)
+        other_targets = Gather(target, swapped)
+        scaled = Mul(sides, other_targets)
+        in_proportion = Div(scaled, other_sides)
+        resized = Max(in_proportion, target)""",
     "pad": """
-        longest = ReduceMax(sides)
-        scaled = Mul(sides, target)
-        above = Cast<to=11>(scaled)
-        below = Cast<to=11>(longest)
-        exact = Div(above, below)
+        have = Cast<to=11>(sides)
+        want = Cast<to=11>(target)
+        scales = Div(want, have)
+        scale = ReduceMin(scales)
+        exact = Mul(have, scale)
         rounded = Round(exact)
-        whole = Cast<to=7>(rounded)
-        one = Constant<value_int=1>()
-        resized = Max(whole, one)""",
+        positive = Max(rounded, one)
+        resized = Cast<to=7>(positive)""",
+    # As `grid_for`. Here `target` is the number of patches, and a patch's side.
+    "area": """
+        have = Cast<to=11>(sides)
+        want = Cast<to=11>(target)
+        high, broad = Split<num_outputs=2>(have)
+        patches, patch = Split<num_outputs=2>(want)
+        product = Mul(patches, high)
+        square = Div(product, broad)
+        root = Sqrt(square)
+        rounded = Round(root)
+        positive = Max(rounded, one)
+        down = Min(positive, patches)
+        quotient = Div(patches, down)
+        nearest = Round(quotient)
+        along = Max(nearest, one)
+        grid = Concat<axis=0>(down, along)
+        exact = Mul(grid, patch)
+        resized = Cast<to=7>(exact)""",
 }
 
 
@@ -168,32 +210,42 @@ def _one_pass(source: str, shape: str, result: str, resample: str) -> str:
         {result} = Clip({result}_rounded, black, white)"""
 
 
-def _graph_text(model: Model, frame: Resizer) -> str:
-    channels, size = model.arch.channels, frame.height
-    target = size if frame.fit == "pad" else round(size / frame.share)
+def _graph_text(model: Model, sizing: Resizer | int) -> str:
+    """A number as `sizing` keeps the image's shape, with about so many patches."""
+    channels, fit, resample, sides = model.arch.channels, "area", "bicubic", "rows, columns"
+    last = "prepared = Identity(normalised)"
+    if isinstance(sizing, Resizer):
+        fit, resample, sides = sizing.fit, sizing.resample, f"{sizing.height}, {sizing.width}"
+        target = [
+            round(side / (1 if fit == "pad" else sizing.share)) for side in (sizing.height, sizing.width)
+        ]
+        # CenterCropPad also pads, with zeros, which after normalising are the mean colour.
+        last = f"""size = Constant<value_ints=[{sides}]>()
+            prepared = CenterCropPad<axes=[2, 3]>(normalised, size)"""
+    else:
+        target = [sizing, model.patch_size]
     mean, std = (", ".join(f"{255 * each:.6f}" for each in values) for values in (model.mean, model.std))
-    # CenterCropPad also pads, with zeros, which after normalising are the mean colour.
     return f"""
         prepare (uint8[1, height, width, {channels}] {RAW_INPUT})
-            => (float[1, {channels}, {size}, {size}] prepared)
-        <int64[2] target = {{{target}, {target}}}, int64[2] size = {{{size}, {size}}},
+            => (float[1, {channels}, {sides}] prepared, int64[2] sides)
+        <int64[2] target = {{{target[0]}, {target[1]}}}, int64[2] swapped = {{1, 0}}, double one = {{1}},
          float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{mean}}}, float[{channels}, 1, 1] std = {{{std}}}>
         {{
             planes = Transpose<perm=[0, 3, 1, 2]>({RAW_INPUT})
             values = Cast<to=1>(planes)
             sides = Shape<start=2>(values)
-            {_SIZING[frame.fit]}
-            rows, columns = Split<num_outputs=2>(resized)
+            {_SIZING[fit]}
+            new_height, new_width = Split<num_outputs=2>(resized)
             front = Shape<end=3>(values)
-            wide = Concat<axis=0>(front, columns)
-            {_one_pass("values", "wide", "across", frame.resample)}
+            wide = Concat<axis=0>(front, new_width)
+            {_one_pass("values", "wide", "across", resample)}
             first = Shape<end=2>(values)
             shape = Concat<axis=0>(first, resized)
-            {_one_pass("across", "shape", "fitted", frame.resample)}
+            {_one_pass("across", "shape", "fitted", resample)}
             centred = Sub(fitted, mean)
             normalised = Div(centred, std)
-            prepared = CenterCropPad<axes=[2, 3]>(normalised, size)
+            {last}
         }}"""
 
 
@@ -202,25 +254,56 @@ def _pixels_in_words(model: Model) -> str:
     return f"{order}; {model.preprocessing.steps_before_normalising() or 'divide 16-bit values by 257'}"
 
 
+def save_with_raw_input(
+    model: Model, middle: Any, path: Path, sizing: Resizer | int, notes: dict[str, str], after: str = ""
+) -> None:
+    """Puts the preparation before the ONNX model `middle`.
+
+    `after` is the text of a graph that takes its one output, and the image's sides.
+    """
+    import onnx
+
+    def parsed(text: str, prefix: str, **renames: bool) -> Any:
+        versions = f'<ir_version: {middle.ir_version}, opset_import: ["" : {OPSET}]>'
+        part = onnx.parser.parse_model(versions + text)
+        used = {name for node in part.graph.node for name in node.input}
+        for unused in [each for each in part.graph.initializer if each.name not in used]:
+            part.graph.initializer.remove(unused)  # onnxruntime would warn of it
+        return onnx.compose.add_prefix(part, prefix, **renames)
+
+    front = parsed(_graph_text(model, sizing), "prepare.", rename_inputs=False)
+    if not after:
+        del front.graph.output[1:]
+    merged = onnx.compose.merge_models(front, middle, [("prepare.prepared", INPUT)], name="dino")
+    if after:
+        back = parsed(after, "after.", rename_outputs=False)
+        joins = zip(
+            (middle.graph.output[0].name, "prepare.sides"),
+            (each.name for each in back.graph.input),
+            strict=True,
+        )
+        merged = onnx.compose.merge_models(merged, back, list(joins), name="dino")
+    tiles = model.preprocessing.tiles_in_words()
+    words = (
+        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size "
+        f"({_pixels_in_words(model)}). The graph resizes and normalises it."
+    )
+    onnx.helper.set_model_props(
+        merged, notes | {WORDS: (tiles and f"Cut a large image into {tiles}. ") + words}
+    )
+    onnx.save(merged, path, format="protobuf")
+
+
 def add_raw_input(model: Model, path: Path, size: int) -> None:
     """Rewrites a plain export."""
     import onnx
 
     plain = onnx.load(path, format="protobuf")
-    versions = f'<ir_version: {plain.ir_version}, opset_import: ["" : {OPSET}]>'
-    front = onnx.parser.parse_model(versions + _graph_text(model, model.preprocessing.frame(size, size)))
-    front = onnx.compose.add_prefix(front, "prepare.", rename_inputs=False)
-    merged = onnx.compose.merge_models(front, plain, [("prepare.prepared", INPUT)], name="dino")
     notes = {entry.key: entry.value for entry in plain.metadata_props}
-    notes[WORDS] = (
-        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size "
-        f"({_pixels_in_words(model)}). The graph resizes and normalises it."
-    )
-    onnx.helper.set_model_props(merged, notes)
-    onnx.save(merged, path, format="protobuf")
+    save_with_raw_input(model, plain, path, model.preprocessing.frame(size, size), notes)
 
 
-def raw_input_snippet(model: Model, path: str) -> str:
+def raw_input_snippet(model: Model, path: str, outputs: str = "features, patches") -> str:
     return f"""\
 import numpy as np
 import onnxruntime
@@ -228,5 +311,5 @@ import onnxruntime
 session = onnxruntime.InferenceSession({path!r})
 image = np.zeros((480, 640, {model.arch.channels}), np.uint8)  # or your own, of any size
 # {_pixels_in_words(model)}
-features, patches = session.run(None, {{"{RAW_INPUT}": image[None]}})
+{outputs} = session.run(None, {{"{RAW_INPUT}": image[None]}})
 """

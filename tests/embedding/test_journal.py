@@ -124,7 +124,7 @@ def test_an_npz_is_written_in_place(embed, monkeypatch):
     "command", ["predict --batch-size 4 --examples", "anomalies --size 16 --maps maps --normal"]
 )
 def test_answers_go_on(dino, images, weights, model, monkeypatch, command, stop_at):
-    monkeypatch.setattr("dinocli.api.inspecting._SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("dinocli.heads.normal._SECONDS_BETWEEN_SAVES", 0)
     write_classes(Path("d"), 12, seed=5)
     Path("d/blue/05.png").write_bytes(b"no picture")
     words = [*command.split(), images, "d", "-m", weights, "-o", "r.csv"]

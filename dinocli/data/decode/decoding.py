@@ -202,6 +202,12 @@ NAMED_AT_MOST = 50
 ALWAYS_TOLERATED = 10
 
 
+class TooManyBadFiles(UserError):
+    def __init__(self, message: str, last_reason: str = "") -> None:
+        super().__init__(message)
+        self.last_reason = last_reason
+
+
 class BadFiles:
     def __init__(self, total: int, options: DecodeOptions, silent: bool = False) -> None:
         self._warn: Callable[[str], None] = (lambda _: None) if silent else log.warning
@@ -227,7 +233,7 @@ class BadFiles:
         if reason == os.strerror(errno.ENOENT):
             last += " Paths in a list or table start at that file's folder."
         if count >= self._total:
-            raise UserError(f"None of the images can be read. {last}")
+            raise TooManyBadFiles(f"None of the images can be read. {last}", reason)
         if count > max(self._max_share * self._total, ALWAYS_TOLERATED):
             raise UserError(
                 f"{count:,} of {self._total:,} images cannot be read, which is more than "

@@ -4,8 +4,8 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from functools import cached_property, lru_cache, reduce
+from itertools import chain, pairwise
 from typing import Any, Literal
 
 import torch
@@ -371,6 +371,16 @@ class VisionTransformer(Backbone):
             )
             normed = self.norm(x)
             yield Tokens(normed[:, 0], normed[:, self.arch.prefix :])
+
+    def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
+        x, angles, wanted, after = self.to_tokens(pixels), self._angles(pixels), sorted(chain(*blocks)), {}
+        for number, block in enumerate(self.all_blocks[: wanted[-1]], 1):
+            x = block(x, angles=angles)
+            if number in wanted:
+                after[number] = self.norm(x[:, self.arch.prefix :])
+        return torch.cat(
+            [reduce(torch.add, [after[each] for each in group]) / len(group) for group in blocks], 2
+        )
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""

@@ -1,4 +1,4 @@
-"""Masks and anomalies."""
+"""Masks from examples."""
 
 import json
 import shutil
@@ -10,16 +10,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.metrics import jaccard_score
-from sklearn.neighbors import NearestNeighbors
 
 import dinocli
-from dinocli.data.image_set import Column
-from dinocli.embedding.patches import Patches
 from dinocli.evaluation.iou import miou_change
 from dinocli.heads import patch_bank
-from dinocli.heads.anomalies import NormalPatches, fit_anomalies, score_of
 from dinocli.training.listeners import read_metrics
-from tests.helpers import TINY, json_lines, picture, save
+from tests.helpers import TINY, picture, save
 from tests.support.masks import marked
 from tests.support.runs import Crash, outcome, start
 
@@ -175,79 +171,3 @@ def test_a_full_bank_stays_full_and_knows_what_it_left_out(monkeypatch):
     assert len(bank) == 2000 and kept_rare.sum() == 500
     assert bank.sampling_weight[~kept_rare].sum() == pytest.approx(49_500, rel=0.08)
     assert kept_rare[bank.index()(torch.tensor([[0.0, 1]]), 500)[1]].all()
-
-
-def grids(count, seed, shots=1):
-    generator = torch.Generator().manual_seed(seed)
-    objects = torch.randn(count, 4, 5, 6, generator=generator).repeat_interleave(shots, 0)
-    noisy = objects + 0.01 * torch.randn(objects.shape, generator=generator)
-    return [
-        Patches(row, torch.empty(0), grid, row, (5, 4), (0, 0, 5, 4))
-        for row, grid in enumerate(F.normalize(noisy, dim=-1))
-    ]
-
-
-def learned(normal):
-    patches = NormalPatches(len(normal), CPU)
-    for image in normal:
-        patches.add(image)
-    return fit_anomalies(patches, Column.of([None] * len(normal)), np.arange(len(normal)), 0.1)
-
-
-def test_a_fitted_head_is_a_module_that_survives_saving():
-    head, (query,) = learned(grids(8, 0)), grids(1, 1)
-    torch.save(head, "head.pt")
-    assert "threshold" in head.state_dict()
-    torch.testing.assert_close(torch.load("head.pt", weights_only=False)(query.grid), head(query.grid))
-
-
-def test_distances_are_scikit_learns():
-    normal, (query,) = grids(8, 0), grids(1, 1)
-    search = NearestNeighbors(n_neighbors=1, metric="cosine").fit(
-        torch.cat([each.grid.flatten(0, 1) for each in normal])
-    )
-    ours = learned(normal)(query.grid)
-    np.testing.assert_allclose(
-        ours.flatten(), search.kneighbors(query.grid.flatten(0, 1))[0][:, 0], atol=1e-6
-    )
-
-
-@pytest.mark.parametrize("shots", [1, 5])
-def test_false_alarms_come_at_the_stated_rate_even_with_several_shots_of_each_object(shots):
-    rates = []
-    for seed in range(10):
-        detector = learned(grids(40, seed, shots))
-
-        rates += [
-            score_of(detector(each.grid)) > detector.threshold.item() for each in grids(100, 100 + seed)
-        ]
-    assert np.mean(rates) == pytest.approx(detector.false_alarms, abs=0.045)
-
-
-def test_a_defect_in_the_corner_of_a_long_image_is_found_and_drawn(dino, weights):
-    def plate(seed):
-        return Image.fromarray(np.random.default_rng(seed).integers(110, 140, (32, 128, 3), np.uint8))
-
-    for seed in range(20):
-        save(plate(seed), Path(f"good/{seed}.png"))
-    faulty = plate(99)
-    faulty.paste("red", (120, 24, 128, 32))
-    save(faulty, Path("new/bad/0.png"))
-    save(plate(98), Path("new/fine/0.png"))
-    arguments = "--normal", "good", "-m", weights, "--size", 64, "--maps", "maps"
-    bad, fine = json_lines(dino("anomalies", "new", *arguments).stdout)
-    assert bad["anomalous"] and bad["score"] > 3 * fine["score"]
-    hot, cool = (np.array(Image.open(f"maps/{name}-0.png")).sum(2) for name in ("bad", "fine"))
-    assert hot.shape == (32, 128) and hot[28, 124] > cool.max() + 100
-
-
-def test_too_few_normal_images_are_refused_or_the_rate_is_corrected(dino, images, weights):
-    for seed in range(6):
-        save(picture(seed), Path(f"six/{seed}.png"))
-        save(picture(seed), Path(f"two/{seed % 2}.png"))
-    arguments = "anomalies", images / "red", "-m", weights, "--size", 16, "--json", "--normal"
-    assert "2 normal images cannot set a threshold" in dino(*arguments, "two", status=2).stderr
-    result = dino(*arguments, "six")
-    assert (
-        json.loads(result.stdout)["false_alarms"] == 1 / 7 and "cannot be kept under 14.3%" in result.stderr
-    )

@@ -1,0 +1,52 @@
+"""A saved predictor as a Python object."""
+
+from functools import cached_property
+from typing import Any
+
+from dinocli.api.answering import saved_embedder
+from dinocli.api.arguments import Given, PathLike, Pixels
+from dinocli.api.detector import Detector
+from dinocli.api.predicting import Classifier
+from dinocli.data.ranges import with_range
+from dinocli.data.tiles import for_stitching, into_tiles
+from dinocli.embedding.rows import Row
+from dinocli.errors import UserError
+from dinocli.hardware import torch_settings_restored
+from dinocli.options import Options
+from dinocli.weights.model import Model
+
+
+class Predictor(Model):
+    """A model like any other, which also answers for one image."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.backbone, model.preprocessing, model.source, model.step, model.origin)
+        self.name, self.saved_head = model.name, model.saved_head
+
+    @cached_property
+    def _answerer(self) -> Classifier | Detector:
+        assert self.saved_head is not None
+        kind = Classifier if self.saved_head.task == "classes" else Detector
+        return kind.saved(saved_embedder(self, Options(strict=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The answerer holds packed weights, which cannot be copied."""
+        return {name: value for name, value in vars(self).items() if name != "_answerer"}
+
+    @torch_settings_restored()
+    def predict(self, image: PathLike | Pixels) -> Row:
+        """The row that the command gives for a path, a PIL image or an array."""
+        answerer = self._answerer
+        embedder, images = answerer.embedder, Given(image, {}).images()
+        assert embedder is not None
+        if not embedder.decoding.range:
+            embedder.decoding = with_range(embedder.decoding, [images])
+        decoding = for_stitching(embedder.decoding) if isinstance(answerer, Detector) else embedder.decoding
+        images = into_tiles(images, decoding, silent=True)
+        if len(images) > 1:
+            function = "anomalies" if isinstance(answerer, Detector) else "predict"
+            raise UserError(
+                f"That is {len(images):,} images or tiles. dinocli.{function} gives a row for each."
+            )
+        (row,) = answerer.rows(images)
+        return row

@@ -1,0 +1,147 @@
+"""Judging an anomaly detector on images that are known to be sound or faulty."""
+
+import math
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dinocli.data.annotations import read_mask
+from dinocli.data.finding import is_sound
+from dinocli.data.image_set import Column, ImageSet
+from dinocli.embedding.patches import Stitched
+from dinocli.errors import UserError, abbreviate, counted, log
+from dinocli.files import OUTPUT_MARKER
+from dinocli.heads.anomalies import best_cut
+
+_MASK_FOLDERS, _LEVELS_UP = ("masks", "ground_truth"), 3
+# Pixels are counted in bins of their distance's logarithm, so that memory is flat. A bin is 0.1% wide.
+_BINS, _BINS_PER_E, _MOST_PIXELS = 2**14, 1000, 2**22
+Counts = npt.NDArray[np.int64]
+
+
+def auroc(sound: Counts, faulty: Counts) -> float:
+    """In percent, from the counts at each score, lowest first. A tie counts half."""
+    return float(100 * (faulty / faulty.sum()) @ (sound.cumsum() - sound / 2) / sound.sum())
+
+
+def _kinds(images: ImageSet) -> Column:
+    """Each row's label. Folders that were named one by one have none, so there it is the folder's name."""
+    if images.labels.used:
+        return images.labels
+    return Column.of(Path(path).absolute().parent.name for path in images.paths())
+
+
+def _mask_of(image: Path, folder: Path) -> Path | None:
+    places, names = (folder / image.parent.name, folder), (f"{image.stem}.png", f"{image.stem}_mask.png")
+    return next((place / name for place in places for name in names if (place / name).is_file()), None)
+
+
+def _find_masks(faulty: dict[int, Path], given: Path | None) -> dict[int, Path]:
+    """From the folder that was given, or from one near the images that has a mask for each faulty one."""
+    first = next(iter(faulty.values())).absolute()
+    near = [parent / name for parent in first.parents[:_LEVELS_UP] for name in _MASK_FOLDERS]
+    for folder in (
+        [given] if given else [each for each in near if each.is_dir() and not (each / OUTPUT_MARKER).exists()]
+    ):
+        found = {file: mask for file, image in faulty.items() if (mask := _mask_of(image, folder))}
+        if len(set(found.values())) == len(faulty):
+            log.info(f"The true masks are those in {folder}.")
+            return found
+        if given:
+            lacking = [str(image) for file, image in faulty.items() if file not in found]
+            cause = f"has no mask for {abbreviate(lacking)}" if lacking else "has one mask for several images"
+            raise UserError(f"{folder} {cause}. Name each CLASS/STEM.png, STEM.png or STEM_mask.png.")
+    return {}
+
+
+class Judge:
+    """Collects a score for each file, and with masks for each pixel."""
+
+    def __init__(self, images: ImageSet, is_left_out: npt.NDArray[np.bool_], masks: Path | None) -> None:
+        """`images` are whole files. Those that the threshold was fitted to are left out."""
+        kinds = _kinds(images)
+        good = [name for name in kinds.counts() if is_sound(name)]
+        is_known, is_good = (kinds.codes >= 0) & ~is_left_out, kinds.recoded(good) >= 0
+        self._is_faulty = np.where(is_known, ~is_good, -1)
+        self.can_judge = bool((self._is_faulty == 0).any() and (self._is_faulty == 1).any())
+        self._scores, self._pixels = (array("d"), array("d")), np.zeros((2, _BINS), np.int64)
+        self.masks: dict[int, Path] = {}
+        if not self.can_judge:
+            if masks:
+                raise UserError(
+                    "--masks is for judging, which needs images labelled good and others that are not."
+                )
+            return
+        log.info(
+            f"Judging by {abbreviate(good)} as sound, and {abbreviate(sorted({*kinds.counts()} - {*good}))} "
+            "as faulty."
+        )
+        faulty = {file: Path(images.path(file)) for file in np.flatnonzero(self._is_faulty == 1).tolist()}
+        self.masks = _find_masks(faulty, masks)
+
+    def add(self, file: int, score: float, distances: Stitched) -> None:
+        """`distances` has all the file's tiles if there are masks."""
+        if not self.can_judge or self._is_faulty[file] < 0:
+            return
+        self._scores[self._is_faulty[file]].append(score)
+        if not self.masks:
+            return
+        shape = distances.height, distances.width
+        truth = read_mask(self.masks[file]) > 0 if file in self.masks else np.broadcast_to(False, shape)
+        if truth.shape != shape:
+            raise UserError(
+                f"The mask {self.masks[file]} is {truth.shape[1]} × {truth.shape[0]} pixels, and its image "
+                f"{shape[1]} × {shape[0]}. They must be the same."
+            )
+        step = math.ceil(math.sqrt(truth.size / _MOST_PIXELS))
+        truth = truth[step // 2 :: step, step // 2 :: step]
+        values = distances.render((0, 0, distances.width, distances.height), *truth.shape)[0].nan_to_num()
+        bins = (values.log() * _BINS_PER_E + _BINS // 2).clamp(0, _BINS - 1).long().numpy()
+        self._pixels += np.bincount((bins + _BINS * truth).ravel(), minlength=2 * _BINS).reshape(2, _BINS)
+
+    def result(self, threshold: float | None) -> dict[str, Any] | None:
+        sound, faulty = map(np.array, self._scores)
+        if not len(sound) or not len(faulty):
+            return None
+        levels = np.unique(np.concatenate([sound, faulty]))
+        counts = (np.bincount(levels.searchsorted(each), minlength=len(levels)) for each in (sound, faulty))
+        below = levels[levels < faulty.min()].max(initial=0)
+        cuts = {
+            "in use": threshold,
+            "no misses": round(float(below + faulty.min()) / 2, 5),
+            "balanced": best_cut(sound, faulty),
+            "no false alarms": float(sound.max()),
+        }
+        rows = [
+            {
+                "name": name,
+                "threshold": cut,
+                "misses": int((faulty <= cut).sum()),
+                "false_alarms": int((sound > cut).sum()),
+            }
+            for name, cut in cuts.items()
+            if cut is not None
+        ]
+        return {
+            "sound": len(sound),
+            "faulty": len(faulty),
+            "auroc": auroc(*counts),
+            "pixel_auroc": auroc(*self._pixels) if self._pixels.any(1).all() else None,
+            "thresholds": rows,
+        }
+
+
+def judgement_in_words(judged: dict[str, Any]) -> list[str]:
+    pixels = "" if judged["pixel_auroc"] is None else f", and {judged['pixel_auroc']:.1f} over their pixels"
+    images = f"{judged['faulty']:,} faulty and {counted(judged['sound'], 'sound image')}"
+    return [
+        f"On {images}, the AUROC is {judged['auroc']:.1f}{pixels}. 100 is perfect, and 50 is chance.",
+        f"  {'Threshold':>9}  {'Misses':>8}  {'False alarms':>12}",
+        *(
+            f"  {row['threshold']:>9g}  {row['misses']:>8,}  {row['false_alarms']:>12,}  {row['name']}"
+            for row in judged["thresholds"]
+        ),
+    ]

@@ -1,0 +1,25 @@
+"""Answer with a predictor from `dino export --format onnx`. It needs only onnxruntime and Pillow.
+
+Usage: python onnx_predictor.py PREDICTOR.onnx IMAGE...
+"""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+session = onnxruntime.InferenceSession(sys.argv[1])
+notes = session.get_modelmeta().custom_metadata_map
+for path in sys.argv[2:]:
+    with Image.open(path) as picture:  # of 8 bits; notes["preprocessing"] says what others need
+        image = np.asarray(ImageOps.exif_transpose(picture).convert("RGB"))[None]
+    if notes["task"] == "classes":
+        (probabilities,), (unfamiliar,) = session.run(None, {"image": image})
+        label, confidence = json.loads(notes["classes"])[probabilities.argmax()], float(probabilities.max())
+        row = {"label": label, "confidence": round(confidence, 4), "unfamiliar": bool(unfamiliar)}
+    else:
+        (score,), (anomalous,) = session.run(["score", "anomalous"], {"image": image})
+        row = {"score": round(float(score), 4), "anomalous": bool(anomalous)}
+    print(json.dumps({"path": path} | row))
