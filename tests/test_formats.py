@@ -63,3 +63,13 @@ def test_a_stored_run_keeps_its_centre_crop(version):
     shutil.copytree(V1 / "images", "images")
     Run(load_recipe("run/recipe.yaml"), Path("run"), decoding=DecodeOptions(0)).train()
     assert dinocli.load_model("run/last.safetensors").preprocessing.fit == "crop"
+
+
+@pytest.mark.parametrize(("task", "rows"), [("classes", "predictions"), ("anomalies", "scores")])
+def test_a_stored_predictor_gives_its_stored_answers(task, rows, monkeypatch):
+    monkeypatch.chdir(V1)
+    answer = dinocli.predict if task == "classes" else dinocli.anomalies
+    now = answer("images", model=f"{task}.safetensors", precision="fp32")[rows]
+    for ours, stored in zip(now, json.loads(Path(f"{task}.json").read_bytes()), strict=True):
+        figure = "confidence" if task == "classes" else "score"
+        assert ours.pop(figure) == pytest.approx(stored.pop(figure), abs=1e-3) and ours == stored

@@ -198,7 +198,7 @@ def _set_threshold(
         with options.progress("Scoring the faulty images", len(tiles)) as advance:
             for row in replace(detector, threshold=None).rows(tiles, advance):
                 if not row["error"]:
-                    worst[row["path"]] = row.get("file_score", row["score"])
+                    worst[row["path"]] = row["file_score" if tiles.tiles else "score"]
         chosen = head.threshold_between(list(worst.values()))
         detector.threshold = chosen
         caught = sum(each > chosen.score for each in worst.values())

@@ -17,6 +17,7 @@ from dinocli.data.stacks import with_frames
 from dinocli.data.taught import as_record, digests_of, taught_in, with_their_groups
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.errors import UserError, as_tuples, log
+from dinocli.model.vit.int8 import fused_linear
 from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import fingerprint
 
@@ -203,6 +204,13 @@ def unit_vectors(selection: Selection, part: slice, device: torch.device) -> Ten
     return F.normalize(torch.from_numpy(selection.vectors(part)).to(device), dim=-1)
 
 
+def _products(queries: Tensor, references: Tensor) -> Tensor:
+    """On an AMD CPU, oneDNN is twice as fast as the library behind `@`."""
+    if queries.is_cpu and torch.backends.mkldnn.is_available() and not torch.compiler.is_exporting():
+        return fused_linear(queries.contiguous(), references.contiguous(), None)
+    return queries @ references.T
+
+
 def top_cosines(
     queries: Tensor, references: Tensor, k: int, barriers: Sequence[Sequence[Tensor]] = ()
 ) -> tuple[Tensor, Tensor]:
@@ -212,7 +220,7 @@ def top_cosines(
     """
     found, step = [], max(1, _COSINES_AT_ONCE // len(references))
     for first in range(0, len(queries), step):
-        cosines = queries[first : first + step] @ references.T
+        cosines = _products(queries[first : first + step], references)
         for of_queries, of_references in barriers:
             own = of_queries[first : first + step, None]
             cosines.masked_fill_((own == of_references) & (own >= 0), -torch.inf)

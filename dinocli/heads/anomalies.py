@@ -106,8 +106,8 @@ class Region(NamedTuple):
     box: Box
 
 
-# Enlarging a grid lowers its peaks, and a flagged image must have a region.
-_SHARE_OF_THE_PEAK = 0.95
+# A region reaches a little below the threshold, or one mark would fall apart into specks.
+_EDGE = 0.9
 _MOST_PIXELS = 2**25
 
 
@@ -129,11 +129,13 @@ def outline(distances: Stitched, threshold: float) -> tuple[npt.NDArray[np.bool_
         distances.render((0, 0, distances.width, distances.height), height, width)[0].nan_to_num_().numpy()
     )
     touching = np.ones((3, 3))
-    blobs, _ = ndimage.label(values > min(threshold, _SHARE_OF_THE_PEAK * values.max()), touching)
-    mask = blobs > 0
+    threshold = min(threshold, values.max())  # enlarging lowers the peaks, and there must be one region
+    blobs, _ = ndimage.label(values > _EDGE * threshold, touching)
+    mask = np.zeros(values.shape, bool)
     for number, place in enumerate(ndimage.find_objects(blobs), 1):
         inside = blobs[place] == number
-        mask[place] &= ~inside | (values[place] > values[place][inside].max() / 2)
+        if (peak := values[place][inside].max()) >= threshold:
+            mask[place] |= inside & (values[place] > peak / 2)
     blobs, _ = ndimage.label(mask, touching)
     across, down, regions = distances.width / width, distances.height / height, []
     for number, (rows, columns) in enumerate(ndimage.find_objects(blobs), 1):

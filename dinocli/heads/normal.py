@@ -1,5 +1,6 @@
 """Learning what is normal: a bounded bank of patches, and the scores of normal images without themselves."""
 
+import copy
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,6 +35,7 @@ _MOST_NAMED_ALIKE = 5  # on each side of a file, in the order of their names
 # A mirror or not, and then quarter turns. One is learned if it raises normal scores by at most this factor.
 _TURNS, _MOST_TURNED, _AS_NORMAL = ((True, 0), (True, 2), (False, 2), (False, 1), (False, 3)), 8, 1.1
 _PLAINLY_WORSE = 0.5  # summed over the images so far, beyond that factor. Then the rest are not tried.
+_SHARE_FOR_A_COPY = 0.8  # of an image's score without the supposed copy, that it may have with it
 _SECONDS_BETWEEN_SAVES = 30
 
 
@@ -69,7 +71,7 @@ class Calibration:
         any of `units` are related too.
         """
         patches, self._owners = bank.columns["patches"], bank.columns["owners"]
-        self._units, self._files = units, files
+        self.units, self._files = units, files
         rows = patches.float()
         self._floor, mean = _ROUNDING * float(rows.square().mean()), rows.mean(0)
         rows -= mean
@@ -86,7 +88,7 @@ class Calibration:
         """Shots of one object are named alike. Of a few files, all but one are needed for a fair score."""
         reach = min(int(self._files.max()) // 8, _MOST_NAMED_ALIKE)
         is_near = np.abs(self._files - self._files[row]) <= reach
-        return np.asarray(np.any([is_near, *(codes == codes[row] for codes in self._units)], axis=0))
+        return np.asarray(np.any([is_near, *(codes == codes[row] for codes in self.units)], axis=0))
 
     def barred(self, row: int) -> Tensor | None:
         """The bank's patches that are related to a row, or None if there are no others."""
@@ -117,6 +119,9 @@ class Calibration:
         residuals = self.head.residuals(grid.flatten(0, 1), self.barred(row))
         return lengths(residuals @ self._whitening(self.related(row))).view(grid.shape[:2]).cpu()
 
+    def score(self, grid: Tensor, row: int) -> float:
+        return self.head.score(self.distances(grid, row))
+
 
 class Normal:
     """Learns from the images at once. With a `work` folder, it goes on after a stop."""
@@ -146,6 +151,7 @@ class Normal:
         self.calibration = self._calibrated()
         with progress("Turning the normal images", len(_TURNS)) as advance:
             self._learn_turns(advance)
+        self._part_false_copies()
         if "scores" not in self._done:
             with progress("Scoring the normal images", len(self._held_out)) as advance:
                 self._done["scores"] = torch.tensor(self._scores(advance), dtype=torch.float64)
@@ -229,9 +235,7 @@ class Normal:
         """The rows' turned grids, or none if they score clearly higher than they do unturned."""
         scorer, grids, excess = self.calibration, {}, 0.0
         for row, grid in self._turned(rows, *turn):
-            turned, plain = (
-                scorer.head.score(scorer.distances(each, row)) for each in (grid, self._grids[row])
-            )
+            turned, plain = (scorer.score(each, row) for each in (grid, self._grids[row]))
             grids[row], excess = grid, excess + turned / max(plain, 1e-6) - _AS_NORMAL
             if excess > _PLAINLY_WORSE:
                 break
@@ -251,6 +255,20 @@ class Normal:
             self._save()
             advance(1)
 
+    def _part_false_copies(self) -> None:
+        """A fixed camera gives all parts one thumbnail. Only a true copy matches the worst patches too."""
+        (groups, pictures), cautious = self._units, self.calibration
+        bold, scores = copy.copy(cautious), dict[int, Tensor]()
+        bold.units = [groups]
+        for row, grid in self._grids.items():
+            has_copies = len({*self._files[pictures == pictures[row]]}) > 1
+            if has_copies and cautious.barred(row) is not None:
+                pair = torch.tensor([each.score(grid, row) for each in (bold, cautious)])
+                scores[self._files[row]] = pair.maximum(scores.get(self._files[row], pair))
+        if distinct := [file for file, (near, far) in scores.items() if near > _SHARE_FOR_A_COPY * far]:
+            self._units = [groups, np.where(np.isin(self._files, distinct), -1 - self._files, pictures)]
+            self.calibration = self._calibrated()
+
     def _scores(self, advance: Advance) -> list[float]:
         """One for each held-out picture: that of its worst tile. There are none if they are too few."""
         scorer, pictures, scores = self.calibration, self._units[1], dict[int, float]()
@@ -260,9 +278,7 @@ class Normal:
             if file == self._files[row] and scorer.barred(row) is not None:
                 grid = self._grids.get(row)
                 for _, each in self._turned([row], False, 0) if grid is None else [(row, grid)]:
-                    scores[file] = max(
-                        scores.get(file, 0), scorer.head.score(scorer.distances(each.half(), row))
-                    )
+                    scores[file] = max(scores.get(file, 0), scorer.score(each.half(), row))
             advance(1)
         return list(scores.values()) if len(scores) >= FEWEST_NORMAL else []
 

@@ -78,9 +78,7 @@ def test_false_alarms_come_at_the_stated_rate_even_with_several_shots_of_each_ob
     for seed in range(10):
         scorer = calibrated(images := grids(40, seed, shots))
         head = scorer.head
-        head.held_out = torch.tensor(
-            [head.score(scorer.distances(*pair[::-1])) for pair in enumerate(images)]
-        )
+        head.held_out = torch.tensor([scorer.score(grid, row) for row, grid in enumerate(images)])
         threshold = head.threshold_for(0.1)
         rates += [head.score(head(each)) > threshold.score for each in grids(100, 100 + seed)]
     assert np.mean(rates) == pytest.approx(threshold.false_alarms, abs=0.045)

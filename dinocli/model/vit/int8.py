@@ -13,7 +13,7 @@ from dinocli.hardware import Hardware, cpu_has_bf16, fastest_precision
 from dinocli.model.vit.layers import PLAIN_ATTENTION_TOKENS, Block, LayerScale
 
 
-def fused_linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
+def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
     """A linear layer in one pass, where F.linear first fills the output with the bias."""
     activation, variant = ("gelu", "none") if gelu else ("none", "")
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
