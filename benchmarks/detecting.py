@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 from dinocli import DEFAULT_MODEL, load_model
 from dinocli.api.detector import Detector, embedder_to_learn_with
 from dinocli.data.finding import find_images
+from dinocli.embedding.embeddings import top_cosines
 from dinocli.embedding.patches import patch_embedder, patch_grids
 from dinocli.heads.anomalies import FALSE_ALARMS
 from dinocli.launching import keep_freed_memory
@@ -49,7 +50,7 @@ def plain(model, queries, normal_sets):
     asked = grids(embedder, *queries)
     for normal in normal_sets:
         bank = torch.cat([grid.flatten(0, 1) for grid in grids(embedder, normal)])
-        distances = (1 - (grid.flatten(0, 1) @ bank.T).amax(1) for grid in asked)
+        distances = (1 - top_cosines(grid.flatten(0, 1), bank, 1)[0][:, 0] for grid in asked)
         yield [float(each.topk(math.ceil(len(each) / 100)).values.mean()) for each in distances], None
 
 
