@@ -26,7 +26,7 @@ from dinocli.options import Advance, ProgressBar
 from dinocli.weights.native import read_tensors, write_tensors
 
 CAPACITY = 2**14  # 25 MB for ViT-S, and all the patches of 16 images at 448 px
-_SEARCH_WIDTH, _PATCHES_AT_ONCE = 64, 1024
+_SEARCH_WIDTH, _PATCHES_AT_ONCE = 128, 1024
 _RIDGE = 1  # in mean eigenvalues; from 0.3 to 3, the AUROC is the same within half a point
 _ROUNDING = 1e-4  # of the features' mean square. Identical normal images would give a covariance of 0.
 # Files that are scored, of which fewer are taken if they have many tiles.
