@@ -69,6 +69,7 @@ class Judge:
         self.can_judge = bool((self._is_faulty == 0).any() and (self._is_faulty == 1).any())
         self._scores, self._pixels = (array("d"), array("d")), np.zeros((2, _BINS), np.int64)
         self.masks: dict[int, Path] = {}
+        self._are_masks_named = masks is not None
         if not self.can_judge:
             if masks:
                 raise UserError(
@@ -87,8 +88,16 @@ class Judge:
         if not self.can_judge or self._is_faulty[file] < 0:
             return
         self._scores[self._is_faulty[file]].append(score)
-        if not self.masks:
-            return
+        try:
+            if self.masks:
+                self._add_pixels(file, distances)
+        except UserError as error:
+            if self._are_masks_named:
+                raise
+            log.warning(f"{error} So the pixels are not judged.")
+            self.masks = {}
+
+    def _add_pixels(self, file: int, distances: Stitched) -> None:
         shape = distances.height, distances.width
         truth = read_mask(self.masks[file]) > 0 if file in self.masks else np.broadcast_to(False, shape)
         if truth.shape != shape:
@@ -129,7 +138,7 @@ class Judge:
             "sound": len(sound),
             "faulty": len(faulty),
             "auroc": auroc(*counts),
-            "pixel_auroc": auroc(*self._pixels) if self._pixels.any(1).all() else None,
+            "pixel_auroc": auroc(*self._pixels) if self.masks and self._pixels.any(1).all() else None,
             "thresholds": rows,
         }
 

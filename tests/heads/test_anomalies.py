@@ -160,7 +160,9 @@ def test_with_tiles_the_rate_and_the_verdict_are_for_a_file(check):
     assert all(row["file_anomalous"] == (row["path"] in flagged) for row in rows)
     assert (summary["files"], summary["anomalous_files"]) == (26, len(flagged))
     assert sum("bad" in path for path in flagged) == 6 and len(flagged) <= 6 + 3
-    (box,) = (box for row in rows if row["path"] == "test/bad/100.png" for box in row["region_boxes"])
+    # An untrained network spreads a glaring mark over its whole tile, so there may be specks beside it.
+    own = (row for row in rows if row["path"] == "test/bad/100.png")
+    _, box = max(pair for row in own for pair in zip(row["region_areas"], row["region_boxes"], strict=True))
     assert np.abs(np.subtract(box, mark_of(100))).max() <= 8
 
 
@@ -241,6 +243,8 @@ def test_true_masks_are_found_as_in_mvtec_or_named_and_never_replaced(check):
         save(Image.open(mask), Path(f"ground_truth/bad/{mask.stem}_mask.png"))
     Path("masks").rename("elsewhere")
     assert pixel_auroc() == expected > 90
+    Image.new("L", (9, 9)).save("ground_truth/bad/103_mask.png")
+    assert pixel_auroc() is None and "9 × 9" in check("test", "--masks", "ground_truth", status=2).stderr
     shutil.rmtree("ground_truth")
     assert pixel_auroc() is None and pixel_auroc("--masks", "elsewhere") == expected
     Path("elsewhere/101.png").unlink()
