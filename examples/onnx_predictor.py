@@ -19,6 +19,10 @@ for path in sys.argv[2:]:
         (probabilities,), (unfamiliar,) = session.run(None, {"image": image})
         label, confidence = json.loads(notes["classes"])[probabilities.argmax()], float(probabilities.max())
         row = {"label": label, "confidence": round(confidence, 4), "unfamiliar": bool(unfamiliar)}
+    elif notes["task"] == "masks":
+        ((mask,),) = session.run(["mask"], {"image": image})  # Image.fromarray(mask).save(…) would keep it
+        names = json.loads(notes["classes"])
+        row = {"pixels": {name: int(np.sum(mask == int(number))) for number, name in names.items()}}
     else:
         (score,), (anomalous,) = session.run(["score", "anomalous"], {"image": image})
         row = {"score": round(float(score), 4), "anomalous": bool(anomalous)}

@@ -44,6 +44,13 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     log.setLevel(logging.INFO)
 
 
+@pytest.fixture
+def short_fit(monkeypatch):
+    """The head for masks learns plain colours in a few steps."""
+    monkeypatch.setattr("dinocli.api.segmenter.STEPS", 120)
+    monkeypatch.setattr("dinocli.api.segmenter._SHARE_FOR_A_FOLD", 0.05)
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """red/, green/ and blue/, with 12 images each."""

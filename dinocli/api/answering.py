@@ -25,8 +25,8 @@ from dinocli.weights.loading import as_model
 from dinocli.weights.model import Model, SavedHead, tensors_of
 from dinocli.weights.native import save_predictor
 
-COMMANDS = {"classes": "predict", "anomalies": "anomalies"}
-_SOURCES = {"classes": "--examples LABELLED", "anomalies": "--normal IMAGES"}
+COMMANDS = {"classes": "predict", "masks": "predict", "anomalies": "anomalies"}
+_SOURCES = {"predict": "--examples LABELLED", "anomalies": "--normal IMAGES"}
 
 
 def open_saving(
@@ -71,26 +71,27 @@ def save_to(out: Output, embedder: Embedder, task: str, head: nn.Module, setting
     save_predictor(saved, SavedHead(task, asdict(features), reading, settings, tensors_of(head)), out.staged)
 
 
-def saved_model(model: Models, task: str) -> Model:
+def saved_model(model: Models, command: str) -> Model:
     """The predictor that stands in for the examples."""
     loaded = next(map(as_model, model_names(model)), None)
     if loaded is None or loaded.saved_head is None:
-        raise UserError(f"Give {_SOURCES[task]}, or as the model a file from dino {COMMANDS[task]} --save.")
-    if (other := loaded.saved_head.task) != task:
-        raise UserError(
-            f"{loaded.name} was saved by dino {COMMANDS[other]}. Use that, or give {_SOURCES[task]}."
-        )
+        raise UserError(f"Give {_SOURCES[command]}, or as the model a file from dino {command} --save.")
+    if (other := COMMANDS[loaded.saved_head.task]) != command:
+        raise UserError(f"{loaded.name} was saved by dino {other}. Use that, or give {_SOURCES[command]}.")
     return loaded
 
 
 def saved_embedder(model: Model, options: Options, sets: Sequence[ImageSet] = ()) -> Embedder:
-    """Reads images as the examples were read. A classifier may still be given other tiles."""
+    """Reads images as the examples were read. Classes and masks may still be given other tiles."""
     head = model.saved_head
     assert head is not None
     fixed = "size pool fit layer range bands"
+    if head.task == "masks":
+        fixed += " batch_size"
     if head.task == "anomalies":
         fixed += " batch_size tile tile_overlap tile_scale tile_mpp min_tissue keep_blank"
-    options.refuse(fixed, f"is fixed in {model.name}. For another, learn again with {_SOURCES[head.task]}.")
+    source = _SOURCES[COMMANDS[head.task]]
+    options.refuse(fixed, f"is fixed in {model.name}. For another, learn again with {source}.")
     reading: dict[str, Any] = head.reading | ({"full_decode": True} if options.full_decode else {})
     if options.tile is not None or options.min_tissue is not None or options.keep_blank:
         reading = {"full_decode": reading["full_decode"]}

@@ -21,11 +21,13 @@ from dinocli.embedding.rows import (
     read_embeddings,
     rows_output,
     stream_rows,
+    with_companions,
     write_rows,
 )
 from dinocli.errors import log
-from dinocli.files import STANDARD_OUTPUT, DefaultName, Output
+from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, output
 from dinocli.options import Advance, Columns, Options
+from dinocli.reports.geojson import is_geojson, write_tiles
 from dinocli.weights.loading import Named
 from dinocli.weights.model import Model
 
@@ -87,6 +89,8 @@ def open_rows(
     """Open the output. It is None where the rows go to standard output, or are returned."""
     if out is None or os.fspath(out) == STANDARD_OUTPUT:
         return nullcontext()
+    if is_geojson(Path(out)):
+        return output(command, Path(out), overwrite, with_companions(inputs))
     return rows_output(command, Path(out), overwrite, inputs, is_default=isinstance(out, DefaultName))
 
 
@@ -104,6 +108,8 @@ def deliver_rows(
             return list(rows(advance))
         if file is None:
             stream_rows(sys.stdout, rows(advance))
+        elif is_geojson(file.path):
+            write_tiles(file.staged, items, rows(advance))
         else:
             write_rows(file, schema, rows(advance), are_files=not isinstance(items, InMemory))
     return None

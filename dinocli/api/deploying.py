@@ -17,20 +17,23 @@ from torch import Tensor, nn
 from dinocli.api.answering import saved_embedder
 from dinocli.api.detector import Detector
 from dinocli.api.predicting import Classifier
+from dinocli.api.segmenter import Segmenter
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.image_set import ImageSet
+from dinocli.data.preprocessing import Resizer
 from dinocli.data.tiles import sample_of_tiles
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import patch_grid
 from dinocli.errors import DinoError, UserError, log, optional_module
+from dinocli.heads.masks import Votes, joined, mask_blocks
 from dinocli.model.vit.int8 import OnnxInt8Linear
 from dinocli.options import Options
 from dinocli.weights import onnx
 from dinocli.weights.model import Model
 
 _CHECKED, _FOR_CALIBRATION, _FOR_THE_THRESHOLD = 32, 16, 32
-# How far a probability, or a score as a share of itself, may be from the command's on average. Rounding in
-# the resize stays far below the first, and another filter or crop far above it.
+# How far a probability, a score as a share of itself, or a mask as a share of its pixels may be from the
+# command's on average. Rounding in the resize stays far below the first, and another filter far above it.
 _TOLERANCE, _TOLERANCE_IN_INT8 = 0.01, 0.1
 
 
@@ -54,6 +57,33 @@ class _DistanceGraph(nn.Module):
         return self.head.as_graph(patches).view(
             1, 1, *(side // self.model.patch_size for side in pixels.shape[2:])
         )
+
+
+class _MaskGraph(nn.Module):
+    def __init__(self, segmenter: Segmenter, embedder: Embedder) -> None:
+        super().__init__()
+        self.model, self.head, self._blocks = embedder.ready, segmenter.head, embedder.features.blocks
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        sides = [side // self.model.patch_size for side in pixels.shape[2:]]
+        grid = self.model.backbone.mixed_patches(pixels, self._blocks).view(1, *sides, -1)
+        logits: Tensor = self.head(pixels, grid)
+        return logits.softmax(1)
+
+
+def _mask_text(classes: list[int]) -> str:
+    """From the classes' probabilities to their numbers, at the image's own size."""
+    count = len(classes)
+    return f"""
+        choose (float[1, {count}, rows, columns] probabilities, int64[2] sides)
+            => (uint8[1, height, width] mask)
+        <int64[2] front = {{1, {count}}}, uint8[{count}] numbers = {{{", ".join(map(str, classes))}}}>
+        {{
+            shape = Concat<axis=0>(front, sides)
+            enlarged = Resize<mode="linear">(probabilities, , , shape)
+            places = ArgMax<axis=1, keepdims=0>(enlarged)
+            mask = Gather(numbers, places)
+        }}"""
 
 
 def _verdict_text(detector: Detector, threshold: float, noise: float) -> str:
@@ -133,6 +163,37 @@ def _export_classifier(
     return found
 
 
+def _traced_for_any_shape(graph: nn.Module, embedder: Embedder) -> tuple[Any, Resizer | int]:
+    """A graph on the whole image's patches, and how the image is resized for it."""
+    model, (rows, columns) = embedder.model, embedder.grid
+    is_fixed = bool(model.arch.fixed_size)
+    # An odd shape, so that the trace cannot take the two sides for one, or for the position table's.
+    sides = (rows, columns) if is_fixed else (rows + 1, 2 * columns + 3)
+    example = torch.zeros(1, model.arch.channels, *(model.patch_size * side for side in sides))
+    squashed = replace(embedder.frame, fit="squash", crop_share=None, resample="bicubic")
+    return onnx.traced(graph, example, ["planes"], not is_fixed), squashed if is_fixed else rows * columns
+
+
+def _export_segmenter(
+    segmenter: Segmenter, path: Path, calibration: ImageSet | None, images: ImageSet | None
+) -> list[tuple[float, bool]]:
+    embedder = segmenter.embedder
+    traced, sizing = _traced_for_any_shape(
+        _MaskGraph(segmenter, _for_export(embedder, calibration)), embedder
+    )
+    notes = {"task": "masks", "classes": json.dumps(segmenter.names)}
+    onnx.save_with_raw_input(embedder.model, traced, path, sizing, notes, _mask_text(list(segmenter.names)))
+    if images is None:
+        return []
+    session, found = onnx.open_session(path), []
+    for pixels in _to_check(embedder, images):
+        size = pixels.shape[1], pixels.shape[0]
+        votes = Votes((0, 0, *size), segmenter.probabilities(pixels, patch_grid(embedder, pixels)))
+        ours = joined(size, mask_blocks(size, [votes], list(segmenter.names)))
+        found.append((share := float(np.mean(ours != _answers(session, "mask", pixels))), not share))
+    return found
+
+
 def _export_detector(
     detector: Detector, path: Path, calibration: ImageSet | None, images: ImageSet | None
 ) -> list[tuple[float, bool]]:
@@ -143,16 +204,8 @@ def _export_detector(
             f"{shlex.quote(model.name)} "
             "--threshold SCORE --save FILE.safetensors"
         )
-    rows, columns = embedder.grid
-    # An odd shape, so that the trace cannot take the two sides for one, or for the position table's.
-    sides = (rows, columns) if model.arch.fixed_size else (rows + 1, 2 * columns + 3)
-    example = torch.zeros(1, model.arch.channels, *(model.patch_size * side for side in sides))
-    graph = _DistanceGraph(detector, _for_export(embedder, calibration))
-    traced = onnx.traced(graph, example, ["distances"], sides_vary=not model.arch.fixed_size)
-    sizing = (
-        replace(embedder.frame, fit="squash", crop_share=None, resample="bicubic")
-        if model.arch.fixed_size
-        else rows * columns
+    traced, sizing = _traced_for_any_shape(
+        _DistanceGraph(detector, _for_export(embedder, calibration)), embedder
     )
     notes = {"task": "anomalies", "threshold": str(threshold)}
 
@@ -193,6 +246,8 @@ def export_predictor(
     checked = images if find_spec("onnxruntime") else None
     if task == "classes":
         found = _export_classifier(Classifier.saved(embedder), staged, calibration, checked)
+    elif task == "masks":
+        found = _export_segmenter(Segmenter.saved(embedder), staged, calibration, checked)
     else:
         found = _export_detector(Detector.saved(embedder), staged, calibration, checked)
     differences = [difference for difference, _ in found]
@@ -201,6 +256,9 @@ def export_predictor(
             f"The graph's answers differ from the command's by {np.mean(differences):.1%} on average, so "
             "nothing was written."
         )
+    agreement: dict[str, float] = {"same_decisions": sum(same for _, same in found)}
+    if task == "masks" and found:
+        agreement = {"same_pixels": 1 - float(np.mean(differences))}
     return {
         "model": model.name,
         "format": "onnx",
@@ -208,14 +266,14 @@ def export_predictor(
         "size": model.saved_head.features["size"][0],
         "checked_with": "onnxruntime" if found else None,
         "max_difference": max(differences, default=None),
-        "agreement": {"images": len(found), "same_decisions": sum(same for _, same in found)}
-        if found
-        else None,
+        "agreement": {"images": len(found), **agreement} if found else None,
         "snippet": _snippet(model, task, str(path)),
     }
 
 
 def _snippet(model: Model, task: str, path: str) -> str:
+    if task == "masks":
+        return onnx.raw_input_snippet(model, path, "(mask,)")
     if task == "anomalies":
         return onnx.raw_input_snippet(model, path, "score, anomalous, distances")
     label = 'json.loads(session.get_modelmeta().custom_metadata_map["classes"])[probabilities.argmax()]'

@@ -1,9 +1,9 @@
-"""`predict`, for classes and for masks."""
+"""`predict`: classes here, and masks through `segmenting`."""
 
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from dinocli.api.answering import (
     check_something_to_do,
@@ -34,13 +33,12 @@ from dinocli.api.arguments import (
     path_names,
     written_to,
 )
-from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, one_side
-from dinocli.data.decode import tiff
-from dinocli.data.decode.decoding import BadFiles, open_scene
+from dinocli.api.segmenting import predict_masks
+from dinocli.data.annotations.mask_layouts import is_mask_set
+from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import ImageSet, Indices, InMemory, row_schema
 from dinocli.data.names import is_clutter
-from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.taught import taught_in
 from dinocli.data.tiles import into_tiles
 from dinocli.embedding.copies import find_copies, say_of_copies
@@ -49,36 +47,21 @@ from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_al
 from dinocli.embedding.journal import (
     Journal,
     image_journal,
-    journalled_patches,
-    stamp_of,
     still_unreadable,
 )
-from dinocli.embedding.patches import Patches, cut_for_stitching, mosaics, patch_grids
 from dinocli.embedding.rows import Row, every_row, holds_embeddings, schema_of, stream_rows
-from dinocli.embedding.setup import embedder_for, load_patch_embedders, vectors_of
+from dinocli.embedding.setup import embedder_for, vectors_of
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.comparing import open_labelled
 from dinocli.evaluation.splits import check_references, rows_in_role
-from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, output
+from dinocli.files import Output
 from dinocli.hardware import torch_settings_restored
 from dinocli.heads.classes import FEWEST_TO_CALIBRATE, ClassHead, fit_classes, fitting_steps, trial_rows
-from dinocli.heads.masks import fit_masks
 from dinocli.options import Advance, DecodeOptions, Options
-from dinocli.reports.sheets import (
-    CELL,
-    SHOWN,
-    overlay_row,
-    overlay_sheet,
-    picture_names,
-    save_mask,
-    save_picture,
-)
-from dinocli.weights.loading import Named
 from dinocli.weights.model import tensors_of
 
 COLUMNS = {"label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
 _ROWS_AT_ONCE = 256
-SHEET = "overlays.jpg"
 
 
 @torch_settings_restored()
@@ -88,6 +71,8 @@ def predict(
     model: Models = None,
     *,
     out: PathLike | None = None,
+    outlines: PathLike | None = None,
+    unmarked: int | None = None,
     save: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
@@ -95,20 +80,22 @@ def predict(
     """Labels or outlines the images after a few examples, and returns a summary.
 
     Without `out`, the rows are in the summary as `predictions`. Masks need a folder as `out`. Without
-    `examples`, the model is a saved classifier.
+    `examples`, the model is a saved predictor.
     """
     given = None if images is None else Given(images, options)
     chosen, sources = given.options if given else Options(**options), path_names(examples or [])
-    check_something_to_do(given, save, out=out)
+    check_something_to_do(given, save, out=out, outlines=outlines)
     if save and not sources:
         raise UserError("--save needs --examples to learn from.")
-    if sources and is_mask_set(sources[0]):
-        if save or not given:
-            raise UserError(f"{sources[0]} has masks, and --save is for classes.")
-        folder = None if out is None or out == STANDARD_OUTPUT or isinstance(out, DefaultName) else Path(out)
-        return _predict_masks(
-            given.unlabelled(sources), sources[0], folder, overwrite, model_names(model), chosen
-        )
+    names = model_names(model)
+    if unmarked is not None and not (sources and is_mask_set(sources[0])):
+        raise UserError("--unmarked is for --examples with masks or outlines.")
+    if not sources:
+        names = [saved := saved_model(model, "predict")]
+    if is_mask_set(sources[0]) if sources else saved.saved_head and saved.saved_head.task == "masks":
+        return predict_masks(given, sources, names, chosen, out, outlines, unmarked, save, overwrite)
+    if outlines:
+        raise UserError("--outlines is for masks. For classified tiles, give -o FILE.geojson.")
     streams, inputs = is_stream(given, out), [*(given.paths if given else ()), *sources]
     with open_rows("predict", out, overwrite, inputs) as file, open_saving(save, overwrite, inputs) as saving:
         found = given.unlabelled(sources) if given and not streams else None
@@ -120,12 +107,10 @@ def predict(
             target.protect(chain.from_iterable(each.files() for each in sets if isinstance(each, ImageSet)))
         work = targets[0].work if targets else None
         if labelled:
-            embedder = embedder_for(chosen, model_names(model), sets, is_needed=streams or bool(save))
+            embedder = embedder_for(chosen, names, sets, is_needed=streams or bool(save))
             classifier = Classifier.learned(labelled, sources[0], embedder, chosen, work)
         else:
-            embedder = saved_embedder(
-                saved_model(model, "classes"), chosen, [found] if isinstance(found, ImageSet) else []
-            )
+            embedder = saved_embedder(saved, chosen, [found] if isinstance(found, ImageSet) else [])
             if isinstance(found, Embedded):
                 check_alike(provenance(embedder), found.made_with, "The classifier's examples", "the images")
             classifier = Classifier.saved(embedder)
@@ -347,67 +332,3 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     pull = 1.96**2 / count
     centre, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     return max((centre - reach) / (1 + pull), 0), (centre + reach) / (1 + pull)
-
-
-def _predict_masks(
-    images: Labelled,
-    source: str,
-    folder: Path | None,
-    overwrite: bool,
-    models: Sequence[Named],
-    options: Options,
-) -> dict[str, Any]:
-    progress = options.progress
-    if not isinstance(images, ImageSet) or folder is None or folder.suffix in (".csv", ".parquet", ".jsonl"):
-        raise UserError(f"{source} has masks. Give the images themselves, and -o FOLDER for their masks.")
-    found = one_side(find_mask_set(source), as_queries=False)
-    with output("masks", folder, overwrite, chain(images.files(), found.files()), is_folder=True) as out:
-        (embedder,) = load_patch_embedders(options, models, [found, images])
-        images = with_pages_as_bands(images, embedder.decoding)
-        names = picture_names(images)
-        examples = MaskSet.checked(found, embedder.decoding)
-        out.protect(examples.files)
-        examples.check_as_examples()
-        tiles = cut_for_stitching(embedder, images)
-        with progress("Reading the examples", len(examples.tiles)) as advance:
-            grids = patch_grids(embedder, examples.tiles, advance)
-            head = fit_masks(examples, grids, options.hardware.device)
-        to_show = set(np.linspace(0, len(images) - 1, SHOWN).astype(int).tolist())
-        pixels, written, shown = np.zeros(256, np.int64), list[str](), list[list[Image.Image]]()
-
-        def outline(parts: Iterator[Patches]) -> tuple[str, list[int]]:
-            (mosaic,) = mosaics(parts, lambda tile: head(tile.grid), CELL)
-            with images.open(mosaic.file) as file:  # to open any other format is to decode it
-                is_tiff = file.read(4) in tiff.STARTS
-            place = open_scene(images, mosaic.file, embedder.decoding).georeference if is_tiff else None
-            path, counts = save_mask(out.staged / names[mosaic.file], head, mosaic, place)
-            if mosaic.file in to_show or not shown:
-                pair = overlay_row(mosaic.preview, head.winners(mosaic.over_preview()))
-                np.save(out.work / f"{mosaic.file}.npy", np.array(pair))
-            return path.name, counts[examples.classes].tolist()
-
-        def has_mask(file: int) -> bool:
-            return any((out.staged / names[file]).with_suffix(end).exists() for end in (".png", ".tif"))
-
-        stamps = [(stamp_of(found, row), file.stat().st_mtime_ns) for row, file in enumerate(examples.files)]
-        journal = image_journal(out.work / "journal", embedder, tiles, stamps, names)
-        bad_files = BadFiles(len(tiles), embedder.decoding)
-        with progress("Predicting", len(tiles)) as advance:
-            answers = journalled_patches(journal, embedder, tiles, bad_files, advance, outline, has_mask)
-            for rows, (name, counts) in answers:
-                pixels[examples.classes] += counts
-                written.append(name)
-                if (file := tiles.file_of(rows[0])) in to_show or not shown:
-                    shown.append(list(map(Image.fromarray, np.load(out.work / f"{file}.npy"))))
-        save_picture(overlay_sheet(shown, examples.classes), out.staged / SHEET)
-        out.mark([*written, SHEET])
-    shares = {str(each): float(100 * pixels[each] / pixels.sum()) for each in examples.classes}
-    in_words = abbreviate((f"class {name} {share:.3g}%" for name, share in shares.items()), 8)
-    log.info(f"Wrote {counted(len(written), 'mask')} and {SHEET} to {folder}. Pixels: {in_words}.")
-    return {
-        "images": len(written),
-        "examples": len(found),
-        "skipped_files": len(bad_files.reasons) + len(tiles.uncut),
-        "folder": str(folder),
-        "pixels": shares,
-    }

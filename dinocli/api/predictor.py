@@ -7,6 +7,7 @@ from dinocli.api.answering import saved_embedder
 from dinocli.api.arguments import Given, PathLike, Pixels
 from dinocli.api.detector import Detector
 from dinocli.api.predicting import Classifier
+from dinocli.api.segmenter import Segmenter
 from dinocli.data.ranges import with_range
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.rows import Row
@@ -24,10 +25,14 @@ class Predictor(Model):
         self.name, self.saved_head = model.name, model.saved_head
 
     @cached_property
-    def _answerer(self) -> Classifier | Detector:
+    def _answerer(self) -> Classifier | Segmenter | Detector:
         assert self.saved_head is not None
-        kind = Classifier if self.saved_head.task == "classes" else Detector
-        return kind.saved(saved_embedder(self, Options(strict=True)))
+        kinds: dict[str, type[Classifier | Segmenter | Detector]] = {
+            "classes": Classifier,
+            "masks": Segmenter,
+            "anomalies": Detector,
+        }
+        return kinds[self.saved_head.task].saved(saved_embedder(self, Options(strict=True)))
 
     def __getstate__(self) -> dict[str, Any]:
         """The answerer holds packed weights, which cannot be copied."""
@@ -35,14 +40,19 @@ class Predictor(Model):
 
     @torch_settings_restored()
     def predict(self, image: PathLike | Pixels) -> Row:
-        """The row that the command gives for a path, a PIL image or an array."""
+        """The row that the command gives for a path, a PIL image or an array.
+
+        For masks, it has `mask`, an array of class numbers, and their names as `classes`.
+        """
         answerer = self._answerer
         embedder, images = answerer.embedder, Given(image, {}).images()
         assert embedder is not None
         if not embedder.decoding.range:
             embedder.decoding = with_range(embedder.decoding, [images])
-        decoding = for_stitching(embedder.decoding) if isinstance(answerer, Detector) else embedder.decoding
+        decoding = embedder.decoding if isinstance(answerer, Classifier) else for_stitching(embedder.decoding)
         images = into_tiles(images, decoding, silent=True)
+        if isinstance(answerer, Segmenter):
+            return {"path": images.path(0), "mask": answerer.mask(images), "classes": answerer.names}
         if len(images) > 1:
             function = "anomalies" if isinstance(answerer, Detector) else "predict"
             raise UserError(

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from dinocli.api.arguments import Models, PathLike, model_names, path_names
-from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, one_side
+from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, one_side
+from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.preprocessing import note_lost_detail
 from dinocli.embedding.setup import load_patch_embedders
@@ -25,7 +26,7 @@ from dinocli.evaluation.scores import (
 )
 from dinocli.evaluation.splits import LEAVE_ONE_OUT, EvalSplit
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads import masks
+from dinocli.heads.patch_vote import PATCH_NEIGHBOURS, PATCH_TEMPERATURE
 from dinocli.heads.probe import FOLDS
 from dinocli.options import Options
 from dinocli.weights.loading import Named
@@ -39,20 +40,23 @@ def knn_eval(
     models: Models = None,
     k: int | Sequence[int] = (),
     temperature: float | None = None,
+    unmarked: int | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Scores each model by a nearest-neighbour vote, on labels or masks. No `reference` reads a pipe."""
     sources = path_names([each for each in (reference, query) if each is not None])
     settings, names, ks = Options(**options), model_names(models), [k] if isinstance(k, int) else k
     has_masks = any(map(is_mask_set, sources))
-    usual = masks.PATCH_TEMPERATURE if has_masks else TEMPERATURE
+    usual = PATCH_TEMPERATURE if has_masks else TEMPERATURE
     check_temperature(used := usual if temperature is None else temperature)
     if min(ks, default=1) < 1 or (has_masks and len(ks) > 1):
         raise UserError("k must be 1 or more, and masks are scored with one k at a time.")
     if has_masks:
         refuse_unused_columns([], settings.columns)
-        k = ks[0] if ks else masks.PATCH_NEIGHBOURS
-        return {"temperature": used, **_score_masks(sources, names, k, used, settings)}
+        k = ks[0] if ks else PATCH_NEIGHBOURS
+        return {"temperature": used, **_score_masks(sources, names, k, used, unmarked, settings)}
+    if unmarked is not None:
+        raise UserError("--unmarked is for masks, and this set has none.")
     asked: Sequence[int | None] = ks or [None]
     usable: dict[int | None, int] = {}
 
@@ -87,14 +91,19 @@ def linear_eval(
 
 
 def _score_masks(
-    sources: Sequence[str], models: Sequence[Named], k: int, temperature: float, options: Options
+    sources: Sequence[str],
+    models: Sequence[Named],
+    k: int,
+    temperature: float,
+    unmarked: int | None,
+    options: Options,
 ) -> dict[str, Any]:
     if not all(map(is_mask_set, sources)):
-        raise UserError("Only one of the sets has images/ beside masks/. Give two that are labelled alike.")
+        raise UserError("Only one of the sets has masks. Give two that are labelled alike.")
     sets = [find_mask_set(source) for source in sources]
     sides = one_side(sets[0], as_queries=False), one_side(sets[-1], as_queries=True)
     embedders = load_patch_embedders(options, models, sides)
-    split = MaskSplit(*(MaskSet.checked(side, embedders[0].decoding) for side in sides))
+    split = MaskSplit(*MaskSet.checked(sides, embedders[0].decoding, unmarked))
     split.check()
     entries: list[dict[str, Any]] = []
     skipped = {*split.examples.tiles.uncut, *split.queries.tiles.uncut}
@@ -103,7 +112,7 @@ def _score_masks(
     for embedder in embedders:
         with options.progress(f"Scoring {embedder.model.name}", total) as advance:
             found = split.overlaps(embedder, advance, k, temperature, skipped)
-        per_class = zip(map(str, split.classes), np.nan_to_num(ious(found.sum(0))).tolist(), strict=True)
+        per_class = zip(split.queries.names.values(), np.nan_to_num(ious(found.sum(0))).tolist(), strict=True)
         entry = {
             "model": embedder.model.name,
             "step": embedder.model.step,

@@ -27,6 +27,15 @@ ANOMALY_FLAGS: flags.Flags = {"size": (_AreaSize, None), "layer": (_DeepestBlock
 
 
 _STREAM = "With -, each path on standard input is answered as it arrives."
+_Unmarked = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="The value of pixels that were not marked: 0 for scribbles.",
+        show_default="255, beside class numbers",
+    ),
+]
 _Save = Annotated[
     Path | None,
     typer.Option(
@@ -44,7 +53,7 @@ def predict(
         str | None,
         typer.Option(
             metavar="LABELLED",
-            help="Labelled images, a file from dino embed, or a folder with images/ and masks/.",
+            help="Labelled images, a file from dino embed, or images with masks or outlines.",
         ),
     ] = None,
     model: flags.OneModel = None,
@@ -54,10 +63,14 @@ def predict(
             "--out",
             "-o",
             metavar="PATH",
-            help=".csv, .parquet or .jsonl; for masks, a folder.",
+            help=".csv, .parquet, .jsonl, or for tiles .geojson. For masks, a folder.",
             show_default="JSON Lines in a pipe, else predictions.csv",
         ),
     ] = None,
+    outlines: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write each mask's objects here as GeoJSON.")
+    ] = None,
+    unmarked: _Unmarked = None,
     save: _Save = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
@@ -66,7 +79,15 @@ def predict(
     """Label images, or outline what is in them, after a few examples."""
     destination = flags.rows_destination(output, "predictions.csv", options, as_json) if images else output
     summary = dinocli.predict(
-        images or None, examples, model, out=destination, save=save, overwrite=overwrite, **options
+        images or None,
+        examples,
+        model,
+        out=destination,
+        outlines=outlines,
+        unmarked=unmarked,
+        save=save,
+        overwrite=overwrite,
+        **options,
     )
     if as_json:
         print_json(summary)
@@ -241,11 +262,14 @@ def knn_eval(
         float | None,
         typer.Option(metavar="T", help="A vote weighs exp(cosine / T).", show_default="0.07; 0.02 for masks"),
     ] = None,
+    unmarked: _Unmarked = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images, or on images with masks."""
-    result = dinocli.knn_eval(reference, query, models=models, k=ks or (), temperature=temperature, **options)
+    result = dinocli.knn_eval(
+        reference, query, models=models, k=ks or (), temperature=temperature, unmarked=unmarked, **options
+    )
     if as_json:
         print_json(result)
     else:

@@ -148,6 +148,14 @@ def _predictor_facts(head: "SavedHead") -> dict[str, object]:
             "Classes": abbreviate(settings["classes"], 30),
             "Accuracy": expectation_in_words(settings["facts"]),
         }
+    if head.task == "masks":
+        from dinocli.api.segmenter import names_of, quality_in_words
+
+        return {
+            "Predictor": f"for dino predict, of masks, at the area of {height} × {width} px",
+            "Classes": abbreviate((f"{number}: {name}" for number, name in names_of(settings).items()), 30),
+            "Quality": quality_in_words(settings["facts"]),
+        }
     threshold, held_out = settings["threshold"] or {}, head.tensors["held_out"]
     rate = threshold.get("false_alarms")
     return {
@@ -268,7 +276,9 @@ def export(
     if found := result["agreement"]:
         source = check_on or calibrate or "the demo (--check-on takes yours)"
         images = f"{counted(found['images'], 'image')} of {source}"
-        if "same_decisions" in found:
+        if "same_pixels" in found:
+            log.info(f"On {images}, {found['same_pixels']:.2%} of the pixels get the command's class.")
+        elif "same_decisions" in found:
             log.info(f"On {images}, it decides as the command does on {found['same_decisions']}.")
         else:
             log.info(

@@ -38,12 +38,21 @@ class Georeference:
         found["transform"] = not dataset.transform.is_identity and dataset.transform
         return cls({key: value for key, value in found.items() if value}) if any(found.values()) else None
 
+    @property
+    def matrix(self) -> npt.NDArray[np.float64] | None:
+        """[3, 3]: from (column, row, 1) to (x, y, 1). None if it is placed only by control points."""
+        return np.reshape(self.profile["transform"], (3, 3)) if "transform" in self.profile else None
+
+    def on_map(self, points: npt.ArrayLike, backwards: bool = False) -> npt.NDArray[np.float64]:
+        assert self.matrix is not None
+        matrix = np.linalg.inv(self.matrix) if backwards else self.matrix
+        return np.asarray(np.asarray(points)[..., :2] @ matrix[:2, :2].T + matrix[:2, 2])
+
     def places(self, boxes: npt.NDArray[np.int64]) -> "Places":
         """Each map box is around the four corners, since a map may be turned."""
-        if "transform" not in self.profile:
+        if self.matrix is None:
             return Places(boxes)
-        affine, crs = np.reshape(self.profile["transform"][:6], (2, 3)), self.profile.get("crs")
-        corners = boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ affine[:, :2].T + affine[:, 2]
+        corners, crs = self.on_map(boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]]), self.profile.get("crs")
         name = f"EPSG:{code}" if crs and (code := crs.to_epsg()) else ""
         return Places(
             boxes, np.concatenate([corners.min(1), corners.max(1)], axis=1), np.full(len(boxes), name)

@@ -1,4 +1,4 @@
-"""Telling a tile with nothing in it: no data, one value, or a slide's bare glass."""
+"""Cutting large images into tiles, and telling where they show nothing: no data, or bare glass."""
 
 import time
 from collections.abc import Sequence
@@ -52,6 +52,24 @@ def is_blank(raster: Raster, scene: Scene, options: DecodeOptions) -> bool:
     if glass is None:
         return bool((pixels == pixels[:1]).all())
     return bool(np.count_nonzero(pixels < int(glass.min()) - _MARK) <= scene.dust * raster.values.size)
+
+
+_LEAST_GLASS = 150**2  # square microns. A fat cell or a capillary is smaller, and is part of the tissue.
+
+
+def bare_glass(pixels: Values, mpp: float) -> Values:
+    """True where a slide's RGB pixels are bright, grey and even over a wide area."""
+    from scipy import ndimage
+
+    darkest = pixels.min(2)
+    is_bright = (darkest >= _DARKEST_GLASS) & (pixels.max(2) - darkest <= 2 * _NOISE)
+    is_even = ndimage.morphological_gradient(darkest, 3) <= _NOISE
+    areas, _ = ndimage.label(is_bright & is_even)
+    is_wide = np.bincount(areas.ravel()) >= min(_LEAST_GLASS / mpp**2, areas.size / 4)
+    is_wide[0] = False
+    grown = ndimage.maximum_filter(is_wide[areas], 7)
+    # Closed over dust, and then up to the tissue's edge.
+    return np.asarray(ndimage.minimum_filter(grown, 7) | (grown & is_bright))
 
 
 MOST_TILES = 20_000_000  # their list takes about 3 GB

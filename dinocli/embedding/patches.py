@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
+from dinocli.data.decode.decoding import BadFiles, DecodeIssues, as_pixels, read_raster
 from dinocli.data.image_set import Box, ImageSet
 from dinocli.data.preprocessing import note_lost_detail, resize
 from dinocli.data.tiles import for_stitching, into_tiles
@@ -30,6 +30,7 @@ class Patches(NamedTuple):
     file: int  # which a file's tiles share
     file_size: tuple[int, int]  # width, height
     box: Box
+    nodata: np.ndarray | None = None  # [height, width], if there is any
 
 
 def patch_embedder(
@@ -80,27 +81,36 @@ def patch_grids(
     """Yield the readable images from `start` on, each with as many patches as the embedder's size gives."""
     bad_files = bad_files or BadFiles(len(images), embedder.decoding)
     for row in range(start, len(images)):
-        pixels = decode(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
+        raster = read_raster(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
+        pixels = None if raster is None else as_pixels(raster, images.path(row), embedder.decoding, issues)
         bad_files.add(issues)
-        if pixels is not None:
+        if raster is not None and pixels is not None:
             grid = patch_grid(embedder, pixels)
             if not grid.isfinite().all():
                 raise DinoError(f"The features of {images.name(row)} are not finite. Try --precision fp32.")
             file, tiles = images.file_of(row), images.tiles
             width, height = tiles.cut.sizes[file].tolist() if tiles else (pixels.shape[1], pixels.shape[0])
             box = tiles.places.box(row) if tiles else (0, 0, width, height)
-            yield Patches(row, pixels, grid, file, (width, height), box)
+            yield Patches(row, pixels, grid, file, (width, height), box, raster.nodata())
         advance(1)
     bad_files.report()
 
 
-def _along(centres: Tensor, start: int, end: int, patches: int) -> tuple[slice, Tensor]:
-    """The pixels within a tile, and each one's weight on each patch: bilinear, and fading toward the ends."""
+def _along(centres: Tensor, start: int, end: int, patches: int) -> tuple[slice, slice, Tensor]:
+    """The pixels within a tile, the patches near them, and each pixel's weight on each of those.
+
+    The weights are bilinear, and fade toward the tile's ends.
+    """
     first, last = torch.searchsorted(centres, centres.new_tensor([start, end])).tolist()
     shares = (centres[first:last] - start) / (end - start)
     places = (shares * patches - 0.5).clamp(0, patches - 1)
-    bilinear = (1 - (places[:, None] - torch.arange(patches)).abs()).clamp(min=0)
-    return slice(first, last), (bilinear * torch.minimum(shares, 1 - shares).clamp(min=1e-6)[:, None]).float()
+    near = slice(int(places[0]), min(int(places[-1]) + 2, patches)) if len(places) else slice(0, 0)
+    bilinear = (1 - (places[:, None] - torch.arange(near.start, near.stop)).abs()).clamp(min=0)
+    return (
+        slice(first, last),
+        near,
+        (bilinear * torch.minimum(shares, 1 - shares).clamp(min=1e-6)[:, None]).float(),
+    )
 
 
 class Stitched:
@@ -123,9 +133,9 @@ class Stitched:
         sums, weights = torch.zeros(len(self._tiles[0][1]), height, width), torch.zeros(height, width)
         for at in np.flatnonzero(((self._boxes[:, :2] < box[2:]) & (self._boxes[:, 2:] > box[:2])).all(1)):
             (left, top, right, bottom), values = self._tiles[at]
-            rows, down = _along(ys, top, bottom, values.shape[1])
-            columns, across = _along(xs, left, right, values.shape[2])
-            sums[:, rows, columns] += down @ values @ across.T
+            rows, own_rows, down = _along(ys, top, bottom, values.shape[1])
+            columns, own_columns, across = _along(xs, left, right, values.shape[2])
+            sums[:, rows, columns] += down @ values[:, own_rows, own_columns].float() @ across.T
             weights[rows, columns] += down.sum(1)[:, None] * across.sum(1)
         return sums / weights
 
@@ -141,6 +151,9 @@ class Mosaic(Stitched):
 
     def add(self, tile: Patches, values: Tensor) -> None:
         self._tiles.append((tile.box, values))
+        self.show(tile)
+
+    def show(self, tile: Patches) -> None:
         left, top, right, bottom = (round(each * self._reduction) for each in tile.box)
         if right > left and bottom > top:
             self.preview[top:bottom, left:right] = resize(tile.pixels, bottom - top, right - left)

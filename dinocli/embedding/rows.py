@@ -170,7 +170,7 @@ def every_row(
         yield empty | {"path": path, "error": reason}
 
 
-def _from_folder(folder: Path, rows: Iterable[Row]) -> Iterator[Row]:
+def from_folder(folder: Path, rows: Iterable[Row]) -> Iterator[Row]:
     """Paths in a table start at its own folder, so those that start at the working folder are rewritten."""
     here, there = Path.cwd(), folder.resolve()
     start = os.path.relpath(here, there) if there.is_relative_to(here) else str(here)
@@ -203,5 +203,5 @@ def write_rows(out: Output, schema: Schema, rows: Iterable[Row], are_files: bool
             return
         writer = csv.writer(file)
         writer.writerow(schema)
-        rows = _from_folder(out.path.parent, rows) if are_files else rows
+        rows = from_folder(out.path.parent, rows) if are_files else rows
         writer.writerows([as_cell(row[name]) for name in schema] for row in rows)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dinocli.data.annotations import is_mask_set
+from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
 from dinocli.data.names import cleaned, spelled_as

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.data.annotations import read_mask
+from dinocli.data.annotations.mask_files import MaskFile
 from dinocli.data.finding import is_sound
 from dinocli.data.image_set import Column, ImageSet
 from dinocli.embedding.patches import Stitched
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import OUTPUT_MARKER
 from dinocli.heads.anomalies import best_cut
+from dinocli.options import DecodeOptions
 
 _MASK_FOLDERS, _LEVELS_UP = ("masks", "ground_truth"), 3
 # Pixels are counted in bins of their distance's logarithm, so that memory is flat. A bin is 0.1% wide.
@@ -37,6 +38,11 @@ def _kinds(images: ImageSet) -> Column:
 def _mask_of(image: Path, folder: Path) -> Path | None:
     places, names = (folder / image.parent.name, folder), (f"{image.stem}.png", f"{image.stem}_mask.png")
     return next((place / name for place in places for name in names if (place / name).is_file()), None)
+
+
+def _faults_in(path: Path) -> npt.NDArray[np.bool_]:
+    file = MaskFile(path, DecodeOptions())
+    return np.asarray(file.read((0, 0, file.width, file.height)) > 0)
 
 
 def _find_masks(faulty: dict[int, Path], given: Path | None) -> dict[int, Path]:
@@ -99,7 +105,7 @@ class Judge:
 
     def _add_pixels(self, file: int, distances: Stitched) -> None:
         shape = distances.height, distances.width
-        truth = read_mask(self.masks[file]) > 0 if file in self.masks else np.broadcast_to(False, shape)
+        truth = _faults_in(self.masks[file]) if file in self.masks else np.broadcast_to(False, shape)
         if truth.shape != shape:
             raise UserError(
                 f"The mask {self.masks[file]} is {truth.shape[1]} × {truth.shape[0]} pixels, and its image "

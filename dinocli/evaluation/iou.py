@@ -1,19 +1,23 @@
 """Scoring masks by intersection over union, and whether two models' scores really differ."""
 
+import os
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.data.annotations import UNMARKED, Mask, MaskSet
+from dinocli.data.annotations.mask_set import MaskSet
+from dinocli.data.annotations.mask_values import UNMARKED, Mask
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.loader import Stream, generator
 from dinocli.embedding.embedder import Embedder
-from dinocli.embedding.patches import mosaics, patch_grids
+from dinocli.embedding.patches import patch_grids
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.intervals import FEWEST_GROUPS, Change
-from dinocli.heads.masks import PATCH_NEIGHBOURS, PATCH_TEMPERATURE, fit_masks
+from dinocli.heads.masks import Votes, mask_blocks
+from dinocli.heads.patch_vote import PATCH_NEIGHBOURS, PATCH_TEMPERATURE, fit_vote
 from dinocli.options import Advance
 
 # [queries, 2, classes]: the pixels in the intersection and in the union; 0 for a query that was not read.
@@ -61,10 +65,11 @@ class MaskSplit:
 
     def check(self) -> None:
         self.examples.check_as_examples()
-        if len(self.examples.files) == 1 and self.shared():
+        if len(self.examples.images) == 1 and self.shared():
             raise UserError("There is one image with a mask, so there is nothing to compare it with.")
         if unknown := sorted(set(self.queries.classes) - set(self.examples.classes)):
-            log.warning(f"No example has a pixel of class {abbreviate(unknown)}, so its IoU is 0.")
+            names = abbreviate(self.queries.names[each] for each in unknown)
+            log.warning(f"No example has a pixel of class {names}, so its IoU is 0.")
 
     @property
     def classes(self) -> list[int]:
@@ -73,8 +78,8 @@ class MaskSplit:
 
     def shared(self) -> dict[int, int]:
         """The queries that are examples too, each with its row there."""
-        rows = {file.resolve(): row for row, file in enumerate(self.examples.files)}
-        files = enumerate(file.resolve() for file in self.queries.files)
+        rows = {os.path.realpath(path): row for row, path in enumerate(self.examples.images.paths())}
+        files = enumerate(map(os.path.realpath, self.queries.images.paths()))
         return {query: rows[file] for query, file in files if file in rows}
 
     def overlaps(
@@ -89,13 +94,15 @@ class MaskSplit:
         bad_files = [BadFiles(len(side.tiles), embedder.decoding) for side in (self.examples, self.queries)]
         grids = patch_grids(embedder, self.examples.tiles, advance, bad_files[0])
         head, shared = (
-            fit_masks(self.examples, grids, embedder.hardware.device, k, temperature),
+            fit_vote(self.examples, grids, embedder.hardware.device, k, temperature),
             self.shared(),
         )
-        found = np.zeros((len(self.queries.files), 2, len(self.classes)), np.int64)
+        found = np.zeros((len(self.queries.images), 2, len(self.classes)), np.int64)
         tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
-        for mosaic in mosaics(tiles, lambda tile: head(tile.grid, shared.get(tile.file))):
-            found[mosaic.file] = overlap(self.queries.mask(mosaic.file), head.mask(mosaic), self.classes)
+        for file, own in groupby(tiles, lambda tile: tile.file):
+            votes = (Votes(tile.box, head(tile.grid, shared.get(file))) for tile in own)
+            for box, guess in mask_blocks(self.queries.annotations[file].size, votes, self.examples.classes):
+                found[file] += overlap(self.queries.mask(file, box), guess, self.classes)
         if skipped is not None:
             skipped.update(*(each.reasons for each in bad_files))
         return found

@@ -1,77 +1,263 @@
-"""Masks from examples: each patch takes the vote of its nearest example patches."""
+"""The head for masks: a small network on the patches' features, sharpened by one on the pixels."""
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import product
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.data.annotations import UNMARKED, Mask, MaskSet
-from dinocli.embedding.patches import Mosaic, Patches
-from dinocli.errors import UserError
-from dinocli.heads.patch_bank import PatchBank
+from dinocli.data.annotations.mask_values import UNMARKED, Mask
+from dinocli.data.image_set import Box
+from dinocli.embedding.patches import Stitched
+from dinocli.hardware import Hardware
+from dinocli.options import Advance
 
-PATCH_NEIGHBOURS, PATCH_TEMPERATURE, BLOCK = 30, 0.02, 256
-# The bank oversamples rare classes. Votes are weighted by sampling_weight ** this: 0 keeps the bias, and 1
-# removes it. On surface defects, 0 to 0.75 score within about a point of mIoU.
-_WEIGHT_POWER = 0.5
+BLOCK = 512
+_HIDDEN, _CHANNELS, _DROPPED = 64, 16, 0.2
+_CROPS, _CROP_SIDE, _LOOSE_PATCHES = 6, 8, 128  # in a step; the side is in patches
+_RATE, _DECAY = 6e-3, 0.05
+
+
+def blocks_to_mix(depth: int) -> tuple[tuple[int, ...], ...]:
+    """The block at the end of each quarter. Early ones know textures, and late ones things."""
+    return tuple((number,) for number in sorted({math.ceil(depth * part / 4) for part in (1, 2, 3, 4)}))
+
+
+def _convolution(inputs: int, outputs: int, dilation: int = 1) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, 3, padding=dilation, dilation=dilation, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 class MaskHead(nn.Module):
-    class_fractions: Tensor  # [example patches, classes]
-    log_weights: Tensor
+    """Coarse logits from each patch, plus a correction from convolutions at half the size."""
 
-    def __init__(self, bank: PatchBank, classes: list[int], k: int, temperature: float) -> None:
+    mean: Tensor
+    std: Tensor
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, width: int, bands: int, classes: int, patch: int) -> None:
         super().__init__()
-        self.index, self.classes, self.k, self.temperature = bank.index(), classes, k, temperature
-        self.class_fractions = nn.Buffer(bank.class_fractions)
-        self.log_weights = nn.Buffer(_WEIGHT_POWER * bank.sampling_weight.log())
+        self.classes, stride = classes, 1 if patch % 2 else 2
+        self.mean, self.std = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+        self.pixel_mean, self.pixel_std = (
+            nn.Buffer(torch.zeros(bands, 1, 1)),
+            nn.Buffer(torch.ones(bands, 1, 1)),
+        )
+        self.on_patches = nn.Sequential(
+            nn.Linear(width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, classes + _CHANNELS)
+        )
+        self.on_pixels = nn.Sequential(
+            nn.PixelUnshuffle(stride),
+            _convolution(bands * stride**2, _CHANNELS),
+            _convolution(_CHANNELS, _CHANNELS, 2),
+        )
+        self.on_both = nn.Sequential(
+            _convolution(2 * _CHANNELS, 2 * _CHANNELS),
+            _convolution(2 * _CHANNELS, _CHANNELS, 2),
+            nn.Conv2d(_CHANNELS, classes * stride**2, 1),
+            nn.PixelShuffle(stride),
+        )
 
-    def forward(self, grid: Tensor, without: int | None = None) -> Tensor:
-        """Votes, [classes, rows, columns], for a grid of patches. The example `without` does not vote."""
-        cosines, places = self.index(grid.flatten(0, 1), self.k, without)
-        weights = (cosines / self.temperature + self.log_weights[places]).softmax(1)
-        votes: Tensor = (weights[..., None] * self.class_fractions[places]).sum(1)
-        return votes.T.view(-1, *grid.shape[:2]).cpu()
+    def of_patches(self, features: Tensor) -> Tensor:
+        """[images, ..., width] → the logits, and further channels for the pixels' network."""
+        features = (features - self.mean) / self.std
+        if self.training:  # the same features are dropped all over an image
+            shape = len(features), *[1] * (features.ndim - 2), features.shape[-1]
+            features = features * F.dropout(torch.ones(shape), _DROPPED).to(features)
+        found: Tensor = self.on_patches(features)
+        return found
 
-    def winners(self, votes: Tensor) -> Mask:
-        most, places = votes.max(0)
-        return torch.tensor(self.classes).byte()[places].masked_fill_(most.isnan(), UNMARKED).numpy()
+    def forward(self, pixels: Tensor, grid: Tensor) -> Tensor:
+        """Normalised pixels, and their patches as [images, rows, columns, width] → each pixel's logits."""
+        planes = self.of_patches(grid).permute(0, 3, 1, 2)
+        pixels = ((pixels - self.pixel_mean) / self.pixel_std).contiguous(memory_format=torch.channels_last)
+        fine = self.on_pixels(pixels)
+        hints = F.interpolate(planes[:, self.classes :], fine.shape[2:], mode="bilinear").to(fine.dtype)
+        coarse = F.interpolate(
+            planes[:, : self.classes].float().contiguous(), pixels.shape[2:], mode="bilinear"
+        )
+        logits: Tensor = coarse + self.on_both(torch.cat([fine, hints], 1)).float().contiguous()
+        return logits
 
-    def blocks(self, mosaic: Mosaic) -> Iterator[tuple[tuple[slice, slice], Mask]]:
-        """The mask at the file's own size, in squares, row by row. An image may be huge."""
-        for top, left in product(range(0, mosaic.height, BLOCK), range(0, mosaic.width, BLOCK)):
-            right, bottom = min(left + BLOCK, mosaic.width), min(top + BLOCK, mosaic.height)
-            votes = mosaic.render((left, top, right, bottom), bottom - top, right - left)
-            yield (slice(top, bottom), slice(left, right)), self.winners(votes)
-
-    def mask(self, mosaic: Mosaic) -> Mask:
-        whole = np.empty((mosaic.height, mosaic.width), np.uint8)
-        for place, block in self.blocks(mosaic):
-            whole[place] = block
-        return whole
+    @torch.no_grad()
+    def probabilities(self, pixels: Tensor, grid: Tensor, hardware: Hardware) -> Tensor:
+        """[classes, height, width] for one image, on the CPU."""
+        with _autocast(hardware):
+            logits: Tensor = self(pixels[None].to(self.mean), grid[None].to(self.mean))[0]
+        return logits.softmax(0).cpu()
 
 
+def _autocast(hardware: Hardware) -> torch.autocast:
+    """The head is too small for fp16 to be worth scaling its gradients."""
+    return torch.autocast(hardware.device.type, torch.bfloat16, hardware.dtype == torch.bfloat16)
+
+
+class View(NamedTuple):
+    """An example as the backbone saw it, in half precision."""
+
+    pixels: Tensor  # [bands, height, width], normalised
+    grid: Tensor  # [rows, columns, width]
+    targets: Tensor  # [height, width]: places among the classes, or unmarked
+
+    @property
+    def patch(self) -> int:
+        return len(self.targets) // len(self.grid)
+
+
+class _Batches:
+    """Random crops, half of them around an evenly drawn class, so that a rare one is learned too."""
+
+    def __init__(self, views: Sequence[View], classes: int, rng: np.random.Generator) -> None:
+        self._views, self._rng = views, rng
+        self._side = min(_CROP_SIDE, *(min(view.grid.shape[:2]) for view in views))
+        self._fractions = [
+            F.avg_pool2d((view.targets == torch.arange(classes)[:, None, None]).float(), view.patch)
+            for view in views
+        ]
+        places = [
+            np.concatenate(
+                [
+                    np.insert(np.argwhere(each[number].numpy()), 0, at, 1)
+                    for at, each in enumerate(self._fractions)
+                ]
+            )
+            for number in range(classes)
+        ]
+        self._of_classes, self._marked = [each for each in places if len(each)], np.concatenate(places)
+
+    def _crop(self, places: np.ndarray) -> View:
+        rng, side = self._rng, self._side
+        at, *centre = rng.choice(places).tolist()
+        view = self._views[at]
+        top, left = (
+            min(max(each - int(rng.integers(side)), 0), most - side)
+            for each, most in zip(centre, view.grid.shape, strict=False)
+        )
+        rows, columns = (slice(view.patch * each, view.patch * (each + side)) for each in (top, left))
+        parts = [
+            view.pixels[:, rows, columns].permute(1, 2, 0),
+            view.grid[top : top + side, left : left + side],
+            view.targets[rows, columns],
+        ]
+        is_mirrored, quarters = rng.integers(2), int(rng.integers(4))
+        pixels, grid, targets = ((each.flip(1) if is_mirrored else each).rot90(quarters) for each in parts)
+        return View(pixels.permute(2, 0, 1), grid, targets)
+
+    def crops(self) -> list[Tensor]:
+        pools = [self._of_classes[at] for at in self._rng.integers(len(self._of_classes), size=_CROPS // 2)]
+        return list(map(torch.stack, zip(*map(self._crop, pools + [self._marked] * len(pools)), strict=True)))
+
+    def patches(self) -> tuple[Tensor, Tensor]:
+        """Marked patches from all over the examples, with their shares of each class."""
+        places = self._rng.choice(self._marked, _LOOSE_PATCHES).tolist()
+        return (
+            torch.stack([self._views[at].grid[row, column] for at, row, column in places]),
+            torch.stack([self._fractions[at][:, row, column] for at, row, column in places]),
+        )
+
+
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy, plus the Dice loss of the classes that are there."""
+    logarithms, over = logits.log_softmax(1), (0, 2, 3)
+    truth = (targets[:, None] == torch.arange(logits.shape[1], device=targets.device)[:, None, None]).float()
+    chances, wanted = logarithms.exp() * (targets != UNMARKED)[:, None], truth.sum(over)
+    dice = (2 * (chances * truth).sum(over) + 1) / (chances.sum(over) + wanted + 1)
+    return F.nll_loss(logarithms, targets.long(), ignore_index=UNMARKED) + (1 - dice)[wanted > 0].mean()
+
+
+def _new_head(views: Sequence[View], classes: int) -> MaskHead:
+    head = MaskHead(views[0].grid.shape[2], len(views[0].pixels), classes, views[0].patch)
+    features = torch.cat([view.grid.flatten(0, 1)[:: 1 + len(views) // 8] for view in views]).float()
+    pixels = torch.cat([view.pixels.flatten(1)[:, :: 1 + len(views)] for view in views], 1).float()
+    head.mean, head.std = features.mean(0), features.std(0, correction=0) + 1e-3
+    head.pixel_mean, head.pixel_std = pixels.mean(1)[:, None, None], pixels.std(1)[:, None, None] + 1e-2
+    return head
+
+
+@torch.enable_grad()
 def fit_masks(
-    examples: MaskSet,
-    grids: Iterable[Patches],
-    device: torch.device,
-    k: int = PATCH_NEIGHBOURS,
-    temperature: float = PATCH_TEMPERATURE,
+    views: Sequence[View],
+    classes: int,
+    steps: int,
+    hardware: Hardware,
+    advance: Advance,
+    start: MaskHead | None = None,
 ) -> MaskHead:
-    """`grids` are the patch features of `examples.tiles`."""
-    bank, totals = PatchBank(device), torch.from_numpy(examples.pixels.sum(0)[examples.classes])
-    rarity, mask_of = (totals.max() / totals).float(), lru_cache(1)(examples.mask)
-    for _, _, grid, file, _, (left, top, right, bottom) in grids:
-        mask, shape = torch.from_numpy(mask_of(file)[top:bottom, left:right]), (grid.shape[0], grid.shape[1])
-        planes = [F.adaptive_avg_pool2d((mask == each)[None].float(), shape) for each in examples.classes]
-        fractions = torch.cat(planes).flatten(1).T
-        if (marked := fractions.any(1)).any():
-            weights = ((fractions > 0) * rarity).amax(1)
-            bank.add(grid.flatten(0, 1)[marked], file, weights[marked], fractions[marked])
-    if not len(bank):
-        raise UserError("None of the examples that can be read has a marked pixel.")
-    return MaskHead(bank, examples.classes, k, temperature)
+    """Seeded. `start` is trained further, in place of a new head."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        device, batches = hardware.device, _Batches(views, classes, np.random.default_rng(0))
+        head = (start or _new_head(views, classes)).to(device).train()
+        optimizer = torch.optim.AdamW(head.parameters(), _RATE, weight_decay=_DECAY, fused=True)
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = _RATE * min(
+                10 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2
+            )
+            pixels, grid, targets, patches, fractions = (
+                each.to(device) for each in (*batches.crops(), *batches.patches())
+            )
+            gain, shift = (
+                each.to(device)
+                for each in (0.7 + 0.7 * torch.rand(_CROPS, 1, 1, 1), 0.3 * torch.randn(_CROPS, 1, 1, 1))
+            )
+            pixels = (pixels - head.pixel_mean) * gain + head.pixel_mean + shift * head.pixel_std
+            with _autocast(hardware):
+                logits, coarse = head(pixels, grid), head.of_patches(patches)[:, :classes].float()
+            optimizer.zero_grad()
+            (_loss(logits, targets) - (coarse.log_softmax(1) * fractions).sum() / fractions.sum()).backward()
+            optimizer.step()
+            advance(1)
+    return head.eval()
+
+
+class Votes(NamedTuple):
+    """A tile's say, or a whole image's. The planes may be of any size, and are stretched over the box."""
+
+    box: Box
+    classes: Tensor  # [classes, height, width]
+    void: Tensor | None = None  # [1, height, width]: true where nothing is to get a class
+
+
+def _block(box: Box, tiles: Sequence[Votes], classes: Tensor) -> Mask:
+    left, top, right, bottom = box
+    near = [tile for tile in tiles if tile.box[0] < right and tile.box[2] > left]
+    if not near:
+        return np.full((bottom - top, right - left), UNMARKED, np.uint8)
+
+    def blended(planes: Iterable[Tensor]) -> Tensor:
+        pairs = zip((tile.box for tile in near), planes, strict=True)
+        return Stitched(box[2:], pairs).render(box, bottom - top, right - left)
+
+    most, places = blended(tile.classes for tile in near).max(0)
+    is_void = most.isnan()
+    if any(tile.void is not None for tile in near):
+        is_void |= blended(torch.zeros(1, 1, 1) if tile.void is None else tile.void for tile in near)[0] > 0.5
+    return classes[places].masked_fill_(is_void, UNMARKED).numpy()
+
+
+def mask_blocks(
+    size: tuple[int, int], tiles: Iterable[Votes], classes: Sequence[int]
+) -> Iterator[tuple[Box, Mask]]:
+    """A file's mask in squares, row by row. The tiles come so too, and are dropped once they are passed."""
+    (width, height), numbers, held, done = size, torch.tensor(classes, dtype=torch.uint8), list[Votes](), 0
+    rows: Iterable[tuple[int, Iterable[Votes]]] = groupby(tiles, lambda tile: tile.box[1])
+    for top, row in chain(rows, [(height + BLOCK, ())]):
+        while done < height and done + BLOCK <= top:
+            for left in range(0, width, BLOCK):
+                box = left, done, min(left + BLOCK, width), min(done + BLOCK, height)
+                yield box, _block(box, held, numbers)
+            done += BLOCK
+            held = [tile for tile in held if tile.box[3] > done]
+        held += row
+
+
+def joined(size: tuple[int, int], blocks: Iterable[tuple[Box, Mask]]) -> Mask:
+    whole = np.empty(size[::-1], np.uint8)
+    for (left, top, right, bottom), block in blocks:
+        whole[top:bottom, left:right] = block
+    return whole

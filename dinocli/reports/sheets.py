@@ -1,25 +1,18 @@
-"""Laying pictures out in sheets, and drawing and saving masks and heat maps."""
+"""Laying pictures out in sheets, and naming and saving them."""
 
 import base64
-import colorsys
 import io
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from dinocli.data.annotations import UNMARKED, Mask
-from dinocli.data.decode.raster import BYTES_OF_TILES
-from dinocli.data.image_set import Georeference, ImageSet, Indices
-from dinocli.embedding.patches import Mosaic
+from dinocli.data.image_set import ImageSet
 from dinocli.errors import UserError, log
-from dinocli.heads.masks import BLOCK, MaskHead
 
 CELL, _GAP, _HEADING = 256, 6, 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -102,71 +95,6 @@ def in_heat_colours(values: Tensor) -> Image.Image:
     return Image.fromarray(
         from_unit_range(_HEAT[below].lerp(_HEAT[below + 1], (level - below)[..., None])).numpy()
     )
-
-
-SHOWN, _KEY_WIDTH = 12, 96
-# Hues a golden angle apart, so that neighbouring classes differ most. Class 0 is black.
-PALETTE = [(0, 0, 0)] + [
-    tuple(round(255 * part) for part in colorsys.hsv_to_rgb(0.382 * number % 1, 0.9, 1))
-    for number in range(255)
-]
-
-
-def mask_picture(mask: Mask) -> Image.Image:
-    """The indices stay as they are, and a palette makes them visible."""
-    picture = Image.fromarray(mask)
-    picture.putpalette([part for colour in PALETTE for part in colour])
-    return picture
-
-
-def _picture(pixels: Tensor) -> Image.Image:
-    return as_picture(pixels, default_bands(pixels.shape[2]))
-
-
-def overlay_row(pixels: Tensor, mask: Mask) -> list[Image.Image]:
-    original = scaled(_picture(pixels), CELL)
-    small = scaled(mask_picture(mask), CELL, original)
-    opacity = Image.fromarray((np.asarray(small) % UNMARKED > 0).astype(np.uint8) * 128)
-    return [original, Image.composite(small.convert("RGB"), original, opacity)]
-
-
-def overlay_sheet(rows: Sequence[Sequence[Image.Image]], classes: Sequence[int]) -> Image.Image:
-    """Draw the overlays, with a key to the colours below them."""
-    pictures, keys = lay_out(rows, ["image", "predicted"], 3), [each for each in classes if each]
-    across, height = max(pictures.width // _KEY_WIDTH, 1), caption("", 1).height
-    sheet = Image.new("RGB", (pictures.width, pictures.height + height * -(-len(keys) // across)), "white")
-    sheet.paste(pictures)
-    for place, each in enumerate(keys):
-        left, top = place % across * _KEY_WIDTH + 6, pictures.height + place // across * height
-        ImageDraw.Draw(sheet).rectangle((left, top + 4, left + 14, top + 18), PALETTE[each])
-        sheet.paste(caption(f"class {each}", _KEY_WIDTH - 30), (left + 16, top))
-    return sheet
-
-
-_MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger
-
-
-def save_mask(path: Path, head: MaskHead, mosaic: Mosaic, place: Georeference | None) -> tuple[Path, Indices]:
-    """Returns the file that was written, and the pixels of each class."""
-    if place is None and mosaic.width * mosaic.height <= _MOST_IN_A_PNG:
-        mask_picture(mask := head.mask(mosaic)).save(path)
-        return path, np.bincount(mask.ravel(), minlength=UNMARKED + 1)
-    import rasterio
-
-    pixels, path = np.zeros(UNMARKED + 1, np.int64), path.with_suffix(".tif")
-    profile = {"width": mosaic.width, "height": mosaic.height, "count": 1, "dtype": "uint8"}
-    profile |= {"nodata": UNMARKED, "photometric": "palette", "compress": "deflate", "bigtiff": "if_safer"}
-    profile |= {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, **(place.profile if place else {})}
-    with (
-        warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
-        rasterio.Env(GDAL_CACHEMAX=BYTES_OF_TILES),
-        rasterio.open(path.absolute(), "w", driver="GTiff", **profile) as file,
-    ):
-        file.write_colormap(1, dict(enumerate(map(tuple, PALETTE))))
-        for window, block in head.blocks(mosaic):
-            pixels += np.bincount(block.ravel(), minlength=UNMARKED + 1)
-            file.write(block, 1, window=rasterio.windows.Window.from_slices(*window))
-    return path, pixels
 
 
 _NUMBERED = re.compile(r"(\.\w+)#([0-9_]+)$")  # a frame or a box, which would be lost with the suffix

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dinocli.data.annotations import is_mask_set
+from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, places_among
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
 from dinocli.data.loader import fixed_sample

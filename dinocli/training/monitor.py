@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dinocli import distributed
-from dinocli.data.annotations import MaskSet, find_mask_set, is_mask_set, sides_of
+from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, sides_of
+from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet, Indices
@@ -126,7 +127,7 @@ class MasksScored:
 
 class MaskMonitor:
     def __init__(self, plan: Plan, labelled: ImageSet) -> None:
-        whole = MaskSet.checked(labelled, plan.decoding)
+        (whole,) = MaskSet.checked([labelled], plan.decoding)
         self._plan, self._split = plan, MaskSplit(*map(whole.take, sides_of(labelled)))
         self._split.check()
 

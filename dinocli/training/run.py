@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dinocli import distributed
-from dinocli.data.annotations import with_masks
+from dinocli.data.annotations.mask_layouts import with_masks
 from dinocli.data.finding import find_training_images, refuse_unused_columns
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import note_lost_detail
@@ -197,7 +197,7 @@ class Run:
             sources = [then["data.eval"]], [data.eval]
             labelled = load_index(indexes / _EVAL_INDEX, *sources, self._labelled_images, may_write)
             if not labelled.labels.used:  # the stored list has no column for masks
-                labelled = with_masks(labelled)
+                labelled = with_masks(labelled, data.eval)
         return resumed_plan(self.requested, record, self.device, self.decoding, images, labelled)
 
     def _begin(self, plan: Plan) -> tuple[Learner, Progress]:

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli import distributed
-from dinocli.data.annotations import sides_of
+from dinocli.data.annotations.mask_layouts import sides_of
 from dinocli.data.image_set import ImageSet
 from dinocli.errors import abbreviate, counted, millions
 from dinocli.evaluation.intervals import independent_units, interval_in_words, paired_change

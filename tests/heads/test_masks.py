@@ -1,173 +1,332 @@
-"""Masks from examples."""
+"""Predicting masks: the trained head, what it says of itself, its measurements, and deploying it."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
+import rasterio
+import tifffile
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from rasterio import features, warp
+from scipy import ndimage
 from sklearn.metrics import jaccard_score
 
 import dinocli
-from dinocli.evaluation.iou import miou_change
-from dinocli.heads import patch_bank
-from dinocli.training.listeners import read_metrics
-from tests.helpers import TINY, picture, save
-from tests.support.masks import marked
-from tests.support.runs import Crash, outcome, start
+from dinocli.api import segmenter, segmenting
+from dinocli.data.annotations.mask_layouts import find_mask_set
+from dinocli.data.annotations.mask_set import MaskSet
+from dinocli.data.tiles import bare_glass, grid_of
+from dinocli.embedding.patches import Stitched
+from dinocli.heads import masks
+from dinocli.options import DecodeOptions
+from dinocli.reports.measurements import Scale, objects_in
+from dinocli.weights.native import save_weights
+from tests.helpers import ON_A_MAP, random_model, save
+from tests.support.masks import marked, write_marked
 
-CPU = torch.device("cpu")
+NEW, NAMES = range(8, 14), ["background", "=red", "blue"]
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory, weights):
+    """A folder with the examples, new images, their masks and the predictor; and the summary."""
+    folder = tmp_path_factory.mktemp("masks")
+    write_marked(folder / "set", range(6)), write_marked(folder / "new", NEW)
+    (folder / "set/class_names.txt").write_text("\n".join(NAMES))
+    torch.set_num_threads(1)
+    more = {"out": folder / "out", "save": folder / "p.safetensors", "size": 48, "precision": "fp32"}
+    return folder, dinocli.predict(folder / "new/images", folder / "set", weights, **more)
 
 
 @pytest.fixture
-def tiles():
-    for split, seeds in (("train", range(8)), ("test", range(8, 14))):
-        for seed in seeds:
-            image, mask = marked(seed)
-            save(image, Path(f"set/{split}/images/{seed}.png"))
-            save(Image.fromarray(mask), Path(f"set/{split}/masks/{seed}.png"))
-    return Path("set")
+def saved(learned):
+    return learned[0] / "p.safetensors"
 
 
-def predicted(dino, weights, folder="out"):
-    dino("predict", "set/test/images", "--examples", "set", "-m", weights, "-o", folder, "--size", 64)
-    return np.stack([Image.open(f"{folder}/{seed}.png") for seed in range(8, 14)])
+def table(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
-def test_masks_are_at_the_images_size_and_score_as_in_scikit_learn(dino, tiles, weights):
-    guesses, truth = predicted(dino, weights), np.stack([marked(seed)[1] for seed in range(8, 14)])
-    theirs = 100 * jaccard_score(truth.ravel(), guesses.ravel(), average=None)
-    result = dinocli.knn_eval(tiles, models=[weights, weights], size=64)
-    first, second = result["models"]
-    assert list(first["per_class"].values()) == pytest.approx(theirs) and theirs.min() > 60
-    assert first["results"] == [{"k": 30, "miou": pytest.approx(theirs.mean())}]
-    assert second["versus_first"]["result"] == "no clear change" and Path("out/overlays.jpg").exists()
-    assert "mIoU" in dino("knn-eval", "set/train", "set/test", "-m", weights, "--size", 64).stdout
+def masks_in(folder, seeds=NEW):
+    return np.stack([Image.open(f"{folder}/{seed}.png") for seed in seeds])
 
 
-def test_every_way_of_saving_a_mask_gives_the_same(dino, tiles, weights):
-    def palette(mask):
-        image = Image.fromarray(mask)
-        image.putpalette([9, 200, 9, 200, 9, 9])
-        return image
-
-    ways = [
-        Image.fromarray,
-        palette,
-        lambda mask: Image.fromarray(mask * 255),
-        lambda mask: Image.fromarray(mask * 255).convert("RGBA"),
-        lambda mask: Image.fromarray(mask > 0),
-        lambda mask: Image.fromarray(mask.astype(np.uint16)),
-    ]
-    found = []
-    for number, way in enumerate(ways):
-        for seed in range(8):
-            way((marked(seed)[1] == 1).astype(np.uint8)).save(f"set/train/masks/{seed}.png")
-        found.append(predicted(dino, weights, f"out{number}"))
-    assert set(np.unique(found[0])) == {0, 1} and all(np.array_equal(each, found[0]) for each in found)
+def test_masks_are_sharper_than_the_vote_and_as_good_as_promised(learned, weights):
+    folder, summary = learned
+    real = 100 * jaccard_score(
+        masks_in(folder / "new/masks").ravel(), masks_in(folder / "out").ravel(), average=None
+    )
+    vote = dinocli.knn_eval(folder / "set", folder / "new", models=weights, size=48)["models"][0]["per_class"]
+    assert list(vote) == list(summary["iou"]) == list(summary["classes"].values()) == NAMES
+    assert 100 - real.mean() < (100 - np.mean([*vote.values()])) / 2 and not summary["not_learned"]
+    assert list(summary["iou"].values()) == pytest.approx(real, abs=8)
 
 
-def test_an_image_never_votes_for_itself(weights):
+def test_a_class_that_nothing_shows_is_named_and_a_lone_one_is_not_tested(dino, weights, monkeypatch):
+    monkeypatch.setattr(segmenter, "STEPS", 200)
     for seed in range(6):
-        save(picture(seed, (32, 32)), Path(f"set/images/{seed}.png"))
-        save(Image.new("L", (32, 32), seed), Path(f"set/masks/{seed}.png"))
-    assert dinocli.knn_eval("set", models=weights, size=32, k=1)["models"][0]["results"][0]["miou"] == 0
+        specks = np.random.default_rng(seed).random((48, 96)) < 0.02
+        write_marked(
+            "set",
+            [seed],
+            lambda mask, specks=specks, seed=seed: np.where(specks, 3, mask * (mask < 2 + (not seed))).astype(
+                np.uint8
+            ),
+        )
+    result = dino(
+        "predict", "--examples", "set", "-m", weights, "--size", 48, "--save", "p.safetensors", "--json"
+    )
+    summary = json.loads(result.stdout)
+    assert summary["iou"]["2"] is None and "3" in summary["not_learned"] and "1" not in summary["not_learned"]
+    assert "Not learned" in result.stderr and "Too few examples show class 2" in result.stderr
+
+
+def test_a_group_is_held_out_whole_and_a_rare_class_is_spread():
+    has_class = np.array([[1, at in (0, 3, 6)] for at in range(12)], bool)
+    folds = segmenter._folds(has_class, np.minimum(np.arange(12), 8))
+    assert sorted(folds[[0, 3, 6]]) == [0, 1, 2] and len({*folds[8:]}) == 1
+
+
+def test_rare_classes_are_kept_where_there_are_too_many_examples():
+    write_marked("set", range(20), lambda mask: mask % 2)
+    write_marked("set", [7, 13])
+    (examples,) = MaskSet.checked([find_mask_set("set")], DecodeOptions())
+    chosen = segmenter._chosen(examples, 6)
+    assert len(chosen) == 6 and (examples.pixels[chosen, 2] > 0).sum() == 2
+
+
+def test_scribbles_on_four_bands_are_enough(dino, short_fit):
+    save_weights(random_model(channels=4), Path("m.safetensors"))
+    write_marked(
+        "set", range(4), lambda mask: (mask + 1) * (np.arange(48) % 8 == 0)[:, None].astype(np.uint8)
+    )
+    for seed in (*range(4), 9):
+        Path(f"set/images/{seed}.png").unlink(missing_ok=True)
+        name, bands = (
+            f"set/images/{seed}.tif" if seed < 4 else "new.tif",
+            np.array(marked(seed)[0])[..., [0, 1, 2, 1]],
+        )
+        tifffile.imwrite(name, bands, photometric="minisblack", planarconfig="contig")
+    dino(
+        "predict",
+        "new.tif",
+        "--examples",
+        "set",
+        "-m",
+        "m.safetensors",
+        "--size",
+        48,
+        "-o",
+        "out",
+        "--unmarked",
+        0,
+    )
+    assert np.mean(np.array(Image.open("out/new.png")) == marked(9)[1] + 1) > 0.93
+
+
+def test_a_stopped_command_goes_on_to_the_same_files(learned, weights, short_fit, monkeypatch, caplog):
+    def run(out):
+        torch.rand(1)  # the result must not depend on the caller's random state
+        dinocli.predict(
+            learned[0] / "new/images", learned[0] / "set", weights, out=out, outlines=f"{out}-o", size=32
+        )
+
+    def stop(path, *rest):
+        if path.stem == "12":
+            raise KeyboardInterrupt
+        return save_mask(path, *rest)
+
+    run("whole")
+    save_mask = segmenting.save_mask
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(segmenting, "save_mask", stop)
+        run("broken")
+    monkeypatch.setattr(segmenter, "fit_masks", None)
+    run("broken")
+    for ending in ("", "-o"):
+        whole, broken = (
+            {each.name: each.read_bytes() for each in Path(name + ending).iterdir()}
+            for name in ("whole", "broken")
+        )
+        assert whole == broken
+    assert len(whole) == 7
+
+
+def test_blocks_are_the_whole_blend_and_few_tiles_are_held(monkeypatch):
+    monkeypatch.setattr(masks, "BLOCK", 16)
+    generator, read = torch.Generator().manual_seed(0), []
+    tiles = [
+        masks.Votes(tuple(box), torch.rand(3, 9, 9, generator=generator))
+        for box in grid_of(70, 200, 32, 24).tolist()
+    ]
+    blocks = masks.mask_blocks((70, 200), (read.append(tile) or tile for tile in tiles), [0, 5, 9])
+    first = next(blocks)
+    assert len(read) == 4
+    whole = Stitched((70, 200), (tile[:2] for tile in tiles)).render((0, 0, 70, 200), 200, 70).argmax(0)
+    np.testing.assert_array_equal(masks.joined((70, 200), [first, *blocks]), np.uint8([0, 5, 9])[whole])
+    alone = masks.joined(
+        (70, 45), masks.mask_blocks((70, 45), [tiles[0]._replace(box=(0, 0, 70, 45))], [0, 1, 2])
+    )
+    np.testing.assert_array_equal(
+        alone, F.interpolate(tiles[0].classes[None], (45, 70), mode="bilinear")[0].argmax(0)
+    )
+
+
+def test_areas_and_objects_are_scipys():
+    mask = ndimage.median_filter(np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), (60, 80)), 3)
+    Image.fromarray(mask).save("mask.png"), tifffile.imwrite("mask.tif", mask, extratags=ON_A_MAP)
+    theirs = []
+    for number, name in (1, "a"), (2, "b"):
+        labels = ndimage.label(mask == number)[0]
+        for at, (rows, columns) in enumerate(ndimage.find_objects(labels), 1):
+            y, x = np.add(ndimage.center_of_mass(labels == at), 0.5)
+            theirs.append(
+                (name, np.sum(labels == at), columns.start, rows.start, columns.stop, rows.stop, x, y)
+            )
+    for path in Path("mask.png"), Path("mask.tif"):
+        keys = "class", "pixels", "left", "top", "right", "bottom", "x", "y"
+        ours = sorted(
+            tuple(map(row.get, keys)) for _, row in objects_in(path, {0: "", 1: "a", 2: "b"}, Scale())
+        )
+        assert ours == [pytest.approx(each, abs=0.006) for each in sorted(theirs)]
+
+
+def test_the_tables_count_the_masks_and_outlines_read_back(learned, saved):
+    shutil.copytree(learned[0] / "new/images", "again")
+    dinocli.predict("again", model=saved, out="out", outlines="shapes", precision="fp32")
+    np.testing.assert_array_equal(found := masks_in("out"), masks_in(learned[0] / "out"))
+    rows = [row for row in table("out/areas.csv") if Path("out", row["path"]).samefile("again/8.png")]
+    assert [(row["class"], int(row["pixels"])) for row in rows] == list(
+        zip(["background", "'=red", "blue"], np.bincount(found[0].ravel()), strict=True)
+    )
+    assert sum(int(row["pixels"]) for row in table("out/objects.csv")) == np.count_nonzero(found)
+    shutil.copytree("shapes", "again", dirs_exist_ok=True)
+    (back,) = MaskSet.checked([find_mask_set("again")], DecodeOptions())
+    np.testing.assert_array_equal(back.mask(list(back.images.paths()).index("again/8.png")), found[0])
+    assert (
+        json.loads(Path("shapes/8.geojson").read_text())["features"][0]["properties"]["objectType"]
+        == "annotation"
+    )
+
+
+@pytest.mark.parametrize("tile", [0, 48])
+def test_nodata_gets_no_class_and_a_map_gets_square_metres(saved, tile):
+    pixels = np.array(marked(9)[0])
+    pixels[:, :13] = 0
+    tifffile.imwrite("scene.tif", pixels, extratags=[*ON_A_MAP, (42113, "s", 0, "0", True)])
+    summary = dinocli.predict("scene.tif", model=saved, out="out", outlines="shapes", tile=tile)
+    with rasterio.open("out/scene.tif") as file:
+        mask, layer = file.read(1), json.loads(Path("shapes/scene.geojson").read_text())["features"]
+        shapes = [
+            (
+                warp.transform_geom("EPSG:4326", file.crs, each["geometry"]),
+                NAMES.index(each["properties"]["class"]),
+            )
+            for each in layer
+        ]
+        np.testing.assert_array_equal(
+            features.rasterize(shapes, file.shape, transform=file.transform), mask % 255
+        )
+        np.testing.assert_array_equal(mask == 255, pixels[..., 0] == 0)
+        assert summary["pixels"]["2"] == pytest.approx(100 * np.sum(mask == 2) / (83 * 48))
+        row, found = table("out/areas.csv")[2], table("out/objects.csv")[0]
+        assert (float(row["area"]), row["unit"]) == (np.sum(mask == 2) * np.prod(file.res), "m2")
+        assert file.transform * (float(found["x"]), float(found["y"])) == pytest.approx(
+            (float(found["map_x"]), float(found["map_y"])), abs=0.1
+        )
+
+
+def test_areas_are_true_in_degrees_in_mercator_and_under_a_microscope(saved):
+    pixels = np.array(marked(9)[0])
+    tifffile.imwrite("fiji.tif", pixels, imagej=True, resolution=(2, 2), metadata={"unit": "um"})
+    tifffile.imwrite("a.ome.tif", pixels, metadata={"PhysicalSizeX": 3, "PhysicalSizeY": 3})
+    tifffile.imwrite("photo.tif", pixels, resolution=(300, 300))
+    for name, crs, place in (
+        ("degrees", 4326, (1e-4, 0, 10, 0, -1e-4, 60)),
+        ("mercator", 3857, (10, 0, 0, 0, -10, 8399738)),
+    ):
+        with rasterio.open(
+            f"{name}.tif", "w", "GTiff", 96, 48, 3, f"EPSG:{crs}", rasterio.Affine(*place), "uint8"
+        ) as file:
+            file.write(pixels.transpose(2, 0, 1))
+    dinocli.predict(sorted(Path().glob("*.tif")), model=saved, out="out")
+    rows = table("out/areas.csv")[::3]
+    assert [row["unit"] for row in rows] == ["um2", "m2", "um2", "m2", ""]
+    # At 60° north, a degree is 111.4 km by 55.8 km, and Mercator doubles lengths.
+    assert [float(row["area"]) / int(row["pixels"]) for row in rows[:4]] == pytest.approx(
+        [9, 11.14 * 5.58, 0.25, 25], rel=0.01
+    )
+
+
+def test_a_slides_glass_gets_no_class_but_a_photos_white_does(saved):
+    pixels = np.random.default_rng(0).integers(238, 244, (96, 192, 3), np.uint8)
+    pixels[:48, :96] = marked(9)[0]
+    tifffile.imwrite("slide.tif", pixels, tile=(16, 16), resolution=(1000, 1000), resolutionunit="centimeter")
+    save(Image.fromarray(pixels), Path("photo.png"))
+    dinocli.predict(["slide.tif", "photo.png"], model=saved, out="out", tile=48)
+    dinocli.predict("slide.tif", model=saved, out="all", tile=48, keep_blank=True)
+    np.testing.assert_array_equal(np.array(Image.open("out/slide.png")) == 255, pixels.min(2) > 237)
+    assert all(np.array(Image.open(name)).max() < 255 for name in ("out/photo.png", "all/slide.png"))
+    pixels[10:20, 10:20] = 240  # as a fat cell
+    assert not bare_glass(pixels, 10)[15, 15] and bare_glass(pixels, 100)[15, 15]
+
+
+def test_the_object_and_the_graph_answer_as_the_command(dino, learned, saved):
+    predictor, image = dinocli.load_model(saved), marked(8)[0]
+    found = predictor.predict(image)
+    assert np.mean(found["mask"] == masks_in(learned[0] / "out")[0]) > 0.99 and found["classes"] == dict(
+        enumerate(NAMES)
+    )
+    assert "2: blue" in dino("info", saved).stdout and b"images" not in saved.read_bytes()
+    result = dinocli.export(saved, "onnx", "p.onnx", check_on=learned[0] / "new/images")
+    assert result["agreement"]["same_pixels"] > 0.999
+    exec(result["snippet"], {})
+    session = onnxruntime.InferenceSession("p.onnx")
+    for each in image, image.resize((31, 200)):
+        assert (
+            np.mean(
+                session.run(["mask"], {"image": np.array(each)[None]})[0][0]
+                == predictor.predict(each)["mask"]
+            )
+            > 0.99
+        )
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])["2"] == "blue"
 
 
 @pytest.mark.parametrize(
-    ("mask", "message"),
+    ("words", "message"),
     [
-        (Image.new("L", (48, 96)), "is 48 × 96 pixels"),
-        (None, "no mask for 1 image"),
-        (Image.new("RGB", (96, 48), "red"), "has colours"),
-        (
-            Image.linear_gradient("L")
-            .resize((48, 96))
-            .transpose(Image.Transpose.TRANSPOSE)
-            .point(lambda v: v + 2),
-            "soft edges",
-        ),
+        ("-o rows.csv", "-o FOLDER"),
+        ("-o out --size 64", "--size is fixed"),
+        ("-o out --unmarked 0", "--unmarked is for"),
+        ("-o out --outlines out/shapes", "a folder apart"),
     ],
 )
-def test_a_bad_mask_is_named(dino, tiles, weights, mask, message):
-    path = tiles / "train/masks/3.png"
-    path.unlink()
-    if mask:
-        mask.save(path)
+def test_options_that_would_be_ignored_are_refused(dino, learned, saved, words, message):
+    assert message in dino("predict", learned[0] / "new/images", "-m", saved, *words.split(), status=2).stderr
+
+
+def test_classified_tiles_open_in_place(dino, images, weights):
+    tifffile.imwrite("map.tif", pixels := np.array(marked(0)[0]), extratags=ON_A_MAP)
+    Image.fromarray(pixels).save("slide.png")
+    options = "--examples", images, "-m", weights, "--tile", 48
+    found = {}
+    for name in ("map.tif", "slide.png"):
+        dino("predict", name, *options, "-o", f"{name}.geojson")
+        found[name] = json.loads(Path(f"{name}.geojson").read_text())["features"]
+    with rasterio.open("map.tif") as file:
+        bounds = features.bounds(warp.transform_geom("EPSG:4326", file.crs, found["map.tif"][1]["geometry"]))
+        assert bounds == pytest.approx(file.window_bounds(((0, 48), (48, 96))), abs=0.01)
+    assert features.bounds((tile := found["slide.png"][1])["geometry"]) == (48, 0, 96, 48)
+    assert tile["properties"]["classification"]["name"] == found["map.tif"][1]["properties"]["label"]
     assert (
-        message
-        in dino(
-            "predict", "set/test/images", "--examples", tiles, "-m", weights, "-o", "out", status=2
-        ).stderr
+        "one file at a time"
+        in dino("predict", "map.tif", "slide.png", *options, "-o", "both.geojson", status=2).stderr
     )
-    assert not Path("out").exists()
-
-
-def test_an_empty_class_is_named_and_the_inputs_are_never_overwritten(dino, tiles, weights):
-    for seed in range(8):
-        mask = marked(seed)[1]
-        Image.fromarray(mask * (mask == 2)).save(f"set/train/masks/{seed}.png")
-    errors = dino("knn-eval", tiles, "-m", weights, "--size", 32).stderr
-    assert "class 1, so it is never predicted" in errors and "class 1, so its IoU is 0" in errors
-    for folder in ("set/test/images", "set/train/masks"):
-        arguments = "--examples", tiles, "-m", weights, "-o", folder, "--overwrite"
-        assert "never replaced" in dino("predict", "set/test/images", *arguments, status=2).stderr
-
-
-def test_a_run_is_judged_by_masks_and_resumes(dino, tiles, weights):
-    shutil.copytree("set/train/images", "d")
-    settings = [
-        f"model.init={weights}",
-        "train={steps: 6, checkpoint_every: 2, batch_size: 4}",
-        "crops.global.size=16",
-    ]
-    arguments = (
-        "train",
-        TINY,
-        "--data",
-        "d",
-        "--eval-data",
-        tiles,
-        *(w for each in settings for w in ("--set", each)),
-    )
-    summary = json.loads(dino(*arguments, "--json").stdout)
-    scored = dinocli.knn_eval(tiles, models=[weights, "runs/tiny/last.safetensors"], size=64)["models"]
-    assert [summary["knn"]["start"], summary["knn"]["last"]] == pytest.approx(
-        [each["results"][0]["miou"] for each in scored], abs=0.2
-    )
-    assert summary["score"] == "miou" and list(summary["classes"]) == ["0", "1", "2"]
-    assert (
-        "miou" in read_metrics(Path("runs/tiny/metrics.jsonl"))[-1]
-        and "took mIoU from" in dino(*arguments).stdout
-    )
-    assert "took mIoU from" in Path("runs/tiny/report.html").read_text(encoding="utf-8")
-    start(tiles, settings, "whole").train()
-    with pytest.raises(Crash):
-        start(tiles, settings, "broken").train([Crash(3)])
-    assert start(tiles, settings, "broken").train()["score"] == "miou" and outcome("broken") == outcome(
-        "whole"
-    )
-
-
-def test_chance_differences_between_masks_are_rarely_called_clear():
-    rng = np.random.default_rng(0)
-
-    def overlaps():
-        return np.stack([rng.integers(0, 100, (30, 3)), np.full((30, 3), 100)], axis=1)
-
-    assert sum(miou_change(overlaps(), overlaps())["result"] != "no clear change" for _ in range(40)) <= 5
-    assert miou_change(overlaps(), overlaps() + np.array([[30], [0]]))["result"] == "better"
-
-
-def test_a_full_bank_stays_full_and_knows_what_it_left_out(monkeypatch):
-    monkeypatch.setattr(patch_bank, "CAPACITY", 2000)
-    bank, is_rare = patch_bank.PatchBank(CPU), torch.arange(1000) < 10
-    for owner in range(50):
-        bank.add(F.one_hot(is_rare.long()).float(), owner, 1 + 999.0 * is_rare, is_rare[:, None])
-    kept_rare = bank.class_fractions[:, 0]
-    assert len(bank) == 2000 and kept_rare.sum() == 500
-    assert bank.sampling_weight[~kept_rare].sum() == pytest.approx(49_500, rel=0.08)
-    assert kept_rare[bank.index()(torch.tensor([[0.0, 1]]), 500)[1]].all()
+    assert "holds tiles" in dino("predict", "slide.png", *options[:4], "-o", "whole.geojson", status=2).stderr

@@ -16,7 +16,7 @@ from PIL import Image
 import dinocli
 from dinocli.data.tiles import grid_of
 from dinocli.embedding.patches import Patches, mosaics
-from dinocli.reports import sheets as mask_files
+from dinocli.reports import overlays
 from tests.helpers import ON_A_MAP, json_lines, save
 from tests.support.masks import marked
 
@@ -61,7 +61,7 @@ def examples():
     return "set"
 
 
-def test_masks_are_stitched_and_keep_their_place_on_the_map(examples, weights, monkeypatch):
+def test_masks_are_stitched_and_keep_their_place_on_the_map(examples, weights, monkeypatch, short_fit):
     pixels, truth = large(20)
     Image.fromarray(pixels).save("plain.png")
     tifffile.imwrite("map.tif", pixels, extratags=ON_A_MAP)
@@ -71,7 +71,7 @@ def test_masks_are_stitched_and_keep_their_place_on_the_map(examples, weights, m
     with rasterio.open("out/map.tif") as ours, rasterio.open("map.tif") as theirs:
         assert (ours.crs, ours.transform, ours.nodata) == (theirs.crs, theirs.transform, 255)
         np.testing.assert_array_equal(ours.read(1), mask)
-    monkeypatch.setattr(mask_files, "_MOST_IN_A_PNG", 100)
+    monkeypatch.setattr(overlays, "_MOST_IN_A_PNG", 100)
     dinocli.predict("plain.png", examples, weights, out="huge", tile=48, size=48)
     np.testing.assert_array_equal(Image.open("huge/plain.tif"), mask)
 

@@ -1,7 +1,11 @@
 """Images with masks."""
 
+from pathlib import Path
+
 import numpy as np
 from PIL import Image
+
+from tests.helpers import save
 
 
 def marked(seed, size=(96, 48)):
@@ -12,3 +16,10 @@ def marked(seed, size=(96, 48)):
         top, left = rng.integers(0, 28), rng.integers(0, 28) + 48 * (code - 1)
         pixels[top : top + 20, left : left + 20], mask[top : top + 20, left : left + 20] = colour, code
     return Image.fromarray(pixels), mask
+
+
+def write_marked(folder, seeds, change=lambda mask: mask):
+    for seed in seeds:
+        image, mask = marked(seed)
+        save(image, Path(f"{folder}/images/{seed}.png"))
+        save(Image.fromarray(change(mask)), Path(f"{folder}/masks/{seed}.png"))

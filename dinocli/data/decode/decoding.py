@@ -167,12 +167,14 @@ def decode(
 ) -> Tensor | None:
     """uint8 [height, width, channels], or None for a bad file. A JPEG may be reduced, down to `side`."""
     raster = read_raster(images, row, options, side, issues)
-    if raster is None:
-        return None
+    return None if raster is None else as_pixels(raster, images.path(row), options, issues)
+
+
+def as_pixels(raster: Raster, path: str, options: DecodeOptions, issues: DecodeIssues) -> Tensor:
     with np.errstate(all="ignore"):
         pixels = to_8_bits(raster, options)
     for kind, text in raster.remarks.items():
-        issues.remarks.setdefault(kind, (images.path(row), text))
+        issues.remarks.setdefault(kind, (path, text))
     return torch.from_numpy(pixels)
 
 

@@ -53,6 +53,16 @@ class Raster:
     def __getitem__(self, place: Any) -> "Raster":
         return self.mapped(lambda values: values[place])
 
+    def nodata(self) -> Values | None:
+        """[height, width]: true where no band was measured, or all is transparent. None if nowhere."""
+        parts = [] if self.missing is None else [self.missing.all(2)]
+        if self.alpha is not None:
+            parts.append(self.alpha[..., 0] == 0)
+        if self.values.dtype.kind == "f":
+            parts.append(~(np.abs(self.values) < _BEYOND_ANY_MEASUREMENT).any(2))
+        found = np.any(parts, axis=0)
+        return np.asarray(found) if found.any() else None
+
     def mark_missing(self, missing: Values) -> "Raster":
         if (
             self.values.dtype == np.uint8 and missing.shape[2] > 1

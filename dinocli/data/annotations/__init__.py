@@ -1,0 +1,1 @@
+"""Sets that are labelled pixel by pixel: by masks, or by outlines."""

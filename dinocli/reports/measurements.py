@@ -1,0 +1,162 @@
+"""The areas of a mask's classes, and the place and size of each object, in physical units where known."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dinocli.data.annotations.outlines import Geometry
+from dinocli.data.decode import tiff
+from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
+from dinocli.data.decode.dicom import starts_as_dicom
+from dinocli.data.decode.raster import BYTES_OF_TILES
+from dinocli.data.image_set import Georeference, ImageSet
+from dinocli.data.names import SLIDE_EXTENSIONS, extension
+from dinocli.data.stacks import images_in, open_tiff
+from dinocli.embedding.rows import Row
+from dinocli.errors import log, optional_module
+from dinocli.options import DecodeOptions
+
+AREA_COLUMNS = ("path", "class", "pixels", "percent", "area", "unit")
+OBJECT_COLUMNS = (
+    "path",
+    "class",
+    "pixels",
+    "area",
+    "unit",
+    "left",
+    "top",
+    "right",
+    "bottom",
+    "x",
+    "y",
+    "map_x",
+    "map_y",
+)
+_IMAGEJ_MICRONS = {
+    "nm": 1e-3,
+    "micron": 1,
+    "microns": 1,
+    "um": 1,
+    "µm": 1,
+    "\\u00B5m": 1,
+    "mm": 1e3,
+    "cm": 1e4,
+}
+_SQUARE_MICRONS, _EVEN_ENOUGH = "um2", 1.05
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What a file says of its pixels' size and place."""
+
+    area: float | None = None  # of one pixel
+    unit: str | None = None
+    place: Georeference | None = None
+    slide_mpp: float | None = None  # only for a whole slide
+
+    def of(self, pixels: int) -> Row:
+        return {"pixels": pixels, "area": self.area and float(f"{pixels * self.area:.8g}"), "unit": self.unit}
+
+
+def _on_the_ground(place: Georeference, width: int, height: int) -> float | None:
+    """A pixel's square metres, unless they vary over the scene. A projection may stretch them many times."""
+    from rasterio import warp
+
+    matrix, crs = place.matrix, place.profile.get("crs")
+    if matrix is None or not crs or not (crs.is_projected or crs.is_geographic):
+        return None
+    spots = np.array([(width / 2, height / 2), (0, 0), (width - 1, height - 1)])[:, None] + [
+        (0, 0),
+        (1, 0),
+        (0, 1),
+    ]
+    xs, ys = place.on_map(spots.reshape(-1, 2)).T
+    points = np.transpose(warp.transform(crs, "EPSG:4978", xs, ys, np.zeros(len(xs)))).reshape(3, 3, 3)
+    areas = np.linalg.norm(np.cross(points[:, 1] - points[:, 0], points[:, 2] - points[:, 0]), axis=1)
+    if not areas.max() <= _EVEN_ENOUGH * areas.min():
+        log.warning("A pixel's area varies over a scene, so none is given. Project it to equal areas.")
+        return None
+    stated = abs(np.linalg.det(matrix)) * crs.linear_units_factor[1] ** 2 if crs.is_projected else 0
+    return float(stated if abs(stated / areas[0] - 1) < 0.01 else areas[0])
+
+
+def _microscopes(opened: Any, options: DecodeOptions) -> float | None:
+    """A pixel's square microns, from OME or ImageJ."""
+    if microns := _IMAGEJ_MICRONS.get((opened.imagej_metadata or {}).get("unit", "")):
+        return float(microns**2 / np.prod(opened.pages[0].resolution))
+    return (mpp := images_in(opened, options)[0].mpp) and mpp**2
+
+
+def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
+    """Only headers are read. A photo's dots per inch say nothing of its subject."""
+    with reading("", DecodeIssues()), images.open(row) as file:
+        start = file.read(132)
+        file.seek(0)
+        if starts_as_dicom(start):
+            spacing = optional_module("pydicom", "DICOM").dcmread(file, stop_before_pixels=True).PixelSpacing
+            return Scale(float(spacing[0] * spacing[1]), "mm2")
+        if start[:4] not in tiff.STARTS and extension(images.file(row)) not in SLIDE_EXTENSIONS:
+            return Scale()
+        scene = open_scene(images, row, options)
+        if place := scene.georeference:
+            area = None
+            with reading("", DecodeIssues()):  # it keeps its place, even if that is not on Earth
+                area = _on_the_ground(place, scene.width, scene.height)
+            return Scale(area, "m2" if area else None, place)
+        if scene.mpp and (not scene.is_slow and (isinstance(scene, tiff.SlideScene) or scene.page.is_tiled)):  # type: ignore[attr-defined]
+            return Scale(scene.mpp**2, _SQUARE_MICRONS, slide_mpp=scene.mpp)
+        with open_tiff(file) as opened:
+            if area := _microscopes(opened, options):
+                return Scale(area, _SQUARE_MICRONS)
+    return Scale()
+
+
+def area_rows(pixels: Mapping[str, int], scale: Scale) -> Iterator[Row]:
+    total = sum(pixels.values())
+    for name, count in pixels.items():
+        yield {"class": name, "percent": round(100 * count / total, 4) if total else None} | scale.of(count)
+
+
+def _polygons(mask: Path) -> Iterator[tuple[Geometry, float]]:
+    """GDAL traces a TIFF a row at a time. Pixels are joined by their sides, so each polygon is valid."""
+    import rasterio
+    from rasterio import features
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if mask.suffix == ".png":
+            values = np.asarray(stack.enter_context(Image.open(mask)))
+            yield from features.shapes(values, values % 255 > 0)
+        else:
+            stack.enter_context(rasterio.Env(GDAL_CACHEMAX=BYTES_OF_TILES))
+            file = stack.enter_context(rasterio.open(mask.absolute(), GEOREF_SOURCES="NONE"))
+            yield from features.shapes(rasterio.band(file, 1))
+
+
+def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[tuple[Geometry, Row]]:
+    """Each connected area of a class other than 0, with its outline on the map or else in pixels."""
+    place = scale.place if scale.place and scale.place.matrix is not None else None
+    for geometry, number in _polygons(mask):
+        if not number or number not in names:
+            continue
+        rings, area, moment = [np.array(ring) for ring in geometry["coordinates"]], 0.0, np.zeros(2)
+        for at, ring in enumerate(rings):  # the shoelace formula; all but the first are holes
+            crossed = ring[:-1, 0] * ring[1:, 1] - ring[1:, 0] * ring[:-1, 1]
+            crossed *= np.sign(crossed.sum()) * (-1 if at else 1)
+            area, moment = area + crossed.sum() / 2, moment + crossed @ (ring[:-1] + ring[1:]) / 6
+        box, (x, y) = (
+            np.concatenate([rings[0].min(0), rings[0].max(0)]).astype(int).tolist(),
+            (moment / area).tolist(),
+        )
+        row = {"class": names[int(number)], **scale.of(round(area)), "x": round(x, 2), "y": round(y, 2)}
+        row |= dict(zip(("left", "top", "right", "bottom"), box, strict=True))
+        if place:
+            row["map_x"], row["map_y"] = place.on_map((x, y)).tolist()
+            geometry = geometry | {"coordinates": [place.on_map(ring).tolist() for ring in rings]}
+        yield geometry, row

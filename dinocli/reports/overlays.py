@@ -1,0 +1,98 @@
+"""Saving a predicted mask, and drawing some of them over their images."""
+
+import colorsys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from dinocli.data.annotations.mask_set import numbered_name
+from dinocli.data.annotations.mask_values import UNMARKED, Mask
+from dinocli.data.decode.raster import BYTES_OF_TILES
+from dinocli.data.image_set import Box, Georeference
+from dinocli.heads.masks import BLOCK, joined
+from dinocli.reports.sheets import as_picture, caption, default_bands, lay_out, scaled
+
+SHOWN, OVERLAY_SIDE = 12, 512
+# Hues a golden angle apart, so that neighbouring classes differ most. Class 0 is black, and no class white.
+PALETTE = [
+    (0, 0, 0),
+    *(tuple(round(255 * part) for part in colorsys.hsv_to_rgb(0.382 * at % 1, 0.9, 1)) for at in range(254)),
+    (255, 255, 255),
+]
+_MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger
+
+
+def mask_picture(mask: Mask) -> Image.Image:
+    """The indices stay as they are, and a palette makes them visible."""
+    picture = Image.fromarray(mask)
+    picture.putpalette([part for colour in PALETTE for part in colour])
+    return picture
+
+
+def save_mask(
+    path: Path, size: tuple[int, int], blocks: Iterable[tuple[Box, Mask]], place: Georeference | None
+) -> Path:
+    """Returns the file that was written, which is a TIFF if it is huge or on a map."""
+    if place is None and size[0] * size[1] <= _MOST_IN_A_PNG:
+        mask_picture(joined(size, blocks)).save(path, compress_level=3)
+        return path
+    import rasterio
+
+    path = path.with_suffix(".tif")
+    profile = {"width": size[0], "height": size[1], "count": 1, "dtype": "uint8"}
+    profile |= {"nodata": UNMARKED, "photometric": "palette", "compress": "deflate", "bigtiff": "if_safer"}
+    profile |= {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, **(place.profile if place else {})}
+    with (
+        warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
+        rasterio.Env(GDAL_CACHEMAX=BYTES_OF_TILES),
+        rasterio.open(path.absolute(), "w", driver="GTiff", **profile) as file,
+    ):
+        file.write_colormap(1, dict(enumerate(PALETTE)))
+        for (left, top, right, bottom), block in blocks:
+            file.write(block, 1, window=((top, bottom), (left, right)))
+    return path
+
+
+def overlay(pixels: Tensor, mask: Mask, name: str) -> Image.Image:
+    """The image, and beside it the mask over it, with their name below. Edges are drawn stronger."""
+    original = scaled(as_picture(pixels, default_bands(pixels.shape[2])), OVERLAY_SIDE)
+    small = scaled(mask_picture(mask), OVERLAY_SIDE, original)
+    classes = np.asarray(small)
+    around = np.pad(classes, 1, "edge")
+    is_edge = (around[:-2, 1:-1] != around[2:, 1:-1]) | (around[1:-1, :-2] != around[1:-1, 2:])
+    opacity = np.where(is_edge, 220, 100).astype(np.uint8) * (classes > 0)
+    opacity[classes == UNMARKED] = 255 * (np.indices(classes.shape).sum(0) % 8 == 0)[classes == UNMARKED]
+    colours = small.convert("RGB")
+    colours.paste("grey", mask=Image.fromarray(classes == UNMARKED))
+    strip = caption(name, 2 * original.width + 2)
+    sheet = Image.new("RGB", (strip.width, original.height + strip.height), "white")
+    sheet.paste(original)
+    sheet.paste(Image.composite(colours, original, Image.fromarray(opacity)), (original.width + 2, 0))
+    sheet.paste(strip, (0, original.height))
+    return sheet
+
+
+def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str]) -> Image.Image:
+    """The overlays, two across, under a legend."""
+    pictures, font = lay_out([[each] for each in overlays], [""], 2), ImageFont.load_default(20)
+    keys = [
+        (PALETTE[number] if number else "white", numbered_name(number, name))
+        for number, name in names.items()
+    ]
+    keys = [(colour, text.encode("ascii", "replace").decode()[:60]) for colour, text in keys]
+    wide, tall = 60 + int(max(font.getlength(" ".join(text.split())) for _, text in keys)), 30
+    across = max(pictures.width // wide, 1)
+    sheet = Image.new(
+        "RGB", (max(pictures.width, wide), pictures.height + tall * -(-len(keys) // across)), "white"
+    )
+    sheet.paste(pictures, (0, sheet.height - pictures.height))
+    draw = ImageDraw.Draw(sheet)
+    for at, (colour, text) in enumerate(keys):
+        left, top = at % across * wide + 6, at // across * tall + 10
+        draw.rectangle((left, top, left + 20, top + 20), colour, "black")
+        draw.text((left + 28, top + 10), " ".join(text.split()), "black", font, anchor="lm")
+    return sheet
