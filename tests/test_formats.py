@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dinocli
 from dinocli.embedding.rows import FORMATS, read_embeddings
@@ -73,3 +74,10 @@ def test_a_stored_predictor_gives_its_stored_answers(task, rows, monkeypatch):
     for ours, stored in zip(now, json.loads(Path(f"{task}.json").read_bytes()), strict=True):
         figure = "confidence" if task == "classes" else "score"
         assert ours.pop(figure) == pytest.approx(stored.pop(figure), abs=1e-3) and ours == stored
+
+
+def test_a_stored_predictor_gives_its_stored_mask():
+    image = min((V1 / "images").rglob("*.png"))
+    dinocli.predict(image, model=V1 / "masks.safetensors", out="out", precision="fp32")
+    stored = np.array(Image.open(V1 / "masks.png"))
+    assert np.mean(np.array(Image.open(f"out/{image.name}")) == stored) > 0.98 and 0.1 < stored.mean() < 0.9

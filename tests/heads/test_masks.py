@@ -21,6 +21,7 @@ import dinocli
 from dinocli.api import segmenter, segmenting
 from dinocli.data.annotations.mask_layouts import find_mask_set
 from dinocli.data.annotations.mask_set import MaskSet
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.data.tiles import bare_glass, grid_of
 from dinocli.embedding.patches import Stitched
 from dinocli.heads import masks
@@ -102,7 +103,10 @@ def test_rare_classes_are_kept_where_there_are_too_many_examples():
 
 
 def test_scribbles_on_four_bands_are_enough(dino, short_fit):
-    save_weights(random_model(channels=4), Path("m.safetensors"))
+    save_weights(
+        random_model(0, Preprocessing(16, (0.5,) * 4, (0.2,) * 4, channels=4), channels=4),
+        Path("m.safetensors"),
+    )
     write_marked(
         "set", range(4), lambda mask: (mask + 1) * (np.arange(48) % 8 == 0)[:, None].astype(np.uint8)
     )
