@@ -54,7 +54,7 @@ def is_blank(raster: Raster, scene: Scene, options: DecodeOptions) -> bool:
     return bool(np.count_nonzero(pixels < int(glass.min()) - _MARK) <= scene.dust * raster.values.size)
 
 
-_LEAST_GLASS = 150**2  # square microns. A fat cell or a capillary is smaller, and is part of the tissue.
+_LEAST_GLASS = 100**2  # square microns. A fat cell or a capillary is smaller, and is part of the tissue.
 
 
 def bare_glass(pixels: Values, mpp: float) -> Values:
@@ -65,11 +65,14 @@ def bare_glass(pixels: Values, mpp: float) -> Values:
     is_bright = (darkest >= _DARKEST_GLASS) & (pixels.max(2) - darkest <= 2 * _NOISE)
     is_even = ndimage.morphological_gradient(darkest, 3) <= _NOISE
     areas, _ = ndimage.label(is_bright & is_even)
-    is_wide = np.bincount(areas.ravel()) >= min(_LEAST_GLASS / mpp**2, areas.size / 4)
+    sizes = np.bincount(areas.ravel())
+    sizes[np.concatenate([areas[0], areas[-1], areas[:, 0], areas[:, -1]])] *= 4  # those go on beyond the tile
+    is_wide = sizes >= min(_LEAST_GLASS / mpp**2, areas.size / 4)
     is_wide[0] = False
     grown = ndimage.maximum_filter(is_wide[areas], 7)
-    # Closed over dust, and then up to the tissue's edge.
-    return np.asarray(ndimage.minimum_filter(grown, 7) | (grown & is_bright))
+    # Closed over dust, and then up to the tissue's edge. Grain there would be counted as objects.
+    glass = ndimage.minimum_filter(grown, 7) | (grown & is_bright)
+    return np.asarray(ndimage.uniform_filter(glass.astype(np.float32), 5) > 0.5)
 
 
 MOST_TILES = 20_000_000  # their list takes about 3 GB

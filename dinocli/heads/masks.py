@@ -172,6 +172,8 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _new_head(views: Sequence[View], classes: int) -> MaskHead:
     head = MaskHead(views[0].grid.shape[2], len(views[0].pixels), classes, views[0].patch)
+    for each in head.on_both[-2].parameters():  # random ones would leave a chequerboard along every edge
+        nn.init.zeros_(each)
     features = torch.cat([view.grid.flatten(0, 1)[:: 1 + len(views) // 8] for view in views]).float()
     pixels = torch.cat([view.pixels.flatten(1)[:, :: 1 + len(views)] for view in views], 1).float()
     head.mean, head.std = features.mean(0), features.std(0, correction=0) + 1e-3
