@@ -68,7 +68,7 @@ class MaskHead(nn.Module):
         features = (features - self.mean) / self.std
         if self.training:  # the same features are dropped all over an image
             shape = len(features), *[1] * (features.ndim - 2), features.shape[-1]
-            features = features * F.dropout(torch.ones(shape), _DROPPED).to(features)
+            features = features * ((torch.rand(shape) > _DROPPED) / (1 - _DROPPED)).to(features)
         found: Tensor = self.on_patches(features)
         return found
 
@@ -172,8 +172,9 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _new_head(views: Sequence[View], classes: int) -> MaskHead:
     head = MaskHead(views[0].grid.shape[2], len(views[0].pixels), classes, views[0].patch)
-    for each in head.on_both[-2].parameters():  # random ones would leave a chequerboard along every edge
-        nn.init.zeros_(each)
+    # The four pixels under one output start alike (ICNR), or a chequerboard would stay along every edge.
+    for each in head.on_both[-2].parameters():
+        each.data = each.data[:classes].repeat_interleave(len(each) // classes, 0)
     features = torch.cat([view.grid.flatten(0, 1)[:: 1 + len(views) // 8] for view in views]).float()
     pixels = torch.cat([view.pixels.flatten(1)[:, :: 1 + len(views)] for view in views], 1).float()
     head.mean, head.std = features.mean(0), features.std(0, correction=0) + 1e-3
