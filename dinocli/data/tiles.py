@@ -66,7 +66,9 @@ def bare_glass(pixels: Values, mpp: float) -> Values:
     is_even = ndimage.morphological_gradient(darkest, 3) <= _NOISE
     areas, _ = ndimage.label(is_bright & is_even)
     sizes = np.bincount(areas.ravel())
-    sizes[np.concatenate([areas[0], areas[-1], areas[:, 0], areas[:, -1]])] *= 4  # those go on beyond the tile
+    sizes[np.concatenate([areas[0], areas[-1], areas[:, 0], areas[:, -1]])] *= (
+        4  # those go on beyond the tile
+    )
     is_wide = sizes >= min(_LEAST_GLASS / mpp**2, areas.size / 4)
     is_wide[0] = False
     grown = ndimage.maximum_filter(is_wide[areas], 7)

@@ -78,6 +78,8 @@ THREE_CLASSES = {
     "palettes and numbers": lambda mask, seed: paletted(mask) if seed else mask,
     "colours": lambda mask, _: COLOURS[mask],
     "colours on nothing": lambda mask, _: with_alpha(np.where(mask[..., None], COLOURS[mask], 255), mask > 0),
+    "faint paint": lambda mask, _: np.dstack([COLOURS[mask], np.uint8([0, 100, 255])[mask]]),
+    "a clear index": lambda mask, _: encoded(paletted(mask, (2, 0, 1)), transparency=2),
     "numbers in the red band": lambda mask, _: np.dstack([mask, 0 * mask, 0 * mask]),
     "black, grey and white": lambda mask, _: np.uint8([0, 127, 255])[mask],
     "2 bits": lambda mask, _: packed(mask, 2),
@@ -103,6 +105,7 @@ TWO_CLASSES = {
     "a stray 254": lambda mask, _: np.where(
         mask.cumsum().reshape(mask.shape) * mask == 1, 254, mask * 255
     ).astype(np.uint8),
+    "white first": lambda mask, _: paletted(mask, (1, 0), np.uint8([[0] * 3, [255] * 3])),
     "fractions": lambda mask, _: tiff(mask * np.float32(0.8) + np.float32(0.1)),
 }
 
@@ -143,6 +146,19 @@ def test_blurred_masks_keep_their_classes(way):
     written(change, TRUTH % count)
     found, masks = read()
     assert found.classes == list(range(count)) and np.mean(masks == TRUTH % count) > 0.98
+
+
+def test_an_empty_layer_is_background():
+    masks = TRUTH % 2 * np.uint8([0, 1, 1, 1])[:, None, None]
+    written(lambda mask, _: with_alpha(np.full((*mask.shape, 3), 255), mask), masks)
+    np.testing.assert_array_equal(read()[1], masks)
+
+
+@pytest.mark.parametrize(("values", "lines"), [((0, 127, 255), "background a b"), ((0, 1, 2), "a b")])
+def test_a_list_of_names_fits_greys_and_may_lack_the_background(values, lines):
+    written(lambda mask, _: np.uint8(values)[mask])
+    Path("set/class_names.txt").write_text(lines.replace(" ", "\n"))
+    assert read()[0].names == {0: "background", 1: "a", 2: "b"}
 
 
 def test_a_hairline_in_a_jpeg_is_a_class():
@@ -220,7 +236,7 @@ def test_the_two_sides_of_a_split_share_their_classes():
 
 def test_cvats_label_map_names_and_numbers_the_colours():
     written(lambda mask, _: COLOURS[mask])
-    lines = "# label:color_rgb:parts:actions\nbackground:0,0,0::\nzinc:250,50,83::\nash:51,221,255::\n"
+    lines = "# label:color_rgb:parts:actions\nzinc:250,50,83::\nbackground:0,0,0::\nash:51,221,255::\n"
     Path("set/labelmap.txt").write_text(lines)
     found, masks = read()
     assert found.names == {0: "background", 1: "zinc", 2: "ash"}
@@ -263,7 +279,9 @@ def test_scribbles_are_refused_until_0_is_explained_and_small_objects_are_not(ca
         (lambda mask, seed: ("png" if seed else "txt", encoded(mask)[1]), "no mask for 1 image"),
         (lambda mask, _: encoded(mask, "jpeg"), "were blurred"),
         (lambda mask, _: soft(np.where(np.arange(96) < 5, np.uint8(255), mask)), "were blurred"),
-        (lambda mask, _: tiff(mask * 1.3), "fractions above 1"),
+        (lambda mask, _: tiff(mask * 1.3), "fractions"),
+        (lambda mask, _: tiff(mask / 2), "fractions"),
+        (lambda mask, _: tiff(np.stack([mask == 1, mask == 2]).astype(np.uint8)), "several pages"),
         (lambda mask, _: 0 * mask, "fewer than two classes"),
     ],
 )
@@ -289,4 +307,7 @@ def test_class_folders_with_stray_files_are_no_mask_set():
         save(marked(0)[0], Path(name))
     Path("set/notes.json").write_text("{broken")
     Path("set/boxes.json").write_text('{"images": [{"id": 1, "file_name": "cat/1.png"}], "categories": []}')
-    assert not is_mask_set("set")
+    Path("set/info.json").write_text('{"images": 6, "categories": 2}')
+    save(marked(0)[0], Path("other/images/a.png")), Path("other/labels").mkdir()
+    Path("other/labels/a.txt").write_text("cat")
+    assert not is_mask_set("set") and not is_mask_set("other")

@@ -231,6 +231,34 @@ def test_labelmes_other_shapes_and_one_within_another():
     assert sparse.pixels.sum(0)[0] == pytest.approx(np.pi * 25, rel=0.05)
 
 
+def test_a_thin_object_shows_on_a_larger_one_and_spellings_are_one_class():
+    write_images("set")
+    crack, slab = (
+        np.array([(0, 0), (4, 0), (204, 150), (200, 150)]),
+        np.array([(50, 40), (150, 40), (100, 140)]),
+    )
+    write(
+        "set/0.geojson",
+        [feature(crack, label="crack"), feature(slab, label="slab"), feature(slab + 90, label="slab")],
+    )
+    write("set/1.geojson", [feature(slab, label="Slab ")])
+    write("set/2.geojson", [feature(slab, objectType="annotation")])
+    found = read()
+    assert found.names == {0: "background", 1: "crack", 2: "slab"}
+    assert [found.mask(row)[75, 102] for row in range(3)] == [1, 2, 255]
+
+
+def test_labels_that_match_no_image_and_images_in_two_files_are_refused():
+    FORMATS["YOLO"]()
+    for path in Path("set/labels/train").iterdir():
+        path.rename(path.with_stem(f"x{path.stem}"))
+    with pytest.raises(UserError, match="None of the images"):
+        read()
+    as_coco("two/a.json", "two"), as_coco("two/b.json", "two")
+    with pytest.raises(UserError, match="Several files annotate"):
+        read("two")
+
+
 def test_images_that_are_not_annotated_yet_are_no_background(caplog):
     as_labelme()
     assert len(read(asked=find_images(["set"], for_labels=False)).images) == 3
@@ -244,6 +272,8 @@ def test_images_that_are_not_annotated_yet_are_no_background(caplog):
     [
         ("YOLO", "labels/train/1.txt", "0 .5 .5 .1 .1", "box without an outline"),
         ("YOLO", "labels/train/1.txt", "0 5 5 90 5 90 90", "from 0 to 1"),
+        ("YOLO", "data.yaml", "{names: [a, b], kpt_shape: [4, 2]}", "key points"),
+        ("QGIS", "layer.geojson", [feature(np.eye(3, 2) * 200)], "cannot be put on the image's map"),
         ("LabelMe", "1.json", '{"shapes": [', "Cannot read the outlines in set/1.json"),
         ("LabelMe", "1.json", {"shapes": [{"points": [[1, 2], [3, 4], [5, 9]]}]}, "lacks 'label'"),
         ("LabelMe", "1.json", {"shapes": [], "imageWidth": 9}, "is 9 × 160 pixels"),

@@ -275,7 +275,9 @@ def test_a_slides_glass_gets_no_class_but_a_photos_white_does(saved):
     save(Image.fromarray(pixels), Path("photo.png"))
     dinocli.predict(["slide.tif", "photo.png"], model=saved, out="out", tile=48)
     dinocli.predict("slide.tif", model=saved, out="all", tile=48, keep_blank=True)
-    assert np.sum((np.array(Image.open("out/slide.png")) == 255) != (pixels.min(2) > 237)) < 5  # a corner is rounded
+    assert (
+        np.sum((np.array(Image.open("out/slide.png")) == 255) != (pixels.min(2) > 237)) < 5
+    )  # a corner is rounded
     assert all(np.array(Image.open(name)).max() < 255 for name in ("out/photo.png", "all/slide.png"))
     pixels[10:20, 10:20] = 240  # as a fat cell
     assert not bare_glass(pixels, 5)[15, 15] and bare_glass(pixels, 50)[15, 15]

@@ -41,14 +41,14 @@ def _as_values(bands: Values) -> Values:
     if bands.shape[2] > 4:
         raise Unreadable(f"it has {bands.shape[2]} bands. Save one, with each class's number")
     values = colours_as_values(bands[..., :3]) if bands.shape[2] > 2 else bands[..., 0]
-    if bands.shape[2] in (2, 4) and (alpha := bands[..., -1]).min() < alpha.max():
-        painted = alpha > alpha.max() / 2
-        values = np.where(painted, values, 0) if values[painted].any() else painted.astype(np.uint8) * 255
+    if bands.shape[2] in (2, 4) and not 0 < (alpha := bands[..., -1]).min() == alpha.max():
+        painted, is_thick = alpha > alpha.max() / 8, alpha > alpha.max() / 2
+        values = np.where(painted, values, 0) if values[painted].any() else is_thick.astype(np.uint8) * 255
     if values.dtype.kind == "f":
         is_there = np.abs(values) < 2**32
         values = np.where(is_there, values, NO_VALUE)
-        if (values != values.round()).any() and values.max() > 1:
-            raise Unreadable("it holds fractions above 1. Save each class's number")
+        if np.mean(values == 0.5) > 0.01 or ((values != values.round()).any() and values.max() > 1):
+            raise Unreadable("it holds fractions that are no soft edge. Save each class's number")
         return values.round().astype(np.int64).clip(min=NO_VALUE)
     return values if values.dtype == np.uint8 else values.astype(np.int64).clip(min=NO_VALUE)
 
@@ -80,6 +80,8 @@ class MaskFile:
         import rasterio
 
         self._tiff = tiff = rasterio.open(self.path.absolute(), driver="GTiff")
+        if tiff.subdatasets or (tiff.count in (2, 4) and tiff.colorinterp[-1].name != "alpha"):
+            raise Unreadable("it has several pages or bands. Save one, with each class's number")
         self.width, self.height = tiff.width, tiff.height
         self.is_lossy = tiff.profile.get("compress") == "jpeg"
         self.place = Georeference.of(tiff)
@@ -93,6 +95,10 @@ class MaskFile:
             stretch = {"L;2": 85, "L;4": 17}.get(str(stored.tile[0].args) if stored.tile else "", 1)
             self.is_lossy, picture = stored.format in ("JPEG", "MPO"), ImageOps.exif_transpose(stored)
         self.width, self.height = picture.size
+        if picture.mode == "P" and picture.info.get("transparency", 0) not in (0, 255):
+            clear = picture.convert("RGBA")
+            if set(np.asarray(picture)[np.asarray(clear)[..., 3] == 0].tolist()) - {0, 255}:
+                picture = clear  # the background has another index than 0
         if picture.mode == "P":
             colours = np.resize(np.array(picture.getpalette(), np.uint8), (256, 3))
             self.palette = colours_as_values(colours)

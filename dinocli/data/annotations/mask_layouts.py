@@ -1,6 +1,9 @@
 """Finding the images of a set with masks or outlines, and each one's annotation, as tools lay them out."""
 
 import os
+import re
+import unicodedata
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,6 +27,9 @@ from dinocli.files import read_text
 
 IMAGES, MASKS, _LABELS = "images", "masks", "labels"
 _BESIDE_IMAGES, _JSON = (MASKS, _LABELS, "annotations"), ("json", "geojson")
+# What Roboflow, Cellpose and ilastik add to a stem.
+_ENDING = re.compile(r"(_mask|(_cp)?_masks|_Simple Segmentation|_Labels)$")
+_YOLO_LINE = re.compile(r"\s*($|[0-9]+([ \t]+[-+.0-9e]+){4})")
 _MOST_JSON_TRIED = 8
 _MOST_WITHOUT_A_FILE = 3  # for each image with one. More are likelier to be unfinished than empty.
 
@@ -40,7 +46,12 @@ class _Found:
         """Pairs them by stem. If a file is not needed, an image without one has no outline."""
         by_stem, used = _by_stem(files), set()
         for stem, image in _by_stem(images).items():
-            file = next(filter(None, map(by_stem.get, (stem, image.name, stem.removesuffix(".ome")))), None)
+            file = next(
+                filter(
+                    None, map(by_stem.get, (stem, _stem(image) + image.suffix, stem.removesuffix(".ome")))
+                ),
+                None,
+            )
             used.add(file)
             if file or not is_needed:
                 self.pairs.append((image, file, split))
@@ -65,16 +76,29 @@ def _files(folder: Path, *kinds: str) -> list[Path]:
     return [path for path in _entries(folder) if extension(path.name) in kinds and path.is_file()]
 
 
+def _stem(path: Path) -> str:
+    return _ENDING.sub("", unicodedata.normalize("NFC", path.stem))
+
+
+def _folder(root: Path, name: str) -> Path:
+    return next((each for each in (root / name, root / name.title()) if each.is_dir()), root / name)
+
+
 def _by_stem(paths: list[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
-        if (other := found.setdefault(path.stem.removesuffix("_mask"), path)) != path:
+        if (other := found.setdefault(_stem(path), path)) != path:
             raise UserError(f"{other} and {path} have one stem, and masks are matched by it. Rename one.")
     return found
 
 
+def _split(name: str) -> str:
+    """Without COCO's year."""
+    return name.lower().rstrip("0123456789")
+
+
 def _splits_in(folder: Path) -> list[Path]:
-    return [each for each in _entries(folder) if role_of(each.name) and each.is_dir()]
+    return [each for each in _entries(folder) if role_of(_split(each.name)) and each.is_dir()]
 
 
 def _kind(path: Path) -> str | None:
@@ -86,8 +110,8 @@ def _kind(path: Path) -> str | None:
 
 
 def _add_coco(found: _Found, path: Path, split: str | None) -> None:
-    coco, part = read_coco(path), path.stem.rpartition("_")[2].rstrip("0123456789")
-    split = split or (part.lower() if role_of(part) else None)
+    coco, part = read_coco(path), path.stem.rpartition("_")[2]
+    split = split or (_split(part) if role_of(_split(part)) else None)
     start = Path(os.path.abspath(path.parent))
     for image in coco.images:
         found.pairs.append((Path(os.path.normpath(path.parent / os.path.relpath(image, start))), path, split))
@@ -96,11 +120,13 @@ def _add_coco(found: _Found, path: Path, split: str | None) -> None:
 
 def _add_outlines(found: _Found, images: list[Path], files: list[Path], split: str | None) -> bool:
     """From JSON files: one for each image, or one map layer for all."""
-    stems = {name for image in images for name in (image.stem, image.name, image.stem.removesuffix(".ome"))}
-    own = [file for file in files if file.stem in stems]
+    stems = {name for image in images for name in (_stem(image), image.name, image.stem.removesuffix(".ome"))}
+    own = [file for file in files if _stem(file) in stems]
     if any(_kind(file) in (LABELME, GEOJSON) for file in own[:_MOST_JSON_TRIED]):
         found.add(images, own, split, is_needed=False)
         return True
+    for file in own[:1]:
+        kind_of(file)  # raises if that is because it cannot be read
     scenes = [image for image in images if extension(image.name) in TIFF_EXTENSIONS]
     layers = [file for file in files[:_MOST_JSON_TRIED] if scenes and _kind(file) == GEOJSON]
     if len(layers) > 1:
@@ -109,17 +135,26 @@ def _add_outlines(found: _Found, images: list[Path], files: list[Path], split: s
     return bool(layers)
 
 
+def _is_within(folder: Path, name: str) -> bool:
+    return name in map(str.lower, folder.parts[-2:])
+
+
 def _add_folder(found: _Found, folder: Path, others: list[Path], split: str | None) -> None:
     """The images in `folder`, whose annotations are among them or in one of `others`."""
     images = _pictures(folder)
-    for other in others if images else ():
-        if IMAGES in folder.parts[-2:] and (masks := _pictures(other)):
-            return found.add(images, masks, split, is_needed=True)
-        texts = [path for path in _files(other, "txt") if path.name != "classes.txt"]
-        if texts and _LABELS in other.parts[-2:]:
-            return found.add(images, texts, split, is_needed=False)
     stems = {image.stem for image in images}
-    if masks := [each for each in images if each.stem.endswith("_mask") and each.stem[:-5] in stems]:
+    for other in others if images else ():
+        texts = [path for path in _files(other, "txt") if path.name != "classes.txt"]
+        if texts and _is_within(other, _LABELS) and _YOLO_LINE.match(read_text(texts[0])):
+            return found.add(images, texts, split, is_needed=False)
+        if _is_within(folder, IMAGES) and (masks := _pictures(other)):
+            return found.add(images, masks, split, is_needed=True)
+    named = [
+        each
+        for each in images
+        if _ENDING.search(each.stem) and extension(each.name) in {"png", *TIFF_EXTENSIONS}
+    ]
+    if masks := [each for each in named if _ENDING.sub("", each.stem) in stems]:
         return found.add(sorted({*images} - {*masks}), masks, split, is_needed=True)
     for other in [*others, folder, *[folder.parent] * (folder.name == IMAGES)] if images else ():
         if _add_outlines(found, images, _files(other, *_JSON), split):
@@ -139,7 +174,7 @@ def _add_voc(found: _Found, root: Path) -> None:
 
 
 def _add_part(found: _Found, root: Path, split: str | None) -> None:
-    own, images, others = _Found(), root / IMAGES, [root / name for name in _BESIDE_IMAGES]
+    own, images, others = _Found(), _folder(root, IMAGES), [_folder(root, name) for name in _BESIDE_IMAGES]
     splits = _splits_in(images)
     if images.is_dir() and others[0].is_dir():
         folders = {each for each in _entries(images) if each.is_dir()}
@@ -147,10 +182,11 @@ def _add_part(found: _Found, root: Path, split: str | None) -> None:
             raise UserError(f"{images} must hold images, and no folders but those of splits.")
     _add_folder(own, images, others, split)
     for folder in () if own else splits:
-        _add_folder(own, folder, [other / folder.name for other in others], folder.name.lower())
+        _add_folder(own, folder, [other / folder.name for other in others], _split(folder.name))
     if not own:
         _add_voc(own, root)
     files = [*_files(root, "json"), *_files(others[-1], "json")]
+    files = [path for path in files if not path.name.startswith("person_keypoints")]
     for path in () if own else files[:_MOST_JSON_TRIED]:
         # Boxes alone may lie beside a set of class folders, which is then what is meant.
         if _kind(path) == COCO and (read_coco(path).has_outlines or _pictures(root) or _pictures(images)):
@@ -177,7 +213,7 @@ def _search(source: str) -> _Found:
     root = root.parent if root.is_file() and extension(source) in ("yaml", "yml") else root
     _add_part(found, root, None)
     for folder in () if found else _splits_in(root):
-        _add_part(found, folder, folder.name.lower())
+        _add_part(found, folder, _split(folder.name))
     return found
 
 
@@ -192,8 +228,11 @@ def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
         raise UserError(
             f"There is no mask for {counted(len(found.lacking), 'image')} ({abbreviate(found.lacking)}). "
             "Give each a PNG of the same stem, all 0 if nothing is marked, or move the image away."
+            + (f" These masks match no image: {abbreviate(found.spare)}." if found.spare else "")
         )
-    if not found.pairs:
+    if twice := [image for image, count in Counter(pair[0] for pair in found.pairs).items() if count > 1]:
+        raise UserError(f"Several files annotate {abbreviate(twice)}. Give one of them as the examples.")
+    if not any(file for _, file, _ in found.pairs):
         raise UserError(f"None of the images that {source} annotates is there ({abbreviate(found.spare)}).")
     if found.spare:
         log.warning(

@@ -1,6 +1,7 @@
 """A set whose masks or outlines have been read once: its classes, and each image's mask."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,14 @@ import numpy.typing as npt
 from PIL import ExifTags, Image
 
 from dinocli.data.annotations.mask_files import Census, MaskFile, blocks_of
-from dinocli.data.annotations.mask_values import UNMARKED, Mask, as_classes, coding_of
+from dinocli.data.annotations.mask_values import (
+    BACKGROUND,
+    UNMARKED,
+    Mask,
+    as_classes,
+    coding_of,
+    is_background,
+)
 from dinocli.data.annotations.outlines import Drawing, read_drawing
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
 from dinocli.data.decode.raster import upright
@@ -23,7 +31,6 @@ from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.options import DecodeOptions, plain_name
 
-BACKGROUND = "background"
 _SPECIAL_NAMES = {BACKGROUND: 0, "ignore": UNMARKED, "ignore*": UNMARKED}  # as `plain_name` spells them
 _MOST_MARKED, _FILES_LOOKED_AT, _SIDE_LOOKED_AT = 0.15, 8, 1024  # in the test for scribbles
 _UNSEEN = 0.2  # a mark differs from what is beside it by fewer standard deviations than this
@@ -89,6 +96,15 @@ def _from_masks(
     return annotations, coding.names
 
 
+def _tidy_names(drawings: Sequence[Drawing]) -> None:
+    """Spellings become the commonest. Outlines with no class are one, unless others have a class."""
+    spellings = Counter(name for drawing in drawings for name, _ in drawing.shapes)
+    usual = {name.strip().casefold(): name.strip() for name, _ in reversed(spellings.most_common())}
+    usual[""] = "ignore" if any(usual.keys()) else "object"
+    for drawing in drawings:
+        drawing.shapes = [(usual[name.strip().casefold()], each) for name, each in drawing.shapes]
+
+
 def _numbers_for(drawings: Sequence[Drawing]) -> dict[str, int]:
     """The files' own numbers, if they agree and fit a mask. Otherwise the names are numbered in order."""
     names = sorted({name for drawing in drawings for name, _ in drawing.shapes})
@@ -111,6 +127,7 @@ def _from_outlines(
         else Drawing(*photo.size or (1, 1))
         for path, image, photo in zip(paths, images, photos, strict=True)
     ]
+    _tidy_names(drawings)
     numbers = _numbers_for(drawings)
     table = {number: UNMARKED if number == unmarked else number for number in range(UNMARKED)}
     if unmarked == 0 and 0 in numbers.values():  # what is drawn as background is still that
@@ -217,7 +234,7 @@ class MaskSet:
     @cached_property
     def names(self) -> dict[int, str]:
         names = {each: self.all_names.get(each, str(each)) for each in self.classes}
-        if plain_name(names.get(0, "")) == BACKGROUND:
+        if is_background(names.get(0, "")):
             names[0] = BACKGROUND
         repeated = {name for name in names.values() if [*names.values()].count(name) > 1}
         return {each: f"{name} {each}" if name in repeated else name for each, name in names.items()}
@@ -231,7 +248,7 @@ class MaskSet:
         if len(classes) < 2:
             raise UserError(
                 f"{os.path.relpath(where)} marks fewer than two classes on its images, so there is "
-                "nothing to tell apart."
+                "nothing to tell apart. Do the outlines lie within the images? Is a class tagged as nodata?"
             )
         if self.may_be_scribbles and self._are_scribbles():
             raise UserError(

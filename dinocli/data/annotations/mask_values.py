@@ -14,10 +14,11 @@ from dinocli.data.annotations.mask_files import COLOUR, NO_VALUE, Census, colour
 from dinocli.data.decode.raster import Values
 from dinocli.errors import UserError, counted, log
 from dinocli.files import read_text
+from dinocli.options import plain_name
 
 UNMARKED = 255  # as in Pascal VOC
 Mask = npt.NDArray[np.uint8]
-NAMES_FILE = "class_names.txt"
+NAMES_FILE, BACKGROUND = "class_names.txt", "background"
 _VOC_BORDER = COLOUR + 0xE0E0C0
 _SMALL = 25  # class numbers start below this, and greys that were chosen to be seen do not
 _FEWEST_PIXELS = 25  # of a class that is nowhere three pixels wide
@@ -54,6 +55,7 @@ class Legend:
         if name.endswith(".csv"):  # Roboflow's
             return cls({int(row[0]): row[1].strip() for row in csv.reader(lines[1:]) if row})
         rows = [line.split(":") for line in lines if line.strip() and not line.startswith("#")]  # CVAT's
+        rows.sort(key=lambda row: row[0] != BACKGROUND)
         colours = colours_as_values(np.array([list(map(int, row[1].split(","))) for row in rows], np.uint8))
         return cls(
             dict(enumerate(row[0] for row in rows)), {int(each): at for at, each in enumerate(colours)}
@@ -73,7 +75,7 @@ def _goes_by_colour(files: Sequence[Census]) -> bool:
     indices, colours = ({pair[at] for pair in pairs} for at in (0, 1))
     others = {value for file in files if file.palette is None for value in file.pixels} - {0, NO_VALUE}
     is_like_others = bool(others & colours - indices) or max(others, default=0) >= COLOUR
-    return is_like_others or not len(pairs) == len(indices) == len(colours)
+    return is_like_others or pairs == {(0, 255), (1, 0)} or not len(pairs) == len(indices) == len(colours)
 
 
 def _as_rgb(values: Sequence[int], white: int) -> Values:
@@ -101,7 +103,9 @@ def _mains_among_noise(pixels: Counter[int], solid: Counter[int], white: int) ->
         if not at or (solid[values[at]] and counts[at] == around.max() and counts[at] >= around.sum() / 4)
     ]
     is_common = np.array([around.sum() for around in near]) >= (counts.sum() - near[0].sum()) / 100
-    while (far := is_common * _distance_from_blends(colours[:_CANDIDATES], colours[mains])).max() > _NOISE:
+    while (
+        far := is_common * _distance_from_blends(colours[:_CANDIDATES], colours[mains])
+    ).max() > 2 * _NOISE:
         mains.append(int(far.argmax()))
     return [values[at] for at in mains]
 
@@ -118,8 +122,8 @@ def _are_instances(files: Sequence[Census], values: set[int], where: Path) -> bo
     if len(values) < _FEW_OBJECTS or np.mean(tried) < 0.9:
         return False
     own = [values & file.pixels.keys() for file in files]
-    has_no_gaps = all(max(each, default=0) == len(each) for each in own)
-    if len(values) > _MANY_OBJECTS or (has_no_gaps and len({len(each) for each in own if each}) > 1):
+    has_no_gaps = all(len(each) >= 0.85 * max(each, default=0) for each in own)  # a few may have been deleted
+    if len(values) > _MANY_OBJECTS or (has_no_gaps and len({max(each) for each in own if each}) > 1):
         return True
     if has_no_gaps:
         raise UserError(
@@ -129,7 +133,7 @@ def _are_instances(files: Sequence[Census], values: set[int], where: Path) -> bo
     return False
 
 
-def _meant(files: Sequence[Census], has_legend: bool, where: Path) -> dict[int, int]:
+def _meant(files: Sequence[Census], named: int, where: Path) -> dict[int, int]:
     """For each value, the one that was meant."""
     pixels, solid = Counter[int](), Counter[int]()
     for file in files:
@@ -156,7 +160,7 @@ def _meant(files: Sequence[Census], has_legend: bool, where: Path) -> dict[int, 
         log.info(f"The masks have soft edges. Each pixel takes the nearest of {len(mains)} values.")
         return _nearest(values, mains, white)
     objects = set(values) - {0, white}
-    if not has_legend and not has_colours and _are_instances(files, objects, where):
+    if 2 * named < len(objects) and not has_colours and _are_instances(files, objects, where):
         log.info("The masks number each object. All those instances are one class.")
         return {value: min(value, 1) for value in values}
     if not has_colours and white not in pixels:
@@ -191,6 +195,16 @@ def _by_colour(file: Census) -> tuple[Census, dict[int, int]]:
     return recounted, colours
 
 
+def is_background(name: str) -> bool:
+    return plain_name(name) == BACKGROUND
+
+
+def _by_order(values: list[int], names: dict[int, str]) -> dict[int, str]:
+    """A list with a name for each of some greys gives them from dark to light."""
+    is_list = len(names) == len(values) and not names.keys() >= set(values)
+    return dict(zip(values, names.values(), strict=True)) if is_list else names
+
+
 def _numbered(mains: list[int], legend: Legend, where: Path) -> tuple[dict[int, int], dict[int, str]]:
     """Values stay their own numbers where a mask of 8 bits can hold them beside the unmarked."""
     has_colours = bool(mains) and mains[-1] >= COLOUR
@@ -201,16 +215,22 @@ def _numbered(mains: list[int], legend: Legend, where: Path) -> tuple[dict[int, 
     if legend.numbers and legend.numbers.keys() >= set(mains):
         return legend.numbers, legend.names
     if not mains or mains[-1] < UNMARKED:
-        return {value: value for value in mains}, legend.names
+        lacks_0 = (
+            mains and mains[-1] == len(legend.names) and not is_background(legend.names.get(0, BACKGROUND))
+        )
+        names = dict(enumerate([BACKGROUND, *legend.names.values()])) if lacks_0 else legend.names
+        return {value: value for value in mains}, _by_order(mains, names)
     numbers = {value: at for at, value in enumerate(mains, mains[0] != 0)}
     if has_colours:
         colours = _as_rgb(mains, 255).astype(np.uint8)
         return numbers, {
             numbers[value]: f"#{bytes(rgb).hex()}" for value, rgb in zip(mains, colours, strict=True)
         }
-    if max(numbers.values()) == 1:
-        return numbers, legend.names | ({1: legend.names[mains[-1]]} if mains[-1] in legend.names else {})
-    return numbers, {number: legend.names.get(value, f"value {value}") for value, number in numbers.items()}
+    names = _by_order(mains, legend.names)
+    return numbers, {
+        number: names.get(value, str(number) if len(mains) < 3 else f"value {value}")
+        for value, number in numbers.items()
+    }
 
 
 def coding_of(files: Sequence[Census], where: Path, unmarked: int | None) -> Coding:
@@ -219,7 +239,7 @@ def coding_of(files: Sequence[Census], where: Path, unmarked: int | None) -> Cod
     if _goes_by_colour(files):
         log.info("The masks' palettes differ, so the classes go by colour.")
         files, colours = (list(each) for each in zip(*map(_by_colour, files), strict=True))
-    meant = _meant(files, bool(legend.names), where)
+    meant = _meant(files, len(legend.names), where)
     mains = sorted(set(meant.values()) - {NO_VALUE, _VOC_BORDER, unmarked})
     numbers, names = _numbered(mains, legend, where)
     classes = {value: numbers[main] for value, main in meant.items() if main in mains and value != unmarked}

@@ -26,8 +26,17 @@ from dinocli.options import plain_name
 
 Geometry = dict[str, Any]  # as in GeoJSON
 COCO, LABELME, GEOJSON = "COCO", "LabelMe", "GeoJSON"
-_CLASS_KEYS = ("classification", "classname", "class", "label", "category", "name", "type", "classid")
+_CLASS_KEYS = ("classification", "classname", "class", "label", "category", "classid")
 _STROKE = 10  # LabelMe's own export draws lines and points so wide
+
+
+def _area(geometry: Geometry) -> float:
+    """With its holes. Lines and points have none."""
+    parts = {"Polygon": [geometry["coordinates"]], "MultiPolygon": geometry["coordinates"]}.get(
+        geometry["type"], []
+    )
+    rings = (np.array(part[0], float) for part in parts)
+    return sum(abs(float(ring[:-1, 0] @ ring[1:, 1] - ring[1:, 0] @ ring[:-1, 1])) / 2 for ring in rings)
 
 
 @dataclass
@@ -50,7 +59,7 @@ class Drawing:
 
         values, bounds = np.zeros((box[3] - box[1], box[2] - box[0]), np.uint8), self.bounds
         inside = np.flatnonzero(((bounds[:, :2] < box[2:]) & (bounds[:, 2:] >= box[:2])).all(1))
-        order = inside[np.argsort(-(bounds[inside, 2:] - bounds[inside, :2]).prod(1), kind="stable")]
+        order = sorted(inside, key=lambda at: -_area(self.shapes[at][1]))
         if shapes := [(self.shapes[at][1], classes[self.shapes[at][0]]) for at in order]:
             features.rasterize(shapes, out=values, transform=Affine.translation(*box[:2]))
         return values
@@ -85,9 +94,19 @@ def kind_of(path: Path) -> str | None:
     first = content[0] if isinstance(content, list) and content else content  # QuPath can write a bare list
     if not isinstance(first, dict):
         return None
-    if first.get("type") in ("FeatureCollection", "Feature"):
+    if first.get("type") in ("FeatureCollection", "Feature") and "stac_version" not in first:
         return GEOJSON
-    return LABELME if "shapes" in first else COCO if {"images", "categories"} <= first.keys() else None
+
+    def has_records(key: str) -> bool:
+        return isinstance(first.get(key), list) and all(isinstance(each, dict) for each in first[key])
+
+    return (
+        LABELME
+        if has_records("shapes")
+        else COCO
+        if has_records("images") and has_records("categories")
+        else None
+    )
 
 
 def _polygon(points: Any) -> list[Geometry]:
@@ -145,10 +164,12 @@ class Coco:
         numbers = {name: number for number, name in self.names.items() if isinstance(number, int)}
         drawing = Drawing(int(record["width"]), int(record["height"]), numbers=numbers)
         for each in self.annotations.get(record["id"], ()):
-            if not each.get("segmentation"):
+            if (segmentation := each.get("segmentation")) in (None, [], [[]]):
                 raise ValueError(f"{image.name} has a box without an outline, and masks need outlines")
+            if isinstance(segmentation, dict) and segmentation["size"] != [drawing.height, drawing.width]:
+                raise ValueError(f"a mask of {image.name} has another size than that image")
             name = self.names[each["category_id"]]
-            drawing.shapes += [(name, geometry) for geometry in _coco_geometries(each["segmentation"])]
+            drawing.shapes += [(name, geometry) for geometry in _coco_geometries(segmentation)]
         return drawing
 
 
@@ -201,10 +222,14 @@ def _labelme_geometries(shape: Any) -> list[Geometry]:
 
 def _yolo_names(labels: Path) -> dict[int, str]:
     for folder in labels.absolute().parents[:3]:
-        for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
+        for path in sorted(
+            [*folder.glob("*.yaml"), *folder.glob("*.yml")], key=lambda path: (path.stem != "data", path)
+        ):
             with _parsing(path):
                 content = yaml.safe_load(read_text(path))
             if names := isinstance(content, dict) and content.get("names"):
+                if "kpt_shape" in content:
+                    raise ValueError("they are key points, and masks need outlines")
                 pairs = names.items() if isinstance(names, dict) else enumerate(names)
                 return {int(number): str(name) for number, name in pairs}
         if (listed := folder / "classes.txt").is_file():
@@ -236,17 +261,16 @@ def _class_names(features: list[Any]) -> list[str]:
     texts = {key for row in rows for key, value in row.items() if isinstance(value, str)} & keys - {
         "objecttype"
     }
-    found = [key for key in _CLASS_KEYS if key in keys][:1] or sorted(
-        texts or keys - {"id", "fid", "objecttype", "islocked", "measurements"}
-    )
+    whole = {key for key in keys - {"id", "fid"} if all(type(row.get(key)) is int for row in rows)}
+    found = [key for key in _CLASS_KEYS if key in keys][:1] or sorted(texts or whole)
     if len(found) > 1:
         raise ValueError(f"any of {abbreviate(found, 6)} may be the class. Name that property `class`")
-    values = [row.get(found[0]) if found else "object" for row in rows]
+    values = [row.get(found[0]) if found else None for row in rows]
     # QuPath's is an object, with a list of names for a derived class.
     values = [
         each.get("name") or ": ".join(each["names"]) if isinstance(each, dict) else each for each in values
     ]
-    return ["__ignore__" if each in (None, "") else str(each) for each in values]
+    return ["" if each is None else str(each) for each in values]
 
 
 def _in_pixels(geometries: list[Geometry], stated: Any, place: Georeference) -> list[Geometry]:
@@ -261,9 +285,13 @@ def _in_pixels(geometries: list[Geometry], stated: Any, place: Georeference) -> 
     # Without a `crs`, GeoJSON is in degrees. Larger numbers can only be the raster's own.
     is_own = not stated and np.abs(Drawing(0, 0, [("", each) for each in geometries]).bounds).max() > 360
     if crs and not is_own:
-        geometries = warp.transform_geom(
-            stated["properties"]["name"] if stated else "OGC:CRS84", crs, geometries
-        )
+        source = stated["properties"]["name"] if stated else "OGC:CRS84"
+        try:
+            geometries = warp.transform_geom(source, crs, geometries)
+        except Exception as error:  # GDAL's kinds are private to rasterio
+            raise ValueError(
+                f"as coordinates of {source}, they cannot be put on the image's map ({error})"
+            ) from error
     return [{"type": each["type"], "coordinates": moved(each["coordinates"])} for each in geometries]
 
 
