@@ -40,6 +40,7 @@ _TURNS = ((False, 0), (True, 0), (True, 2), (False, 1))  # a mirror or not, and 
 STEPS, _PATCHES_FOR_STEPS = 500, 10 * 32 * 32  # for ten images; the steps go with the root of that
 _FEWEST_STEPS, _MOST_STEPS = 0.3, 5  # times as many
 _FOLDS, _SHARE_FOR_A_FOLD, _ENOUGH_FOR_ONE_FOLD = 3, 0.4, 60
+_SAME_OBJECT = 0.45  # other exposures of a part had 0.5 to 0.8, and other images of five sets 0.4 at most
 _LEARNED = 10  # percent of IoU
 
 
@@ -103,6 +104,26 @@ def _views(
     return found, files, len(bad_files.reasons) + len(examples.tiles.uncut)
 
 
+def _layout_cosines(planes: Iterable[Tensor]) -> Tensor:
+    """How alike images are, place by place, in what sets each apart from the average one."""
+    small = torch.stack([F.adaptive_avg_pool2d(each.float(), 8) for each in planes])
+    small -= small.mean(0)
+    rows = F.normalize((small / (small.std((0, 2, 3), keepdim=True) + 1e-6)).flatten(1))
+    return rows @ rows.T
+
+
+def _units(views: Sequence[View], groups: Indices, classes: int, are_tiles: bool) -> Indices:
+    """A number that a group shares, and so do shots of one object: those alike in features and in masks."""
+    from scipy.sparse.csgraph import connected_components
+
+    is_linked = groups[:, None] == groups
+    if not are_tiles:
+        features = _layout_cosines(view.grid.permute(2, 0, 1) for view in views)
+        masks = _layout_cosines(view.targets == torch.arange(classes)[:, None, None] for view in views)
+        is_linked |= (features.minimum(masks) > _SAME_OBJECT).numpy()
+    return np.asarray(connected_components(is_linked)[1])
+
+
 def _folds(has_class: np.ndarray, units: Indices) -> Indices:
     """Deals out the files, or their groups, in the order of their rarest classes, so that each is spread."""
     names, units = np.unique(units, return_inverse=True)
@@ -128,11 +149,17 @@ def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> tup
         [np.bincount(views[0].targets.ravel(), minlength=UNMARKED)[:count] > 0 for views in tiles]
     )
     groups = examples.images.groups.codes[files]
-    folds = _folds(has_class, np.where(groups >= 0, groups, -1 - np.array(files)))
+    groups = np.where(groups >= 0, groups, -1 - np.array(files))
+    units = _units([views[0] for views in tiles], groups, count, bool(examples.tiles.tiles))
+    if (apart := len({*units})) < len({*groups}):
+        log.info(
+            f"Some examples look like shots of one object. They are held out together, in {apart} groups."
+        )
+    folds = _folds(has_class, units)
     length = math.sqrt(len(tiles) * math.prod(embedder.grid) / _PATCHES_FOR_STEPS)
     steps = round(STEPS * min(max(length, _FEWEST_STEPS), _MOST_STEPS))
     tests, short = range(folds.max() + 1 if folds.any() else 0), round(_SHARE_FOR_A_FOLD * steps)
-    tests = tests[:1] if len({*files}) >= _ENOUGH_FOR_ONE_FOLD else tests
+    tests = tests[:1] if apart >= _ENOUGH_FOR_ONE_FOLD else tests
     head, overlaps, is_tested = None, np.zeros((2, count), np.int64), np.zeros(count, bool)
 
     def fit(is_used: np.ndarray, steps: int, advance: Advance, start: MaskHead | None = None) -> MaskHead:

@@ -94,6 +94,15 @@ def test_a_group_is_held_out_whole_and_a_rare_class_is_spread():
     assert sorted(folds[[0, 3, 6]]) == [0, 1, 2] and len({*folds[8:]}) == 1
 
 
+def test_shots_of_one_object_are_held_out_together(weights, short_fit, caplog):
+    write_marked("set", range(12))
+    for seed in range(3):
+        marked(seed)[0].save(f"set/images/again{seed}.jpg", quality=95, subsampling=0)
+        shutil.copy(f"set/masks/{seed}.png", f"set/masks/again{seed}.png")
+    dinocli.predict(examples="set", model=weights, save="p.safetensors", size=32)
+    assert 3 < int(caplog.text.split("held out together, in ")[1].split()[0]) <= 12
+
+
 def test_rare_classes_are_kept_where_there_are_too_many_examples():
     write_marked("set", range(20), lambda mask: mask % 2)
     write_marked("set", [7, 13])
