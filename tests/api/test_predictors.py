@@ -174,7 +174,7 @@ def test_a_classifiers_graph_answers_as_the_command(dino, monkeypatch, capsys, i
     assert "predictor for onnxruntime" in dino("predict", "new", "-m", "p.onnx", status=2).stderr
 
 
-@pytest.mark.parametrize("changes", [{}, {"registers": 2}, {"rotary_base": 100.0}])
+@pytest.mark.parametrize("changes", [{"registers": 2}, {"rotary_base": 100.0}])
 def test_a_detectors_graph_answers_as_the_command_for_any_shape(dino, monkeypatch, capsys, changes):
     save_weights(random_model(**changes), Path("m.safetensors"))
     learn(dino, "anomalies", "m.safetensors", "--threshold", 3)

@@ -31,12 +31,12 @@ def fitted(vectors, labels, groups=None):
 
 def test_the_promised_accuracy_and_the_confidence_hold_on_new_points():
     classifier, (queries, truth) = fitted(*blobs(100, 2, 1)), blobs(1000, 2, 2)
-    guesses = classifier(queries)
-    right = guesses.classes.numpy() == truth
+    confidences, classes = classifier(queries).probabilities.max(1)
+    right = classes.numpy() == truth
     assert classifier.name == LINEAR and 60 < 100 * right.mean() < 90
     assert classifier.expected_accuracy == pytest.approx(100 * right.mean(), abs=5)
-    for part in np.array_split(guesses.confidences.argsort().numpy(), 3):
-        assert guesses.confidences[part].mean() == pytest.approx(right[part].mean(), abs=0.06)
+    for part in np.array_split(confidences.argsort().numpy(), 3):
+        assert confidences[part].mean() == pytest.approx(right[part].mean(), abs=0.06)
 
 
 def test_neighbours_are_picked_where_no_line_parts_the_classes():

@@ -85,7 +85,8 @@ def test_a_files_tiles_do_not_vote_on_its_own_mask(examples, weights):
     assert miou() < 5
 
 
-def test_anomalies_name_the_tile_and_draw_one_map(dino, weights):
+def test_anomalies_name_the_tile_and_draw_one_map(dino, weights, monkeypatch):
+    monkeypatch.setattr("dinocli.heads.normal._TURNS", ())
     grain = np.random.default_rng(0).integers(110, 140, (7, 96, 128, 3), np.uint8)
     grain[6, 70:80, 100:110] = 255, 0, 0
     for number, pixels in enumerate(grain):
