@@ -32,7 +32,7 @@ def ours(vectors, labels, groups, examples, queries):
         torch.from_numpy(vectors[examples]), codes, groups[examples], np.arange(len(codes))
     )
     guesses = classifier(torch.from_numpy(vectors[queries]))
-    return classifier, guesses, known[guesses.classes] == labels[queries]
+    return classifier, guesses, known[guesses.probabilities.argmax(1)] == labels[queries]
 
 
 def trial(embedded, seed):
@@ -56,7 +56,7 @@ def trial(embedded, seed):
             f"{each}: {name}": score for name, score in {"predict": 100 * right.mean(), **scores}.items()
         }
     figures["promise off by"] = abs(classifier.expected_accuracy - 100 * right.mean())
-    figures["calibration error"] = calibration_error(guesses.confidences.numpy(), right)
+    figures["calibration error"] = calibration_error(guesses.probabilities.amax(1).numpy(), right)
     figures["unfamiliar %"] = 100 * guesses.unfamiliar.float().mean().item()
     picked = pool[select_typical(torch.from_numpy(vectors[pool]), BUDGET)]
     for name, examples in (("selected", picked), ("random", pool[:BUDGET])):
