@@ -148,7 +148,7 @@ def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> tup
     has_class = np.stack(
         [np.bincount(views[0].targets.ravel(), minlength=UNMARKED)[:count] > 0 for views in tiles]
     )
-    groups = examples.images.groups.codes[files]
+    groups = examples.images.groups.codes[files].astype(np.int64)
     groups = np.where(groups >= 0, groups, -1 - np.array(files))
     units = _units([views[0] for views in tiles], groups, count, bool(examples.tiles.tiles))
     if (apart := len({*units})) < len({*groups}):
