@@ -19,9 +19,9 @@ from dinocli.data.image_set import Box, ImageSet
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.journal import image_journal, journalled_patches
-from dinocli.embedding.patches import Mosaic, Patches, Stitched, cut_for_stitching, patch_embedder
+from dinocli.embedding.patches import Mosaic, Patches, Stitched, cut_for_stitching
 from dinocli.embedding.rows import Row, Schema, every_row, schema_of
-from dinocli.embedding.setup import models_for_patches
+from dinocli.embedding.setup import mixed_patch_embedder
 from dinocli.errors import counted, log
 from dinocli.evaluation.detection import Judge
 from dinocli.files import Output
@@ -34,7 +34,6 @@ from dinocli.heads.anomalies import (
     outline,
 )
 from dinocli.heads.normal import Normal
-from dinocli.model.vit.transformer import Architecture
 from dinocli.options import Advance, Options, ProgressBar
 from dinocli.reports.heat_maps import LONGEST_MAP, PictureFolder, heat_map
 from dinocli.weights.loading import Named
@@ -65,10 +64,7 @@ def _stitched(tiles: Sequence[_Scored], above: float = -math.inf) -> Stitched:
 
 
 def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Sequence[ImageSet]) -> Embedder:
-    ((model, decoding),) = models_for_patches(options, names, sets)
-    deepest = options.layer or math.ceil(_SHARE_OF_DEPTH * model.arch.depth)
-    blocks = blocks_to_read(deepest) if isinstance(model.arch, Architecture) else ((model.arch.depth,),)
-    return patch_embedder(model, options.hardware, decoding, options.sides, options.layer, blocks=blocks)
+    return mixed_patch_embedder(options, names, sets, blocks_to_read, _SHARE_OF_DEPTH)
 
 
 @dataclass

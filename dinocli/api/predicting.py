@@ -87,12 +87,13 @@ def predict(
     check_something_to_do(given, save, out=out, outlines=outlines)
     if save and not sources:
         raise UserError("--save needs --examples to learn from.")
-    names = model_names(model)
-    if unmarked is not None and not (sources and is_mask_set(sources[0])):
+    names, has_masks = model_names(model), bool(sources) and is_mask_set(sources[0])
+    if unmarked is not None and not has_masks:
         raise UserError("--unmarked is for --examples with masks or outlines.")
     if not sources:
         names = [saved := saved_model(model, "predict")]
-    if is_mask_set(sources[0]) if sources else saved.saved_head and saved.saved_head.task == "masks":
+        has_masks = saved.saved_head is not None and saved.saved_head.task == "masks"
+    if has_masks:
         return predict_masks(given, sources, names, chosen, out, outlines, unmarked, save, overwrite)
     if outlines:
         raise UserError("--outlines is for masks. For classified tiles, give -o FILE.geojson.")

@@ -22,13 +22,12 @@ from dinocli.data.preprocessing import resize
 from dinocli.data.tiles import bare_glass
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.journal import digest, settings_of, stamp_of
-from dinocli.embedding.patches import Patches, patch_embedder, patch_grid, patch_grids
-from dinocli.embedding.setup import models_for_patches
+from dinocli.embedding.patches import Patches, patch_grid, patch_grids
+from dinocli.embedding.setup import mixed_patch_embedder
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.iou import ious, overlap
 from dinocli.files import Output
 from dinocli.heads.masks import MaskHead, View, Votes, blocks_to_mix, fit_masks, joined, mask_blocks
-from dinocli.model.vit.transformer import Architecture
 from dinocli.options import Advance, Options, ProgressBar
 from dinocli.reports.measurements import Scale, scale_of
 from dinocli.weights.loading import Named
@@ -45,10 +44,7 @@ _LEARNED = 10  # percent of IoU
 
 
 def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Sequence[ImageSet]) -> Embedder:
-    ((model, decoding),) = models_for_patches(options, names, sets)
-    is_vit = isinstance(model.arch, Architecture)
-    blocks = blocks_to_mix(options.layer or model.arch.depth) if is_vit else ((model.arch.depth,),)
-    return patch_embedder(model, options.hardware, decoding, options.sides, options.layer, blocks=blocks)
+    return mixed_patch_embedder(options, names, sets, blocks_to_mix)
 
 
 def _network_input(embedder: Embedder, pixels: Tensor, grid: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From options and names of models to embedders that all see the same pixels."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_al
 from dinocli.embedding.journal import VectorFile
 from dinocli.embedding.patches import patch_embedder
 from dinocli.errors import UserError, as_tuples, log
+from dinocli.model.vit.transformer import Architecture
 from dinocli.options import DecodeOptions, Options, ProgressBar, Tiling
 from dinocli.weights.loading import Named, as_model, load_model
 from dinocli.weights.model import Model
@@ -126,6 +128,20 @@ def load_patch_embedders(
         patch_embedder(model, options.hardware, decoding, options.sides, options.layer)
         for model, decoding in models_for_patches(options, names, sets)
     ]
+
+
+def mixed_patch_embedder(
+    options: Options,
+    names: Sequence[Named],
+    sets: Sequence[ImageSet],
+    blocks_of: Callable[[int], tuple[tuple[int, ...], ...]],
+    share_of_depth: float = 1,
+) -> Embedder:
+    """`blocks_of` chooses a ViT's blocks, up to the deepest that is read. Other networks give their last."""
+    ((model, decoding),) = models_for_patches(options, names, sets)
+    deepest = options.layer or math.ceil(share_of_depth * model.arch.depth)
+    blocks = blocks_of(deepest) if isinstance(model.arch, Architecture) else ((model.arch.depth,),)
+    return patch_embedder(model, options.hardware, decoding, options.sides, options.layer, blocks=blocks)
 
 
 def refuse_without_images(options: Options, names: Sequence[Named]) -> None:
