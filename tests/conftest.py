@@ -38,6 +38,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working folder, and notices reach `caplog` whatever ran before."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+    monkeypatch.setenv("DINO_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, one on each core
     torch.set_num_threads(1)
     log.handlers, log.propagate = [], True

@@ -30,7 +30,9 @@ class Precisions(StrEnum):
     int8 = "int8"
 
 
-Pools = StrEnum("Pools", {"cls": "cls", "mean": "mean", "both": "cls+mean", "patches": "patches"})
+Pools = StrEnum(
+    "Pools", {"cls": "cls", "mean": "mean", "both": "cls+mean", "layers": "layers", "patches": "patches"}
+)
 Fits = StrEnum("Fits", ["crop", "squash", "pad"])
 
 
@@ -196,7 +198,7 @@ KeepBlank = Annotated[
     bool, typer.Option("--keep-blank", help="Keep tiles of bare glass or no data.", rich_help_panel=_TILES)
 ]
 
-POOL_HELP = "cls, mean (of the patches), cls+mean, or patches (the whole grid)."
+POOL_HELP = "cls, mean (of the patches), cls+mean, layers (what predict takes), or patches (the whole grid)."
 FIT_HELP = "squash the whole image, pad it, or crop as the model's publisher does."
 MODEL_HELP = "A run, a weights or checkpoint file, or a Hugging Face or timm id or folder."
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -221,7 +223,7 @@ Query = Annotated[
     ),
 ]
 ScoredPool = Annotated[
-    Pools | None, typer.Option(metavar="KIND", help="cls, mean or cls+mean.", show_default="cls")
+    Pools | None, typer.Option(metavar="KIND", help="cls, mean, cls+mean or layers.", show_default="cls")
 ]
 Fit = Annotated[
     Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="squash, or as a run stored")

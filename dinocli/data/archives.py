@@ -2,13 +2,26 @@
 
 import json
 import os
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from dinocli.data.image_set import COLUMNS, Annotation, Findings, ImageSetBuilder
+import numpy as np
+
+from dinocli.data.image_set import (
+    COLUMNS,
+    Annotation,
+    Column,
+    Findings,
+    ImageSet,
+    ImageSetBuilder,
+    file_and_box,
+)
 from dinocli.data.layout import Layout, SplitFiles, annotated, may_list_splits
 from dinocli.data.names import (
     Listing,
@@ -19,7 +32,7 @@ from dinocli.data.names import (
     split_in_name,
     without_masks,
 )
-from dinocli.data.shards import parquet_position, read_member, sample_key, tar_samples
+from dinocli.data.shards import archive_in, parquet_position, read_member, sample_key, tar_samples
 from dinocli.data.tables import column_roles
 from dinocli.errors import UserError, abbreviate, counted, log, optional_module
 from dinocli.options import Columns
@@ -85,6 +98,30 @@ def _add_parquet(images: ImageSetBuilder, path: str, split: Annotation) -> None:
 
 
 ARCHIVES = {"zip": _add_zip, "tar": _add_tar, "parquet": _add_parquet}
+
+
+def with_members(images: ImageSet) -> ImageSet:
+    """Finds the images that a list or a table names inside archives, as `select` and pages do."""
+
+    @cache
+    def members_of(archive: str) -> dict[str, int]:
+        if not is_archive(archive):
+            return {}
+        add_archive(inside := ImageSetBuilder(), archive, None)
+        listed = inside.build()
+        return dict(zip(listed.paths(), listed.members.tolist(), strict=True))
+
+    loose = np.flatnonzero(images.containers.codes < 0)
+    if not len(loose) or not re.search(rb"(?i)\.(zip/|tar/|parquet#)", images.text):
+        return images
+    archives, members = [images.containers[row] for row in range(len(images))], images.members.copy()
+    for row in loose.tolist():
+        name = file_and_box(images.path(row))[0]
+        if (archive := archive_in(name)) and (inside := members_of(archive)):
+            member = inside.get(name, inside.get(name.rpartition("#")[0]))  # the latter for a frame
+            if member is not None:
+                archives[row], members[row] = archive, member
+    return replace(images, containers=Column.of(archives), members=members)
 
 
 def is_archive(path: str) -> bool:

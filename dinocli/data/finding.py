@@ -7,16 +7,16 @@ import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from dinocli.data.archives import ARCHIVES, add_archive, archive_splits, is_archive
+from dinocli.data.archives import ARCHIVES, add_archive, archive_splits, is_archive, with_members
 from dinocli.data.decode.dicom import is_instrument_file
-from dinocli.data.image_set import Column, Findings, ImageSet, ImageSetBuilder, Indices
+from dinocli.data.image_set import Column, Findings, ImageSet, ImageSetBuilder, Indices, file_and_box
 from dinocli.data.layout import SplitFiles, annotated, may_list_splits
 from dinocli.data.names import (
     TRAIN,
@@ -35,9 +35,10 @@ from dinocli.data.names import (
 from dinocli.data.shards import expand_braces
 from dinocli.data.stacks import file_in, with_frames
 from dinocli.data.tables import add_lines, add_list, add_table
+from dinocli.data.tiles import into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import OUTPUT_MARKER, marked_files
-from dinocli.options import Columns, plain_name
+from dinocli.options import Columns, DecodeOptions, Tiling, plain_name
 
 # A folder that holds this file is one of our runs, whose pictures are not data.
 RUN_MARKER = "dino-run.json"
@@ -237,7 +238,7 @@ def _say(findings: Findings, uses_groups: bool) -> None:
 
 def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
     listed = _listed(sources, columns)
-    images, findings = with_frames(listed.build()), listed.findings
+    images, findings = with_frames(with_members(listed.build())), listed.findings
     if not for_labels:
         return images
     _say(findings, uses_groups=True)
@@ -248,6 +249,22 @@ def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels
     for cause in findings.unclear_splits:
         log.warning(f"{cause} So no image is held out. {_GIVE_SPLITS}")
     return images
+
+
+def images_named(names: Iterable[str], decoding: DecodeOptions) -> Iterator[tuple[ImageSet, DecodeOptions]]:
+    """The whole images and then the tiles of these names, without a word of any that are missing."""
+    whole, tiles = ImageSetBuilder(), ImageSetBuilder()
+    for name in names:
+        (tiles if file_and_box(name)[1] else whole).add(name)
+    lenient = replace(decoding, strict=False, max_bad_share=1)
+    for listed, options in (whole, replace(lenient, tiling=Tiling())), (tiles, lenient):
+        if len(listed):
+            try:
+                images = with_frames(with_members(listed.build()), silent=True)
+                images = into_tiles(images, options, keeps_small=True, silent=True)
+            except UserError:  # none can be read, or not without an extra
+                continue
+            yield images, options
 
 
 def is_sound(label: str) -> bool:
@@ -281,7 +298,7 @@ def find_training_images(
             "all the images, move those files away."
         )
     _say(listed.findings, uses_groups)
-    images = with_frames(listed.build())
+    images = with_frames(with_members(listed.build()))
     refuse_typos(images.splits, source)
     others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
     if not others:

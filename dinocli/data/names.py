@@ -123,6 +123,7 @@ def refuse_typos(splits: Column, source: str) -> None:
 
 
 _NO_LABEL = re.compile(r"#?n/a|n\.a\.?|<na>|nan|null|\?+|-+|-1|na|unlabell?ed|unsorted|to ?do|tbd|")
+JUNK = "junk"  # the label that pages give to images of no use
 _UNSURE = ("none",)  # as often the class of parts with no defect
 _CASE_MATTERS = re.compile(r"\w|(?:(\w)\1)+", re.IGNORECASE)  # letters, and genotypes such as AaBb
 

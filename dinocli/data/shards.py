@@ -20,6 +20,12 @@ def holds_files(container: str) -> bool:
     return container.lower().endswith((".zip", ".tar", ".parquet"))
 
 
+def archive_in(name: str) -> str | None:
+    """The archive that a name such as `a.zip/1.png` or `a.parquet#1` begins with."""
+    match = re.match(r"(?is).+?\.(?:(?:zip|tar)(?=/)|parquet(?=#))", name)
+    return match[0] if match else None
+
+
 def read_member(container: str, member: int) -> bytes:
     # Keyed by process, because a forked worker must not share its parent's file position.
     version = os.getpid(), os.stat(container).st_mtime_ns

@@ -31,6 +31,7 @@ from dinocli.data.names import (
     truth_of,
     words_of,
 )
+from dinocli.data.shards import archive_in
 from dinocli.data.stacks import file_in
 from dinocli.errors import UserError, abbreviate
 from dinocli.files import read_text
@@ -218,8 +219,14 @@ def _locate(written: str, folder: str) -> str:
     return path.replace("\\", "/") if "\\" in path and not os.path.exists(path) else path
 
 
+def _holder_of(name: str) -> str:
+    """The file on disk in which an image of this name would be."""
+    archive = archive_in(name)
+    return archive if archive and os.path.isfile(archive) else file_in(name)
+
+
 def _names_an_image(written: str, folder: str) -> bool:
-    return is_image(file_and_box(written)[0]) or os.path.isfile(file_in(_locate(written, folder)))
+    return is_image(file_and_box(written)[0]) or os.path.isfile(_holder_of(_locate(written, folder)))
 
 
 def _written_paths(lines: Iterable[str]) -> Iterator[str]:
@@ -259,10 +266,13 @@ def _table(path: str, text: str, columns: Columns) -> Table:
 
 
 def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
-    """The table's folder, or the one subfolder that holds its images if they are not there."""
+    """The table's folder. If its images are not there, the one subfolder or the working folder that has them.
+
+    A browser saves a page's table among its downloads.
+    """
 
     def hits(folder: str) -> int:
-        return sum(os.path.isfile(file_in(_locate(each, folder))) for each in written)
+        return sum(os.path.isfile(_holder_of(_locate(each, folder))) for each in written)
 
     folder = os.path.dirname(path)
     if hits(folder):
@@ -273,13 +283,17 @@ def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
         if not is_clutter(name) and not may_hold_masks(name)
     )
     below = {each: hits(each) for name in names if os.path.isdir(each := os.path.join(folder, name))}
+    if not os.path.samefile(folder or ".", ".") and not any(os.path.samefile(each, ".") for each in below):
+        below["."] = hits(".")
     found = [each for each, count in below.items() if count == max(below.values()) > 0]
     if len(found) > 1:
         raise UserError(
             f"The images of {path} could be in any of {abbreviate(found)}. Move the table into the right one."
         )
-    notices += [f"The images of {path} are in {each}." for each in found]
-    return found[0] if found else folder
+    notices += [
+        f"The images of {path} are in {'the working folder' if each == '.' else each}." for each in found
+    ]
+    return folder if not found else "" if found == ["."] else found[0]
 
 
 def add_table(images: ImageSetBuilder, path: str) -> None:

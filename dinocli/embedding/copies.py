@@ -6,7 +6,6 @@ Where the pixels cannot be read, it is judged on the features.
 """
 
 import hashlib
-import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,12 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.image_set import ImageSet, ImageSetBuilder, Indices
+from dinocli.data.finding import images_named
+from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import map_in_order
-from dinocli.data.stacks import file_in, with_frames
-from dinocli.data.tiles import into_tiles
 from dinocli.embedding.embeddings import Embedded, Selection, nearest, unit_vectors
-from dinocli.errors import UserError, as_tuples, counted, log
+from dinocli.errors import counted, log
 from dinocli.options import Advance, DecodeOptions
 
 # Distances are one minus a cosine. Shares are of the distance to an image's furthest of so many neighbours.
@@ -78,26 +76,10 @@ def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
     """Read thumbnails, with None for a missing image. A file's paths are tried from the working folder."""
     if embedded.origin:
         return _read_thumbnails(embedded.origin[0], rows, embedded.origin[1])
-    names, listed = list(map(embedded.name, rows.tolist())), ImageSetBuilder()
-    for name in dict.fromkeys(names):
-        if os.path.isfile(file_in(name)):
-            listed.add(name)
-    found: dict[str, Thumbnail | None] = {}
-    if len(listed) and not embedded.made_with.get("bands"):
-        channels = len(embedded.made_with.get("mean", "rgb"))
-        ends, deep_only = (
-            as_tuples(embedded.made_with.get("range")),
-            embedded.made_with.get("deep_only", False),
-        )
-        decoding = DecodeOptions(0, range=ends, max_bad_share=1, channels=channels, deep_only=deep_only)
-        try:
-            images = into_tiles(
-                with_frames(listed.build(), silent=True), decoding, keeps_small=True, silent=True
-            )
-        except UserError:  # none can be read, or not without an extra
-            return [None] * len(rows)
+    names, found = list(map(embedded.name, rows.tolist())), dict[str, Thumbnail | None]()
+    for images, decoding in images_named(dict.fromkeys(names), embedded.decoding):
         read = _read_thumbnails(images, np.arange(len(images)), decoding)
-        found = {images.name(row): each for row, each in enumerate(read)}
+        found |= {images.name(row): each for row, each in enumerate(read)}
     return list(map(found.get, names))
 
 

@@ -1,6 +1,7 @@
 """From images to feature vectors, a batch at a time."""
 
 import copy
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,10 +20,14 @@ from dinocli.data.preprocessing import FITS, fitted_batches, note_lost_detail, t
 from dinocli.data.tiles import into_tiles
 from dinocli.errors import DinoError, UserError, nearest_multiples
 from dinocli.hardware import Hardware, upload
+from dinocli.model.vit.transformer import Architecture
 from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model, cut_down
 
-POOLS = ("cls", "mean", "cls+mean", "patches")
+POOLS = ("cls", "mean", "cls+mean", "layers", "patches")
+# `layers` is the CLS token and the patches' mean, maximum and minimum, at each of three depths, the last first.
+STATISTICS, _SHARES_OF_DEPTH = 4, (1 / 2, 3 / 4, 1)
+NOT_FINITE = "Try --precision fp32; if that fails too, the weights are broken."
 MAX_SIDE = 4096
 Vectors = npt.NDArray[np.float32]
 
@@ -110,8 +115,14 @@ class Embedder:
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
-        width = model.width
-        shapes = {"cls+mean": (2 * width,), "patches": (*self.grid, width)}
+        width, depth = model.width, self.ready.arch.depth
+        shares = _SHARES_OF_DEPTH if isinstance(model.arch, Architecture) else (1,)
+        self._depths = sorted({math.ceil(share * depth) for share in shares})
+        shapes = {
+            "cls+mean": (2 * width,),
+            "layers": (len(self._depths) * STATISTICS * width,),
+            "patches": (*self.grid, width),
+        }
         self.shape: tuple[int, ...] = shapes.get(features.pool, (width,))  # of one image's embedding
 
     def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
@@ -148,6 +159,13 @@ class Embedder:
         pool, backbone = self.features.pool, self.ready.backbone
         if pool == "cls":
             return backbone.cls_tokens(pixels)
+        if pool == "layers":
+            parts = [
+                part.float()
+                for cls, patches in reversed(backbone.tokens_at(pixels, self._depths))
+                for part in (cls, patches.mean(1), patches.amax(1), patches.amin(1))
+            ]
+            return torch.cat(parts, dim=1)
         cls, patches = backbone.tokens(pixels)
         if pool == "patches":
             return patches.reshape(len(pixels), *self.grid, -1)
@@ -165,8 +183,7 @@ class Embedder:
         with closing(
             fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
         ) as batches:
-            advice = "Try --precision fp32; if that fails too, the weights are broken."
-            for rows, vectors in self.embed_batches(batches, images, advice):
+            for rows, vectors in self.embed_batches(batches, images, NOT_FINITE):
                 yield rows, vectors
                 if advance:
                     advance(int(rows[-1]) + 1 - done)

@@ -18,7 +18,7 @@ from dinocli.data.taught import as_record, digests_of, taught_in, with_their_gro
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.vit.int8 import fused_linear
-from dinocli.options import Advance, DecodeOptions
+from dinocli.options import Advance, DecodeOptions, Tiling
 from dinocli.weights.model import fingerprint
 
 _LIKE_RESOLUTIONS = 1.1  # scanners differ by a few percent at one magnification
@@ -52,6 +52,21 @@ class Embedded:
         paths, columns = list(images.paths()), (images.labels, images.splits, images.groups)
         skipped += len(images.uncut)
         return cls(vectors, paths, *columns, made_with, images.places, skipped, (images, decoding))
+
+    @property
+    def decoding(self) -> DecodeOptions:
+        """How its images were read."""
+        if self.origin:
+            return self.origin[1]
+        known = self.made_with
+        return DecodeOptions(
+            workers=0,
+            range=as_tuples(known.get("range")),
+            channels=len(known.get("mean", "rgb")),
+            bands=as_tuples(known.get("bands")),
+            tiling=Tiling(*known.get("tile", ())),
+            deep_only=known.get("deep_only", False),
+        )
 
     def name(self, row: int) -> str:
         """The path, with the box of a tile."""

@@ -181,6 +181,10 @@ class Backbone(nn.Module):
         """Yield the normed tokens after so many blocks. The last of `depths` is the whole depth."""
         yield self.tokens(pixels)
 
+    def tokens_at(self, pixels: Tensor, depths: Sequence[int]) -> list[Tokens]:
+        """The normed tokens after each of these blocks, in inference. Only a ViT gives more than its last."""
+        return [self.tokens(pixels)]
+
     def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
         """The normed patches after each group of blocks, averaged within a group and then joined."""
         patches = self.tokens(pixels).patches

@@ -3,18 +3,14 @@
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 import torch.nn.functional as F
-from markupsafe import Markup
 from torch import Tensor
 
 from dinocli import __version__
@@ -24,7 +20,7 @@ from dinocli.errors import UserError, counted, duration_in_words, log
 from dinocli.evaluation.intervals import interval_in_words
 from dinocli.files import write_text
 from dinocli.reports.maps import crop_sheet, map_size, patch_features, pca_pictures, shown_bands
-from dinocli.reports.sheets import as_picture, data_uri, scaled
+from dinocli.reports.sheets import as_picture, data_uri, scaled, template
 from dinocli.training.folder import RunFolder
 from dinocli.training.listeners import Listener, Row, read_metrics
 from dinocli.training.monitor import Evaluation
@@ -102,13 +98,6 @@ _CHARTS = {
 }
 
 
-def _printable(value: object) -> object:
-    """Control characters and undecodable bytes as escapes. Jinja escapes the HTML after this."""
-    if not isinstance(value, str) or isinstance(value, Markup):
-        return value
-    return re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], value)
-
-
 def _name(path: str) -> str:
     """The page is passed on, and folders can name users, projects and patients."""
     return os.path.basename(os.path.normpath(path))
@@ -172,20 +161,6 @@ def _skipped(reasons: Mapping[str, str], sources: Sequence[str]) -> Iterator[tup
         yield next(within, _name(path)), reason.replace(os.path.join(os.path.dirname(path), ""), "")
 
 
-@cache
-def _template() -> jinja2.Template:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("dinocli", "reports"),
-        autoescape=True,
-        finalize=_printable,
-        trim_blocks=True,
-    )
-    pages.filters.update(
-        thousands="{:,}".format, counted=counted, interval=interval_in_words, file_name=_name
-    )
-    return pages.get_template("report.html.jinja")
-
-
 def report_page(folder: RunFolder) -> str:
     record = folder.record() if folder.path.is_dir() else None
     if record is None:
@@ -209,7 +184,7 @@ def report_page(folder: RunFolder) -> str:
         _without_folders(recipe),
         [*recipe["data.train"], *filter(None, map(recipe.get, ("data.eval", "data.examples")))],
     )
-    return _template().render(
+    return template("report.html.jinja", file_name=_name, interval=interval_in_words).render(
         _verdict(latest) if latest and evaluated else {},
         name=folder.path.resolve().name,
         state=state,

@@ -1,18 +1,20 @@
-"""Laying pictures out in sheets, and naming and saving them."""
+"""Laying pictures out in sheets and pages, and naming and saving them."""
 
 import base64
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jinja2
 import torch
+from markupsafe import Markup
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from dinocli.data.image_set import ImageSet
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError, counted, log
 
 CELL, _GAP, _HEADING = 256, 6, 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -83,6 +85,24 @@ def data_uri(picture: Image.Image, form: str = "JPEG") -> str:
     content = io.BytesIO()
     picture.save(content, form, quality=85)
     return f"data:image/{form.lower()};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _printable(value: object) -> object:
+    """Control characters and undecodable bytes as escapes. Jinja escapes the HTML after this."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    return re.sub(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], value)
+
+
+def template(name: str, **filters: Callable[..., str]) -> jinja2.Template:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("dinocli", "reports"),
+        autoescape=True,
+        finalize=_printable,
+        trim_blocks=True,
+    )
+    pages.filters.update(filters, thousands="{:,}".format, counted=counted)
+    return pages.get_template(name)
 
 
 # Dark to light, so that it also reads in grey.

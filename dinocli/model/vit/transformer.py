@@ -372,12 +372,19 @@ class VisionTransformer(Backbone):
             normed = self.norm(x)
             yield Tokens(normed[:, 0], normed[:, self.arch.prefix :])
 
-    def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
-        x, angles, wanted, after = self.to_tokens(pixels), self._angles(pixels), sorted(chain(*blocks)), {}
-        for number, block in enumerate(self.all_blocks[: wanted[-1]], 1):
+    def tokens_at(self, pixels: Tensor, depths: Sequence[int]) -> list[Tokens]:
+        x, angles, found = self.to_tokens(pixels), self._angles(pixels), []
+        for number, block in enumerate(self.all_blocks[: depths[-1]], 1):
             x = block(x, angles=angles)
-            if number in wanted:
-                after[number] = self.norm(x[:, self.arch.prefix :])
+            if number in depths:
+                found.append(Tokens(self.norm(x[:, 0]), self.norm(x[:, self.arch.prefix :])))
+        return found
+
+    def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
+        wanted = sorted({*chain(*blocks)})
+        after = {
+            number: each.patches for number, each in zip(wanted, self.tokens_at(pixels, wanted), strict=True)
+        }
         return torch.cat(
             [reduce(torch.add, [after[each] for each in group]) / len(group) for group in blocks], 2
         )

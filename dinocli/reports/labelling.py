@@ -1,0 +1,174 @@
+"""The page on which people look at images and label them: one file, which needs no server and no network."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.finding import images_named
+from dinocli.data.image_set import ImageSet, file_and_box
+from dinocli.data.names import JUNK, TRAIN, role_of
+from dinocli.data.stacks import file_in
+from dinocli.embedding.embeddings import Labelled
+from dinocli.embedding.journal import digest
+from dinocli.errors import UserError, abbreviate, log
+from dinocli.files import Output, output
+from dinocli.options import DecodeOptions, ProgressBar
+from dinocli.reports.sheets import as_picture, data_uri, default_bands, scaled, template
+
+MOST_CARDS = 500
+_SIDES = (640, 512, 400, 320, 256, 200, 160, 128, 96)
+_BYTES_FOR_PICTURES = 9_000_000  # for up to MOST_CARDS pictures, so that the page can be mailed
+
+
+class Card(NamedTuple):
+    name: str  # the path, with the box of a tile
+    note: str = ""
+    guess: str | None = None  # it is saved only if someone accepts it
+    group: str | None = None
+    overlay: Image.Image | None = None  # shown over a grey copy, beside the image
+
+    @classmethod
+    def of(cls, items: Labelled, row: int, note: str = "", guess: str | None = None) -> "Card":
+        return cls(items.name(row), note, guess, items.groups[row])
+
+
+class Section(NamedTuple):
+    title: str
+    cards: Sequence[Card]
+
+
+def open_page(
+    path: str | os.PathLike[str] | None, overwrite: bool, inputs: Sequence[str], is_in_memory: bool = False
+) -> AbstractContextManager[Output | None]:
+    if path is None:
+        return nullcontext()
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--page takes a name that ends in .html, not {path}.")
+    if is_in_memory:
+        raise UserError("A page saves labels by each image's path, so it needs files.")
+    return output("page", Path(path), overwrite, inputs)
+
+
+def _within(picture: Image.Image, most_bytes: float) -> str:
+    for side in _SIDES:
+        uri = data_uri(scaled(picture, min(side, max(picture.size))))
+        if len(uri) <= most_bytes:
+            break
+    return uri
+
+
+def _pictures(
+    images: ImageSet, row: int, decoding: DecodeOptions, overlay: Image.Image | None
+) -> Iterator[Image.Image]:
+    if (pixels := decode(images, row, decoding, _SIDES[0], DecodeIssues())) is not None:
+        picture = as_picture(pixels, default_bands(pixels.shape[2]))
+        yield (picture := scaled(picture, min(_SIDES[0], max(picture.size))))
+        if overlay:
+            over = overlay.resize(picture.size, Image.Resampling.BILINEAR)
+            yield Image.blend(picture.convert("L").convert("RGB"), over, 0.55)
+
+
+def _is_text(name: str) -> bool:
+    """A name that is not UTF-8 cannot stand in labels.csv."""
+    return not any("\ud800" <= each <= "\udfff" for each in name)
+
+
+@dataclass
+class Page:
+    title: str
+    lines: Sequence[str]
+    sections: Sequence[Section]
+    earlier: Sequence[Labelled] = ()  # whose labels Save writes again; of two for one image, the later wins
+    classes: Sequence[str] = ()  # beside those of `earlier`
+    side_by_side: bool = False
+    _folder: Path = field(init=False)
+
+    def _path(self, name: str) -> str:
+        """From the page's folder, so that it names no more folders than it must."""
+        return os.path.relpath(name, self._folder)
+
+    def _group(self, name: str, group: str | None) -> str | None:
+        """A file is the group of its tiles and frames anyway, under whichever path it is read."""
+        return None if group in (file_and_box(name)[0], file_in(name)) else group
+
+    def _earlier_rows(self) -> list[dict[str, Any]]:
+        rows = {
+            (path := self._path(name)): {
+                "path": path,
+                "label": items.labels[row] or "",
+                "split": items.splits[row],
+                "group": self._group(name, items.groups[row]),
+            }
+            for items in self.earlier
+            if items.labels.used
+            for row in range(len(items))
+            if _is_text(name := items.name(row))
+        }
+        return list(rows.values())
+
+    def _read(
+        self, cards: Iterable[Card], decoding: DecodeOptions, progress: ProgressBar
+    ) -> dict[str, list[str]]:
+        overlays = {card.name: card.overlay for card in cards}
+        count = len(overlays) + sum(map(bool, overlays.values()))
+        most_bytes, found = math.inf if not count else _BYTES_FOR_PICTURES / min(count, MOST_CARDS), {}
+        with progress("Drawing the page", len(overlays)) as advance:
+            for images, options in images_named(sorted(overlays), decoding):
+                for row in range(len(images)):
+                    if (name := images.name(row)) in overlays:
+                        pictures = _pictures(images, row, options, overlays[name])
+                        found[name] = [_within(each, most_bytes) for each in pictures]
+                        advance(1)
+        if missing := [name for name in overlays if not found.get(name)]:
+            if len(missing) == len(overlays):
+                raise UserError(
+                    f"The page needs the images, and cannot read {abbreviate(missing)}. With a file from dino "
+                    "embed, work in the folder in which that was run."
+                )
+            log.warning(f"The page lacks {abbreviate(missing)}, which cannot be read.")
+        return found
+
+    def write(self, out: Output, decoding: DecodeOptions, progress: ProgressBar) -> None:
+        self._folder, cards = out.path.parent.resolve(), [card for _, own in self.sections for card in own]
+        if unnamed := [card.name for card in cards if not _is_text(card.name)]:
+            log.warning(f"The page lacks {abbreviate(unnamed)}, because a table cannot hold such a name.")
+        read = self._read((card for card in cards if _is_text(card.name)), decoding, progress)
+        places = {uri: at for at, uri in enumerate(dict.fromkeys(u for own in read.values() for u in own))}
+        earlier = self._earlier_rows()
+        # Where there are splits, only the train split gives examples.
+        split = next((row["split"] for row in earlier if role_of(row["split"] or "") == TRAIN), None)
+
+        def described(card: Card) -> dict[str, Any]:
+            return {
+                "path": self._path(card.name),
+                "note": card.note,
+                "guess": card.guess,
+                "split": split,
+                "group": self._group(card.name, card.group),
+                "pictures": [places[uri] for uri in read[card.name]],
+            }
+
+        data = {
+            "junk": JUNK,
+            "classes": sorted({*self.classes, *(row["label"] for row in earlier)} - {"", JUNK}),
+            "earlier": earlier,
+            "sections": [
+                {"title": title, "cards": [described(card) for card in own if read.get(card.name)]}
+                for title, own in self.sections
+                if own
+            ],
+            "pictures": list(places),
+        }
+        # The browser keeps the work under this, so another page never takes it.
+        data["id"] = digest([str(self._folder), data])
+        text = template("labelling.html.jinja").render(
+            title=self.title, lines=self.lines, side_by_side=self.side_by_side, data=data
+        )
+        out.staged.write_text(text, encoding="utf-8")
