@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING, Any
 from dinocli.errors import DinoError
 
 if TYPE_CHECKING:
-    from dinocli.api.features import embed, neighbors, select
+    from dinocli.api.auditing import audit
+    from dinocli.api.features import embed, neighbors
     from dinocli.api.inspecting import anomalies
     from dinocli.api.models import export, load_model
     from dinocli.api.predicting import predict
     from dinocli.api.runs import report, train, visualize
     from dinocli.api.scoring import knn_eval, linear_eval
+    from dinocli.api.selecting import select
 
 __version__ = "0.1.0"
 DEFAULT_MODEL = "facebook/dinov2-small"  # here, so that `--help` can name it without importing torch
 __all__ = [
     "DinoError",
     "anomalies",
+    "audit",
     "embed",
     "export",
     "knn_eval",
@@ -31,12 +34,14 @@ __all__ = [
     "visualize",
 ]
 _MODULES = {
-    "features": ("embed", "neighbors", "select"),
+    "auditing": ("audit",),
+    "features": ("embed", "neighbors"),
     "inspecting": ("anomalies",),
     "models": ("export", "load_model"),
     "predicting": ("predict",),
     "runs": ("report", "train", "visualize"),
     "scoring": ("knn_eval", "linear_eval"),
+    "selecting": ("select",),
 }
 
 

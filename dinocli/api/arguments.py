@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy.typing as npt
 from PIL import Image
 
-from dinocli.data.finding import find_images, refuse_unused_columns
+from dinocli.data.finding import find_images, has_table, refuse_unused_columns
 from dinocli.data.image_set import ImageSet, InMemory
 from dinocli.embedding.embeddings import Labelled
 from dinocli.embedding.rows import (
@@ -24,7 +25,7 @@ from dinocli.embedding.rows import (
     with_companions,
     write_rows,
 )
-from dinocli.errors import log
+from dinocli.errors import UserError, log
 from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, output
 from dinocli.options import Advance, Columns, Options
 from dinocli.reports.geojson import is_geojson, write_tiles
@@ -71,16 +72,31 @@ class Given:
     def listed(self, columns: Columns) -> ImageSet:
         return self._in_memory or find_images(self.paths, columns, for_labels=False)
 
-    def unlabelled(self, examples: Sequence[str] = ()) -> Labelled:
+    def unlabelled(self, examples: Sequence[str] = (), with_groups: bool = False) -> Labelled:
         """Images or an embedding file, without labels. Column options may be meant for `examples`."""
         columns, beside = self.options.columns, [name for name in examples if not holds_embeddings(name)]
+        own = [name for name in self.paths if not holds_embeddings(name)]
+        group = columns.group if with_groups and has_table(own) else None
+        refuse_unused_columns(own + beside, Columns(columns.path))
         refuse_unused_columns(
-            [name for name in self.paths if not holds_embeddings(name)] + beside, Columns(columns.path)
+            beside, replace(columns, path=None, group=None if group else columns.group), "as examples"
         )
-        refuse_unused_columns(beside, replace(columns, path=None), "as examples")
         if len(self.paths) == 1 and holds_embeddings(self.paths[0]):
             return read_embeddings(Path(self.paths[0]))
-        return self.listed(Columns(columns.path))
+        return self._in_memory or find_images(
+            self.paths, Columns(columns.path, group=group), for_labels=False, uses_groups=with_groups
+        )
+
+
+def protect(outputs: Iterable[Output | None], sets: Sequence[Labelled]) -> None:
+    for out in filter(None, outputs):
+        out.protect(chain.from_iterable(each.files() for each in sets if isinstance(each, ImageSet)))
+
+
+def check_different(**outputs: PathLike | None) -> None:
+    places = [os.path.realpath(path) for path in outputs.values() if path]
+    if len({*places}) < len(places):
+        raise UserError(f"{' and '.join(f'--{name}' for name in outputs)} name one file. Give each its own.")
 
 
 def open_rows(
@@ -115,8 +131,8 @@ def deliver_rows(
     return None
 
 
-def written_to(file: Output | None) -> dict[str, Any]:
+def written_to(file: Output | None, *more: Output | None) -> dict[str, Any]:
     """A default name may have got a number, so a summary says which file was written."""
-    if file:
-        log.info(f"Wrote {file.path}.")
+    if paths := [str(each.path) for each in (file, *more) if each]:
+        log.info(f"Wrote {', '.join(paths)}.")
     return {"file": str(file.path) if file else None}

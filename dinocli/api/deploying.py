@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from dinocli.api.answering import saved_embedder
+from dinocli.api.classifier import Classifier
 from dinocli.api.detector import Detector
-from dinocli.api.predicting import Classifier
 from dinocli.api.segmenter import Segmenter
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.image_set import ImageSet

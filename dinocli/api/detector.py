@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +36,8 @@ from dinocli.heads.anomalies import (
 )
 from dinocli.heads.normal import Normal
 from dinocli.options import Advance, Options, ProgressBar
-from dinocli.reports.heat_maps import LONGEST_MAP, PictureFolder, heat_map
+from dinocli.reports.heat_maps import LONGEST_MAP, PictureFolder, heat_map, heat_of
+from dinocli.reports.labelling import Card, Shortlist
 from dinocli.weights.loading import Named
 
 COLUMNS = {
@@ -45,6 +47,7 @@ COLUMNS = {
     "region_areas": list[int],
     "region_boxes": list[list[int]],
 }
+VERDICTS = ("good", "faulty")  # the classes on a page; `--normal` takes the first from its table
 _OF_TILES = {"file_score": float, "file_anomalous": bool}
 _SHARE_OF_DEPTH = 3 / 4  # the last blocks tell what a thing is, and overlook small faults in it
 
@@ -179,6 +182,13 @@ class Detector:
                 row["region_boxes"].append(list(box))
         return rows
 
+    def _shortlisted(self, worst: Shortlist, images: ImageSet, row: int, tile: _Scored) -> None:
+        heat = partial(heat_of, torch.tensor(tile.distances), tile.score, self.cut_off)
+        guess = None if self.cut_off is None else VERDICTS[tile.score > self.cut_off]
+        worst.add(
+            0, -tile.score, Card.of(images, row, f"score {tile.score:.2f}", guess)._replace(overlay=heat)
+        )
+
     def rows(
         self,
         images: ImageSet,
@@ -187,11 +197,14 @@ class Detector:
         judge: Judge | None = None,
         maps: PictureFolder | None = None,
         regions: PictureFolder | None = None,
+        worst: Shortlist | None = None,
     ) -> Iterator[Row]:
         bad_files = BadFiles(len(images), self.embedder.decoding)
 
         def answers() -> Iterator[tuple[int, Row]]:
-            scored = self._scored(images, advance, bad_files, work, maps, bool(judge and judge.masks))
+            scored = self._scored(
+                images, advance, bad_files, work, maps, bool(worst or (judge and judge.masks))
+            )
             for file, parts in groupby(scored, lambda pair: images.file_of(pair[0])):
                 rows, tiles = zip(*parts, strict=True)
                 score, mask, found = max(tile.score for tile in tiles), None, list[Region]()
@@ -199,6 +212,9 @@ class Detector:
                     judge.add(file, score, _stitched(tiles))
                 if self.cut_off is not None and score > self.cut_off:
                     mask, found = outline(_stitched(tiles, self.cut_off), self.cut_off)
+                if worst:
+                    for row, tile in zip(rows, tiles, strict=True):
+                        self._shortlisted(worst, images, row, tile)
                 if regions:
                     mask = np.zeros(mask_shape(*tiles[0].file_size), bool) if mask is None else mask
                     regions.save(file, Image.fromarray(mask).convert("L"))

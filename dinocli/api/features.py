@@ -1,39 +1,40 @@
-"""`embed`, `neighbors` and `select`."""
+"""`embed` and `neighbors`."""
 
 import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import numpy.typing as npt
-import torch
 
 from dinocli import distributed
-from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names
+from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names, written_to
 from dinocli.data.finding import refuse_unused_columns
-from dinocli.data.image_set import ImageSet
-from dinocli.data.loader import fixed_sample
+from dinocli.data.image_set import ImageSet, tile_name
 from dinocli.embedding.embedder import Embedder, Vectors
-from dinocli.embedding.embeddings import check_alike, embed_all, provenance
+from dinocli.embedding.embeddings import Embedded, check_alike, embed_all, provenance
 from dinocli.embedding.formats import Content, stream_jsonl
 from dinocli.embedding.neighbors import duplicate_groups, neighbours
 from dinocli.embedding.rows import (
+    Row,
     check_format,
     format_of,
     holds_embeddings,
     read_embeddings,
+    with_companions,
     write_embeddings,
 )
-from dinocli.embedding.setup import embedder_for, load_embedders, refuse_without_images, vectors_of
+from dinocli.embedding.setup import load_embedders, refuse_without_images
 from dinocli.errors import UserError, counted, log
 from dinocli.files import STANDARD_OUTPUT, DefaultName, output
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads.classes import MOST_CANDIDATES, MOST_SELECTED, select_typical
 from dinocli.launching import own_rank
-from dinocli.options import Advance, Range
+from dinocli.options import Advance, Options, Range
+from dinocli.reports.labelling import MOST_CARDS, Card, Page, first_groups, open_page
 
 
 class _Fields(NamedTuple):
@@ -119,11 +120,14 @@ def neighbors(
     *,
     k: int | None = None,
     duplicates: bool | float = False,
+    page: PathLike | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """Each query's nearest rows in an embedding file; without queries, each row's.
 
     With `duplicates`, it gives groups of copies instead, or with a number groups at that cosine or more.
+    `page` shows the first of them.
     """
     given, (name,) = Given(queries, options), path_names(embeddings)
     has_queries = given.is_in_memory or bool(given.paths)
@@ -135,24 +139,55 @@ def neighbors(
     if from_file or not has_queries:
         refuse_unused_columns([], given.options.columns)
         refuse_without_images(given.options, model_names(model))
-    device, collection, asked = given.options.hardware.device, read_embeddings(Path(name)), None
-    if duplicates:
-        cosine = None if duplicates is True else duplicates
-        with given.options.progress("Comparing", len(collection)) as advance:
-            groups = duplicate_groups(collection, cosine, device, advance)
-        _log_duplicates(groups, len(collection), cosine)
-        return ({"paths": paths} for paths in groups)
+    with open_page(page, overwrite, with_companions([name, *given.paths]), given.is_in_memory) as out:
+        collection = read_embeddings(Path(name))
+        if duplicates:
+            rows = _duplicates(collection, None if duplicates is True else duplicates, given.options)
+        else:
+            asked = _queries(given, from_file, model, collection, name) if has_queries else None
+            rows = neighbours(collection, asked, k or 5, given.options.hardware.device)
+        if out is None:
+            return rows
+        shown = list(islice(rows, MOST_CARDS // 2))
+        _page(shown, collection, bool(duplicates)).write(out, collection.decoding, given.options.progress)
+    written_to(out)
+    return chain(shown, rows)
+
+
+def _duplicates(collection: Embedded, cosine: float | None, options: Options) -> Iterator[Row]:
+    with options.progress("Comparing", len(collection)) as advance:
+        groups = duplicate_groups(collection, cosine, options.hardware.device, advance)
+    _log_duplicates(groups, len(collection), cosine)
+    return ({"paths": paths} for paths in groups)
+
+
+def _queries(given: Given, from_file: bool, model: Models, collection: Embedded, name: str) -> Embedded:
     if from_file:
         asked = read_embeddings(Path(given.paths[0]))
         check_alike(collection.made_with, asked.made_with, name, given.paths[0])
-    elif has_queries:
-        (embedder,) = load_embedders(
-            given.options, model_names(model), [images := given.images()], collection
-        )
-        images = embedder.cut(images, keeps_small=True, notes_crop=False)
-        with given.options.progress("Embedding", len(images)) as advance:
-            asked = embed_all(embedder, images, advance)
-    return neighbours(collection, asked, k or 5, device)
+        return asked
+    (embedder,) = load_embedders(given.options, model_names(model), [images := given.images()], collection)
+    images = embedder.cut(images, keeps_small=True, notes_crop=False)
+    with given.options.progress("Embedding", len(images)) as advance:
+        return embed_all(embedder, images, advance)
+
+
+def _page(rows: list[Row], collection: Embedded, are_groups: bool) -> Page:
+    def cards(row: Row) -> list[Card]:
+        if are_groups:
+            return [Card(name) for name in row["paths"]]
+        notes = ["the query", *(f"cosine {each['cosine']:.3f}" for each in row["neighbors"])]
+        names = (tile_name(each["path"], each.get("box")) for each in (row, *row["neighbors"]))
+        return list(map(Card, names, notes))
+
+    sections = first_groups(map(cards, rows))
+    lines = (
+        [f"These are the first {len(sections):,}."]
+        if len(sections) < len(rows) or len(rows) == MOST_CARDS // 2
+        else []
+    )
+    title = "Groups of duplicates" if are_groups else "Nearest neighbours"
+    return Page(title, lines if rows else ["There are none."], sections, [collection], side_by_side=True)
 
 
 def _log_duplicates(groups: Sequence[Sequence[str]], images: int, cosine: float | None) -> None:
@@ -164,21 +199,3 @@ def _log_duplicates(groups: Sequence[Sequence[str]], images: int, cosine: float 
             f"{count} in which every pair has a cosine of {cosine:g} or more. Such images need not be "
             "copies: --duplicates with no number finds those."
         )
-
-
-@torch_settings_restored()
-def select(images: Images, n: int, model: Models = None, **options: Any) -> list[str]:
-    """The paths of the `n` images most worth labelling first: typical of the set, and spread over it."""
-    given = Given(images, options)
-    embedder = embedder_for(given.options, model_names(model), [items := given.unlabelled()])
-    if embedder and isinstance(items, ImageSet):
-        items = embedder.cut(items)
-    if not 1 <= n <= min(len(items), MOST_SELECTED):
-        raise UserError(
-            f"-n is from 1 to {MOST_SELECTED:,} at most, and there are {counted(len(items), 'image')}."
-        )
-    if len(items) > MOST_CANDIDATES:
-        log.info(f"Choosing among a fixed sample of {MOST_CANDIDATES:,} of the {len(items):,} images.")
-    found = vectors_of(items, fixed_sample(len(items), MOST_CANDIDATES), embedder, given.options.progress)
-    paths = found.names()
-    return [paths[place] for place in select_typical(torch.from_numpy(found.vectors()), min(n, len(found)))]

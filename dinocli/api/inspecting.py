@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,10 @@ from dinocli.api.arguments import (
     deliver_rows,
     model_names,
     open_rows,
+    protect,
     written_to,
 )
-from dinocli.api.detector import COLUMNS, Detector, embedder_to_learn_with
+from dinocli.api.detector import COLUMNS, VERDICTS, Detector, embedder_to_learn_with
 from dinocli.data.finding import (
     find_images,
     find_normal_images,
@@ -39,7 +39,7 @@ from dinocli.data.finding import (
     places_among,
     refuse_unused_columns,
 )
-from dinocli.data.image_set import ImageSet, row_schema
+from dinocli.data.image_set import Column, ImageSet, row_schema
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.rows import Row, stream_rows
@@ -53,6 +53,7 @@ from dinocli.heads.anomalies import (
 )
 from dinocli.options import Advance, Columns, Options
 from dinocli.reports.heat_maps import PictureFolder
+from dinocli.reports.labelling import MOST_CARDS, Page, Shortlist, open_page
 
 
 @torch_settings_restored()
@@ -62,6 +63,7 @@ def anomalies(
     model: Models = None,
     *,
     out: PathLike | None = None,
+    page: PathLike | None = None,
     maps: PathLike | None = None,
     regions: PathLike | None = None,
     masks: PathLike | None = None,
@@ -78,7 +80,7 @@ def anomalies(
     """
     given = None if images is None else Given(images, options)
     chosen = given.options if given else Options(**options)
-    check_something_to_do(given, save, out=out, maps=maps, regions=regions, masks=masks)
+    check_something_to_do(given, save, out=out, page=page, maps=maps, regions=regions, masks=masks)
     _check_choices(false_alarms, faulty, threshold)
     if chosen.precision == "int8" and (save or not normal):
         raise UserError(
@@ -88,6 +90,8 @@ def anomalies(
     inputs = [*(given.paths if given else ()), *sources]
     if streams and masks:
         raise UserError("--masks is for judging, and a stream has no labels.")
+    if streams and page:
+        raise UserError("--page needs all the images, and a stream has no end. Give -o FILE.")
     folders = {name: Path(path) for name, path in {"maps": maps, "regions": regions}.items() if path}
     if len({path.resolve() for path in folders.values()}) < len(folders):
         raise UserError("--maps and --regions name their pictures alike. Give each its own folder.")
@@ -98,16 +102,16 @@ def anomalies(
         }
         file = stack.enter_context(open_rows("anomalies", out, overwrite, inputs))
         saving = stack.enter_context(open_saving(save, overwrite, inputs))
+        shown = stack.enter_context(open_page(page, overwrite, inputs, bool(given and given.is_in_memory)))
         refuse_unused_columns(inputs, chosen.columns)
         found = _queries(given, has_table(sources)) if given and not streams else None
         good = find_normal_images(sources[0], chosen.columns) if normal else None
         bad = _faulty_images(sources[-1], chosen.columns) if faulty else None
         sets, targets = (
             list(filter(None, (good, found, bad))),
-            list(filter(None, (*drawn.values(), file, saving))),
+            list(filter(None, (*drawn.values(), file, saving, shown))),
         )
-        for target in targets:
-            target.protect(chain.from_iterable(each.files() for each in sets))
+        protect(targets, sets)
         # Maps are kept after a stop only beside a journal. Arrays get none: they may have changed.
         work = targets[0].work if targets and not streams and not (given and given.is_in_memory) else None
         if good:
@@ -133,11 +137,18 @@ def anomalies(
         tally, rows = _Tally(), None
         if found:
             tiles = detector.cut(found)
+            worst = Shortlist([""], MOST_CARDS // 2) if shown else None  # each has two pictures
 
             def answers(advance: Advance) -> Iterator[Row]:
-                return map(tally, detector.rows(tiles, advance, work, judge, **pictures))
+                return map(tally, detector.rows(tiles, advance, work, judge, worst=worst, **pictures))
 
             rows = deliver_rows(answers, detector.schema(tiles), tiles, out, file, chosen)
+            if shown and worst:
+                lines = [tally.in_words(detector, {}), "The worst come first, each beside its heat map."]
+                earlier = [_as(VERDICTS[0], good), _as(VERDICTS[1], bad)]
+                Page("Anomalies", lines, worst.sections(), list(filter(None, earlier)), VERDICTS).write(
+                    shown, embedder.decoding, chosen.progress
+                )
     if saving:
         log.info(f"Saved the detector as {saving.path}.")
     if streams:  # only now, so that the saved file and the folder of maps are in their places
@@ -146,11 +157,15 @@ def anomalies(
     summary = (
         tally.summary(detector)
         | {"judged": judged, "saved": str(saving.path) if saving else None}
-        | written_to(file)
+        | written_to(file, shown)
     )
     for line in [tally.in_words(detector, folders), *(judgement_in_words(judged) if judged else ())]:
         log.info(line)
     return summary if rows is None else {"scores": rows, **summary}
+
+
+def _as(label: str, images: ImageSet | None) -> ImageSet | None:
+    return images and replace(images, labels=Column.of([label] * len(images)))
 
 
 def _check_choices(false_alarms: float | None, faulty: PathLike | None, threshold: float | None) -> None:
@@ -219,12 +234,11 @@ def _stream(detector: Detector, tally: "_Tally", folders: dict[str, Path]) -> No
     def answer(images: ImageSet) -> Iterator[Row]:
         images = with_pages_as_bands(images, detector.embedder.decoding)
         tiles = into_tiles(images, for_stitching(detector.embedder.decoding), silent=True)
+        maps, regions = (folders.get(name) for name in ("maps", "regions"))
         return detector.rows(
             tiles,
-            lambda _: None,
-            None,
-            None,
-            **{name: PictureFolder(path, images) for name, path in folders.items()},
+            maps=PictureFolder(maps, images) if maps else None,
+            regions=PictureFolder(regions, images) if regions else None,
         )
 
     rows = streamed_rows(answer, row_schema(None, COLUMNS | {"error": str}), detector.embedder, at_once=1)

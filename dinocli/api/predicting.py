@@ -2,22 +2,15 @@
 
 import os
 import sys
-import zlib
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from dinocli.api.answering import (
     check_something_to_do,
     is_stream,
     open_saving,
-    save_to,
     saved_embedder,
     saved_model,
     streamed_rows,
@@ -27,41 +20,36 @@ from dinocli.api.arguments import (
     Images,
     Models,
     PathLike,
+    check_different,
     deliver_rows,
     model_names,
     open_rows,
     path_names,
+    protect,
     written_to,
 )
+from dinocli.api.classifier import COLUMNS, Classifier, examples_of, unlabelled_of, warn_of_empty_classes
 from dinocli.api.segmenting import predict_masks
 from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import refuse_unused_columns
-from dinocli.data.image_set import ImageSet, Indices, InMemory, row_schema
-from dinocli.data.names import is_clutter
-from dinocli.data.taught import taught_in
+from dinocli.data.image_set import ImageSet, row_schema
 from dinocli.data.tiles import into_tiles
-from dinocli.embedding.copies import find_copies, say_of_copies
-from dinocli.embedding.embedder import Embedder, Vectors
-from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_alike, is_taught, provenance
-from dinocli.embedding.journal import (
-    Journal,
-    image_journal,
-    still_unreadable,
-)
-from dinocli.embedding.rows import Row, every_row, holds_embeddings, schema_of, stream_rows
-from dinocli.embedding.setup import embedder_for, vectors_of
+from dinocli.embedding.cache import feature_cache
+from dinocli.embedding.embeddings import Embedded, Labelled, check_alike, decoding_of, provenance
+from dinocli.embedding.rows import Row, holds_embeddings, rows_output, schema_of, stream_rows, write_rows
+from dinocli.embedding.setup import embedder_for
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.comparing import open_labelled
 from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import Output
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads.classes import FEWEST_TO_CALIBRATE, ClassHead, fit_classes, fitting_steps, trial_rows
-from dinocli.options import Advance, DecodeOptions, Options
-from dinocli.weights.model import tensors_of
+from dinocli.heads.calibration import FEWEST_TO_CALIBRATE, Counts
+from dinocli.options import Advance, Options
+from dinocli.reports.labelling import Card, Page, Shortlist, open_page
 
-COLUMNS = {"label": str, "confidence": float, "nearest": str, "unfamiliar": bool}
-_ROWS_AT_ONCE = 256
+_SUSPECTS, _UNFAMILIAR = "Examples whose labels look wrong", "Unlike every example"
+_CLASSES_SHOWN = 20
 
 
 @torch_settings_restored()
@@ -71,6 +59,8 @@ def predict(
     model: Models = None,
     *,
     out: PathLike | None = None,
+    counts: PathLike | None = None,
+    page: PathLike | None = None,
     outlines: PathLike | None = None,
     unmarked: int | None = None,
     save: PathLike | None = None,
@@ -84,7 +74,8 @@ def predict(
     """
     given = None if images is None else Given(images, options)
     chosen, sources = given.options if given else Options(**options), path_names(examples or [])
-    check_something_to_do(given, save, out=out, outlines=outlines)
+    check_something_to_do(given, save, out=out, counts=counts, page=page, outlines=outlines)
+    check_different(out=out, counts=counts)
     if save and not sources:
         raise UserError("--save needs --examples to learn from.")
     names, has_masks = model_names(model), bool(sources) and is_mask_set(sources[0])
@@ -93,226 +84,179 @@ def predict(
     if not sources:
         names = [saved := saved_model(model, "predict")]
         has_masks = saved.saved_head is not None and saved.saved_head.task == "masks"
+    if (counts or page) and (has_masks or is_stream(given, out)):
+        raise UserError(
+            "--counts and --page are for classes. The masks' folder has areas.csv and overlays.jpg."
+            if has_masks
+            else "--counts and --page need all the images, and a stream has no end. Give -o FILE."
+        )
     if has_masks:
         return predict_masks(given, sources, names, chosen, out, outlines, unmarked, save, overwrite)
     if outlines:
         raise UserError("--outlines is for masks. For classified tiles, give -o FILE.geojson.")
     streams, inputs = is_stream(given, out), [*(given.paths if given else ()), *sources]
-    with open_rows("predict", out, overwrite, inputs) as file, open_saving(save, overwrite, inputs) as saving:
-        found = given.unlabelled(sources) if given and not streams else None
-        if found is None:
+    with ExitStack() as stack:
+        file = stack.enter_context(open_rows("predict", out, overwrite, inputs))
+        saving = stack.enter_context(open_saving(save, overwrite, inputs))
+        table = (
+            stack.enter_context(rows_output("counts", Path(counts), overwrite, inputs)) if counts else None
+        )
+        shown = stack.enter_context(open_page(page, overwrite, inputs, bool(given and given.is_in_memory)))
+        items = given.unlabelled(sources, with_groups=bool(counts)) if given and not streams else None
+        if items is None:
             refuse_unused_columns([name for name in sources if not holds_embeddings(name)], chosen.columns)
-        labelled = open_labelled(sources[0], chosen.columns) if sources else None
-        sets, targets = list(filter(None, (labelled, found))), list(filter(None, (file, saving)))
-        for target in targets:
-            target.protect(chain.from_iterable(each.files() for each in sets if isinstance(each, ImageSet)))
-        work = targets[0].work if targets else None
-        if labelled:
+        earlier = [open_labelled(source, chosen.columns) for source in sources]
+        protect([file, saving, table, shown], sets := [*earlier, *filter(None, [items])])
+        if earlier:
+            check_references(earlier[0].labels.take(rows_in_role(earlier[0], sources[0], False)), sources[0])
             embedder = embedder_for(chosen, names, sets, is_needed=streams or bool(save))
-            classifier = Classifier.learned(labelled, sources[0], embedder, chosen, work)
         else:
-            embedder = saved_embedder(saved, chosen, [found] if isinstance(found, ImageSet) else [])
-            if isinstance(found, Embedded):
-                check_alike(provenance(embedder), found.made_with, "The classifier's examples", "the images")
+            embedder = saved_embedder(saved, chosen, [items] if isinstance(items, ImageSet) else [])
+            if isinstance(items, Embedded):
+                check_alike(provenance(embedder), items.made_with, "The classifier's examples", "the images")
+        bad_files, cache = None, None
+        if embedder and isinstance(items, ImageSet):
+            bad_files = BadFiles(len(items := embedder.cut(items)), embedder.decoding)
+        if earlier:
+            cache = stack.enter_context(feature_cache(embedder, items))
+            known = examples_of(earlier[0], sources[0], cache, chosen.progress)
+            warn_of_empty_classes(sources[0], known)
+            unknown = (
+                unlabelled_of(items, known.names(), cache, chosen.progress, bad_files) if items else None
+            )
+            classifier = Classifier.learned(known, unknown, embedder, chosen, for_others=bool(save))
+            del unknown
+        else:
+            assert embedder is not None
             classifier = Classifier.saved(embedder)
-        log.info(expectation_in_words(classifier.facts))
+        log.info(promise := expectation_in_words(classifier.facts, is_saved=not earlier))
+        if suspects := classifier.suspects():
+            named = abbreviate(
+                f"{each['path']} ({each['label']}, or {each['likelier_label']}?)" for each in suspects
+            )
+            log.warning(f"{counted(len(suspects), 'label looks', 'labels look')} wrong: {named}.")
         if saving:
             classifier.save(saving)
-        tally, rows = _Tally(classifier), None
-        if found:
-            items = (
-                classifier.embedder.cut(found)
-                if classifier.embedder and isinstance(found, ImageSet)
-                else found
-            )
-            answers = lambda advance: map(tally, classifier.rows(items, advance, file.work if file else None))  # noqa: E731
+        tally, rows = _Tally(classifier, items, bool(table), bool(shown)), None
+        if items:
+
+            def answers(advance: Advance) -> Iterator[Row]:
+                work = file.work if file else None
+                return map(tally, classifier.rows(items, advance, work, cache, bad_files, tally.observe))
+
             rows = deliver_rows(answers, schema_of(items, COLUMNS), items, out, file, chosen)
+            if table:
+                tally.write_counts(table)
+            if shown:
+                decoding = decoding_of(items, embedder)
+                tally.page(promise, suspects, earlier).write(shown, decoding, chosen.progress)
     if saving:
         log.info(f"Saved the classifier as {saving.path}.")
     if streams:
         _stream(classifier, tally)
-    skipped_before = found.skipped_files if isinstance(found, Embedded) else 0
-    summary: dict[str, Any] = (
-        tally.summary(skipped_before) | {"saved": str(saving.path) if saving else None} | written_to(file)
-    )
+    summary = tally.summary() | {"suspect_examples": suspects, "saved": str(saving.path) if saving else None}
     if given:
-        commonest = sorted(summary["labels"].items(), key=lambda item: -item[1])
-        named = abbreviate((f"{name} {count:,}" for name, count in commonest), 6)
-        log.info(f"Labels given: {named}. Images unlike every example: {summary['unfamiliar']:,}.")
+        log.info(tally.in_words())
+    summary |= written_to(file, table, shown)
     return summary if rows is None else {"predictions": rows, **summary}
 
 
-def _warn_of_empty_classes(source: str, examples: Selection) -> None:
-    """A folder without images, beside those of the classes."""
-    classes, first = examples.labels.counts(), Path(next(examples.paths())).parent
-    if os.path.isdir(source) and first.name in classes and first != Path(source):
-        folders = (
-            each.name for each in first.parent.iterdir() if each.is_dir() and not is_clutter(each.name)
-        )
-        if empty := sorted(set(folders) - classes.keys()):
-            log.warning(f"{source} has no example of {abbreviate(empty)}, so no image will get that label.")
-
-
-@dataclass
-class Classifier:
-    embedder: Embedder | None  # unless all is embedded
-    head: ClassHead
-    classes: list[str]
-    facts: dict[str, Any]  # how it was learned and tested, as `predict` reports it
-    examples: Selection | None = None  # unless it was saved, since a saved file names no example
-
-    @classmethod
-    def learned(
-        cls, labelled: Labelled, source: str, embedder: Embedder | None, options: Options, work: Path | None
-    ) -> "Classifier":
-        rows = rows_in_role(labelled, source, as_queries=False)
-        check_references(labelled.labels.take(rows), source)
-        if len(rows) < len(labelled):
-            log.info(
-                f"Of {source}, only the {len(rows):,} with a label, and in no held-out split, are examples."
-            )
-        # By name, so that the order of a table's rows changes neither the folds nor the threshold.
-        rows = np.array(sorted(rows.tolist(), key=labelled.name))
-        examples = vectors_of(labelled, rows, embedder, options.progress, work)
-        check_references(examples.labels, "Among the images that could be read")
-        _warn_of_empty_classes(source, examples)
-        classes = list(examples.labels.counts())
-        labels, vectors = examples.labels.recoded(classes), torch.from_numpy(examples.vectors())
-        with options.progress("Learning from the examples", fitting_steps()) as advance:
-            tried = Selection(examples.source, examples.rows[trial_rows(len(examples))])
-            copies = find_copies([tried], options.hardware.device).codes
-            say_of_copies(copies)
-            taught = is_taught(examples.source, tried.rows, taught_in(examples.source.made_with))
-            head = fit_classes(
-                vectors, labels, examples.groups.codes.astype(np.int64), copies, advance, taught
-            )
-        facts = {
-            "examples": len(examples),
-            "skipped_examples": examples.source.skipped_files,
-            "trained_on": int(taught.sum()),
-            "classifier": head.name,
-            "expected_accuracy": head.expected_accuracy,
-            "held_out": head.held_out,
-            "calibrated": head.expected_accuracy is not None,
-        }
-        return cls(embedder, head, classes, facts, examples)
-
-    @classmethod
-    def saved(cls, embedder: Embedder) -> "Classifier":
-        saved = embedder.model.saved_head
-        assert saved is not None
-        classes, facts = (saved.settings[key] for key in ("classes", "facts"))
-        return cls(embedder, ClassHead.restored(saved.tensors, len(classes)), classes, facts)
-
-    def save(self, out: Output) -> None:
-        assert self.embedder is not None
-        save_to(out, self.embedder, "classes", self.head, {"classes": self.classes, "facts": self.facts})
-
-    def _batches(
-        self, images: Labelled, advance: Advance, bad_files: BadFiles, start: int
-    ) -> Iterator[tuple[Indices, Vectors]]:
-        if isinstance(images, Embedded):
-            for first in range(start, len(images), _ROWS_AT_ONCE):
-                rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(images)))
-                yield rows, images.vectors[rows]
-                advance(len(rows))
-            return
-        assert self.embedder is not None
-        with closing(self.embedder.stream(images, advance, bad_files, start)) as batches:
-            yield from batches
-
-    def _journal(self, images: Labelled, work: Path | None) -> Journal:
-        if work is None or isinstance(images, InMemory):  # nothing tells whether arrays changed since a stop
-            return Journal(None, None, int, len(images))
-        key = [zlib.crc32(each.numpy().data) for each in tensors_of(self.head).values()]
-        if isinstance(images, Embedded):
-            return Journal(
-                work / "journal", key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)
-            )
-        assert self.embedder is not None
-        return image_journal(work / "journal", self.embedder, images, key)
-
-    def _guesses(
-        self, images: Labelled, advance: Advance, bad_files: BadFiles, journal: Journal
-    ) -> Iterator[list[Any]]:
-        """Yield each image's row, confidence, class, nearest example, and whether that is far."""
-
-        def is_still_valid(rows: range, guesses: list[list[Any]]) -> bool:
-            if isinstance(images, Embedded) or self.embedder is None:
-                return True
-            skipped = sorted({*rows} - {guess[0] for guess in guesses})
-            return still_unreadable(self.embedder, images, skipped, bad_files)
-
-        for done, guesses in journal.replay(is_still_valid):
-            yield from guesses
-            advance(len(done))
-        for rows, vectors in self._batches(images, advance, bad_files, journal.done):
-            if vectors.shape[1] != (width := len(self.head.mean)):
-                raise UserError(
-                    f"The examples are {width} wide and the images {vectors.shape[1]}. Embed alike."
-                )
-            probabilities, *more = self.head(torch.tensor(vectors))
-            columns = (each.tolist() for each in (rows, *probabilities.max(1), *more))
-            guesses = list(map(list, zip(*columns, strict=True)))
-            journal.append(int(rows[-1]) + 1, guesses)
-            yield from guesses
-
-    def rows(
-        self, images: Labelled, advance: Advance = lambda _: None, work: Path | None = None
-    ) -> Iterator[Row]:
-        examples, journal = self.examples, self._journal(images, work)
-        bad_files = BadFiles(len(images), self.embedder.decoding if self.embedder else DecodeOptions())
-
-        def answers() -> Iterator[tuple[int, Row]]:
-            for row, confidence, code, nearest, unfamiliar in self._guesses(
-                images, advance, bad_files, journal
-            ):
-                example = examples.source.name(examples.rows[nearest]) if examples else None
-                values = self.classes[code], round(confidence, 4), example, unfamiliar
-                yield row, dict(zip(COLUMNS, values, strict=True))
-
-        return every_row(images, schema_of(images, COLUMNS), answers(), bad_files.reasons)
-
-
-def expectation_in_words(facts: dict[str, Any]) -> str:
+def expectation_in_words(facts: dict[str, Any], is_saved: bool) -> str:
+    unlabelled, ends = facts.get("unlabelled"), facts.get("accuracy_interval")  # version 1 has neither
+    others = f" and {counted(unlabelled, 'unlabelled image')}" if unlabelled else ""
     opening, accuracy = (
-        f"A {facts['classifier']} on {counted(facts['examples'], 'example')}.",
+        f"Learned from {counted(facts['examples'], 'example')}{others}.",
         facts["expected_accuracy"],
     )
     if facts["trained_on"]:
-        opening += (
-            f" The backbone was trained on {facts['trained_on']:,} of them, so only the others can test it."
-        )
+        opening += f" The backbone was trained on {facts['trained_on']:,} of the examples,"
+        opening += " so only the others can test it."
     if accuracy is None:
         return (
             f"{opening} Fewer than {FEWEST_TO_CALIBRATE} can be held out, so its accuracy is not known "
             "and its confidence is not calibrated."
         )
-    low, high = wilson_interval(accuracy / 100, facts["held_out"])
-    return (
-        f"{opening} Expect about {accuracy:.0f}% to be right (95% interval "
-        f"{100 * low:.0f} to {100 * high:.0f}), on images that are mixed as the examples are."
-    )
+    interval = f" (95% interval {ends[0]:.0f} to {ends[1]:.0f})" if ends else ""
+    scope = "" if unlabelled and not is_saved else ", on images that are mixed as those were"
+    return f"{opening} Expect about {accuracy:.0f}% of the guesses to be right{interval}{scope}."
 
 
 class _Tally:
-    """Counts the rows that pass through it."""
+    """Counts the rows that pass through it, and keeps the most doubtful for a page."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        self._facts, self._labels = classifier.facts, dict.fromkeys(classifier.classes, 0)
-        self._bad = self._unfamiliar = 0
+    def __init__(
+        self, classifier: Classifier, items: Labelled | None, by_group: bool, for_page: bool
+    ) -> None:
+        self._classifier, self._items, self._by_group = classifier, items, by_group
+        self._labels, self._counts = dict.fromkeys(classifier.classes, 0), Counts(classifier.head.doubts)
+        self._bad = items.skipped_files if isinstance(items, Embedded) else 0
+        self._unfamiliar = 0
+        self._shortlist = Shortlist([_SUSPECTS, _UNFAMILIAR, *classifier.classes]) if for_page else None
 
     def __call__(self, row: Row) -> Row:
-        if row["error"]:
-            self._bad += 1
-        else:
-            self._labels[row["label"]] += 1
-            self._unfamiliar += row["unfamiliar"]
+        self._bad += bool(row["error"])
         return row
 
-    def summary(self, skipped_before: int) -> dict[str, Any]:
-        counts = {"images": sum(self._labels.values()), "skipped_files": skipped_before + self._bad}
-        return counts | self._facts | {"labels": self._labels, "unfamiliar": self._unfamiliar}
+    def observe(self, row: int, answer: Row, probabilities: list[float]) -> None:
+        self._labels[answer["label"]] += 1
+        self._unfamiliar += answer["unfamiliar"]
+        items, group = self._items, ""
+        if items and self._by_group:
+            group = items.groups[row] or os.path.dirname(items.name(row)) or "."
+        self._counts.add(group, probabilities)
+        if items and self._shortlist and not answer["given"]:
+            note = f"{answer['confidence']:.0%}, or {answer['runner_up']}"
+            section = 1 if answer["unfamiliar"] else 2 + self._classifier.classes.index(answer["label"])
+            self._shortlist.add(section, answer["confidence"], Card.of(items, row, note, answer["label"]))
+
+    def _counted(self, group: str | None = None) -> dict[str, dict[str, int | None]]:
+        is_known = self._classifier.facts["calibrated"]
+        return {
+            name: {"count": count, "low": low if is_known else None, "high": high if is_known else None}
+            for name, (count, low, high) in zip(self._classifier.classes, self._counts.of(group), strict=True)
+        }
+
+    def write_counts(self, out: Output) -> None:
+        def row(group: str) -> Row:
+            figures = self._counted(group)
+            cells = {f"{key}_{name}": value for name, own in figures.items() for key, value in own.items()}
+            return {"group": group, "images": self._counts.images(group)} | cells
+
+        groups = self._counts.groups()
+        write_rows(out, dict.fromkeys(row(groups[0]), int) | {"group": str}, map(row, groups))
+
+    def summary(self) -> dict[str, Any]:
+        sizes = {"images": sum(self._labels.values()), "skipped_files": self._bad}
+        found = {"labels": self._labels, "counts": self._counted(), "unfamiliar": self._unfamiliar}
+        return sizes | self._classifier.facts | found
+
+    def _count_in_words(self) -> dict[str, str]:
+        commonest = sorted(self._counted().items(), key=lambda item: -(item[1]["count"] or 0))
+        return {
+            name: f"{own['count']:,}"
+            + ("" if own["low"] is None else f" ({own['low']:,} to {own['high']:,})")
+            for name, own in commonest
+        }
+
+    def in_words(self) -> str:
+        texts = list(self._count_in_words().items())
+        widest = max(len(name) for name, _ in texts[:_CLASSES_SHOWN])
+        lines = [f"  {name:{widest}}  {text}" for name, text in texts[:_CLASSES_SHOWN]]
+        lines += [f"  and {len(texts) - _CLASSES_SHOWN:,} more"] if len(texts) > _CLASSES_SHOWN else []
+        intervals = ", with 95% intervals" if self._classifier.facts["calibrated"] else ""
+        unfamiliar = f"Images unlike every example: {self._unfamiliar:,}."
+        return "\n".join([f"Estimated counts{intervals}:", *lines, unfamiliar])
+
+    def page(self, promise: str, suspects: list[dict[str, Any]], earlier: list[Labelled]) -> Page:
+        shortlist, classes, counts = self._shortlist, self._classifier.classes, self._count_in_words()
+        assert shortlist is not None
+        for rank, each in enumerate(suspects):
+            shortlist.add(
+                0, rank, Card(each["path"], f"looks like {each['likelier_label']}", each["likelier_label"])
+            )
+        shortlist.titles[2:] = [f"{name}: about {counts[name]}" for name in classes]
+        lines = [promise, "Each class starts with its most doubtful guesses. Correct them, or accept them."]
+        return Page("Predicted classes", lines, shortlist.sections(), earlier, classes)
 
 
 def _stream(classifier: Classifier, tally: _Tally) -> None:
@@ -320,16 +264,10 @@ def _stream(classifier: Classifier, tally: _Tally) -> None:
     assert embedder is not None
 
     def answer(images: ImageSet) -> Iterator[Row]:
-        return classifier.rows(into_tiles(images, embedder.decoding, silent=True))
+        return classifier.rows(into_tiles(images, embedder.decoding, silent=True), observe=tally.observe)
 
     at_once = 1 if embedder.decoding.tiling.size else embedder.batch_size
     stream_rows(
         sys.stdout,
         map(tally, streamed_rows(answer, row_schema(None, COLUMNS | {"error": str}), embedder, at_once)),
     )
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    pull = 1.96**2 / count
-    centre, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
-    return max((centre - reach) / (1 + pull), 0), (centre + reach) / (1 + pull)

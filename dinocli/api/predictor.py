@@ -5,8 +5,8 @@ from typing import Any
 
 from dinocli.api.answering import saved_embedder
 from dinocli.api.arguments import Given, PathLike, Pixels
+from dinocli.api.classifier import Classifier
 from dinocli.api.detector import Detector
-from dinocli.api.predicting import Classifier
 from dinocli.api.segmenter import Segmenter
 from dinocli.data.ranges import with_range
 from dinocli.data.tiles import for_stitching, into_tiles

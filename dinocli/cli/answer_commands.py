@@ -1,4 +1,4 @@
-"""The commands that give answers and scores: predict, anomalies, select, knn-eval and linear-eval."""
+"""The commands that give answers and scores: audit, select, predict, anomalies, knn-eval and linear-eval."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ import dinocli
 from dinocli.cli import flags
 from dinocli.cli.console import VERDICT_COLOURS, out, plain_table, print_json, printable
 from dinocli.errors import counted, log
+from dinocli.files import DefaultName
 
 _AreaSize = Annotated[
     str | None, typer.Option(metavar="N", help="Each image gets the area of this square.", show_default="448")
@@ -67,6 +68,11 @@ def predict(
             show_default="JSON Lines in a pipe, else predictions.csv",
         ),
     ] = None,
+    counts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each class's count for each group, slide or folder."),
+    ] = None,
+    page: flags.Page = None,
     outlines: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write each mask's objects here as GeoJSON.")
     ] = None,
@@ -83,6 +89,8 @@ def predict(
         examples,
         model,
         out=destination,
+        counts=counts,
+        page=page,
         outlines=outlines,
         unmarked=unmarked,
         save=save,
@@ -109,6 +117,7 @@ def anomalies(
             show_default="JSON Lines in a pipe, else anomalies.csv",
         ),
     ] = None,
+    page: flags.Page = None,
     maps: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Draw a heat map of each image here.")
     ] = None,
@@ -146,6 +155,7 @@ def anomalies(
         normal,
         model,
         out=destination,
+        page=page,
         maps=maps,
         regions=regions,
         masks=masks,
@@ -164,14 +174,65 @@ def select(
     images: flags.ImagesOrFile,
     count: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many to pick.")],
     model: flags.OneModel = None,
+    examples: Annotated[
+        str | None,
+        typer.Option(metavar="LABELLED", help="The labels so far. It picks what they leave unclear."),
+    ] = None,
+    page: flags.Page = None,
+    overwrite: flags.Overwrite = False,
     **options: Any,
 ) -> None:
-    """Print the images most worth labelling first: typical of the set, and spread over it."""
-    for path in dinocli.select(images, count, model, **options):
+    """Pick the images most worth labelling next."""
+    paths = dinocli.select(images, count, model, examples=examples, page=page, overwrite=overwrite, **options)
+    for path in [] if page and sys.stdout.isatty() else paths:
         if "\n" in path or "\r" in path:
             log.warning(f"Left out {path}, because a line cannot hold its name.")
         else:
             sys.stdout.buffer.write(os.fsencode(printable(path) if sys.stdout.isatty() else path) + b"\n")
+
+
+def audit(
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGES...", help="Folders, images, lists or tables.")
+    ],
+    model: flags.OneModel = None,
+    examples: Annotated[
+        str | None,
+        typer.Option(metavar="LABELLED", help="Labels for some of the images, as a page saves them."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="The findings: .csv, .parquet or .jsonl.",
+            show_default="JSON Lines in a pipe, else audit.csv",
+        ),
+    ] = None,
+    keep: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="The table of images to keep.", show_default="keep.csv"),
+    ] = None,
+    page: flags.Page = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Find unreadable, copied, blank, blurred, off-topic and mislabelled images. It deletes nothing."""
+    destination = flags.rows_destination(output, "audit.csv", options, as_json)
+    summary = dinocli.audit(
+        images,
+        model,
+        examples=examples,
+        out=destination,
+        keep=keep or DefaultName("keep.csv"),
+        page=page,
+        overwrite=overwrite,
+        **options,
+    )
+    if as_json:
+        print_json(summary)
 
 
 _SHOWN, _MASK_CLASSES_SHOWN = 5, 30

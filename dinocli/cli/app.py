@@ -124,9 +124,11 @@ def _add(
 
 _EVERY_FLAG = {**flags.FEATURES, **flags.READING}
 _add(app, "train", model_commands.train, flags.READING)
-_add(app, "predict", answer_commands.predict, _EVERY_FLAG)
+_FOR_CLASSES = _EVERY_FLAG | {"pool": (flags.PoolForClasses, None)}
+_add(app, "audit", answer_commands.audit, _FOR_CLASSES)
+_add(app, "select", answer_commands.select, _FOR_CLASSES)
+_add(app, "predict", answer_commands.predict, _FOR_CLASSES)
 _add(app, "anomalies", answer_commands.anomalies, answer_commands.ANOMALY_FLAGS)
-_add(app, "select", answer_commands.select, _EVERY_FLAG)
 _add(
     app, "embed", feature_commands.embed, {name: each for name, each in _EVERY_FLAG.items() if name != "pool"}
 )

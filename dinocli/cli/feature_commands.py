@@ -80,15 +80,26 @@ def neighbors(
             help="List the copies of each picture instead. With a number, list images that are so alike.",
         ),
     ] = None,
+    page: flags.Page = None,
+    overwrite: flags.Overwrite = False,
     **options: Any,
 ) -> None:
     """Find the most similar images in an embeddings file, or its duplicates."""
     rows = dinocli.neighbors(
-        embeddings, queries or (), model, k=k, duplicates=_duplicates(duplicates), **options
+        embeddings,
+        queries or (),
+        model,
+        k=k,
+        duplicates=_duplicates(duplicates),
+        page=page,
+        overwrite=overwrite,
+        **options,
     )
     if not sys.stdout.isatty():
         for row in rows:
             print_json(row)
+        return
+    if page:
         return
     if shown := list(islice(rows, _SHOWN_ON_A_TERMINAL)):
         out.print(_groups_table(shown) if duplicates else _neighbours_table(shown))

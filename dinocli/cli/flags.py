@@ -225,6 +225,9 @@ Query = Annotated[
 ScoredPool = Annotated[
     Pools | None, typer.Option(metavar="KIND", help="cls, mean, cls+mean or layers.", show_default="cls")
 ]
+PoolForClasses = Annotated[
+    Pools | None, typer.Option(metavar="KIND", help="cls, mean, cls+mean or layers.", show_default="layers")
+]
 Fit = Annotated[
     Fits | None, typer.Option(metavar="KIND", help=FIT_HELP, show_default="squash, or as a run stored")
 ]
@@ -239,6 +242,11 @@ ImagesOrFile = Annotated[
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an output that exists. An input is never replaced.")
+]
+
+Page = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.html", help="Write a page on which to see the images and label them."),
 ]
 
 Overrides = Annotated[

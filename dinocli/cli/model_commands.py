@@ -146,7 +146,7 @@ def _predictor_facts(head: "SavedHead") -> dict[str, object]:
         return {
             "Predictor": f"for dino predict, at {height} × {width} px",
             "Classes": abbreviate(settings["classes"], 30),
-            "Accuracy": expectation_in_words(settings["facts"]),
+            "Accuracy": expectation_in_words(settings["facts"], is_saved=True),
         }
     if head.task == "masks":
         from dinocli.api.segmenter import names_of, quality_in_words

@@ -236,12 +236,15 @@ def _say(findings: Findings, uses_groups: bool) -> None:
         log.info(notice)
 
 
-def find_images(sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True) -> ImageSet:
+def find_images(
+    sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True, uses_groups: bool = False
+) -> ImageSet:
     listed = _listed(sources, columns)
     images, findings = with_frames(with_members(listed.build())), listed.findings
+    if for_labels or uses_groups:
+        _say(findings, uses_groups=True)
     if not for_labels:
         return images
-    _say(findings, uses_groups=True)
     images = replace(images, labels=cleaned(images.labels, abbreviate(sources)))
     say_how_understood(abbreviate(sources), images.labels, images.splits, images.groups)
     for warning in dict.fromkeys(findings.warnings):

@@ -14,6 +14,7 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet, Indices, InMemory
 from dinocli.data.preprocessing import fitted_batches
 from dinocli.embedding.embedder import NOT_FINITE, Embedder, Vectors
+from dinocli.embedding.embeddings import Embedded, gathered
 from dinocli.embedding.journal import digest, settings_of
 from dinocli.errors import DinoError, UserError, log
 from dinocli.options import Advance
@@ -76,15 +77,10 @@ class FeatureCache:
                     yield from up_to(new[-1])
         yield from up_to(len(images))
 
-    def stream(
-        self,
-        images: ImageSet,
-        advance: Advance | None = None,
-        bad_files: BadFiles | None = None,
-        start: int = 0,
-    ) -> Generator[tuple[Indices, Vectors], None, None]:
-        """As `Embedder.stream`."""
-        bad_files, done = bad_files or BadFiles(len(images), self.embedder.decoding), start
+    def _batches(
+        self, images: ImageSet, advance: Advance | None, bad_files: BadFiles, start: int = 0
+    ) -> Iterator[tuple[Indices, Vectors]]:
+        done = start
         for first in range(start, len(images), _ROWS_AT_ONCE):
             wanted = np.arange(first, min(first + _ROWS_AT_ONCE, len(images)))
             for rows, vectors in self._part(images, wanted, bad_files):
@@ -92,9 +88,25 @@ class FeatureCache:
                 if advance:
                     advance(int(rows[-1]) + 1 - done)
                 done = int(rows[-1]) + 1
-        if not done:
+
+    def stream(
+        self, images: ImageSet, advance: Advance | None, bad_files: BadFiles, start: int = 0
+    ) -> Generator[tuple[Indices, Vectors], None, None]:
+        """As `Embedder.stream`."""
+        for batch in self._batches(images, advance, bad_files, start):
+            start += 1
+            yield batch
+        if not start:
             raise UserError("None of the images can be read.")
         bad_files.report()
+
+    def embed_all(self, images: ImageSet, advance: Advance, of_whole_set: BadFiles | None = None) -> Embedded:
+        """If the images are a sample, their bad files are reported with those of the whole set."""
+        if of_whole_set or not images:
+            batches = self._batches(images, advance, of_whole_set or BadFiles(0, self.embedder.decoding))
+        else:
+            batches = self.stream(images, advance, BadFiles(len(images), self.embedder.decoding))
+        return gathered(self.embedder, images, batches)
 
 
 def _trimmed(path: Path) -> sqlite3.Connection:
@@ -114,11 +126,14 @@ def _trimmed(path: Path) -> sqlite3.Connection:
 
 
 @contextmanager
-def feature_cache(embedder: Embedder, *sets: object) -> Iterator[FeatureCache]:
+def feature_cache(embedder: Embedder | None, images: object) -> Iterator[FeatureCache | None]:
     """With `DINO_CACHE=off`, or for arrays, which may change unseen, it lasts only for this command."""
+    if embedder is None:
+        yield None
+        return
     folder, database = os.environ.get("DINO_CACHE") or platformdirs.user_cache_dir("dinocli"), None
     path = Path(folder, "features.sqlite")
-    if folder != "off" and not any(isinstance(each, InMemory) for each in sets):
+    if folder != "off" and not isinstance(images, InMemory):
         try:
             database = _trimmed(path)
         except (OSError, sqlite3.Error) as error:

@@ -87,6 +87,7 @@ def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
 class Copies:
     identical: Indices  # for each row, the first that is exactly the same
     pairs: Indices  # [pairs, 2] of such first rows
+    similarity: npt.NDArray[np.float32]  # for each of the first side's rows, its best cosine with another
 
     @property
     def codes(self) -> Indices:
@@ -189,7 +190,7 @@ def find_copies(
     """
     count = sum(map(len, sides))
     if count < 2:
-        return Copies(np.arange(count), np.empty((0, 2), np.int64))
+        return Copies(np.arange(count), np.empty((0, 2), np.int64), np.full(count, np.nan, np.float32))
     distances, places = _feature_neighbours(sides, device, advance)
     usual, wanted = distances[:, -1:], np.arange(count if reads_pixels else 0)
     if len(wanted) > _MOST_READ:
@@ -214,4 +215,5 @@ def find_copies(
     twins = np.stack([np.arange(count), _first_with(exact.tolist())], axis=1)  # there may be very many
     by_features = np.concatenate([by_features, twins[twins[:, 0] != twins[:, 1]]])
     unread = by_features[~np.isin(by_features, list(read)).all(1)]
-    return Copies(identical, np.concatenate([identical[unread], distinct[_pixel_pairs(pictures, device)]]))
+    pairs = np.concatenate([identical[unread], distinct[_pixel_pairs(pictures, device)]])
+    return Copies(identical, pairs, 1 - distances[:, 0].numpy())

@@ -25,7 +25,7 @@ from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model, cut_down
 
 POOLS = ("cls", "mean", "cls+mean", "layers", "patches")
-# `layers` is the CLS token and the patches' mean, maximum and minimum, at each of three depths, the last first.
+# `layers` is the CLS token and the patches' mean, maximum and minimum, at three depths, last first.
 STATISTICS, _SHARES_OF_DEPTH = 4, (1 / 2, 3 / 4, 1)
 NOT_FINITE = "Try --precision fp32; if that fails too, the weights are broken."
 MAX_SIDE = 4096

@@ -1,6 +1,6 @@
 """Embeddings in memory, what they were made with, and exact search among them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices, Places, tile_name
 from dinocli.data.ranges import TYPES_OWN, range_in_words
 from dinocli.data.stacks import with_frames
@@ -22,6 +21,7 @@ from dinocli.options import Advance, DecodeOptions, Tiling
 from dinocli.weights.model import fingerprint
 
 _LIKE_RESOLUTIONS = 1.1  # scanners differ by a few percent at one magnification
+SAME_PICTURE_COSINE = 0.99
 Texts = Sequence[str] | npt.NDArray[np.str_]
 
 
@@ -52,6 +52,11 @@ class Embedded:
         paths, columns = list(images.paths()), (images.labels, images.splits, images.groups)
         skipped += len(images.uncut)
         return cls(vectors, paths, *columns, made_with, images.places, skipped, (images, decoding))
+
+    @property
+    def width(self) -> int:
+        """How many numbers each vector starts with that are from the last block."""
+        return int(self.made_with.get("width") or self.vectors.shape[1])
 
     @property
     def decoding(self) -> DecodeOptions:
@@ -107,6 +112,8 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
     del features["crop_share"]  # it is in `resizing`
     if not features["blocks"]:
         del features["blocks"]
+    if features["pool"] == "layers":
+        features["width"] = model.width
     if (tiling := embedder.decoding.tiling).size:  # tiles may be compared with whole images all the same
         features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
     return (
@@ -155,19 +162,21 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     return found
 
 
-def embed_all(embedder: Embedder, images: ImageSet, advance: Advance | None = None) -> Embedded:
-    vectors, kept = np.empty((len(images), *embedder.shape), np.float32), np.empty(len(images), np.int64)
-    filled, bad_files = 0, BadFiles(len(images), embedder.decoding)
-    for rows, batch in embedder.stream(images, advance, bad_files):
-        vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch, rows
+def gathered(
+    embedder: Embedder, images: ImageSet, batches: Iterable[tuple[Indices, Vectors]], width: int | None = None
+) -> Embedded:
+    """The batches in one array. With `width`, only the start of each vector is kept."""
+    vectors = np.empty((len(images), *((width,) if width else embedder.shape)), np.float32)
+    kept, filled = np.empty(len(images), np.int64), 0
+    for rows, batch in batches:
+        vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch[:, :width], rows
         filled += len(rows)
-    return Embedded.of(
-        images.take(kept[:filled]),
-        vectors[:filled],
-        embedder.decoding,
-        provenance(embedder),
-        len(bad_files.reasons),
-    )
+    read = images.take(kept[:filled])
+    return Embedded.of(read, vectors[:filled], embedder.decoding, provenance(embedder), len(images) - filled)
+
+
+def embed_all(embedder: Embedder, images: ImageSet, advance: Advance | None = None) -> Embedded:
+    return gathered(embedder, images, embedder.stream(images, advance))
 
 
 def check_alike(first: dict[str, object], second: dict[str, object], *names: str) -> None:
@@ -187,6 +196,13 @@ def check_alike(first: dict[str, object], second: dict[str, object], *names: str
 
 
 Labelled = ImageSet | Embedded
+
+
+def decoding_of(items: Labelled, embedder: Embedder | None) -> DecodeOptions:
+    if isinstance(items, Embedded):
+        return items.decoding
+    assert embedder is not None
+    return embedder.decoding
 
 
 def is_taught(items: Labelled, rows: Indices, taught: set[str]) -> npt.NDArray[np.bool_]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dinocli.data.image_set import Indices, located
-from dinocli.embedding.copies import connected, find_copies
+from dinocli.embedding.copies import Copies, connected, find_copies
 from dinocli.embedding.embeddings import (
     QUERY_CHUNK,
     REFERENCE_CHUNK,
@@ -26,7 +26,7 @@ _ROUNDING = 1e-6
 
 def _everything(embedded: Embedded) -> Selection:
     if embedded.vectors.ndim != 2:
-        raise UserError("This needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
+        raise UserError("This needs one vector for each image. Embed it without --pool patches.")
     return Selection(embedded, np.arange(len(embedded)))
 
 
@@ -64,12 +64,12 @@ def _members(codes: Indices) -> list[Indices]:
     return [rows for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(rows) > 1]
 
 
-def _copy_groups(rows: Selection, device: torch.device, advance: Advance) -> list[Indices]:
+def copy_groups(copies: Copies) -> list[Indices]:
     """Each is its first row and the copies of that very row, so that a chain is no group."""
-    copies, linked = find_copies([rows], device, advance), defaultdict(list)
+    linked = defaultdict(list)
     for one, other in np.sort(copies.pairs, axis=1).tolist():
         linked[one].append(other)
-    firsts = np.arange(len(rows))
+    firsts = np.arange(len(copies.identical))
     for row in sorted(linked):
         if firsts[row] == row:
             firsts[[other for other in linked[row] if firsts[other] == other]] = row
@@ -112,7 +112,7 @@ def duplicate_groups(
     """Copies, or with a `cosine` images that are so alike. The largest group comes first."""
     rows = _everything(collection)
     groups = (
-        _copy_groups(rows, device, advance)
+        copy_groups(find_copies([rows], device, advance))
         if cosine is None
         else _similar_groups(rows, cosine, device, advance)
     )

@@ -133,7 +133,7 @@ def checked(embedded: Embedded, name: str) -> Embedded:
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # each column's Python type
 _SUFFIXES, _ROWS_IN_A_GROUP = (".csv", ".parquet", ".jsonl"), 2**14
-_PATH_COLUMNS = ("path", "nearest")
+_PATH_COLUMNS = ("path", "nearest", "copy_of")
 
 
 def rows_output(

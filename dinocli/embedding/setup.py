@@ -3,23 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import usual_share
 from dinocli.data.ranges import IMAGES_MEASURED, measure_range, range_in_words, sample_pixels, with_range
-from dinocli.data.tiles import into_tiles, sample_of_tiles, with_mpp
+from dinocli.data.tiles import sample_of_tiles, with_mpp
 from dinocli.embedding.embedder import Embedder, FeatureSpec
-from dinocli.embedding.embeddings import Embedded, Labelled, Selection, check_alike, embed_all, provenance
-from dinocli.embedding.journal import VectorFile
+from dinocli.embedding.embeddings import Embedded, Labelled, check_alike, provenance
 from dinocli.embedding.patches import patch_embedder
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.vit.transformer import Architecture
-from dinocli.options import DecodeOptions, Options, ProgressBar, Tiling
+from dinocli.options import DecodeOptions, Options, Tiling
 from dinocli.weights.loading import Named, as_model, load_model
 from dinocli.weights.model import Model
 
@@ -157,38 +152,16 @@ def refuse_without_images(options: Options, names: Sequence[Named]) -> None:
 def embedder_for(
     options: Options, names: Sequence[Named], sets: Sequence[Labelled], is_needed: bool = False
 ) -> Embedder | None:
-    """Build the embedder, unless all is embedded. Images beside an embedding file are embedded as it was."""
+    """The embedder for classes, unless all is embedded. Images beside an embedding file follow that."""
     files = [each for each in sets if isinstance(each, Embedded)]
     images = [each for each in sets if isinstance(each, ImageSet)]
     if options.pool == "patches" or any(each.vectors.ndim != 2 for each in files):
-        raise UserError("This needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
+        raise UserError("This needs one vector for each image. Embed it without --pool patches.")
     if len(files) > 1:
         check_alike(files[0].made_with, files[1].made_with, "The examples", "the images")
+    if not files and not options.pool:
+        options = replace(options, pool="layers")
     if images or is_needed:
         return load_embedders(options, names, images, files[0] if files else None)[0]
     refuse_without_images(options, names)
     return None
-
-
-def vectors_of(
-    items: Labelled, rows: Indices, embedder: Embedder | None, progress: ProgressBar, work: Path | None = None
-) -> Selection:
-    """Some rows of images or of an embedding file. With a `work` folder, it goes on after a stop."""
-    if isinstance(items, Embedded):
-        return Selection(items, rows)
-    assert embedder is not None
-    images = into_tiles(items.take(rows), embedder.decoding, keeps_small=True)
-    with progress("Embedding", len(images)) as advance:
-        if work is None:
-            embedded = embed_all(embedder, images, advance)
-        else:
-            store, bad_files = (
-                VectorFile(work / "examples", work / "examples-journal"),
-                BadFiles(len(images), embedder.decoding),
-            )
-            read = store.fill(embedder, images, bad_files, advance)
-            vectors = np.fromfile(store.path, np.float32).reshape(len(read), *embedder.shape)
-            embedded = Embedded.of(
-                images.take(read), vectors, embedder.decoding, provenance(embedder), len(bad_files.reasons)
-            )
-    return Selection(embedded, np.arange(len(embedded)))

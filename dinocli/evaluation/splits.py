@@ -14,13 +14,12 @@ from dinocli.data.loader import fixed_sample
 from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Vectors
-from dinocli.embedding.embeddings import Barrier, Embedded, Labelled, Selection
+from dinocli.embedding.embeddings import SAME_PICTURE_COSINE, Barrier, Embedded, Labelled, Selection
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.intervals import independent_units
 from dinocli.options import Advance
 
 LEAVE_ONE_OUT = "leave-one-out"
-_SAME_PICTURE_COSINE = 0.99
 
 
 def labelled_rows(items: Labelled, name: str) -> Indices:
@@ -59,7 +58,7 @@ def refuse_two_labels(items: Labelled, name: str) -> None:
 
 
 def _is_same_picture(one: Vectors, other: Vectors) -> bool:
-    return bool(np.vdot(one, other) >= _SAME_PICTURE_COSINE * np.linalg.norm(one) * np.linalg.norm(other))
+    return bool(np.vdot(one, other) >= SAME_PICTURE_COSINE * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
@@ -154,7 +153,7 @@ def same_files(references: Selection, queries: Selection) -> Barrier:
 def make_split(references: Selection, queries: Selection, description: str) -> EvalSplit:
     widths = references.source.vectors.shape[1:], queries.source.vectors.shape[1:]
     if len(widths[0]) != 1 or len(widths[1]) != 1:
-        raise UserError("Scoring needs one vector for each image. Embed with --pool cls, mean or cls+mean.")
+        raise UserError("Scoring needs one vector for each image. Embed it without --pool patches.")
     if widths[0] != widths[1]:
         raise UserError(
             f"The references are {widths[0][0]} wide and the queries {widths[1][0]}. Embed both alike."

@@ -1,8 +1,7 @@
-"""Naming images after a few labelled examples, and choosing which images to label."""
+"""Naming images after a few labelled examples."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,81 +13,23 @@ from torch import Tensor, nn
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import fixed_sample
 from dinocli.embedding.embeddings import top_cosines
-from dinocli.heads.probe import FOLDS, Probe, assign_folds, units_of
+from dinocli.errors import UserError
+from dinocli.heads.calibration import (
+    FEWEST_TO_CALIBRATE,
+    Promise,
+    doubts_of,
+    fence,
+    fitted_inverse_temperature,
+)
+from dinocli.heads.probe import assign_folds, units_of
+from dinocli.heads.spreading import MOST_SPREAD, MOST_UNLABELLED, Sample, Spreader
 
-KNN, LINEAR = "k-NN", "linear probe"
-_VOTE_TEMPERATURES, _PROBE_CS = (0.03, 0.1), (0.01, 1.0)
-# The last candidate is most often right, so another must lead it by this many standard errors.
-_CLEAR_LEAD = 2
-_RIDGE = 5  # in mean eigenvalues; 5 and 20 both gain about a point at five examples a class
-# Factors on the logits, of which calibration picks one.
-_INVERSE_TEMPERATURES = torch.logspace(-1.5, 1.5, 61)
-# A guess: fewer held-out answers cannot tell one classifier, or one temperature, from another.
-FEWEST_TO_CALIBRATE = 10
-_UNCALIBRATED = 0.5  # a guess; a probe on so few examples is too sure
+MOST_EXAMPLES = 20_000
+_FOLDS = 10
+FITTING_STEPS = _FOLDS + 2
+_AXES, _RIDGE = 1024, 1
 _UNFAMILIAR_SHARE = 0.01
-_COSINES_AT_ONCE, _ROWS_AT_ONCE = 2**24, 2**14
-_MOST_TRIED = 20_000  # these fix the accuracy to within a point
-
-
-def trial_rows(examples: int) -> Indices:
-    """The examples on which the classifier is chosen and calibrated."""
-    return fixed_sample(examples, _MOST_TRIED)
-
-
-def fitting_steps() -> int:
-    return FOLDS + 2
-
-
-class _Vote(nn.Module):
-    """Every example votes with weight exp(cosine / temperature), so in effect the nearest few do."""
-
-    examples: Tensor
-    labels: Tensor
-    scales: Tensor
-
-    def __init__(self, examples: Tensor, labels: Tensor, classes: int, temperature: float) -> None:
-        super().__init__()
-        self.examples, self.labels, self.classes = (
-            nn.Buffer(examples, persistent=False),
-            nn.Buffer(labels),
-            classes,
-        )
-        self.scales = nn.Buffer(examples.norm(dim=1).clamp(min=1e-12) * temperature)
-
-    def forward(self, queries: Tensor) -> Tensor:
-        votes = [
-            part.new_zeros(len(part), self.classes).index_add(
-                1, self.labels, (part @ self.examples.T / self.scales).softmax(1)
-            )
-            for part in F.normalize(queries, dim=1).split(max(1, _COSINES_AT_ONCE // len(self.labels)))
-        ]
-        return torch.cat(votes).log()
-
-
-def _whitening(examples: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Standardises, and shrinks the directions in which the examples of one class differ most."""
-    deviation = examples.std(0).double().clamp(min=1e-6)
-    parts = list(zip(examples.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True))
-    sums, scatter = (deviation.new_zeros(rows, len(deviation)) for rows in (classes, len(deviation)))
-    for rows, codes in parts:
-        sums.index_add_(0, codes, rows / deviation)
-    for rows, codes in parts:
-        within = rows / deviation - sums[codes] / labels.bincount()[codes, None]
-        scatter += within.T @ within
-    variances, axes = torch.linalg.eigh(scatter)
-    shrunk = axes * (1 + variances.clamp(min=0) / (_RIDGE * variances.mean() + 1e-6)).rsqrt()
-    return torch.div(shrunk @ axes.T, deviation[:, None]).float()
-
-
-def _candidates(examples: Tensor, labels: Tensor, classes: int) -> Iterator[nn.Module]:
-    """Each turns centred vectors into logits, with -inf for a class that has no examples."""
-    for temperature in _VOTE_TEMPERATURES:
-        yield _Vote(examples, labels, classes, temperature)
-    whitening = _whitening(examples, labels, classes)
-    probe = Probe(examples @ whitening, labels)
-    for c in _PROBE_CS:
-        yield probe.fit(c).as_layer(classes, whitening)
+_SUSPECT_ODDS, _FEWEST_TO_SUSPECT = 20, 4
 
 
 class Guesses(NamedTuple):
@@ -97,107 +38,85 @@ class Guesses(NamedTuple):
     unfamiliar: Tensor
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Each classifier's cross-validated logits, for the examples whose class the other folds have."""
-
-    logits: Tensor  # [candidates, examples, classes]
-    truth: Tensor
-
-    @classmethod
-    def of(
-        cls,
-        examples: Tensor,
-        labels: Tensor,
-        classes: int,
-        folds: Tensor,
-        copies: Tensor,
-        is_new: Tensor,
-        advance: Callable[[int], None],
-    ) -> "Trial":
-        logits, truth = [torch.empty(len(_VOTE_TEMPERATURES + _PROBE_CS), 0, classes)], [labels[:0]]
-        for fold in range(FOLDS):
-            kept = ~torch.isin(copies, copies[folds == fold])
-            asked = (folds == fold) & is_new & torch.isin(labels, labels[kept])
-            if asked.any() and len(labels[kept].unique()) > 1:
-                candidates = _candidates(examples[kept], labels[kept], classes)
-                logits.append(torch.stack([each(examples[asked]) for each in candidates]))
-                truth.append(labels[asked])
-            advance(1)
-        return cls(torch.cat(logits, dim=1), torch.cat(truth))
-
-    def best(self) -> tuple[int, float]:
-        """The best classifier's index and inverse temperature by log loss, a steadier score than accuracy."""
-        # As in Platt's scaling, no label is taken as certain, or flawless examples would give certainty.
-        doubt = 1 / (len(self.truth) + 2)
-
-        def losses(logits: Tensor) -> Tensor:
-            right = logits.softmax(1).gather(1, self.truth[:, None])[:, 0].clamp(1e-6, 1 - 1e-6)
-            return -((1 - doubt) * right.log() + doubt * (1 - right).log())
-
-        def calibrated(logits: Tensor) -> tuple[Tensor, float]:
-            factor = min(
-                _INVERSE_TEMPERATURES.tolist(), key=lambda factor: float(losses(logits * factor).mean())
-            )
-            return losses(logits * factor), factor
-
-        found, factors = zip(*map(calibrated, self.logits), strict=True)
-        leads = found[-1] - torch.stack(found)
-        is_clear = leads.mean(1) > _CLEAR_LEAD * leads.std(1) / len(self.truth) ** 0.5
-        candidate = int((leads.mean(1) * is_clear).argmax()) if is_clear.any() else len(found) - 1
-        return candidate, factors[candidate]
-
-
-def _least_usual_cosine(vectors: Tensor, groups: Indices, copies: Indices) -> float:
-    """The first percentile of each example's best cosine, outside its own group and its copies."""
-    barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
-    pairs = [(codes, codes) for codes in barriers or [torch.arange(len(vectors))]]
-    nearest = top_cosines(vectors, vectors, 1, pairs)[0].clamp(min=-1)
-    return float(nearest.quantile(_UNFAMILIAR_SHARE, interpolation="lower"))
-
-
 class ClassHead(nn.Module):
-    """Maps CLS features to calibrated probabilities, and the nearest example."""
+    """Maps features to calibrated probabilities, and the nearest example."""
 
-    mean: Tensor
-    examples: Tensor  # less the mean
-    inverse_temperature: Tensor
+    examples: Tensor  # their last CLS tokens, of length 1
     familiar_from: Tensor  # the cosine with its nearest example below which an image is unfamiliar
-    held_out = 0  # the examples on which it was tried
-    expected_accuracy: float | None = None  # None if too few could be held out to calibrate it
+    doubts: Tensor  # as `Counts` takes them
 
     def __init__(
-        self,
-        classifier: nn.Module,
-        mean: Tensor,
-        examples: Tensor,
-        inverse_temperature: float,
-        familiar_from: float,
+        self, weight: Tensor, bias: Tensor, examples: Tensor, familiar_from: float, doubts: Tensor
     ) -> None:
         super().__init__()
-        self.classifier, self.name = classifier, KNN if isinstance(classifier, _Vote) else LINEAR
-        self.mean, self.examples = nn.Buffer(mean), nn.Buffer(examples)
-        self.inverse_temperature = nn.Buffer(torch.tensor(inverse_temperature))
+        self.classifier = nn.Linear(weight.shape[1], len(bias), device="meta")
+        self.classifier.load_state_dict({"weight": weight.contiguous(), "bias": bias}, assign=True)
+        self.examples, self.doubts = nn.Buffer(examples), nn.Buffer(doubts)
         self.familiar_from = nn.Buffer(torch.tensor(familiar_from))
+        self.requires_grad_(False)
 
     @classmethod
-    def restored(cls, state: Mapping[str, Tensor], classes: int) -> "ClassHead":
-        examples = state["examples"]
-        classifier: nn.Module
-        if "classifier.weight" in state:
-            classifier = nn.utils.skip_init(nn.Linear, examples.shape[1], classes).requires_grad_(False)
-        else:
-            classifier = _Vote(examples, state["classifier.labels"], classes, 1)
-        head = cls(classifier, state["mean"], examples, 1.0, 1.0)
-        head.load_state_dict(state, assign=True)
-        return head
+    def restored(cls, state: Mapping[str, Tensor]) -> "ClassHead":
+        if "classifier.weight" not in state:
+            raise UserError("This predictor's head is not linear. Learn it again with --examples and --save.")
+        weight, bias, examples = (state[key] for key in ("classifier.weight", "classifier.bias", "examples"))
+        if "mean" in state:  # version 1
+            factor, mean = state["inverse_temperature"], state["mean"]
+            weight, bias, examples = factor * weight, factor * (bias - weight @ mean), examples + mean
+        return cls(
+            weight, bias, examples, float(state["familiar_from"]), state.get("doubts", torch.ones(len(bias)))
+        )
 
     def forward(self, vectors: Tensor) -> Guesses:
-        vectors = F.normalize(vectors, dim=1)
-        probabilities = (self.classifier(vectors - self.mean) * self.inverse_temperature).softmax(1)
-        products, nearest = top_cosines(vectors, self.examples, 1)
-        cosines = products[:, 0] + vectors @ self.mean  # with the examples as they were before centring
-        return Guesses(probabilities, nearest[:, 0], cosines < self.familiar_from)
+        probabilities = self.classifier(F.normalize(vectors, dim=1)).softmax(1)
+        tokens = F.normalize(vectors[:, : self.examples.shape[1]], dim=1)
+        cosines, nearest = top_cosines(tokens, self.examples, 1)
+        return Guesses(probabilities, nearest[:, 0], cosines[:, 0] < self.familiar_from)
+
+
+def _least_usual_cosine(tokens: Tensor, groups: Indices, copies: Indices) -> float:
+    """The first percentile of each example's best cosine, outside its own group and its copies.
+
+    Outliers are left out, or one odd example would make every image familiar.
+    """
+    barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
+    pairs = [(codes, codes) for codes in barriers or [torch.arange(len(tokens))]]
+    distances = 1 - top_cosines(tokens, tokens, 1, pairs)[0][:, 0].clamp(-1, 1).numpy()
+    usual = distances[distances <= max(fence(distances), 2 * np.median(distances))]
+    return 1 - float(np.quantile(usual, 1 - _UNFAMILIAR_SHARE, method="higher"))
+
+
+class _Ridge:
+    """As `Spreader`, on the sample's longest axes, for so many examples that they need no help."""
+
+    def __init__(self, points: Tensor, labels: Tensor, classes: int) -> None:
+        self._points, self._targets = points, F.one_hot(labels, classes).float()
+
+    def __call__(self, known: Tensor) -> tuple[Tensor, Tensor]:
+        points, targets = self._points[known], self._targets[known]
+        points -= (mean := points.mean(0))
+        weights = torch.linalg.solve(points.T @ points + _RIDGE * torch.eye(len(mean)), points.T @ targets)
+        return weights, targets.mean(0) - mean @ weights
+
+
+def _learner(
+    vectors: Tensor, labels: Tensor, classes: int, width: int
+) -> tuple[Sample, Tensor, Spreader | _Ridge]:
+    """A sample, every row as a point on its axes, and what fits a layer on those."""
+    if len(labels) <= MOST_SPREAD:
+        sample = Sample(vectors, width)
+        return sample, sample.points, Spreader(sample, labels, classes)
+    sample = Sample(vectors[fixed_sample(len(vectors), MOST_UNLABELLED)], width)
+    axes = min(_AXES, sample.points.shape[1])
+    weights, bias = sample.layer(torch.eye(axes), torch.zeros(axes))
+    points = torch.cat([F.normalize(part, dim=1) @ weights + bias for part in vectors.split(_AXES)])
+    return sample, points, _Ridge(points, labels, classes)
+
+
+class Fit(NamedTuple):
+    head: ClassHead
+    held_out: Tensor  # [examples, classes]: probabilities from the other examples, or NaN if they cannot tell
+    promise: Promise | None  # None if too few could be held out
 
 
 def fit_classes(
@@ -205,64 +124,48 @@ def fit_classes(
     labels: Indices,
     groups: Indices,
     copies: Indices,
+    width: int,
     advance: Callable[[int], None] = lambda _: None,
     is_taught: npt.NDArray[np.bool_] | None = None,
-) -> ClassHead:
-    """Cross-validates a vote and a probe, and fits the better one on all the examples.
+) -> Fit:
+    """Fits on all the examples, and calibrates by cross-validation. Rows after theirs are unlabelled.
 
-    `labels` count from 0 with no gap, and a group of -1 is none. `copies` has a number from 0 up for each of
-    `trial_rows`, which the copies of one picture share. Those of them that the backbone `is_taught` with
-    are never asked, since it knows their answers.
-    `vectors` is changed in place, since it may be large.
+    `labels` count from 0 with no gap, and a group of -1 is none. The copies of one picture share a number
+    from 0 up. Examples that the backbone `is_taught` with are never asked, since it knows their answers.
     """
-    F.normalize(vectors, dim=1, out=vectors)  # so that embed's --l2 changes nothing
-    mean, codes, classes = vectors.mean(0), torch.from_numpy(labels), int(labels.max()) + 1
-    tried = trial_rows(len(labels))
-    familiar_from = _least_usual_cosine(vectors[tried], groups[tried], copies)
+    codes, count, classes = torch.from_numpy(labels), len(labels), int(labels.max()) + 1
+    sample, points, fitted = _learner(vectors, codes, classes, width)
     advance(1)
-    examples = vectors.sub_(mean)
-    folds = torch.from_numpy(assign_folds(labels[tried], units_of(groups[tried], copies)))
-    is_new = torch.ones(len(tried), dtype=torch.bool) if is_taught is None else torch.from_numpy(~is_taught)
-    trial = Trial.of(examples[tried], codes[tried], classes, folds, torch.from_numpy(copies), is_new, advance)
-    is_calibrated = len(trial.truth) >= FEWEST_TO_CALIBRATE
-    chosen, inverse_temperature = trial.best() if is_calibrated else (len(trial.logits) - 1, _UNCALIBRATED)
-    classifier = next(islice(_candidates(examples, codes, classes), chosen, None))
-    head = ClassHead(classifier, mean, examples, inverse_temperature, familiar_from)
-    head.held_out = len(trial.truth)
-    if is_calibrated:
-        head.expected_accuracy = 100 * float((trial.logits[chosen].argmax(1) == trial.truth).float().mean())
+    scores, folds = (
+        torch.full((count, classes), math.nan),
+        assign_folds(labels, units_of(groups, copies), _FOLDS),
+    )
+    is_new = np.ones(count, bool) if is_taught is None else ~is_taught
+    for fold in range(_FOLDS):
+        known = np.flatnonzero(~np.isin(copies, copies[folds == fold]))
+        asked = np.flatnonzero((folds == fold) & is_new & np.isin(labels, labels[known]))
+        if len(asked) and len(set(labels[known])) > 1:
+            weights, bias = fitted(torch.from_numpy(known))
+            scores[asked] = points[asked] @ weights + bias
+        advance(1)
+    is_held = scores[:, 0].isfinite()
+    factor = fitted_inverse_temperature(scores[is_held], codes[is_held])
+    held_out = (factor * scores).softmax(1)
+    weights, bias = (factor * each for each in fitted(torch.arange(count)))
+    # Without other images, the examples stand for them.
+    chances = (points[count:] @ weights + bias).softmax(1) if len(points) > count else held_out[is_held]
+    promise = (
+        Promise.of(chances.amax(1), held) if (held := int(is_held.sum())) >= FEWEST_TO_CALIBRATE else None
+    )
+    tokens, (weights, bias) = F.normalize(vectors[:count, :width], dim=1), sample.layer(weights, bias)
+    familiar_from = _least_usual_cosine(tokens, groups, copies)
     advance(1)
-    return head
+    return Fit(
+        ClassHead(weights.T, bias, tokens, familiar_from, doubts_of(held_out[is_held])), held_out, promise
+    )
 
 
-MOST_CANDIDATES, MOST_SELECTED = 20_000, 2_000
-_ROUNDS, _TRIES = 30, 8
-
-
-def _first_centres(points: Tensor, count: int) -> Tensor:
-    """Greedy k-means++ (Arthur and Vassilvitskii 2007): of a few far points, the one that helps most."""
-    generator, chosen = torch.Generator().manual_seed(0), [0]
-    distances = (1 - points @ points[chosen[0]]).clamp(min=1e-9)
-    for _ in range(count - 1):
-        tried = torch.multinomial(distances, _TRIES, replacement=True, generator=generator)
-        after = torch.minimum(distances, 1 - points[tried] @ points.T).clamp(min=1e-9)
-        best = int(after.sum(1).argmin())
-        distances = after[best]
-        chosen.append(int(tried[best]))
-    return points[chosen]
-
-
-def select_typical(vectors: Tensor, count: int) -> list[int]:
-    """Runs k-means, and returns the index nearest each centre, from the largest cluster down."""
-    points = F.normalize(vectors - vectors.mean(0), dim=1)
-    centres = _first_centres(points, count)
-    for _ in range(_ROUNDS):
-        clusters = (points @ centres.T).argmax(1)
-        # A trace of the old centre keeps an empty cluster in its place.
-        centres = F.normalize((1e-6 * centres).index_add_(0, clusters, points), dim=1)
-    chosen: list[int] = []
-    for cluster in clusters.bincount(minlength=count).argsort(descending=True, stable=True):
-        cosines = points @ centres[cluster]
-        cosines[chosen] = -torch.inf
-        chosen.append(int(cosines.argmax()))
-    return chosen
+def is_suspect(held_out: Tensor, labels: Tensor) -> Tensor:
+    """Whether another class is far likelier than each label. A class of very few examples cannot tell."""
+    own = held_out.gather(1, labels[:, None])[:, 0]
+    return (held_out.amax(1) > _SUSPECT_ODDS * own) & (labels.bincount()[labels] >= _FEWEST_TO_SUSPECT)

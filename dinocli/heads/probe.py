@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import Stream, generator
@@ -59,16 +59,6 @@ class Probe:
         return found.new_full((len(found), classes), -torch.inf).index_copy_(1, self._classes, found)
 
     @torch.no_grad()
-    def as_layer(self, classes: int, transform: Tensor) -> nn.Linear:
-        """`logits` as one layer, for features that are yet to be multiplied by `transform`."""
-        weights = self._weights[:-1] / self._deviation[:, None]
-        layer = nn.utils.skip_init(nn.Linear, len(transform), classes).requires_grad_(False)
-        assert isinstance(layer, nn.Linear)
-        layer.weight.zero_().index_copy_(0, self._classes, (transform @ weights).T)
-        layer.bias.fill_(-torch.inf).index_copy_(0, self._classes, self._weights[-1] - self._mean @ weights)
-        return layer
-
-    @torch.no_grad()
     def ranking(self, features: Tensor) -> Tensor:
         """[rows, 5]: the likeliest classes, and -1 past the last."""
         parts = (self._logits((part - self._mean) / self._deviation) for part in features.split(self._rows))
@@ -76,13 +66,13 @@ class Probe:
         return F.pad(self._classes[best], (0, 5 - best.shape[1]), value=-1)
 
 
-def assign_folds(labels: Indices, groups: Indices) -> Indices:
+def assign_folds(labels: Indices, groups: Indices, folds: int = FOLDS) -> Indices:
     """Each class is dealt evenly over the folds, and a group stays together."""
     _, first, units = np.unique(
         np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_index=True, return_inverse=True
     )
     order = np.lexsort((generator(0, Stream.SAMPLES).random(len(first)), labels[first]))
-    return np.asarray((order.argsort() % FOLDS)[units])
+    return np.asarray((order.argsort() % folds)[units])
 
 
 def units_of(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices:

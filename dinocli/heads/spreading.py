@@ -1,7 +1,7 @@
 """Learning classes from a few labelled images and many unlabelled ones (semi-supervised learning).
 
 1. The features are standardised and partly whitened, over all the images.
-2. Each image's features are diffused over a graph of its nearest neighbours (label spreading, Zhou et al. 2004).
+2. They are diffused over a graph of nearest neighbours (label spreading, Zhou et al. 2004).
 3. Kernel ridge regression guesses every image's class, from several mixtures of the plain and the diffused
    features. Each mixture counts by how well it names the examples that are left out.
 4. A linear layer is fitted to the labels and the guesses, and again to its own (self-training).
@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The work grows with the cube of their sum. With more examples, unlabelled images add little.
+MOST_UNLABELLED, MOST_SPREAD = 3000, 1000
 # Whitening stops at directions with this many mean eigenvalues, and goes to these powers.
 _NOISE, _FOR_THE_LAYER, _FOR_THE_GRAPH = 3, 0.25, 0.375
 _CLS_WEIGHT = 2
@@ -24,11 +26,10 @@ _MIXTURES = (0, 0.2, 0.5, 0.8)  # the share of the diffused features
 _RIDGE, _INTERCEPT = 0.1, 10
 _SCALES = (2, 3, 4, 5, 6, 8, 10, 13, 17)  # from ridge regression's scores to logits
 _ROUNDS, _SHARPNESS, _LAYER_RIDGE, _LABEL_WEIGHT = 3, 10, 2, 10
-_PROBE_AXES, _PROBE_C = 1024, 30
 
 
 class Sample:
-    """What the images tell without labels. `width` numbers at the start of each vector are its last CLS token."""
+    """What the images tell without labels. Each vector starts with `width` numbers of its last CLS token."""
 
     def __init__(self, vectors: Tensor, width: int) -> None:
         vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
@@ -41,8 +42,8 @@ class Sample:
         else:
             variances, axes = torch.linalg.eigh(x.T @ x)
             scores = F.normalize(x @ axes, dim=0)
-        kept = variances > 1e-6 * variances[-1]  # the rest is rounding
-        self._variances, self._scores = variances[kept], scores[:, kept]
+        kept = variances >= 1e-6 * variances[-1]  # the rest is rounding
+        self._variances, self._scores = variances[kept].clamp(min=1e-6), scores[:, kept]
         self._noise = _NOISE * float(variances.mean())
         lengths = self._lengths(_FOR_THE_LAYER)
         self._spreads = lengths * math.sqrt(len(x)) / lengths.norm()
@@ -51,12 +52,17 @@ class Sample:
         return len(self._scores)
 
     def _lengths(self, power: float) -> Tensor:
-        return self._variances.sqrt() / (self._variances + self._noise) ** power
+        return torch.div(self._variances.sqrt(), (self._variances + self._noise) ** power)
+
+    @cached_property
+    def points(self) -> Tensor:
+        """[images, axes], whose columns are orthogonal, and rise in length."""
+        return torch.mul(self._scores, self._spreads)
 
     @cached_property
     def plain(self) -> Tensor:
         """A unit vector for each image."""
-        return F.normalize(self._scores * self._spreads, dim=1)
+        return F.normalize(self.points, dim=1)
 
     @cached_property
     def graph(self) -> Tensor:
@@ -82,7 +88,7 @@ class Sample:
         return (self.plain @ self.plain[rows].T).lerp_(self.diffused @ self.diffused[rows].T, 0.5)
 
     def layer(self, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """From weights on the last axes to a layer on `vectors` of length 1."""
+        """From a layer on the last axes of `points` to one on vectors of length 1."""
         axes = slice(len(self._spreads) - len(weights), None)
         on_scores = weights * (self._spreads / self._variances)[axes, None]
         weights = self._standard.T @ (self._scores[:, axes] @ on_scores) * self._scale[:, None]
@@ -93,13 +99,12 @@ class Spreader:
     """Fits to any subset of the examples, which are the sample's first rows."""
 
     def __init__(self, sample: Sample, labels: Tensor, classes: int) -> None:
-        self._sample, self._targets = sample, F.one_hot(labels, classes).float()
+        self._points, self._targets = sample.points, F.one_hot(labels, classes).float()
         self._plain, self._diffused = (
             each @ each[: len(labels)].T for each in (sample.plain, sample.diffused)
         )
-        self._points = sample._scores * sample._spreads
-        self._inverse = 1 / (sample._spreads**2 + _LAYER_RIDGE)  # the axes are orthogonal
-        self._hat = self._points * self._inverse @ self._points[: len(labels)].T
+        self._inverse = 1 / (self._points.square().sum(0) + _LAYER_RIDGE)
+        self._hat = self._points[: len(labels)] * self._inverse @ self._points[: len(labels)].T
 
     def _guesses(self, known: Tensor) -> Tensor:
         targets, guesses, fits = self._targets[known], [], []
@@ -115,15 +120,16 @@ class Spreader:
         return torch.einsum("m,mic->ic", (torch.stack(fits) / 2).softmax(0), torch.stack(guesses))
 
     def __call__(self, known: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's weights and bias."""
+        """The weights and the bias of a layer on the sample's `points`."""
         scores, points = self._guesses(known), self._points
         # The labels count for more than the guesses, by Woodbury's identity.
         extra = torch.linalg.inv(self._hat[known][:, known] + torch.eye(len(known)) / (_LABEL_WEIGHT - 1))
+        sharpness = _SHARPNESS * max(1, scores.shape[1] / 10) ** 0.5  # many classes each score less
         for _ in range(_ROUNDS):
-            targets = (scores * _SHARPNESS).softmax(1).index_copy_(0, known, self._targets[known])
+            targets = (scores * sharpness).softmax(1).index_copy_(0, known, self._targets[known])
             targets -= (bias := targets.mean(0))
             weights = self._inverse[:, None] * (points.T @ targets)
             missed = extra @ (targets[known] - points[known] @ weights)
             weights += self._inverse[:, None] * (points[known].T @ missed)
             scores = scores.lerp(points @ weights + bias, 0.5)
-        return self._sample.layer(weights, bias)
+        return weights, bias

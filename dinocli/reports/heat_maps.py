@@ -6,11 +6,19 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageChops, ImageFilter
+from torch import Tensor
 
 from dinocli.data.image_set import ImageSet
 from dinocli.embedding.patches import Mosaic
 from dinocli.files import Output, mark_as_ours
-from dinocli.reports.sheets import as_picture, caption, default_bands, in_heat_colours, picture_names
+from dinocli.reports.sheets import (
+    as_picture,
+    caption,
+    default_bands,
+    in_heat_colours,
+    over_grey,
+    picture_names,
+)
 
 LONGEST_MAP, _NARROWEST = 1024, 240  # the caption needs the latter
 _OUTLINE = (0, 255, 255)
@@ -18,15 +26,18 @@ _OUTLINE = (0, 255, 255)
 _THRESHOLD_AT = 0.6
 
 
+def heat_of(distances: Tensor, score: float, threshold: float | None) -> Image.Image:
+    above_usual = (distances - 1).clamp(min=0)
+    span = max(float(above_usual.max()), ((threshold or score) - 1) / _THRESHOLD_AT, 1e-3)
+    return in_heat_colours(above_usual / span)
+
+
 def heat_map(
     mosaic: Mosaic, score: float, threshold: float | None, mask: npt.NDArray[np.bool_] | None
 ) -> Image.Image:
     """The distances over the picture in grey, with the mask's outline, and the verdict in a strip below."""
-    distances = mosaic.over_preview()[0].nan_to_num()
-    above_usual = (distances - 1).clamp(min=0)
-    span = max(float(above_usual.max()), ((threshold or score) - 1) / _THRESHOLD_AT, 1e-3)
-    grey = as_picture(mosaic.preview, default_bands(mosaic.preview.shape[2])).convert("L").convert("RGB")
-    picture = Image.blend(grey, in_heat_colours(above_usual / span), 0.55)
+    heat = heat_of(mosaic.over_preview()[0].nan_to_num(), score, threshold)
+    picture = over_grey(as_picture(mosaic.preview, default_bands(mosaic.preview.shape[2])), heat)
     if mask is not None:
         inside = (
             Image.fromarray(mask)

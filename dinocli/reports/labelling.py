@@ -1,10 +1,11 @@
 """The page on which people look at images and label them: one file, which needs no server and no network."""
 
-import math
+import heapq
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from dinocli.embedding.journal import digest
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.files import Output, output
 from dinocli.options import DecodeOptions, ProgressBar
-from dinocli.reports.sheets import as_picture, data_uri, default_bands, scaled, template
+from dinocli.reports.sheets import as_picture, data_uri, default_bands, over_grey, scaled, template
 
 MOST_CARDS = 500
 _SIDES = (640, 512, 400, 320, 256, 200, 160, 128, 96)
@@ -32,7 +33,7 @@ class Card(NamedTuple):
     note: str = ""
     guess: str | None = None  # it is saved only if someone accepts it
     group: str | None = None
-    overlay: Image.Image | None = None  # shown over a grey copy, beside the image
+    overlay: Callable[[], Image.Image] | None = None  # shown over a grey copy, beside the image
 
     @classmethod
     def of(cls, items: Labelled, row: int, note: str = "", guess: str | None = None) -> "Card":
@@ -44,8 +45,43 @@ class Section(NamedTuple):
     cards: Sequence[Card]
 
 
+class Shortlist:
+    """Of however many cards, each section keeps those of the lowest rank. They share a page evenly."""
+
+    def __init__(self, titles: Iterable[str], most: int = MOST_CARDS) -> None:
+        self.titles, self._most, self._added = list(titles), most, 0
+        self._heaps: list[list[tuple[float, int, Card]]] = [[] for _ in self.titles]
+
+    def add(self, section: int, rank: float, card: Card) -> None:
+        heap, self._added = self._heaps[section], self._added + 1
+        (heapq.heappush if len(heap) < self._most else heapq.heappushpop)(heap, (-rank, -self._added, card))
+
+    def sections(self) -> list[Section]:
+        ranked = [sorted(heap, reverse=True) for heap in self._heaps]
+        dealt = islice(filter(None, chain.from_iterable(zip_longest(*ranked))), self._most)
+        kept = {number for _, number, _ in dealt}
+        return [
+            Section(title, [card for _, number, card in own if number in kept])
+            for title, own in zip(self.titles, ranked, strict=True)
+        ]
+
+
+def first_groups(groups: Iterable[Sequence[Card]]) -> list[Section]:
+    """As many as a page holds."""
+    sections, room = list[Section](), MOST_CARDS
+    for cards in groups:
+        if sections and len(cards) > room:
+            break
+        sections.append(Section(f"{len(sections) + 1}", cards[:room]))
+        room -= len(cards)
+    return sections
+
+
 def open_page(
-    path: str | os.PathLike[str] | None, overwrite: bool, inputs: Sequence[str], is_in_memory: bool = False
+    path: str | os.PathLike[str] | None,
+    overwrite: bool,
+    inputs: Sequence[str | Path],
+    is_in_memory: bool = False,
 ) -> AbstractContextManager[Output | None]:
     if path is None:
         return nullcontext()
@@ -65,14 +101,13 @@ def _within(picture: Image.Image, most_bytes: float) -> str:
 
 
 def _pictures(
-    images: ImageSet, row: int, decoding: DecodeOptions, overlay: Image.Image | None
+    images: ImageSet, row: int, decoding: DecodeOptions, overlay: Callable[[], Image.Image] | None
 ) -> Iterator[Image.Image]:
     if (pixels := decode(images, row, decoding, _SIDES[0], DecodeIssues())) is not None:
         picture = as_picture(pixels, default_bands(pixels.shape[2]))
         yield (picture := scaled(picture, min(_SIDES[0], max(picture.size))))
         if overlay:
-            over = overlay.resize(picture.size, Image.Resampling.BILINEAR)
-            yield Image.blend(picture.convert("L").convert("RGB"), over, 0.55)
+            yield over_grey(picture, overlay())
 
 
 def _is_text(name: str) -> bool:
@@ -118,7 +153,7 @@ class Page:
     ) -> dict[str, list[str]]:
         overlays = {card.name: card.overlay for card in cards}
         count = len(overlays) + sum(map(bool, overlays.values()))
-        most_bytes, found = math.inf if not count else _BYTES_FOR_PICTURES / min(count, MOST_CARDS), {}
+        most_bytes, found = _BYTES_FOR_PICTURES / min(max(count, 1), MOST_CARDS), {}
         with progress("Drawing the page", len(overlays)) as advance:
             for images, options in images_named(sorted(overlays), decoding):
                 for row in range(len(images)):
@@ -129,8 +164,8 @@ class Page:
         if missing := [name for name in overlays if not found.get(name)]:
             if len(missing) == len(overlays):
                 raise UserError(
-                    f"The page needs the images, and cannot read {abbreviate(missing)}. With a file from dino "
-                    "embed, work in the folder in which that was run."
+                    f"The page needs the images, and cannot read {abbreviate(missing)}. With a file from "
+                    "dino embed, work in the folder in which that was run."
                 )
             log.warning(f"The page lacks {abbreviate(missing)}, which cannot be read.")
         return found

@@ -139,3 +139,8 @@ def picture_names(images: ImageSet, reserved: str = "") -> list[str]:
         raise UserError(f"Two pictures would be named {names[row]}. Rename {images.path(row)}.")
     log.info("Some images share a stem, so each picture's name starts with its folders.")
     return names
+
+
+def over_grey(picture: Image.Image, heat: Image.Image) -> Image.Image:
+    heat = heat.resize(picture.size, Image.Resampling.BILINEAR)
+    return Image.blend(picture.convert("L").convert("RGB"), heat, 0.55)

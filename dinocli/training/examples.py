@@ -11,7 +11,7 @@ from dinocli.data.loader import fixed_sample
 from dinocli.data.taught import as_record, digests_of, taught_in
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.splits import check_references, refuse_two_labels, rows_in_role
-from dinocli.heads.classes import FEWEST_TO_CALIBRATE
+from dinocli.heads.calibration import FEWEST_TO_CALIBRATE
 from dinocli.heads.probe import assign_folds, units_of
 from dinocli.options import Columns
 

@@ -74,7 +74,7 @@ def is_ours(path: Path) -> bool:
 
 
 WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
-PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 1, "head."
+PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 2, "head."
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 

@@ -1,0 +1,285 @@
+"""`audit`: what is wrong with a set of images."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dinocli.api.arguments import (
+    Given,
+    Images,
+    Models,
+    PathLike,
+    check_different,
+    deliver_rows,
+    model_names,
+    open_rows,
+    path_names,
+    protect,
+    written_to,
+)
+from dinocli.api.classifier import Classifier, example_rows, rows_named
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import Column, ImageSet, Indices
+from dinocli.data.names import JUNK, TRAIN, role_of
+from dinocli.embedding.cache import FeatureCache, feature_cache
+from dinocli.embedding.copies import find_copies
+from dinocli.embedding.embeddings import Labelled, Selection, gathered
+from dinocli.embedding.neighbors import copy_groups
+from dinocli.embedding.rows import Row, every_row, holds_embeddings, rows_output, schema_of, write_rows
+from dinocli.embedding.setup import embedder_for
+from dinocli.errors import UserError, abbreviate, counted, log
+from dinocli.evaluation.comparing import open_labelled
+from dinocli.evaluation.flaws import PixelFlaws, off_topic
+from dinocli.files import DefaultName, Output
+from dinocli.hardware import torch_settings_restored
+from dinocli.heads.classes import is_suspect
+from dinocli.options import DEFAULT_MAX_BAD_SHARE, Columns, Options
+from dinocli.reports.labelling import Card, Page, Shortlist, open_page
+
+COLUMNS = {
+    "findings": str,
+    "keep": bool,
+    "copy_of": str,
+    "label": str,
+    "likelier_label": str,
+} | dict.fromkeys(("similarity", "contrast", "sharpness", "off_topic", "label_doubt"), float)
+_DROPPED = ("unreadable", JUNK, "blank", "copy", "copy across splits")
+_TO_LOOK_AT = ("blurred", "off-topic", "wrong label")
+_SECTIONS = {
+    "blank": "Blank",
+    "blurred": "Blurred",
+    "off-topic": "Unlike the rest",
+    "wrong label": "Labels that look wrong",
+    "copy across splits": "Copies across splits",
+    "copy": "Copies",
+}
+
+
+@torch_settings_restored()
+def audit(
+    images: Images,
+    model: Models = None,
+    *,
+    examples: PathLike | None = None,
+    out: PathLike | None = None,
+    keep: PathLike | None = None,
+    page: PathLike | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Finds unreadable, copied, blank, blurred, off-topic and mislabelled images, and returns a summary.
+
+    Without `out`, the rows are in the summary as `rows`. `keep` is a table of the images to go on with.
+    """
+    given, sources = Given(images, options), path_names(examples or [])
+    chosen, inputs = given.options, [*given.paths, *sources]
+    if chosen.max_bad_share == DEFAULT_MAX_BAD_SHARE:  # bad files are what it looks for
+        chosen = replace(chosen, max_bad_share=1)
+    if files := list(filter(holds_embeddings, inputs)):
+        raise UserError(f"{files[0]} holds embeddings, and audit needs the images themselves.")
+    if keep and (given.is_in_memory or Path(keep).suffix.lower() != ".csv"):
+        raise UserError("--keep takes a name that ends in .csv, and lists files.")
+    check_different(out=out, keep=keep)
+    with ExitStack() as stack:
+        file = stack.enter_context(open_rows("audit", out, overwrite, inputs))
+        is_default = isinstance(keep, DefaultName)
+        kept = stack.enter_context(
+            rows_output("keep", Path(keep), overwrite, inputs, is_default) if keep else nullcontext()
+        )
+        shown = stack.enter_context(open_page(page, overwrite, inputs, given.is_in_memory))
+        items, earlier = given.images(for_labels=True), [open_labelled(each, Columns()) for each in sources]
+        protect([file, kept, shown], [items, *earlier])
+        embedder = embedder_for(chosen, model_names(model), [items])
+        assert embedder is not None
+        items = _with_labels_of(earlier, own := embedder.cut(items))
+        cache = stack.enter_context(feature_cache(embedder, items))
+        assert cache is not None
+        found = _Findings(items, cache, chosen)
+        rows = deliver_rows(lambda _: found.rows(), schema_of(items, COLUMNS), items, out, file, chosen)
+        if kept:
+            found.write_kept(kept)
+        summary = found.summary()
+        if shown:
+            page_of = found.page(_in_words(summary), [own, *earlier])
+            page_of.write(shown, embedder.decoding, chosen.progress)
+    log.info(_in_words(summary))
+    summary |= written_to(file, kept, shown) | {"keep": str(kept.path) if kept else None}
+    return summary if rows is None else {"rows": rows, **summary}
+
+
+def _with_labels_of(earlier: list[Labelled], items: ImageSet) -> ImageSet:
+    if not earlier:
+        return items
+    (given,) = earlier
+    if not (places := rows_named(items, list(map(given.name, range(len(given)))))):
+        raise UserError("--examples names none of these images.")
+    labels = (given.labels[places[row]] if row in places else items.labels[row] for row in range(len(items)))
+    return replace(items, labels=Column.of(labels))
+
+
+def _in_words(summary: dict[str, Any]) -> str:
+    def listed(kinds: tuple[str, ...]) -> str:
+        return ", ".join(f"{kind} {count:,}" for kind in kinds if (count := summary["findings"][kind]))
+
+    dropped, doubted = listed(_DROPPED), listed(_TO_LOOK_AT)
+    return (
+        f"Keep {summary['kept']:,} of {counted(summary['images'], 'image')}."
+        + (f" Leave out: {dropped}." if dropped else "")
+        + (f" Kept, but worth a look: {doubted}." if doubted else "")
+    )
+
+
+def _figure(value: float) -> float | None:
+    return None if math.isnan(value) else round(float(value), 4)
+
+
+class _Findings:
+    """Its arrays have a place for each image that could be read."""
+
+    def __init__(self, items: ImageSet, cache: FeatureCache, options: Options) -> None:
+        embedder, read = cache.embedder, list[Indices]()
+        self._items, self._bad_files = items, BadFiles(len(items), embedder.decoding)
+        with options.progress("Embedding", len(items)) as advance:
+            batches = (read.append(each[0]) or each for each in cache.stream(items, advance, self._bad_files))  # type: ignore[func-returns-value]
+            embedded = gathered(
+                embedder, items, batches, embedder.model.width if embedder.features.pool == "layers" else None
+            )
+        self._rows = np.concatenate(read)
+        self._images = images = items.take(self._rows)
+        with options.progress("Measuring", len(images)) as advance:
+            self._pixels = PixelFlaws.of(images, embedder.decoding, advance)
+        is_junk = images.labels.recoded([JUNK]) == 0
+        usable = np.flatnonzero(~self._pixels.is_blank & ~is_junk)
+        with options.progress("Comparing", len(usable)) as advance:
+            copies = find_copies([Selection(embedded, usable)], options.hardware.device, advance)
+        self._similarity, self._originals = np.full(len(images), math.nan), dict[int, int]()
+        self._similarity[usable] = copies.similarity
+        for group in copy_groups(copies):
+            first, *rest = sorted(usable[group].tolist(), key=self._reasons_to_keep, reverse=True)
+            self._originals |= dict.fromkeys(rest, first)
+        is_copy, is_across = np.zeros((2, len(images)), bool)
+        for copy, original in self._originals.items():
+            is_copy[copy], is_across[copy] = True, images.splits[copy] != images.splits[original]
+        self._is_kept = ~(self._pixels.is_blank | is_junk | is_copy)
+        self._off_topic, is_stray = off_topic(embedded.vectors, np.flatnonzero(self._is_kept))
+        del embedded
+        self._doubt, self._likelier = np.full(len(images), math.nan), dict[int, str]()
+        self._check_labels(np.flatnonzero(self._is_kept & (images.labels.codes >= 0)), cache, options)
+        self._kinds = {
+            JUNK: is_junk,
+            "blank": self._pixels.is_blank & ~is_junk,
+            "copy": is_copy & ~is_across,
+            "copy across splits": is_across,
+            "blurred": self._pixels.is_blurred & self._is_kept,
+            "off-topic": is_stray & self._is_kept,
+            "wrong label": np.isin(np.arange(len(images)), list(self._likelier)),
+        }
+
+    def _reasons_to_keep(self, at: int) -> tuple[bool, bool, int]:
+        """A held-out copy stays, so that scores do not change. A larger file has lost less."""
+        images = self._images
+        is_held_out = role_of(images.splits[at] or TRAIN) not in (TRAIN, None)
+        return is_held_out, bool(images.labels[at]), os.path.getsize(file) if (file := images.file(at)) else 0
+
+    def _check_labels(self, rows: Indices, cache: FeatureCache, options: Options) -> None:
+        """Each label is judged by a classifier that has not seen it."""
+        images = self._images
+        if len(images.labels.take(rows).counts()) < 2:
+            return
+        taught = example_rows(images.labels, rows)
+        with options.progress("Embedding", len(taught)) as advance:
+            examples = cache.embed_all(images.take(taught), advance)
+        classifier = Classifier.learned(
+            Selection(examples, np.arange(len(taught))), None, cache.embedder, options
+        )
+        chances, rest = classifier.held_out, np.setdiff1d(rows, taught)
+        if len(rest):
+            with options.progress("Checking the other labels", len(rest)) as advance:
+                batches = cache.stream(
+                    images.take(rest), advance, BadFiles(len(rest), cache.embedder.decoding)
+                )
+                more = [classifier.head(torch.tensor(vectors)).probabilities for _, vectors in batches]
+            chances, rows = torch.cat([chances, *more]), np.concatenate([taught, rest])
+        labels = torch.from_numpy(images.labels.take(rows).recoded(classifier.classes))
+        self._doubt[rows] = 1 - chances.gather(1, labels[:, None])[:, 0].numpy()
+        for at in is_suspect(chances, labels).nonzero()[:, 0].tolist():
+            self._likelier[int(rows[at])] = classifier.classes[chances[at].argmax()]
+
+    def _answer(self, at: int) -> Row:
+        original = self._originals.get(at)
+        figures = (
+            self._similarity,
+            self._pixels.contrast,
+            self._pixels.sharpness,
+            self._off_topic,
+            self._doubt,
+        )
+        values = (
+            "; ".join(kind for kind, flags in self._kinds.items() if flags[at]) or None,
+            bool(self._is_kept[at]),
+            None if original is None else self._images.name(original),
+            self._images.labels[at],
+            self._likelier.get(at),
+            *(_figure(each[at]) for each in figures),
+        )
+        return dict(zip(COLUMNS, values, strict=True))
+
+    def rows(self) -> Iterator[Row]:
+        answers = ((int(row), self._answer(at)) for at, row in enumerate(self._rows))
+        for row in every_row(self._items, schema_of(self._items, COLUMNS), answers, self._bad_files.reasons):
+            yield row | {"findings": "unreadable", "keep": False} if row["error"] else row
+
+    def summary(self) -> dict[str, Any]:
+        unreadable = len(self._items) - len(self._images) + len(self._items.uncut)
+        return {
+            "images": len(self._images) + unreadable,
+            "kept": int(self._is_kept.sum()),
+            "findings": {"unreadable": unreadable}
+            | {kind: int(each.sum()) for kind, each in self._kinds.items()},
+        }
+
+    def write_kept(self, out: Output) -> None:
+        images = self._images
+        every = {"label": images.labels, "split": images.splits, "group": images.groups}
+        columns = {name: column for name, column in every.items() if column.used}
+        rows = (
+            {"path": images.name(at)} | {name: column[at] for name, column in columns.items()}
+            for at in np.flatnonzero(self._is_kept).tolist()
+        )
+        write_rows(out, dict.fromkeys(["path", *columns], str), rows)
+
+    def page(self, line: str, earlier: list[Labelled]) -> Page:
+        images, shortlist = self._images, Shortlist(_SECTIONS.values())
+        ranks = {
+            "blurred": self._pixels.sharpness,
+            "off-topic": -self._off_topic,
+            "wrong label": -self._doubt,
+        }
+        for section, kind in enumerate(_SECTIONS):
+            copies = defaultdict(list)
+            for at in np.flatnonzero(self._kinds[kind]).tolist():
+                if at in self._originals:
+                    copies[self._originals[at]].append(at)
+                    continue
+                likelier = self._likelier.get(at) if kind == "wrong label" else None
+                note = f"looks like {likelier}" if likelier else "left out" if kind == "blank" else ""
+                rank = ranks[kind][at] if kind in ranks else 0
+                shortlist.add(section, rank, Card.of(images, at, note, likelier))
+            for original, others in copies.items():
+                for at, fate in [(original, "kept"), *((each, "its copy, left out") for each in others)]:
+                    note = ", ".join(filter(None, (fate, images.splits[at])))
+                    shortlist.add(section, 0, Card.of(images, at, note))
+        unreadable = [*self._bad_files.reasons, *self._items.uncut]
+        lines = [line, *([f"These cannot be read: {abbreviate(unreadable, 20)}."] if unreadable else [])]
+        lines.append(
+            "To leave out more, mark them as junk, save, and audit again with --examples labels.csv."
+        )
+        return Page("Audit", lines, shortlist.sections(), earlier)

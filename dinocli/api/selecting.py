@@ -1,0 +1,86 @@
+"""`select`: the images to label next."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names, protect
+from dinocli.api.classifier import examples_of, joined, unlabelled_of
+from dinocli.data.image_set import ImageSet
+from dinocli.data.loader import fixed_sample
+from dinocli.embedding.cache import feature_cache
+from dinocli.embedding.embeddings import Selection, decoding_of
+from dinocli.embedding.setup import embedder_for
+from dinocli.errors import UserError, counted, log
+from dinocli.evaluation.comparing import open_labelled
+from dinocli.hardware import torch_settings_restored
+from dinocli.heads.picking import MOST_PICKS, herded, like_ones_together, uncertainty
+from dinocli.heads.spreading import MOST_SPREAD, MOST_UNLABELLED, Sample
+from dinocli.reports.labelling import Card, Page, Section, open_page
+
+
+@torch_settings_restored()
+def select(
+    images: Images,
+    n: int,
+    model: Models = None,
+    *,
+    examples: PathLike | None = None,
+    page: PathLike | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> list[str]:
+    """The paths of the `n` images most worth labelling, the most useful first.
+
+    They are typical of many others, and with `examples` also uncertain. `page` shows them for labelling.
+    """
+    given, sources = Given(images, options), path_names(examples or [])
+    progress = given.options.progress
+    if not 1 <= n <= MOST_PICKS:
+        raise UserError(f"-n is from 1 to {MOST_PICKS:,}.")
+    with ExitStack() as stack:
+        out = stack.enter_context(open_page(page, overwrite, [*given.paths, *sources], given.is_in_memory))
+        items = given.unlabelled(sources)
+        earlier = [open_labelled(source, given.options.columns) for source in sources]
+        protect([out], sets := [*earlier, items])
+        embedder = embedder_for(given.options, model_names(model), sets)
+        if embedder and isinstance(items, ImageSet):
+            items = embedder.cut(items)
+        if n > len(items):
+            raise UserError(f"-n is {n:,}, and there are {counted(len(items), 'image')}.")
+        cache = stack.enter_context(feature_cache(embedder, items))
+        known = examples_of(earlier[0], sources[0], cache, progress) if earlier else None
+        # Held-out and unreadable rows of the table are labelled too.
+        labelled = [each.name(row) for each in earlier for row in range(len(each)) if each.labels[row]]
+        labelled += known.names() if known else []
+        most = max(MOST_UNLABELLED, 2 * (n + min(len(labelled), MOST_SPREAD)))
+        if len(items) > most:
+            log.info(f"Choosing among a fixed sample of {most:,} of the {len(items):,} images.")
+        found = unlabelled_of(items, labelled, cache, progress, most=most)
+        if not found:
+            raise UserError(f"{sources[0]} has a label for every image, so none is left to pick.")
+        if len(found) < n:
+            log.info(f"Only {counted(len(found), 'image is', 'images are')} left to pick.")
+        picks, in_order = _picked(known, found, n)
+        if out:
+            cards = [Card.of(found.source, int(found.rows[at])) for at in in_order]
+            lines = ["Like images stand together. Leave out any that you are not sure of."]
+            decoding = decoding_of(items, embedder)
+            Page("Images to label", lines, [Section("", cards)], earlier).write(out, decoding, progress)
+    if out:
+        log.info(f"Wrote {out.path}. Open it in a browser, label the images, and save labels.csv beside it.")
+    return [found.source.name(int(found.rows[at])) for at in picks]
+
+
+def _picked(known: Selection | None, found: Selection, n: int) -> tuple[list[int], list[int]]:
+    """Places in `found`: by use, and with like ones together."""
+    labels = torch.zeros(0, dtype=torch.int64)
+    if known:
+        known = Selection(known.source, known.rows[fixed_sample(len(known), MOST_SPREAD)])
+        labels = torch.from_numpy(known.labels.recoded(list(known.labels.counts())))
+    sample = Sample(joined(known, found) if known else joined(found, None), found.source.width)
+    picks = herded(sample, len(labels), uncertainty(sample, labels), n)
+    return [row - len(labels) for row in picks], [
+        row - len(labels) for row in like_ones_together(sample, picks)
+    ]

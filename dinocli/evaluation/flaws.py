@@ -1,0 +1,93 @@
+"""How blank, blurred or off-topic each image of a set is."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.decode.decoding import DecodeIssues, decode
+from dinocli.data.image_set import ImageSet, Indices
+from dinocli.data.loader import fixed_sample, map_in_order
+from dinocli.embedding.embedder import Vectors
+from dinocli.embedding.embeddings import top_cosines
+from dinocli.heads.calibration import fence
+from dinocli.options import Advance, DecodeOptions
+
+Figures = npt.NDArray[np.float64]
+Flags = npt.NDArray[np.bool_]
+_SIDE, _ROWS_IN_A_TASK = 256, 64
+# In grey levels. Open water is nearly as even as a frame with the lens capped, so that alone may be noisy.
+_EVEN, _NOISY, _NEAR_BLACK_OR_WHITE = 1, 8, 20
+_SHARE_OF_SHARPNESS = 0.5
+_MOST_COMPARED, _SHARE_NEAR, _FEWEST_COMPARED = 3000, 0.1, 20
+
+
+@dataclass(frozen=True)
+class _PixelReader:
+    images: ImageSet
+    decoding: DecodeOptions
+
+    def __call__(self, rows: Indices) -> list[tuple[float, float, float]]:
+        found = (decode(self.images, row, self.decoding, _SIDE, DecodeIssues()) for row in rows.tolist())
+        return [(math.nan,) * 3 if pixels is None else _measured(pixels) for pixels in found]
+
+
+def _measured(pixels: Tensor) -> tuple[float, float, float]:
+    """Brightness, contrast and sharpness, at about the size at which a model sees it."""
+    planes, scale = pixels.permute(2, 0, 1)[None], min(1, _SIDE / max(pixels.shape[:2]))
+    sides = [max(2, round(side * scale)) for side in pixels.shape[:2]]
+    planes = F.interpolate(planes, sides, mode="bilinear", antialias=True).float()
+    quieter = F.avg_pool2d(planes, min(4, min(sides) // 2)).flatten(2)  # noise is no contrast
+    contrast = float((quieter.amax(2) - quieter.amin(2)).max())
+
+    def smoothed(values: Tensor) -> Tensor:
+        return F.avg_pool2d(F.pad(values, [1] * 4, mode="replicate"), 3, 1)
+
+    # The finest detail over the next coarser, so that neither contrast nor emptiness counts.
+    once = smoothed(planes)
+    twice = smoothed(smoothed(smoothed(once)))
+    return float(planes.mean()), contrast, float((planes - once).norm() / (once - twice).norm().clamp(min=1))
+
+
+@dataclass(frozen=True)
+class PixelFlaws:
+    contrast: Figures  # from the darkest part to the brightest, in grey levels
+    sharpness: Figures
+    is_blank: Flags
+    is_blurred: Flags
+
+    @classmethod
+    def of(cls, images: ImageSet, decoding: DecodeOptions, advance: Advance) -> "PixelFlaws":
+        tasks = np.array_split(np.arange(len(images)), math.ceil(len(images) / _ROWS_IN_A_TASK))
+        workers, parts = min(decoding.workers or 0, len(tasks) // 2), []
+        for part in map_in_order(_PixelReader(images, decoding), tasks, workers, workers + 2):
+            parts.append(np.array(part))
+            advance(len(part))
+        brightness, contrast, sharpness = np.concatenate(parts).T
+        is_extreme = np.minimum(brightness, 255 - brightness) <= _NEAR_BLACK_OR_WHITE
+        is_blank = contrast <= np.where(is_extreme, _NOISY, _EVEN)
+        usual = np.log(sharpness[~is_blank & (sharpness > 0)])
+        least = 0.0
+        if len(usual) >= _FEWEST_COMPARED:
+            least = min(math.exp(-fence(-usual)), _SHARE_OF_SHARPNESS * math.exp(np.median(usual)))
+        return cls(contrast, sharpness, is_blank, ~is_blank & (sharpness < least))
+
+
+def off_topic(vectors: Vectors, usual_rows: Indices) -> tuple[Figures, Flags]:
+    """The cosine distance within which a tenth of the set lies, and whether that is unusually far.
+
+    The nearest neighbours would not tell, since strays often come in numbers.
+    """
+    rows = usual_rows[fixed_sample(len(usual_rows), _MOST_COMPARED)]
+    if len(rows) < _FEWEST_COMPARED:
+        return np.full(len(vectors), math.nan), np.zeros(len(vectors), bool)
+    others, k = F.normalize(torch.from_numpy(vectors[rows]), dim=1), math.ceil(_SHARE_NEAR * len(rows)) + 1
+    parts = (
+        top_cosines(F.normalize(part, dim=1), others, k)[0] for part in torch.from_numpy(vectors).split(2048)
+    )
+    distances = np.concatenate([1 - part[:, -1].double().numpy() for part in parts])
+    return distances, distances > fence(distances[rows])
