@@ -81,7 +81,7 @@ def report(folder, other, out, with_peer):
     originals = {row["copy_of"] for row in found}
     kinds = [(row["findings"] or "").split("; ") + ["copy"] * (row["path"] in originals) for row in found]
     ours = {
-        "copy": [("copy" in own) + (row["similarity"] or 0) for own, row in zip(kinds, found, strict=True)],
+        "copy": [row["closeness"] or 0 for row in found],
         "off-topic": [row["off_topic"] for row in found],
         "wrong label": [row["label_doubt"] or 0 for row in found],
         "blurred": [-row["sharpness"] for row in found],
@@ -98,7 +98,8 @@ def report(folder, other, out, with_peer):
         )
         print(
             f"{folder.name}, {kind}: AUROC {auroc}{''.join(f', cleanlab {each}' for each in peer)}; named "
-            f"{flagged[is_planted].mean():.0%} of the planted, and {flagged[truth == ''].mean():.1%} of the rest",
+            f"{flagged[is_planted].mean():.0%} of the planted, "
+            f"and {flagged[truth == ''].mean():.1%} of the rest",
             flush=True,
         )
 

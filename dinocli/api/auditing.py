@@ -50,7 +50,7 @@ COLUMNS = {
     "copy_of": str,
     "label": str,
     "likelier_label": str,
-} | dict.fromkeys(("similarity", "contrast", "sharpness", "off_topic", "label_doubt"), float)
+} | dict.fromkeys(("closeness", "contrast", "sharpness", "off_topic", "label_doubt"), float)
 _DROPPED = ("unreadable", JUNK, "blank", "copy", "copy across splits")
 _TO_LOOK_AT = ("blurred", "off-topic", "wrong label")
 _SECTIONS = {
@@ -160,8 +160,8 @@ class _Findings:
         usable = np.flatnonzero(~self._pixels.is_blank & ~is_junk)
         with options.progress("Comparing", len(usable)) as advance:
             copies = find_copies([Selection(embedded, usable)], options.hardware.device, advance)
-        self._similarity, self._originals = np.full(len(images), math.nan), dict[int, int]()
-        self._similarity[usable] = copies.similarity
+        self._closeness, self._originals = np.full(len(images), math.nan), dict[int, int]()
+        self._closeness[usable] = copies.closeness
         for group in copy_groups(copies):
             first, *rest = sorted(usable[group].tolist(), key=self._reasons_to_keep, reverse=True)
             self._originals |= dict.fromkeys(rest, first)
@@ -216,7 +216,7 @@ class _Findings:
     def _answer(self, at: int) -> Row:
         original = self._originals.get(at)
         figures = (
-            self._similarity,
+            self._closeness,
             self._pixels.contrast,
             self._pixels.sharpness,
             self._off_topic,

@@ -27,6 +27,7 @@ from dinocli.options import Advance, DecodeOptions
 # Distances are one minus a cosine. Shares are of the distance to an image's furthest of so many neighbours.
 _NEIGHBOURS = 8
 _PIXEL_SHARE, _PIXEL_LIMIT = 0.25, 0.05
+_COARSE_SHARE = 0.1  # on thumbnails of half the side, since copies of tiny images differ in the finest detail
 _PIXEL_NOISE = 0.002  # shots from a fixed camera are all this near, and are no copies
 _GREY_LEVELS, _MOST_GAIN = 8, 1.25  # by which copies may differ, after a change of brightness
 _FEATURE_SHARE, _SHARE_OF_SPREAD, _ROUNDING = 0.1, 0.02, 1e-6
@@ -42,6 +43,7 @@ _SIDE, _ROWS_IN_A_TASK = 32, 256
 class Thumbnail(NamedTuple):
     pixels: npt.NDArray[np.float16]  # [channels, side, side], from 0 to 255, whatever the image's shape
     digest: bytes  # of all its pixels
+    is_tiny: bool
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class _ThumbnailReader:
         if max(pixels.shape[:2]) > 16 * _SIDE:  # still in 8 bits, since it may be huge
             planes = F.interpolate(planes, [8 * _SIDE] * 2, mode="bilinear", antialias=True)
         small = F.interpolate(planes.to(torch.float32), [_SIDE] * 2, mode="bicubic", antialias=True)
-        return Thumbnail(small[0].half().numpy(), hashlib.sha256(pixels.contiguous().numpy().data).digest())
+        digest = hashlib.sha256(pixels.contiguous().numpy().data).digest()
+        return Thumbnail(small[0].half().numpy(), digest, max(pixels.shape[:2]) < 2 * _SIDE)
 
 
 def _read_thumbnails(images: ImageSet, rows: Indices, decoding: DecodeOptions) -> list[Thumbnail | None]:
@@ -87,7 +90,7 @@ def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
 class Copies:
     identical: Indices  # for each row, the first that is exactly the same
     pairs: Indices  # [pairs, 2] of such first rows
-    similarity: npt.NDArray[np.float32]  # for each of the first side's rows, its best cosine with another
+    closeness: npt.NDArray[np.float32]  # of the first side's rows: 1 for a copy, and 0 if none stands out
 
     @property
     def codes(self) -> Indices:
@@ -123,10 +126,8 @@ def _turns(pictures: Tensor) -> list[Tensor]:
     return [each.rot90(turn, (-2, -1)) for each in (pictures, pictures.flip(-1)) for turn in range(4)]
 
 
-def _pixel_pairs(pictures: Tensor, device: torch.device) -> Indices:
-    """Places in `pictures`, which are [images, channels, side, side] and all different."""
-    if len(pictures) < 2:
-        return np.empty((0, 2), np.int64)
+def _pixel_pairs(pictures: Tensor, share: float, device: torch.device) -> tuple[Indices, Tensor]:
+    """Places in `pictures`, which are [images, channels, side, side] and all different; and least shares."""
     # Without their broad shading, which all the images of a kind share.
     grey = pictures.to(device).mean(1, keepdim=True, dtype=torch.float32)
     detail = (grey - F.avg_pool2d(F.pad(grey, [2] * 4, mode="replicate"), 5, 1))[:, 0]
@@ -139,14 +140,14 @@ def _pixel_pairs(pictures: Tensor, device: torch.device) -> Indices:
         found.append((1 - best, places, turns.gather(1, places)))
     distances, places, turns = (torch.cat(each).cpu() for each in zip(*found, strict=True))
     usual = distances[:, -1] if len(detail) > 2 else torch.ones(2)
-    limits = (_PIXEL_SHARE * usual - _PIXEL_NOISE).clamp(max=_PIXEL_LIMIT)
+    limits = (share * usual - _PIXEL_NOISE).clamp(max=_PIXEL_LIMIT)
     pairs = []
     for row, rank in (distances <= torch.minimum(limits[:, None], limits[places])).nonzero().tolist():
         one, other = _turns(pictures[row].float())[turns[row, rank]], pictures[places[row, rank]].float()
         gain = (other.mean() / one.mean()).clamp(1 / _MOST_GAIN, _MOST_GAIN)
         if (gain * one - other).square().mean().sqrt() <= _GREY_LEVELS:  # not one shape in two colours
             pairs.append((row, int(places[row, rank])))
-    return np.array(pairs, np.int64).reshape(-1, 2)
+    return np.array(pairs, np.int64).reshape(-1, 2), distances[:, 0] / usual.clamp(min=_ROUNDING)
 
 
 def _feature_neighbours(
@@ -190,7 +191,7 @@ def find_copies(
     """
     count = sum(map(len, sides))
     if count < 2:
-        return Copies(np.arange(count), np.empty((0, 2), np.int64), np.full(count, np.nan, np.float32))
+        return Copies(np.arange(count), np.empty((0, 2), np.int64), np.zeros(count, np.float32))
     distances, places = _feature_neighbours(sides, device, advance)
     usual, wanted = distances[:, -1:], np.arange(count if reads_pixels else 0)
     if len(wanted) > _MOST_READ:
@@ -215,5 +216,12 @@ def find_copies(
     twins = np.stack([np.arange(count), _first_with(exact.tolist())], axis=1)  # there may be very many
     by_features = np.concatenate([by_features, twins[twins[:, 0] != twins[:, 1]]])
     unread = by_features[~np.isin(by_features, list(read)).all(1)]
-    pairs = np.concatenate([identical[unread], distinct[_pixel_pairs(pictures, device)]])
-    return Copies(identical, pairs, 1 - distances[:, 0].numpy())
+    pairs, least = [identical[unread]], torch.ones(count)
+    least[: len(usual)] = distances[:, 0] / usual[:, 0].clamp(min=_ROUNDING)
+    if len(distinct) > 1:
+        fine, _ = _pixel_pairs(pictures, _PIXEL_SHARE, device)
+        coarse, least[distinct] = _pixel_pairs(F.avg_pool2d(pictures.float(), 2), _COARSE_SHARE, device)
+        is_tiny = np.array([read[row].is_tiny for row in distinct])
+        pairs.append(distinct[np.concatenate([fine, coarse[is_tiny[coarse].any(1)]])])
+    least[torch.from_numpy(np.bincount(identical)[identical] > 1)] = 0
+    return Copies(identical, np.concatenate(pairs), 1 - least[: len(usual)].clamp(0, 1).numpy())

@@ -22,7 +22,7 @@ Flags = npt.NDArray[np.bool_]
 _SIDE, _ROWS_IN_A_TASK = 256, 64
 # In grey levels. Open water is nearly as even as a frame with the lens capped, so that alone may be noisy.
 _EVEN, _NOISY, _NEAR_BLACK_OR_WHITE = 1, 8, 20
-_SHARE_OF_SHARPNESS = 0.5
+_SHARE_OF_SHARPNESS, _TIMES_AS_FAR = 0.7, 4
 _MOST_COMPARED, _SHARE_NEAR, _FEWEST_COMPARED = 3000, 0.1, 20
 
 
@@ -43,14 +43,15 @@ def _measured(pixels: Tensor) -> tuple[float, float, float]:
     planes = F.interpolate(planes, sides, mode="bilinear", antialias=True).float()
     quieter = F.avg_pool2d(planes, min(4, min(sides) // 2)).flatten(2)  # noise is no contrast
     contrast = float((quieter.amax(2) - quieter.amin(2)).max())
-
-    def smoothed(values: Tensor) -> Tensor:
-        return F.avg_pool2d(F.pad(values, [1] * 4, mode="replicate"), 3, 1)
-
-    # The finest detail over the next coarser, so that neither contrast nor emptiness counts.
-    once = smoothed(planes)
-    twice = smoothed(smoothed(smoothed(once)))
-    return float(planes.mean()), contrast, float((planes - once).norm() / (once - twice).norm().clamp(min=1))
+    # The finest octave of detail over the next, so that neither contrast nor emptiness counts.
+    grey, octaves = planes.mean(1, keepdim=True), []
+    for _ in range(2):
+        half = F.interpolate(
+            grey, [(side + 1) // 2 for side in grey.shape[2:]], mode="bilinear", antialias=True
+        )
+        octaves.append(float((grey - F.interpolate(half, grey.shape[2:], mode="bilinear")).square().mean()))
+        grey = half
+    return float(planes.mean()), contrast, math.sqrt(octaves[0] / max(octaves[1], 1e-6))
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,7 @@ def off_topic(vectors: Vectors, usual_rows: Indices) -> tuple[Figures, Flags]:
         top_cosines(F.normalize(part, dim=1), others, k)[0] for part in torch.from_numpy(vectors).split(2048)
     )
     distances = np.concatenate([1 - part[:, -1].double().numpy() for part in parts])
-    return distances, distances > fence(distances[rows])
+    usual = np.median(distances[rows])
+    return distances, distances > min(
+        max(_TIMES_AS_FAR * usual, 0.01), (1 + usual) / 2
+    )  # or half the usual cosine
