@@ -66,14 +66,18 @@ def test_a_stored_run_keeps_its_centre_crop(version):
     assert dinocli.load_model("run/last.safetensors").preprocessing.fit == "crop"
 
 
-@pytest.mark.parametrize(("task", "rows"), [("classes", "predictions"), ("anomalies", "scores")])
-def test_a_stored_predictor_gives_its_stored_answers(task, rows, monkeypatch):
+@pytest.mark.parametrize("name", ["classes", "anomalies", "../v2/classes"])
+def test_a_stored_predictor_gives_its_stored_answers(name, monkeypatch, dino):
     monkeypatch.chdir(V1)
-    answer = dinocli.predict if task == "classes" else dinocli.anomalies
-    now = answer("images", model=f"{task}.safetensors", precision="fp32")[rows]
-    for ours, stored in zip(now, json.loads(Path(f"{task}.json").read_bytes()), strict=True):
-        figure = "confidence" if task == "classes" else "score"
-        assert ours.pop(figure) == pytest.approx(stored.pop(figure), abs=1e-3) and ours == stored
+    answer, rows, figure = (
+        (dinocli.anomalies, "scores", "score")
+        if name == "anomalies"
+        else (dinocli.predict, "predictions", "confidence")
+    )
+    now = answer("images", model=f"{name}.safetensors", precision="fp32")[rows]
+    for ours, stored in zip(now, json.loads(Path(f"{name}.json").read_bytes()), strict=True):
+        assert ours[figure] == pytest.approx(stored.pop(figure), abs=1e-3) and ours.items() >= stored.items()
+    assert "Predictor" in dino("info", f"{name}.safetensors").stdout
 
 
 def test_a_stored_predictor_gives_its_stored_mask():

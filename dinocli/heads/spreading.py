@@ -34,7 +34,7 @@ class Sample:
     def __init__(self, vectors: Tensor, width: int) -> None:
         vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
         self._mean, deviation = vectors.mean(0), vectors.std(0)
-        self._scale = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-7)
+        self._scale = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-5)
         self._scale[:width] *= _CLS_WEIGHT
         self._standard = x = vectors.sub_(self._mean).mul_(self._scale)
         if len(x) < x.shape[1]:
@@ -43,7 +43,8 @@ class Sample:
             variances, axes = torch.linalg.eigh(x.T @ x)
             scores = F.normalize(x @ axes, dim=0)
         kept = variances >= 1e-6 * variances[-1]  # the rest is rounding
-        self._variances, self._scores = variances[kept].clamp(min=1e-6), scores[:, kept]
+        self._variances = variances[kept].clamp(min=1e-6)
+        self._scores = scores[:, kept] * (variances[-1] > 1e-3)  # or all the images are one
         self._noise = _NOISE * float(variances.mean())
         lengths = self._lengths(_FOR_THE_LAYER)
         self._spreads = lengths * math.sqrt(len(x)) / lengths.norm()

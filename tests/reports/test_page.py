@@ -1,10 +1,8 @@
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 
 import dinocli
 from dinocli.reports.page import ReportWriter
@@ -12,24 +10,6 @@ from tests.helpers import TINY
 from tests.support.runs import Crash, start
 
 HOSTILE = "<img src=x onerror=alert(1)>.png"
-
-
-@pytest.fixture
-def browser(tmp_path):
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("chromium and chromedriver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    quiet = (
-        "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync"
-    )
-    for flag in quiet.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
 
 
 def test_a_browser_shows_it_with_no_error_and_no_request(images, browser):

@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dinocli
+from dinocli.heads.picking import herded, like_ones_together, uncertainty
+from dinocli.heads.spreading import Sample
+from tests.helpers import COLOURS, picture, save
+from tests.support.blobs import blobs
+
+
+def test_the_first_picks_are_one_of_each_cluster_from_the_largest_down():
+    vectors, labels = blobs((60, 120, 30, 90), 0.3, 1)
+    assert labels[herded(Sample(vectors, 16), 0, torch.ones(300), 4)].tolist() == [1, 3, 0, 2]
+
+
+@given(seed=st.integers(1, 999), labelled=st.integers(0, 5))
+def test_lazy_picks_are_the_plain_greedy_ones(seed, labelled):
+    sample = Sample(blobs(10, 1, seed)[0], 16)
+    weights = torch.rand(40, generator=torch.Generator().manual_seed(seed))
+    kernel, rows = (3 * (sample.cosines(slice(None)) - 1)).exp(), list(range(labelled))
+    for _ in range(6):
+        rows.append(max({*range(40)} - {*rows}, key=lambda row: kernel[[*rows, row]].amax(0) @ weights))
+    assert herded(sample, labelled, weights, 6) == rows[labelled:]
+
+
+def test_with_labels_it_picks_where_they_leave_doubt():
+    vectors, labels = blobs(60, 0.3, 1, classes=2)
+    between = (vectors[:20] + vectors[-20:]) / 2
+    sample = Sample(torch.cat([vectors[::30], vectors, between]), 16)
+    doubt = uncertainty(sample, torch.from_numpy(labels[::30]))
+    assert doubt[-20:].mean() > 2 * doubt[:-20].mean() and herded(sample, 4, doubt, 1)[0] >= 124
+
+
+def test_like_ones_stand_together():
+    vectors, labels = blobs(30, 0.3, 1)
+    rows = np.random.default_rng(0).permutation(120)[:20].tolist()
+    ordered = like_ones_together(Sample(vectors, 16), rows)
+    assert sorted(ordered) == sorted(rows) and np.count_nonzero(np.diff(labels[ordered])) == 3
+
+
+def test_select_prints_different_paths_even_of_identical_images(dino, images, weights):
+    for index in range(5):
+        save(picture(0), Path(f"same/{index}.png"))
+    assert len(set(dino("select", "same", "-n", 4, "-m", weights).stdout.splitlines())) == 4
+    paths = dino("select", images, "-n", 3, "-m", weights).stdout.splitlines()
+    assert {Path(path).parent.name for path in paths} == set(COLOURS)
+    assert "there are 5 images" in dino("select", "same", "-n", 6, "-m", weights, status=2).stderr
+
+
+def test_rounds_never_repeat_an_image_until_none_is_left(dino, images, weights):
+    picked = [str(images / "red/00.png")]  # a single class is enough to go on from
+    for count in (15, 15, 5):
+        rows = (f"{path},{Path(path).parent.name}" for path in picked)
+        Path("labels.csv").write_text("\n".join(["path,label", *rows, f"{images}/red/01.png,"]))
+        more = dinocli.select(images, 15, weights, examples="labels.csv")
+        assert len(more) == count and not {*more} & {*picked}
+        picked += more
+    assert (
+        "none is left"
+        in dino("select", images, "-n", 1, "--examples", images, "-m", weights, status=2).stderr
+    )

@@ -1,0 +1,140 @@
+import csv
+import json
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.ui import WebDriverWait
+
+import dinocli
+from dinocli.reports.labelling import Card, Shortlist
+from tests.helpers import RAMP, dicom, save, scene, write_classes
+from tests.support.plates import write_plates
+
+HOSTILE_FILE, HOSTILE_CLASS = "=<img src=x onerror=alert(1)>, é.png", '=</script>"a,b"'
+
+
+def data_of(page):
+    return json.loads(re.search(r'"application/json">(.*?)</script>', Path(page).read_text("utf-8"))[1])
+
+
+def cards_of(page):
+    return [card for section in data_of(page)["sections"] for card in section["cards"]]
+
+
+class Person:
+    def __init__(self, browser, page):
+        self.browser = browser
+        browser.get(Path(page).resolve().as_uri())
+
+    def all(self, selector):
+        return self.browser.find_elements("css selector", selector)
+
+    def shown(self):
+        return [each.text for each in self.all("#sections .class")]
+
+    def press(self, *keys):
+        ActionChains(self.browser).send_keys(*keys).perform()
+
+    def saved(self):
+        file = Path("downloads/labels.csv")
+        self.all("#save")[0].click()
+        WebDriverWait(self.browser, 30, 0.05).until(lambda _: file.exists() and file.stat().st_size)
+        with open(shutil.move(file, "labels.csv"), newline="", encoding="utf-8-sig") as text:
+            return {row["path"]: row["label"] for row in csv.DictReader(text)}
+
+
+def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
+    write_classes(Path("d"), 3)
+    shutil.move("d/red/00.png", HOSTILE_FILE)
+    sources = [HOSTILE_FILE, "d/red"]
+    dinocli.select(sources, 3, weights, page="one.html")
+    person = Person(browser, "one.html")
+    figures = person.all("#sections figure")
+    assert HOSTILE_FILE in browser.execute_script("return document.body.innerText")
+    figures[0].click()
+    ActionChains(browser).key_down(Keys.SHIFT).click(figures[2]).key_up(Keys.SHIFT).perform()
+    person.all("#name")[0].send_keys(HOSTILE_CLASS, Keys.ENTER)
+    person.press("j")
+    assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
+    browser.refresh()
+    assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
+    person.press("z", Keys.ENTER)
+    assert person.shown() == [HOSTILE_CLASS] * 3 and person.all("#enlarged img")[0].size["width"] > 150
+    first = person.saved()
+    assert first == dict.fromkeys([f"'{HOSTILE_FILE}", "d/red/01.png", "d/red/02.png"], f"'{HOSTILE_CLASS}")
+
+    sources.append("d/blue")
+    picks = dinocli.select(sources, 2, weights, examples="labels.csv", page="two.html")
+    person = Person(browser, "two.html")
+    person.all("#name")[0].send_keys("blue", Keys.ENTER)
+    person.press("2")
+    person.all("#classes button")[1].click()
+    assert person.saved() == first | dict.fromkeys(picks, "blue")
+
+    summary = dinocli.predict([*sources, "d/green"], "labels.csv", weights, page="three.html")
+    assert [*summary["labels"]] == [HOSTILE_CLASS, "blue"] and summary["examples"] == 5
+    person, cards = Person(browser, "three.html"), cards_of("three.html")
+    assert person.shown() == [card["guess"] + "?" for card in cards] and len(cards) == 4
+    person.press("a", "j")
+    wanted = {cards[0]["path"]: cards[0]["guess"].replace("=", "'="), cards[1]["path"]: "junk"}
+    assert person.saved() == first | dict.fromkeys(picks, "blue") | wanted
+
+    assert browser.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    urls = [
+        each["params"]["request"]["url"] for each in events if each["method"] == "Network.requestWillBeSent"
+    ]
+    assert all(url.startswith(("data:", "chrome", "blob:")) or url.endswith(".html") for url in urls)
+
+
+def test_tiles_frames_deep_images_and_members_are_shown_and_their_labels_read_back(weights):
+    dicom(Path("scan.dcm"), np.stack([RAMP, RAMP.T]))
+    tifffile.imwrite("deep.tif", RAMP[::-1].copy())
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write(save(Image.fromarray(scene(0, 40, 20)), Path("wide.png")))
+    for sources, options in (["scan.dcm", "deep.tif", "a.zip"], {}), (["wide.png", "a.zip"], {"tile": 20}):
+        picks = dinocli.select(sources, 4, weights, page="out/p.html", overwrite=True, **options)
+        paths = [card["path"] for card in cards_of("out/p.html")]
+        assert sorted(paths) == sorted(f"../{pick}" for pick in picks)
+        assert len(data_of("out/p.html")["pictures"]) == (
+            2 if options else 4
+        )  # the same picture is stored once
+        Path("out/labels.csv").write_text(
+            "\n".join(["path,label", f"{paths[0]},a", *(f"{p},b" for p in paths[1:])])
+        )
+        rows = dinocli.predict(sources, "out/labels.csv", weights, **options)["predictions"]
+        assert [row["given"] for row in rows] == [True] * 4
+
+
+def test_anomalies_come_worst_first_with_maps_and_keep_the_normal_labels(weights):
+    write_plates(".", normal=8, each=3)
+    rows = dinocli.anomalies("test", "good", weights, size=32, page="p.html")["scores"]
+    rows.sort(key=lambda row: -row["score"])
+    wanted = [(row["path"], "faulty" if row["anomalous"] else "good", 2) for row in rows]
+    assert [(card["path"], card["guess"], len(card["pictures"])) for card in cards_of("p.html")] == wanted
+    assert [row["label"] for row in data_of("p.html")["earlier"]] == ["good"] * 8
+
+
+@pytest.mark.parametrize("options", [{"k": 2}, {"duplicates": True}])
+def test_neighbours_stand_side_by_side(weights, options):
+    shutil.copy(write_classes(Path("d"), 3) / "red/00.png", "d/red/again.png")
+    dinocli.embed("d", weights, out="e.npz")
+    rows = list(dinocli.neighbors("e.npz", page="p.html", **options))
+    groups = [row.get("paths") or [row["path"], *(each["path"] for each in row["neighbors"])] for row in rows]
+    assert groups == [[card["path"] for card in each["cards"]] for each in data_of("p.html")["sections"]]
+    assert rows == list(dinocli.neighbors("e.npz", **options)) != []
+
+
+def test_sections_share_a_full_page_evenly_and_keep_their_first():
+    shortlist = Shortlist("abc", most=6)
+    for section, ranks in enumerate([range(50, 0, -1), [7], range(10)]):
+        for rank in ranks:
+            shortlist.add(section, rank, Card(str(rank)))
+    assert ["".join(card.name for card in cards) for _, cards in shortlist.sections()] == ["123", "7", "01"]
