@@ -1,9 +1,11 @@
-"""Peak memory of predict, masks and anomalies with a tiny model, on 1,000 and on 10,000 images; and
-of predict with 200,000 examples.
+"""Peak memory with a tiny model: of predict, select and audit on 10,000 and 200,000 images, of masks and
+anomalies on 1,000 and 10,000, and of predict with 200,000 examples.
 
-Usage, from the project's root: python -m benchmarks.answer_memory
+Usage, from the project's root: python -m benchmarks.answer_memory [COMMAND...]
 """
 
+import os
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,27 +17,42 @@ from dinocli.weights.native import save_weights
 from tests.helpers import DINO, picture, random_model, save, write_classes
 
 
-def main(folder):
+def main(folder, names):
     save_weights(random_model(), model := folder / "model.safetensors")
-    labelled, peaks = write_classes(folder / "labelled", 20), {}
+    labelled = write_classes(folder / "labelled", 20)
     for seed in range(8):
         image = picture(seed, (64, 64))
         save(image, folder / f"marked/images/{seed}.png")
         save(image.convert("L").point(lambda grey: grey > 128), folder / f"marked/masks/{seed}.png")
-    for count in (1_000, 10_000):
-        images = folder / str(count)
-        for seed in range(count):
-            save(picture(seed, (64, 64)), images / f"{seed}.jpg")
-        commands = {
-            "predict": ["predict", "--examples", labelled, "-o", folder / f"labels{count}.csv"],
-            "masks": ["predict", "--examples", folder / "marked", "-o", folder / f"masks{count}"],
-            "anomalies": ["anomalies", "--normal", labelled, "-o", folder / f"scores{count}.csv"],
-        }
-        for name, command in commands.items():
-            peak = run_measured([*DINO, *command, images, "-m", model, "--size", 32, "-q"])[1]
-            peaks.setdefault(name, []).append(peak / 1e6)
-    for name, (few, many) in peaks.items():
-        print(f"{name}: {few:.0f} MB for 1,000 images, and {many - few:+.0f} MB for 10,000")
+    large, small = (10_000, 200_000), (1_000, 10_000)
+    commands = {
+        "predict": (
+            large,
+            "predict",
+            "--examples",
+            labelled,
+            "-o",
+            folder / "labels.csv",
+            "--counts",
+            folder / "n.csv",
+        ),
+        "select": (large, "select", "-n", 50, "--examples", labelled),
+        "audit": (large, "audit", "-o", folder / "audit.csv", "--keep", folder / "keep.csv"),
+        "masks": (small, "predict", "--examples", folder / "marked", "-o", folder / "masks"),
+        "anomalies": (small, "anomalies", "--normal", labelled, "-o", folder / "scores.csv"),
+    }
+    for name in names or commands:
+        (counts, *command), peaks = commands[name], []
+        for count in counts:
+            if not (images := folder / str(count)).exists():
+                for seed in range(count):
+                    save(picture(seed, (32, 32)), images / f"{seed}.jpg")
+            options = "-m", model, "--size", 16, "--overwrite", "-q"
+            peaks.append(run_measured([*DINO, *command, images, *options])[1] / 1e6)
+        print(
+            f"{name}: {peaks[0]:.0f} MB for {counts[0]:,} images, {peaks[1] - peaks[0]:+.0f} for {counts[1]:,}",
+            flush=True,
+        )
 
 
 def write_examples(path, count):
@@ -55,5 +72,6 @@ def many_examples(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["DINO_CACHE"] = folder
         many_examples(Path(folder))
-        main(Path(folder))
+        main(Path(folder), sys.argv[1:])

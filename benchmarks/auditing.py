@@ -13,8 +13,6 @@ import random
 from pathlib import Path
 
 import numpy as np
-from cleanlab.outlier import OutOfDistribution
-from cleanlab.rank import get_label_quality_scores
 from PIL import Image, ImageFilter
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -62,6 +60,9 @@ def planted(folder, other, out):
 
 def cleanlabs_ranks(table, labels):
     """As its Datalab ranks them, with held-out probabilities from logistic regression for the labels."""
+    from cleanlab.outlier import OutOfDistribution
+    from cleanlab.rank import get_label_quality_scores
+
     vectors = dinocli.embed(table, pool="layers").embeddings
     tokens, codes = vectors[:, : vectors.shape[1] // 12], np.unique(labels, return_inverse=True)[1]
     regression = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=200))

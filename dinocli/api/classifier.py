@@ -31,7 +31,6 @@ from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import Output
 from dinocli.heads.classes import FITTING_STEPS, MOST_EXAMPLES, ClassHead, fit_classes, is_suspect
-from dinocli.heads.spreading import MOST_UNLABELLED
 from dinocli.options import Advance, DecodeOptions, Options, ProgressBar
 from dinocli.weights.model import tensors_of
 
@@ -104,8 +103,8 @@ def unlabelled_of(
     labelled: list[str],
     cache: FeatureCache | None,
     progress: ProgressBar,
+    most: int,
     bad_files: BadFiles | None = None,
-    most: int = MOST_UNLABELLED,
 ) -> Selection:
     """A fixed sample, less the labelled ones. So each round of labelling finds its features in the cache."""
     rows = np.setdiff1d(fixed_sample(len(items), most), np.array([*rows_named(items, labelled)], np.int64))

@@ -45,6 +45,7 @@ from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import Output
 from dinocli.hardware import torch_settings_restored
 from dinocli.heads.calibration import FEWEST_TO_CALIBRATE, Counts
+from dinocli.heads.spreading import MOST_UNLABELLED
 from dinocli.options import Advance, Options
 from dinocli.reports.labelling import Card, Page, Shortlist, open_page
 
@@ -122,7 +123,9 @@ def predict(
             known = examples_of(earlier[0], sources[0], cache, chosen.progress)
             warn_of_empty_classes(sources[0], known)
             unknown = (
-                unlabelled_of(items, known.names(), cache, chosen.progress, bad_files) if items else None
+                unlabelled_of(items, known.names(), cache, chosen.progress, MOST_UNLABELLED, bad_files)
+                if items
+                else None
             )
             classifier = Classifier.learned(known, unknown, embedder, chosen, for_others=bool(save))
             del unknown

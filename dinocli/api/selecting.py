@@ -57,7 +57,7 @@ def select(
         most = max(MOST_UNLABELLED, 2 * (n + min(len(labelled), MOST_SPREAD)))
         if len(items) > most:
             log.info(f"Choosing among a fixed sample of {most:,} of the {len(items):,} images.")
-        found = unlabelled_of(items, labelled, cache, progress, most=most)
+        found = unlabelled_of(items, labelled, cache, progress, most)
         if not found:
             raise UserError(f"{sources[0]} has a label for every image, so none is left to pick.")
         if len(found) < n:

@@ -17,7 +17,6 @@ from PIL import Image
 
 import dinocli
 from dinocli.data.preprocessing import Preprocessing
-from dinocli.heads import classes
 from dinocli.weights.native import save_weights
 from tests.helpers import ROOT, json_lines, picture, random_model, save, write_classes
 from tests.support.plates import mark_of, plate, write_plates
@@ -86,10 +85,12 @@ def test_a_predictor_is_a_model_and_an_object(dino, weights, command):
 def test_a_classifier_is_saved_from_embeddings_and_answers_for_them(dino, images, weights):
     dino("embed", images, "-m", weights, "-o", "e.npz")
     dino("predict", "--examples", "e.npz", "--save", "p.safetensors")
-    rows = json_lines(dino("predict", "e.npz", "--examples", "e.npz").stdout)
-    assert json_lines(dino("predict", "e.npz", "-m", "p.safetensors").stdout) == [
-        row | {"nearest": None} for row in rows
+    dino("embed", write_classes(Path("new"), 2, seed=9), "-m", weights, "-o", "new.npz")
+    rows = json_lines(dino("predict", "new.npz", "-m", "p.safetensors").stdout)
+    assert rows == [
+        pytest.approx(row, abs=0.01) for row in dinocli.predict("new", model="p.safetensors")["predictions"]
     ]
+    assert [row["label"] for row in rows] == [Path(row["path"]).parent.name for row in rows]
     dino("embed", images, "-m", weights, "-o", "other.npz", "--layer", 1)
     assert "not embedded alike" in dino("predict", "other.npz", "-m", "p.safetensors", status=2).stderr
 
@@ -157,12 +158,10 @@ def by_the_example(paths, monkeypatch, capsys):
     return json_lines(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("is_vote", [False, True])
-def test_a_classifiers_graph_answers_as_the_command(dino, monkeypatch, capsys, is_vote):
+@pytest.mark.parametrize("options", ["", "--size 16x24 --pool mean"])
+def test_a_classifiers_graph_answers_as_the_command(dino, monkeypatch, capsys, options):
     save_weights(random_model(preprocessing=Preprocessing(16, fit="crop")), Path("m.safetensors"))
-    if is_vote:
-        monkeypatch.setattr(classes.Trial, "best", lambda _: (0, 1.0))
-    learn(dino, "predict", "m.safetensors", *["--size", "16x24", "--pool", "mean"] * is_vote)
+    learn(dino, "predict", "m.safetensors", *options.split())
     for seed, size in enumerate([(70, 20), (9, 33), (16, 16)]):
         save(picture(seed, size, (150, 140, 100)), Path(f"new/{seed}.png"))
     dino("export", "p.safetensors", "-f", "onnx", "-o", "p.onnx", "--check-on", "new")

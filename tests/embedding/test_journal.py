@@ -132,9 +132,34 @@ def test_answers_go_on(dino, images, weights, model, monkeypatch, command, stop_
     whole, rows = model.seen, Path("r.csv").read_text()
     maps = {path.name: path.read_bytes() for path in Path("maps").glob("*")}
     Path("r.csv").unlink(), shutil.rmtree("maps", ignore_errors=True)
+    shutil.rmtree(os.environ["DINO_CACHE"])
     model.seen, model.stop_at = 0, stop_at
     dino(*words, status=130)
     dino(*words)
     assert model.seen <= whole - stop_at + 4 and Path("r.csv").read_text() == rows
     assert {path.name: path.read_bytes() for path in Path("maps").glob("*")} == maps
     assert not list(Path().rglob(".dino-partial-*"))
+
+
+def test_predict_goes_on_past_its_sample_without_a_cache(dino, images, weights, model, monkeypatch):
+    monkeypatch.setenv("DINO_CACHE", "off")
+    monkeypatch.setattr("dinocli.api.predicting.MOST_UNLABELLED", 8)
+    words = (
+        "predict",
+        write_classes(Path("d"), 12, seed=5),
+        "--examples",
+        images,
+        "-m",
+        weights,
+        "--batch-size",
+        4,
+    )
+    dino(*words, "-o", "whole.csv", "--counts", "whole-counts.csv")
+    model.seen, model.stop_at = 0, 36 + 8 + 20
+    dino(*words, "-o", "r.csv", "--counts", "counts.csv", status=130)
+    assert (
+        "Resuming" in dino(*words, "-o", "r.csv", "--counts", "counts.csv").stderr
+        and model.seen == 36 + 8 + 8
+    )
+    assert Path("r.csv").read_text() == Path("whole.csv").read_text()
+    assert Path("counts.csv").read_text() == Path("whole-counts.csv").read_text()

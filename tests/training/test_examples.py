@@ -146,7 +146,7 @@ def test_predict_is_tested_only_on_examples_that_were_held_out(images, examples,
         Path("renamed", path.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, Path("renamed", path.parent.name, f"x{path.name}"))
     summary = dinocli.predict(images, "renamed", model)
-    assert (summary["examples"], summary["held_out"]) == (60, 12) and "trained on 48 of them" in caplog.text
+    assert (summary["examples"], summary["held_out"]) == (60, 12) and "trained on 48 of the" in caplog.text
     assert dinocli.predict(examples, images, model)["held_out"] == 36
 
 
