@@ -49,10 +49,8 @@ def main(folder, names):
                     save(picture(seed, (32, 32)), images / f"{seed}.jpg")
             options = "-m", model, "--size", 16, "--overwrite", "-q"
             peaks.append(run_measured([*DINO, *command, images, *options])[1] / 1e6)
-        print(
-            f"{name}: {peaks[0]:.0f} MB for {counts[0]:,} images, {peaks[1] - peaks[0]:+.0f} for {counts[1]:,}",
-            flush=True,
-        )
+        (few, many), (least, most) = counts, peaks
+        print(f"{name}: {least:.0f} MB for {few:,} images, and {most - least:+.0f} for {many:,}", flush=True)
 
 
 def write_examples(path, count):

@@ -66,6 +66,7 @@ def kills_of_a_job(name, images, folder):
     for suffix in (".npz", ".csv") if name == "embed" else (".csv",):
         for kills, output in ((0, folder / f"{name}-unbroken{suffix}"), (KILLS, folder / f"{name}{suffix}")):
             command = list(map(str, [*words, "-o", output]))
+            os.environ["DINO_CACHE"] = f"{output}-cache"  # or the unbroken command would do the other's work
             for kill in range(kills):
                 before, process = journalled(folder), subprocess.Popen(command)
                 while (
