@@ -3,6 +3,7 @@
 Usage, from the project's root: python -m benchmarks.endurance [kills|embed|predict|memory]...
 """
 
+import os
 import random
 import subprocess
 import sys

@@ -191,7 +191,7 @@ class _Tally:
         self, classifier: Classifier, items: Labelled | None, by_group: bool, for_page: bool
     ) -> None:
         self._classifier, self._items, self._by_group = classifier, items, by_group
-        self._labels, self._counts = dict.fromkeys(classifier.classes, 0), Counts(classifier.head.doubts)
+        self._labels, self._counts = dict.fromkeys(classifier.classes, 0), Counts(classifier.head.odds)
         self._bad = items.skipped_files if isinstance(items, Embedded) else 0
         self._unfamiliar = 0
         self._shortlist = Shortlist([_SUSPECTS, _UNFAMILIAR, *classifier.classes]) if for_page else None

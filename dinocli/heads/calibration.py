@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
+from scipy.special import expit, logit
 from torch import Tensor
 
 # A guess: fewer held-out answers cannot tell one temperature from another.
@@ -19,6 +20,7 @@ _USUAL, _SPREAD = 5, 0.6  # of the log-normal prior on the inverse temperature
 # Examples are neither independent nor typical, so intervals count each as this much of one.
 _WORTH = 0.6
 _Z_95 = 1.96
+_SHIFTS = np.linspace(-8, 8, 17)
 _DEVIATIONS = 3.5  # the usual limit for outliers (Iglewicz and Hoaglin 1993)
 
 
@@ -51,40 +53,53 @@ class Promise(NamedTuple):
         return cls(100 * share, 100 * low, 100 * high)
 
 
-def doubts_of(held_out: Tensor) -> Tensor:
-    """The standard error of each class's log odds, from held-out probabilities (Laplace's approximation)."""
-    return (_WORTH * (1 + (held_out * (1 - held_out)).sum(0))).rsqrt()
+def odds_of(held_out: Tensor) -> Tensor:
+    """[2, classes]: each class's log odds among the held-out examples, and their standard error (Laplace)."""
+    shares = (held_out.sum(0) + 1 / held_out.shape[1]) / (len(held_out) + 1)
+    return torch.stack([shares.logit(), (_WORTH * (1 + (held_out * (1 - held_out)).sum(0))).rsqrt()])
 
 
 class Counts:
     """Each class's count is the sum of its probabilities, so an image that is in doubt counts for both.
 
-    Its interval allows for chance, and for all the class's odds being too high or too low together.
+    Its interval allows for chance, for all the class's odds being too high or too low together, and for the
+    class being more or less common than among the examples.
     """
 
-    def __init__(self, doubts: Tensor) -> None:
-        self._factors = np.exp(np.outer([-_Z_95, _Z_95], doubts.numpy()))
-        # For each group: the count, its variance, and the counts at low and at high odds.
-        self._sums: dict[str, npt.NDArray[np.float64]] = defaultdict(lambda: np.zeros((4, len(doubts))))
+    def __init__(self, odds: Tensor) -> None:
+        self._usual, self._errors = odds.double().numpy()
+        # For each group: the counts at each of the shifts of the log odds, and then the variance.
+        self._sums: dict[str, npt.NDArray[np.float64]] = defaultdict(
+            lambda: np.zeros((len(_SHIFTS) + 1, len(self._usual)))
+        )
 
     def add(self, group: str, probabilities: list[float]) -> None:
         p = np.array(probabilities)
-        self._sums[group] += np.vstack([p, p * (1 - p), p * self._factors / (1 - p + p * self._factors)])
+        self._sums[group] += np.vstack([expit(logit(p) + _SHIFTS[:, None]), p * (1 - p)])
 
     def groups(self) -> list[str]:
         return sorted(self._sums)
 
     def images(self, group: str) -> int:
-        return round(float(self._sums[group][0].sum()))
+        return round(float(self._sums[group][len(_SHIFTS) // 2].sum()))
 
     def of(self, group: str | None = None) -> list[tuple[int, int, int]]:
         """Each class's count, low and high, in one group or in all. The counts add up to the images."""
-        every = (
-            sum(self._sums.values(), np.zeros((4, self._factors.shape[1])))
-            if group is None
-            else self._sums[group]
+        none = np.zeros((len(_SHIFTS) + 1, len(self._usual)))
+        sums = sum(self._sums.values(), none) if group is None else self._sums[group]
+
+        def at(shifts: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+            return np.array(
+                [np.interp(shift, _SHIFTS, own) for shift, own in zip(shifts, sums[:-1].T, strict=True)]
+            )
+
+        count, variance = at(shifts := np.zeros_like(self._usual)), sums[-1]
+        for _ in range(2):  # of the EM for a change of priors (Saerens et al. 2002); more steps run away
+            shifts = logit((at(shifts) / max(count.sum(), 1)).clip(0, 1)) - self._usual
+        low, high = (
+            at(shifts.clip(max=0) - _Z_95 * self._errors),
+            at(shifts.clip(min=0) + _Z_95 * self._errors),
         )
-        count, variance, low, high = every
         images, whole = round(count.sum()), np.floor(count)
         whole[np.argsort(whole - count, kind="stable")[: images - int(whole.sum())]] += 1
         below, above = (np.sqrt((end - count) ** 2 + _Z_95**2 * variance) for end in (low, high))

@@ -17,9 +17,9 @@ from dinocli.errors import UserError
 from dinocli.heads.calibration import (
     FEWEST_TO_CALIBRATE,
     Promise,
-    doubts_of,
     fence,
     fitted_inverse_temperature,
+    odds_of,
 )
 from dinocli.heads.probe import assign_folds, units_of
 from dinocli.heads.spreading import MOST_SPREAD, MOST_UNLABELLED, Sample, Spreader
@@ -43,15 +43,15 @@ class ClassHead(nn.Module):
 
     examples: Tensor  # their last CLS tokens, of length 1
     familiar_from: Tensor  # the cosine with its nearest example below which an image is unfamiliar
-    doubts: Tensor  # as `Counts` takes them
+    odds: Tensor  # as `Counts` takes them
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, examples: Tensor, familiar_from: float, doubts: Tensor
+        self, weight: Tensor, bias: Tensor, examples: Tensor, familiar_from: float, odds: Tensor
     ) -> None:
         super().__init__()
         self.classifier = nn.Linear(weight.shape[1], len(bias), device="meta")
         self.classifier.load_state_dict({"weight": weight.contiguous(), "bias": bias}, assign=True)
-        self.examples, self.doubts = nn.Buffer(examples), nn.Buffer(doubts)
+        self.examples, self.odds = nn.Buffer(examples), nn.Buffer(odds)
         self.familiar_from = nn.Buffer(torch.tensor(familiar_from))
         self.requires_grad_(False)
 
@@ -64,7 +64,11 @@ class ClassHead(nn.Module):
             factor, mean = state["inverse_temperature"], state["mean"]
             weight, bias, examples = factor * weight, factor * (bias - weight @ mean), examples + mean
         return cls(
-            weight, bias, examples, float(state["familiar_from"]), state.get("doubts", torch.ones(len(bias)))
+            weight,
+            bias,
+            examples,
+            float(state["familiar_from"]),
+            state.get("odds", odds_of(torch.empty(0, len(bias)))),
         )
 
     def forward(self, vectors: Tensor) -> Guesses:
@@ -161,7 +165,7 @@ def fit_classes(
     familiar_from = _least_usual_cosine(tokens, groups, copies)
     advance(1)
     return Fit(
-        ClassHead(weights.T, bias, tokens, familiar_from, doubts_of(held_out[is_held])), held_out, promise
+        ClassHead(weights.T, bias, tokens, familiar_from, odds_of(held_out[is_held])), held_out, promise
     )
 
 

@@ -1,9 +1,9 @@
-"""Which images to label next: uncertainty herding (Bae, Oliveira and Sutherland 2025).
+"""Which images to label next: those that are uncertain, and typical of many.
 
-Each pick most raises the kernel coverage of all the images, in which the uncertain ones count for more.
+As in uncertainty herding (Bae, Oliveira and Sutherland 2025), each pick most raises the coverage of all the
+images, weighted by their uncertainty. Coverage is here the variance that a Gaussian process on the picks
+explains, which scores a point higher than the nearest pick's kernel.
 """
-
-import heapq
 
 import torch
 from scipy.cluster.hierarchy import leaves_list, linkage
@@ -12,7 +12,7 @@ from torch import Tensor
 from dinocli.heads.spreading import Sample, Spreader
 
 MOST_PICKS = 2_000
-_NARROWNESS = 3  # of the kernel
+_NOISE = 0.1
 _SHARPNESS = 4  # from scores to logits; a few labels cannot tell it better
 
 
@@ -20,28 +20,24 @@ def uncertainty(sample: Sample, labels: Tensor) -> Tensor:
     """One less the margin between each image's two likeliest classes. The labels are of the first rows."""
     if len(labels.unique()) < 2:
         return torch.ones(len(sample))
-    weights, bias = Spreader(sample, labels, int(labels.max()) + 1)(torch.arange(len(labels)))
-    first, second = ((sample.points @ weights + bias) * _SHARPNESS).softmax(1).topk(2).values.T
+    scores = Spreader(sample, labels, int(labels.max()) + 1).guesses(torch.arange(len(labels)))
+    first, second = (scores * _SHARPNESS).softmax(1).topk(2).values.T
     return torch.add(1 - first, second)
 
 
 def herded(sample: Sample, labelled: int, weights: Tensor, count: int) -> list[int]:
     """Rows after the first `labelled`, the most useful first."""
-    kernel = sample.cosines(slice(None)).sub_(1).mul_(_NARROWNESS).exp_()
-    covered = kernel[:labelled].amax(0) if labelled else torch.zeros(len(sample))
-
-    def gain(row: int) -> float:
-        return float((kernel[row] - covered).clamp_(min=0) @ weights)
-
-    # A gain can only fall, so most need not be computed again (lazy greedy).
-    queue, picks = sorted((-gain(row), row) for row in range(labelled, len(sample))), list[int]()
-    while queue and len(picks) < count:
-        row = heapq.heappop(queue)[1]
-        if queue and (entry := (-gain(row), row)) > queue[0]:
-            heapq.heappush(queue, entry)
-        else:
-            picks.append(row)
-            covered = torch.maximum(covered, kernel[row])
+    covariance = sample.cosines(slice(None))
+    known = covariance[:labelled].clone()
+    covariance -= known.T @ torch.linalg.solve(known[:, :labelled] + _NOISE * torch.eye(labelled), known)
+    explained, picks = covariance.square() @ weights, list[int]()
+    explained[:labelled] = -torch.inf
+    for _ in range(min(count, len(sample) - labelled)):
+        picks.append(row := int((explained / (covariance.diag() + _NOISE)).argmax()))
+        step = covariance[row] / (covariance[row, row] + _NOISE).sqrt()
+        explained += step * (step * (weights @ step.square()) - 2 * (covariance @ (weights * step)))
+        explained[row] = -torch.inf
+        covariance.addr_(step, step, alpha=-1)
     return picks
 
 

@@ -107,7 +107,8 @@ class Spreader:
         self._inverse = 1 / (self._points.square().sum(0) + _LAYER_RIDGE)
         self._hat = self._points[: len(labels)] * self._inverse @ self._points[: len(labels)].T
 
-    def _guesses(self, known: Tensor) -> Tensor:
+    def guesses(self, known: Tensor) -> Tensor:
+        """Every row's scores before self-training."""
         targets, guesses, fits = self._targets[known], [], []
         for share in _MIXTURES:
             kernel = self._plain[:, known].lerp_(self._diffused[:, known], share).add_(_INTERCEPT)
@@ -122,7 +123,7 @@ class Spreader:
 
     def __call__(self, known: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the bias of a layer on the sample's `points`."""
-        scores, points = self._guesses(known), self._points
+        scores, points = self.guesses(known), self._points
         # The labels count for more than the guesses, by Woodbury's identity.
         extra = torch.linalg.inv(self._hat[known][:, known] + torch.eye(len(known)) / (_LABEL_WEIGHT - 1))
         sharpness = _SHARPNESS * max(1, scores.shape[1] / 10) ** 0.5  # many classes each score less

@@ -101,7 +101,7 @@ def test_the_counts_intervals_hold_where_a_small_class_is_often_missed():
     for seed in range(10):
         queries, truth = blobs((400, 200, 100, 40), 2, 100 + seed)
         head = fitted(*blobs((40, 20, 10, 4), 2, seed + 1), queries).head
-        counts = Counts(head.doubts)
+        counts = Counts(head.odds)
         for chances in head(queries).probabilities.tolist():
             counts.add("", chances)
         count, low, high = np.array(counts.of()).T

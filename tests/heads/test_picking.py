@@ -12,19 +12,26 @@ from tests.helpers import COLOURS, picture, save
 from tests.support.blobs import blobs
 
 
-def test_the_first_picks_are_one_of_each_cluster_from_the_largest_down():
+def test_the_first_picks_are_one_of_each_cluster_and_the_smallest_comes_last():
     vectors, labels = blobs((60, 120, 30, 90), 0.3, 1)
-    assert labels[herded(Sample(vectors, 16), 0, torch.ones(300), 4)].tolist() == [1, 3, 0, 2]
+    picked = labels[herded(Sample(vectors, 16), 0, torch.ones(300), 4)].tolist()
+    assert sorted(picked) == [0, 1, 2, 3] and picked[-1] == 2
 
 
 @given(seed=st.integers(1, 999), labelled=st.integers(0, 5))
-def test_lazy_picks_are_the_plain_greedy_ones(seed, labelled):
+def test_each_pick_leaves_the_least_weighted_variance(seed, labelled):
     sample = Sample(blobs(10, 1, seed)[0], 16)
-    weights = torch.rand(40, generator=torch.Generator().manual_seed(seed))
-    kernel, rows = (3 * (sample.cosines(slice(None)) - 1)).exp(), list(range(labelled))
-    for _ in range(6):
-        rows.append(max({*range(40)} - {*rows}, key=lambda row: kernel[[*rows, row]].amax(0) @ weights))
-    assert herded(sample, labelled, weights, 6) == rows[labelled:]
+    weights = torch.rand(40, generator=torch.Generator().manual_seed(seed)).double()
+    kernel, rows = sample.cosines(slice(None)).double(), list(range(labelled))
+
+    def left(known):
+        inverse = torch.linalg.inv(kernel[known][:, known] + 0.1 * torch.eye(len(known)))
+        return float((kernel - kernel[:, known] @ inverse @ kernel[known]).diag() @ weights)
+
+    for pick in herded(sample, labelled, weights.float(), 6):
+        assert left([*rows, pick]) <= min(left([*rows, row]) for row in {*range(40)} - {*rows}) + 1e-4
+        rows.append(pick)
+    assert len({*rows}) == labelled + 6
 
 
 def test_with_labels_it_picks_where_they_leave_doubt():
