@@ -58,6 +58,7 @@ class Folder:
             "promise off by": abs(summary["expected_accuracy"] - accuracy),
             "too high by": summary["expected_accuracy"] - accuracy,
             "promise covers": 100 * (low <= accuracy <= high),
+            "unfamiliar": 100 * summary["unfamiliar"] / len(rest),
             "counts cover": 100 * np.mean([own["low"] <= true <= own["high"] for own, true in counts]),
         }
 

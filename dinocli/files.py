@@ -25,7 +25,9 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it again with the UTF-8 encoding.") from error
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it again with the UTF-8 encoding, in Excel as CSV UTF-8."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 

@@ -56,7 +56,7 @@ _TO_LOOK_AT = ("blurred", "off-topic", "wrong label")
 _SECTIONS = {
     "blank": "Blank",
     "blurred": "Blurred",
-    "off-topic": "Unlike the rest",
+    "off-topic": "Off-topic",
     "wrong label": "Labels that look wrong",
     "copy across splits": "Copies across splits",
     "copy": "Copies",
@@ -108,7 +108,7 @@ def audit(
             found.write_kept(kept)
         summary = found.summary()
         if shown:
-            page_of = found.page(_in_words(summary), [own, *earlier])
+            page_of = found.page(_in_words(summary), own, earlier)
             page_of.write(shown, embedder.decoding, chosen.progress)
     log.info(_in_words(summary))
     summary |= written_to(file, kept, shown) | {"keep": str(kept.path) if kept else None}
@@ -183,11 +183,12 @@ class _Findings:
             "wrong label": np.isin(np.arange(len(images)), list(self._likelier)),
         }
 
-    def _reasons_to_keep(self, at: int) -> tuple[bool, bool, int]:
-        """A held-out copy stays, so that scores do not change. A larger file has lost less."""
+    def _reasons_to_keep(self, at: int) -> tuple[bool, bool, int, int]:
+        """A held-out one keeps scores the same. A larger file has lost less. Copies get longer names."""
         images = self._images
         is_held_out = role_of(images.splits[at] or TRAIN) not in (TRAIN, None)
-        return is_held_out, bool(images.labels[at]), os.path.getsize(file) if (file := images.file(at)) else 0
+        size = os.path.getsize(file) if (file := images.file(at)) else 0
+        return is_held_out, bool(images.labels[at]), size, -len(images.name(at))
 
     def _check_labels(self, rows: Indices, cache: FeatureCache, options: Options) -> None:
         """Each label is judged by a classifier that has not seen it."""
@@ -256,7 +257,7 @@ class _Findings:
         )
         write_rows(out, dict.fromkeys(["path", *columns], str), rows)
 
-    def page(self, line: str, earlier: list[Labelled]) -> Page:
+    def page(self, line: str, own: ImageSet, earlier: list[Labelled]) -> Page:
         images, shortlist = self._images, Shortlist(_SECTIONS.values())
         ranks = {
             "blurred": self._pixels.sharpness,
@@ -272,14 +273,12 @@ class _Findings:
                 likelier = self._likelier.get(at) if kind == "wrong label" else None
                 note = f"looks like {likelier}" if likelier else "left out" if kind == "blank" else ""
                 rank = ranks[kind][at] if kind in ranks else 0
-                shortlist.add(section, rank, Card.of(images, at, note, likelier))
+                shortlist.add(section, rank, Card.of(images, at, note))
             for original, others in copies.items():
                 for at, fate in [(original, "kept"), *((each, "its copy, left out") for each in others)]:
                     note = ", ".join(filter(None, (fate, images.splits[at])))
                     shortlist.add(section, 0, Card.of(images, at, note))
         unreadable = [*self._bad_files.reasons, *self._items.uncut]
         lines = [line, *([f"These cannot be read: {abbreviate(unreadable, 20)}."] if unreadable else [])]
-        lines.append(
-            "To leave out more, mark them as junk, save, and audit again with --examples labels.csv."
-        )
-        return Page("Audit", lines, shortlist.sections(), earlier)
+        lines.append("To leave out more: mark junk, save, and audit with --examples labels.csv --overwrite.")
+        return Page("Audit", lines, shortlist.sections(), earlier, side_by_side=True, own=own)

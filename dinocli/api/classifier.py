@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dinocli.api.answering import save_to
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.image_set import Column, ImageSet, Indices, InMemory
+from dinocli.data.image_set import Column, ImageSet, Indices, InMemory, file_and_box
 from dinocli.data.loader import fixed_sample
 from dinocli.data.names import is_clutter
 from dinocli.data.taught import taught_in
@@ -43,6 +43,7 @@ COLUMNS = {
     "given": bool,
 }
 _ROWS_AT_ONCE, _KEPT_OF_A_CLASS = 256, 20
+_LIKE_SIDES = 1.25
 
 
 def _embedded(
@@ -98,6 +99,27 @@ def rows_named(items: Labelled, names: list[str]) -> dict[int, int]:
     return {row: place for row, place in enumerate(found) if place is not None}
 
 
+def _check_tiles(items: Labelled, labelled: list[str]) -> None:
+    """Labels on tiles of one size say nothing of the same file whole, or in other tiles."""
+    tiles = [(file, box[2] - box[0]) for file, box in map(file_and_box, labelled) if box]
+    if not tiles or isinstance(items, InMemory):
+        return
+    file, side = tiles[0]
+    if any(own != side for name, own in tiles if name == file):
+        return  # they were drawn by hand
+    for name, box in map(file_and_box, map(items.name, range(len(items)))):
+        if os.path.basename(name) == os.path.basename(file) and os.path.realpath(name) == os.path.realpath(
+            file
+        ):
+            if box and 1 / _LIKE_SIDES <= (box[2] - box[0]) / side <= _LIKE_SIDES:
+                return
+            raise UserError(
+                f"The examples are tiles of {side} px, and {name} would be taken "
+                f"{f'in tiles of {box[2] - box[0]}' if box else 'whole'}. Give the --tile options that "
+                f"they were picked with, such as --tile {side}."
+            )
+
+
 def unlabelled_of(
     items: Labelled,
     labelled: list[str],
@@ -107,6 +129,7 @@ def unlabelled_of(
     bad_files: BadFiles | None = None,
 ) -> Selection:
     """A fixed sample, less the labelled ones. So each round of labelling finds its features in the cache."""
+    _check_tiles(items, labelled)
     rows = np.setdiff1d(fixed_sample(len(items), most), np.array([*rows_named(items, labelled)], np.int64))
     return _embedded(items, rows, cache, progress, bad_files)
 
@@ -308,7 +331,7 @@ class Classifier:
                         chances = [float(code == own) for code in range(len(chances))]
                     values = (
                         *(self.classes[best], round(chances[best], 4), names[nearest] if names else None),
-                        *(unfamiliar, self.classes[second], given),
+                        *(unfamiliar and not given, self.classes[second], given),
                     )
                     observe(row, answer := dict(zip(COLUMNS, values, strict=True)), chances)
                     yield row, answer

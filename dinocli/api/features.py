@@ -187,7 +187,7 @@ def _page(rows: list[Row], collection: Embedded, are_groups: bool) -> Page:
         else []
     )
     title = "Groups of duplicates" if are_groups else "Nearest neighbours"
-    return Page(title, lines if rows else ["There are none."], sections, [collection], side_by_side=True)
+    return Page(title, lines if rows else ["There are none."], sections, side_by_side=True, own=collection)
 
 
 def _log_duplicates(groups: Sequence[Sequence[str]], images: int, cosine: float | None) -> None:

@@ -121,6 +121,10 @@ def predict(
         if earlier:
             cache = stack.enter_context(feature_cache(embedder, items))
             known = examples_of(earlier[0], sources[0], cache, chosen.progress)
+            if embedder and embedder.model.saved_head:
+                log.info(
+                    f"Only the backbone of {embedder.model.name} is used. The classes are learned afresh."
+                )
             warn_of_empty_classes(sources[0], known)
             unknown = (
                 unlabelled_of(items, known.names(), cache, chosen.progress, MOST_UNLABELLED, bad_files)
@@ -206,7 +210,7 @@ class _Tally:
         items, group = self._items, ""
         if items and self._by_group:
             group = items.groups[row] or os.path.dirname(items.name(row)) or "."
-        self._counts.add(group, probabilities)
+        self._counts.add(group, probabilities, answer["unfamiliar"])
         if items and self._shortlist and not answer["given"]:
             note = f"{answer['confidence']:.0%}, or {answer['runner_up']}"
             section = 1 if answer["unfamiliar"] else 2 + self._classifier.classes.index(answer["label"])
@@ -223,7 +227,8 @@ class _Tally:
         def row(group: str) -> Row:
             figures = self._counted(group)
             cells = {f"{key}_{name}": value for name, own in figures.items() for key, value in own.items()}
-            return {"group": group, "images": self._counts.images(group)} | cells
+            familiar, unfamiliar = self._counts.images(group)
+            return {"group": group, "images": familiar + unfamiliar, "unfamiliar": unfamiliar} | cells
 
         groups = self._counts.groups()
         write_rows(out, dict.fromkeys(row(groups[0]), int) | {"group": str}, map(row, groups))
@@ -247,16 +252,14 @@ class _Tally:
         lines = [f"  {name:{widest}}  {text}" for name, text in texts[:_CLASSES_SHOWN]]
         lines += [f"  and {len(texts) - _CLASSES_SHOWN:,} more"] if len(texts) > _CLASSES_SHOWN else []
         intervals = ", with 95% intervals" if self._classifier.facts["calibrated"] else ""
-        unfamiliar = f"Images unlike every example: {self._unfamiliar:,}."
+        unfamiliar = f"Not counted, because they are unlike every example: {self._unfamiliar:,}."
         return "\n".join([f"Estimated counts{intervals}:", *lines, unfamiliar])
 
     def page(self, promise: str, suspects: list[dict[str, Any]], earlier: list[Labelled]) -> Page:
         shortlist, classes, counts = self._shortlist, self._classifier.classes, self._count_in_words()
         assert shortlist is not None
         for rank, each in enumerate(suspects):
-            shortlist.add(
-                0, rank, Card(each["path"], f"looks like {each['likelier_label']}", each["likelier_label"])
-            )
+            shortlist.add(0, rank, Card(each["path"], f"looks like {each['likelier_label']}"))
         shortlist.titles[2:] = [f"{name}: about {counts[name]}" for name in classes]
         lines = [promise, "Each class starts with its most doubtful guesses. Correct them, or accept them."]
         return Page("Predicted classes", lines, shortlist.sections(), earlier, classes)

@@ -63,48 +63,48 @@ class Counts:
     """Each class's count is the sum of its probabilities, so an image that is in doubt counts for both.
 
     Its interval allows for chance, for all the class's odds being too high or too low together, and for the
-    class being more or less common than among the examples.
+    class being more or less common than among the examples. Unfamiliar images raise only its upper end.
     """
 
     def __init__(self, odds: Tensor) -> None:
         self._usual, self._errors = odds.double().numpy()
-        # For each group: the counts at each of the shifts of the log odds, and then the variance.
-        self._sums: dict[str, npt.NDArray[np.float64]] = defaultdict(
-            lambda: np.zeros((len(_SHIFTS) + 1, len(self._usual)))
-        )
+        # For a group's familiar images and its others: the counts at each shift, and then the variance.
+        self._shape = 2, len(_SHIFTS) + 1, len(self._usual)
+        self._sums: dict[str, npt.NDArray[np.float64]] = defaultdict(lambda: np.zeros(self._shape))
 
-    def add(self, group: str, probabilities: list[float]) -> None:
+    def add(self, group: str, probabilities: list[float], is_unfamiliar: bool = False) -> None:
         p = np.array(probabilities)
-        self._sums[group] += np.vstack([expit(logit(p) + _SHIFTS[:, None]), p * (1 - p)])
+        self._sums[group][int(is_unfamiliar)] += np.vstack([expit(logit(p) + _SHIFTS[:, None]), p * (1 - p)])
 
     def groups(self) -> list[str]:
         return sorted(self._sums)
 
-    def images(self, group: str) -> int:
-        return round(float(self._sums[group][len(_SHIFTS) // 2].sum()))
+    def images(self, group: str) -> list[int]:
+        """The familiar ones, and the others."""
+        return [round(float(each[len(_SHIFTS) // 2].sum())) for each in self._sums[group]]
 
     def of(self, group: str | None = None) -> list[tuple[int, int, int]]:
-        """Each class's count, low and high, in one group or in all. The counts add up to the images."""
-        none = np.zeros((len(_SHIFTS) + 1, len(self._usual)))
-        sums = sum(self._sums.values(), none) if group is None else self._sums[group]
+        """Each class's count, low and high, in one group or in all. They add up to the familiar images."""
+        familiar, others = (
+            sum(self._sums.values(), np.zeros(self._shape)) if group is None else self._sums[group]
+        )
 
-        def at(shifts: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+        def at(
+            shifts: npt.NDArray[np.float64], sums: npt.NDArray[np.float64] = familiar
+        ) -> npt.NDArray[np.float64]:
             return np.array(
                 [np.interp(shift, _SHIFTS, own) for shift, own in zip(shifts, sums[:-1].T, strict=True)]
             )
 
-        count, variance = at(shifts := np.zeros_like(self._usual)), sums[-1]
-        for _ in range(2):  # of the EM for a change of priors (Saerens et al. 2002); more steps run away
-            shifts = logit((at(shifts) / max(count.sum(), 1)).clip(0, 1)) - self._usual
-        low, high = (
-            at(shifts.clip(max=0) - _Z_95 * self._errors),
-            at(shifts.clip(min=0) + _Z_95 * self._errors),
-        )
-        images, whole = round(count.sum()), np.floor(count)
+        count = at(shifts := np.zeros_like(self._usual))
+        images, more, whole = round(count.sum()), round(at(shifts, others).sum()), np.floor(count)
         whole[np.argsort(whole - count, kind="stable")[: images - int(whole.sum())]] += 1
-        below, above = (np.sqrt((end - count) ** 2 + _Z_95**2 * variance) for end in (low, high))
-        ends = np.minimum(np.round(count - below), whole), np.maximum(np.round(count + above), whole)
-        return list(zip(*np.clip([whole, *ends], 0, images).astype(int).tolist(), strict=True))
+        for _ in range(2):  # of the EM for a change of priors (Saerens et al. 2002); more steps run away
+            shifts = logit((at(shifts) / max(images, 1)).clip(0, 1)) - self._usual
+        down, up = shifts.clip(max=0) - _Z_95 * self._errors, shifts.clip(min=0) + _Z_95 * self._errors
+        below, above = (np.sqrt((at(end) - count) ** 2 + _Z_95**2 * familiar[-1]) for end in (down, up))
+        low, high = np.round(count - below).clip(0, whole), np.round(count + above + at(up, others))
+        return list(zip(*np.array([whole, low, high.clip(whole, images + more)], int).tolist(), strict=True))
 
 
 def fence(values: npt.NDArray[np.floating]) -> float:

@@ -2,6 +2,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
 const KEYS = "1234567890qwertyuiop";
+const COLOURS = "#1f5fa8 #b02a30 #2b7a2b #6a3d9a #b35c00 #0a7f86 #b5308a #6b4226 #767600 #14213d #d0443e #4c7fd0".split(" ");
 const STORE = "dino-labels-" + data.id;
 const earlier = new Map(data.earlier.map((row) => [row.path, row]));
 
@@ -30,23 +31,31 @@ function withStorage(action) {
 }
 
 function colour(name) {
-  return name === data.junk ? "#666" : `hsl(${(classes.indexOf(name) * 137.5 + 210) % 360} 62% 36%)`;
+  return name === data.junk ? "#666" : COLOURS[classes.indexOf(name) % COLOURS.length];
 }
 
 function render() {
   labels = new Map([...data.earlier.map((row) => [row.path, row.label]), ...work.steps.flat()]);
-  classes = [...data.classes, ...work.added];
+  const used = [...labels.values()].filter((label) => label && label !== data.junk); // undo can bring one back
+  classes = [...new Set([...data.classes, ...work.added, ...used])];
   const counts = new Map();
   for (const label of labels.values()) counts.set(label, (counts.get(label) ?? 0) + 1);
   $("classes").replaceChildren(
-    ...classes.map((name, at) => {
+    ...classes.flatMap((name, at) => {
       const key = at < KEYS.length ? [element("kbd", "", KEYS[at].toUpperCase()), " "] : [];
       const button = element("button", "", ...key, name, " ", element("small", "", counts.get(name) ?? 0));
       button.style.setProperty("--colour", colour(name));
       button.onclick = () => give(() => name);
-      return button;
+      if (counts.get(name) || !work.added.includes(name)) return [button];
+      const remove = Object.assign(element("button", "", "×"), { title: "Remove this class" });
+      remove.onclick = () => {
+        work.added = work.added.filter((each) => each !== name);
+        changed();
+      };
+      return [button, remove];
     }),
   );
+  $("junk").querySelector("small").textContent = counts.get(data.junk) ?? "";
   cards.forEach((card, at) => {
     const label = labels.get(card.path);
     const states = { labelled: label, junk: label === data.junk, selected: selected.has(at), current: at === current };
@@ -176,7 +185,7 @@ for (const section of data.sections) {
 
 const actions = {
   junk: () => give(() => data.junk),
-  accept: () => give((card) => card.guess),
+  accept: () => give((card) => (labels.get(card.path) ? null : card.guess)), // never over a person's label
   clear: () => give(() => ""),
   undo,
   save,

@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.finding import images_named
+from dinocli.data.finding import find_images, images_named
 from dinocli.data.image_set import ImageSet, file_and_box
 from dinocli.data.names import JUNK, TRAIN, role_of
 from dinocli.data.stacks import file_in
@@ -123,6 +123,7 @@ class Page:
     earlier: Sequence[Labelled] = ()  # whose labels Save writes again; of two for one image, the later wins
     classes: Sequence[str] = ()  # beside those of `earlier`
     side_by_side: bool = False
+    own: Labelled | None = None  # the set's own labels, which all others correct
     _folder: Path = field(init=False)
 
     def _path(self, name: str) -> str:
@@ -133,19 +134,20 @@ class Page:
         """A file is the group of its tiles and frames anyway, under whichever path it is read."""
         return None if group in (file_and_box(name)[0], file_in(name)) else group
 
+    def _beside(self) -> list[Labelled]:
+        """The table that Save's would replace, whether or not the command was given it."""
+        with suppress(UserError):  # there is none, or it is no table of images
+            return [find_images([str(self._folder / "labels.csv")], for_labels=False)]
+        return []
+
     def _earlier_rows(self) -> list[dict[str, Any]]:
-        rows = {
-            (path := self._path(name)): {
-                "path": path,
-                "label": items.labels[row] or "",
-                "split": items.splits[row],
-                "group": self._group(name, items.groups[row]),
-            }
-            for items in self.earlier
-            if items.labels.used
-            for row in range(len(items))
-            if _is_text(name := items.name(row))
-        }
+        rows = dict[str, dict[str, Any]]()
+        for items in filter(None, (self.own, *self._beside(), *self.earlier)):
+            for row in range(len(items) if items.labels.used else 0):
+                name, label = items.name(row), items.labels[row] or ""
+                if _is_text(name) and ((path := self._path(name)) not in rows or label):
+                    group = self._group(name, items.groups[row])
+                    rows[path] = {"path": path, "label": label, "split": items.splits[row], "group": group}
         return list(rows.values())
 
     def _read(
@@ -190,9 +192,10 @@ class Page:
                 "pictures": [places[uri] for uri in read[card.name]],
             }
 
+        classes = [*self.classes, *sorted(row["label"] for row in earlier)]
         data = {
             "junk": JUNK,
-            "classes": sorted({*self.classes, *(row["label"] for row in earlier)} - {"", JUNK}),
+            "classes": [name for name in dict.fromkeys(classes) if name not in ("", JUNK)],
             "earlier": earlier,
             "sections": [
                 {"title": title, "cards": [described(card) for card in own if read.get(card.name)]}

@@ -110,6 +110,13 @@ def test_the_counts_intervals_hold_where_a_small_class_is_often_missed():
     assert np.mean(covered) >= 0.85
 
 
+def test_an_unfamiliar_image_is_in_no_count_but_may_be_of_its_class():
+    counts = Counts(torch.tensor([[0.0, 0.0], [0.1, 0.1]]))
+    for chances, is_unfamiliar in [([1, 0], False), ([1, 0], False), ([0, 1], True)]:
+        counts.add("slide", chances, is_unfamiliar)
+    assert counts.of() == [(2, 2, 2), (0, 0, 1)] and counts.images("slide") == [2, 1]
+
+
 @given(count=st.integers(1, 500), share=st.floats(0, 1))
 def test_the_interval_is_scipys(count, share):
     right = round(share * count)
@@ -205,7 +212,7 @@ def read_rows(path):
 
 
 def test_counts_are_by_a_tables_groups_or_else_by_folder(dino, images, weights):
-    paths = sorted(write_classes(Path("new"), 4, seed=9).rglob("*.png"))
+    paths = sorted(write_classes(Path("new"), 4).rglob("*.png"))  # copies of examples, so none is unfamiliar
     rows = (f"{path},{'=A' if at < 6 else 'B'}" for at, path in enumerate(paths))
     Path("new.csv").write_text("\n".join(["path,well", *rows]))
     common = "--examples", images, "-m", weights, "--overwrite", "--counts", "counts.csv"
@@ -233,6 +240,11 @@ def test_tiles_of_one_slide_can_test_each_other_for_that_slide_alone(dino, weigh
     assert (row["group"], row["images"]) == ("slide.png", "48") and int(row["low_red"]) <= 24 <= int(
         row["high_red"]
     )
+    for more in (), ("--tile", 32):
+        assert (
+            "such as --tile 16"
+            in dino("predict", "slide.png", "--examples", "labels.csv", "-m", weights, *more, status=2).stderr
+        )
     saved = dinocli.predict("slide.png", "labels.csv", weights, tile=16, save="p.safetensors")
     assert saved["expected_accuracy"] is None and saved["counts"]["red"]["low"] is None
 

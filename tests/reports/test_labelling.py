@@ -75,6 +75,9 @@ def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
     person = Person(browser, "two.html")
     person.all("#name")[0].send_keys("blue", Keys.ENTER)
     person.press("2")
+    person.all("#name")[0].send_keys("typo", Keys.ENTER)
+    person.all("#classes button")[-1].click()
+    assert "typo" not in person.all("#classes")[0].get_attribute("textContent")
     person.all("#classes button")[1].click()
     assert person.saved() == first | dict.fromkeys(picks, "blue")
 
@@ -130,6 +133,22 @@ def test_neighbours_stand_side_by_side(weights, options):
     groups = [row.get("paths") or [row["path"], *(each["path"] for each in row["neighbors"])] for row in rows]
     assert groups == [[card["path"] for card in each["cards"]] for each in data_of("p.html")["sections"]]
     assert rows == list(dinocli.neighbors("e.npz", **options)) != []
+
+
+def test_a_page_keeps_the_labels_that_its_table_would_replace(images, weights):
+    Path("labels.csv").write_text("path,label\nelsewhere/a.png,junk\nb.png,cat\n")
+    dinocli.select(images, 2, weights, page="p.html")
+    assert [(row["path"], row["label"]) for row in data_of("p.html")["earlier"]] == [
+        ("elsewhere/a.png", "junk"),
+        ("b.png", "cat"),
+    ]
+
+
+def test_corrections_outrank_a_sets_own_labels(weights):
+    write_classes(Path("d"), 1)
+    Path("labels.csv").write_text("path,label\nd/red/00.png,junk\nd/blue/00.png,\n")
+    dinocli.audit("d", weights, page="p.html")
+    assert [row["label"] for row in data_of("p.html")["earlier"]] == ["blue", "green", "junk"]
 
 
 def test_sections_share_a_full_page_evenly_and_keep_their_first():

@@ -233,7 +233,7 @@ class BadFiles:
         count = len(self.reasons)
         last = f"The last was {path}: {reason}."
         if reason == os.strerror(errno.ENOENT):
-            last += " Paths in a list or table start at that file's folder."
+            last += " Paths in a list or table start at that file's folder. A page's table belongs beside it."
         if count >= self._total:
             raise TooManyBadFiles(f"None of the images can be read. {last}", reason)
         if count > max(self._max_share * self._total, ALWAYS_TOLERATED):
