@@ -59,6 +59,7 @@ class Folder:
             "too high by": summary["expected_accuracy"] - accuracy,
             "promise covers": 100 * (low <= accuracy <= high),
             "unfamiliar": 100 * summary["unfamiliar"] / len(rest),
+            "suspect": 100 * len(summary["suspect_examples"]) / len(examples),
             "counts cover": 100 * np.mean([own["low"] <= true <= own["high"] for own, true in counts]),
         }
 

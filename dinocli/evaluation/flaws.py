@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
+from scipy.stats import median_abs_deviation
 from torch import Tensor
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
@@ -14,7 +15,7 @@ from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample, map_in_order
 from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import top_cosines
-from dinocli.heads.calibration import fence
+from dinocli.heads.classes import outliers_from
 from dinocli.options import Advance, DecodeOptions
 
 Figures = npt.NDArray[np.float64]
@@ -22,7 +23,7 @@ Flags = npt.NDArray[np.bool_]
 _SIDE, _ROWS_IN_A_TASK = 256, 64
 # In grey levels. Open water is nearly as even as a frame with the lens capped, so that alone may be noisy.
 _EVEN, _NOISY, _NEAR_BLACK_OR_WHITE = 1, 8, 20
-_SHARE_OF_SHARPNESS, _TIMES_AS_FAR = 0.7, 4
+_SHARE_OF_SHARPNESS, _DEVIATIONS = 0.7, 3.5  # the latter is usual for outliers (Iglewicz and Hoaglin 1993)
 _MOST_COMPARED, _SHARE_NEAR, _FEWEST_COMPARED = 3000, 0.1, 20
 
 
@@ -74,7 +75,8 @@ class PixelFlaws:
         usual = np.log(sharpness[~is_blank & (sharpness > 0)])
         least = 0.0
         if len(usual) >= _FEWEST_COMPARED:
-            least = min(math.exp(-fence(-usual)), _SHARE_OF_SHARPNESS * math.exp(np.median(usual)))
+            deviation = median_abs_deviation(usual, scale="normal")
+            least = math.exp(np.median(usual)) * min(math.exp(-_DEVIATIONS * deviation), _SHARE_OF_SHARPNESS)
         return cls(contrast, sharpness, is_blank, ~is_blank & (sharpness < least))
 
 
@@ -91,7 +93,4 @@ def off_topic(vectors: Vectors, usual_rows: Indices) -> tuple[Figures, Flags]:
         top_cosines(F.normalize(part, dim=1), others, k)[0] for part in torch.from_numpy(vectors).split(2048)
     )
     distances = np.concatenate([1 - part[:, -1].double().numpy() for part in parts])
-    usual = np.median(distances[rows])
-    return distances, distances > min(
-        max(_TIMES_AS_FAR * usual, 0.01), (1 + usual) / 2
-    )  # or half the usual cosine
+    return distances, distances > outliers_from(distances[rows])

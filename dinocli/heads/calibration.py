@@ -21,7 +21,6 @@ _USUAL, _SPREAD = 5, 0.6  # of the log-normal prior on the inverse temperature
 _WORTH = 0.6
 _Z_95 = 1.96
 _SHIFTS = np.linspace(-8, 8, 17)
-_DEVIATIONS = 3.5  # the usual limit for outliers (Iglewicz and Hoaglin 1993)
 
 
 def fitted_inverse_temperature(scores: Tensor, truth: Tensor) -> float:
@@ -105,9 +104,3 @@ class Counts:
         below, above = (np.sqrt((at(end) - count) ** 2 + _Z_95**2 * familiar[-1]) for end in (down, up))
         low, high = np.round(count - below).clip(0, whole), np.round(count + above + at(up, others))
         return list(zip(*np.array([whole, low, high.clip(whole, images + more)], int).tolist(), strict=True))
-
-
-def fence(values: npt.NDArray[np.floating]) -> float:
-    """Values above it are outliers. A minority cannot move it, however far out."""
-    median = float(np.median(values))
-    return median + _DEVIATIONS * float(np.median(np.abs(values - median))) / 0.6745

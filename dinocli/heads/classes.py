@@ -17,7 +17,6 @@ from dinocli.errors import UserError
 from dinocli.heads.calibration import (
     FEWEST_TO_CALIBRATE,
     Promise,
-    fence,
     fitted_inverse_temperature,
     odds_of,
 )
@@ -78,6 +77,12 @@ class ClassHead(nn.Module):
         return Guesses(probabilities, nearest[:, 0], cosines[:, 0] < self.familiar_from)
 
 
+def outliers_from(distances: npt.NDArray[np.floating]) -> float:
+    """Four times the usual cosine distance, or half the usual cosine. A minority cannot move it."""
+    usual = float(np.median(distances))
+    return max(min(max(4 * usual, 0.01), (1 + usual) / 2), usual)
+
+
 def _least_usual_cosine(tokens: Tensor, groups: Indices, copies: Indices) -> float:
     """The first percentile of each example's best cosine, outside its own group and its copies.
 
@@ -86,7 +91,7 @@ def _least_usual_cosine(tokens: Tensor, groups: Indices, copies: Indices) -> flo
     barriers = [torch.from_numpy(each) for each in (units_of(groups, copies), copies) if len(set(each)) > 1]
     pairs = [(codes, codes) for codes in barriers or [torch.arange(len(tokens))]]
     distances = 1 - top_cosines(tokens, tokens, 1, pairs)[0][:, 0].clamp(-1, 1).numpy()
-    usual = distances[distances <= max(fence(distances), 2 * np.median(distances))]
+    usual = distances[distances <= outliers_from(distances)]
     return 1 - float(np.quantile(usual, 1 - _UNFAMILIAR_SHARE, method="higher"))
 
 
