@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from dinocli.api.auditing import audit
     from dinocli.api.features import embed, neighbors
     from dinocli.api.inspecting import anomalies
-    from dinocli.api.models import export, load_model
+    from dinocli.api.listing_recipes import recipes
+    from dinocli.api.models import export, info, load_model
     from dinocli.api.predicting import predict
     from dinocli.api.runs import report, train, visualize
     from dinocli.api.scoring import knn_eval, linear_eval
@@ -23,11 +24,13 @@ __all__ = [
     "audit",
     "embed",
     "export",
+    "info",
     "knn_eval",
     "linear_eval",
     "load_model",
     "neighbors",
     "predict",
+    "recipes",
     "report",
     "select",
     "train",
@@ -37,7 +40,8 @@ _MODULES = {
     "auditing": ("audit",),
     "features": ("embed", "neighbors"),
     "inspecting": ("anomalies",),
-    "models": ("export", "load_model"),
+    "listing_recipes": ("recipes",),
+    "models": ("export", "info", "load_model"),
     "predicting": ("predict",),
     "runs": ("report", "train", "visualize"),
     "scoring": ("knn_eval", "linear_eval"),

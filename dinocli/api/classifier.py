@@ -25,14 +25,13 @@ from dinocli.embedding.cache import FeatureCache
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.embedding.embeddings import SAME_PICTURE_COSINE, Embedded, Labelled, Selection, is_taught
-from dinocli.embedding.journal import Journal, image_journal, still_unreadable
+from dinocli.embedding.journal import Journal, checksums, image_journal, still_unreadable
 from dinocli.embedding.rows import Row, every_row, schema_of
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import Output
 from dinocli.heads.classes import FITTING_STEPS, MOST_EXAMPLES, ClassHead, fit_classes, is_suspect
 from dinocli.options import Advance, DecodeOptions, Options, ProgressBar
-from dinocli.weights.model import tensors_of
 
 COLUMNS = {
     "label": str,
@@ -267,7 +266,7 @@ class Classifier:
     def _journal(self, images: Labelled, work: Path | None) -> Journal:
         if work is None or isinstance(images, InMemory):  # nothing tells whether arrays changed since a stop
             return Journal(None, None, int, len(images))
-        key = [zlib.crc32(each.numpy().data) for each in tensors_of(self.head).values()]
+        key = checksums(self.head)
         if isinstance(images, Embedded):
             return Journal(
                 work / "journal", key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)

@@ -1,4 +1,4 @@
-"""`load_model` and `export`, which checks an ONNX graph on real images."""
+"""`load_model`, `info` and `export`, which checks an ONNX graph on real images."""
 
 import copy
 import os
@@ -28,7 +28,7 @@ from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.weights import loading
 from dinocli.weights.export import FORMATS, Deployment, export_model
 from dinocli.weights.loading import as_model
-from dinocli.weights.model import Model
+from dinocli.weights.model import Model, describe, fingerprint
 from dinocli.weights.onnx import INPUT, RAW_INPUT, open_session
 
 _IMAGES, _FOR_CALIBRATION = 32, 16
@@ -109,6 +109,23 @@ def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
     from dinocli.api.predictor import Predictor  # plain weights need none of the commands' code
 
     return Predictor(loaded)
+
+
+def info(model: Model | PathLike = DEFAULT_MODEL) -> dict[str, Any]:
+    """A model's architecture, preprocessing and verdict."""
+    loaded = as_model(*model_names(model))
+    head, parameters = loaded.saved_head, sum(tensor.numel() for tensor in loaded.parameters())
+    facts = {
+        "model": loaded.name,
+        "file": loaded.source,
+        "parameters": parameters,
+        "weights": fingerprint(loaded),
+    }
+    return (
+        facts
+        | describe(loaded)
+        | ({"predictor": {"task": head.task, **head.features, **head.settings}} if head else {})
+    )
 
 
 @torch_settings_restored()

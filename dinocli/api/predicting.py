@@ -47,6 +47,7 @@ from dinocli.hardware import torch_settings_restored
 from dinocli.heads.calibration import FEWEST_TO_CALIBRATE, Counts
 from dinocli.heads.spreading import MOST_UNLABELLED
 from dinocli.options import Advance, Options
+from dinocli.reports.geojson import check_tiles, is_geojson
 from dinocli.reports.labelling import Card, Page, Shortlist, open_page
 
 _SUSPECTS, _UNFAMILIAR = "Examples whose labels look wrong", "Unlike every example"
@@ -118,6 +119,8 @@ def predict(
         bad_files, cache = None, None
         if embedder and isinstance(items, ImageSet):
             bad_files = BadFiles(len(items := embedder.cut(items)), embedder.decoding)
+        if items and file and is_geojson(file.path):
+            check_tiles(items)  # before the slow work
         if earlier:
             cache = stack.enter_context(feature_cache(embedder, items))
             known = examples_of(earlier[0], sources[0], cache, chosen.progress)

@@ -1,9 +1,7 @@
 """`predict` for masks: a folder with each image's mask, their measurements, and overlays."""
 
-import csv
 import json
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -23,8 +21,8 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import Box, ImageSet, InMemory
 from dinocli.data.stacks import with_pages_as_bands
-from dinocli.embedding.formats import as_cell, open_text
-from dinocli.embedding.journal import image_journal, journalled_patches
+from dinocli.embedding.formats import csv_writer, open_text
+from dinocli.embedding.journal import checksums, image_journal, journalled_patches
 from dinocli.embedding.patches import Mosaic, Patches, cut_for_stitching
 from dinocli.embedding.rows import Row, from_folder
 from dinocli.errors import UserError, abbreviate, counted, log
@@ -35,7 +33,6 @@ from dinocli.reports.measurements import AREA_COLUMNS, OBJECT_COLUMNS, area_rows
 from dinocli.reports.overlays import OVERLAY_SIDE, SHOWN, overlay, overlay_sheet, save_mask
 from dinocli.reports.sheets import picture_names, save_picture
 from dinocli.weights.loading import Named, as_model
-from dinocli.weights.model import tensors_of
 
 SHEET, AREAS, OBJECTS = "overlays.jpg", "areas.csv", "objects.csv"
 
@@ -190,24 +187,22 @@ class _Folder:
     def filled(self, progress: ProgressBar) -> dict[str, Any]:
         segmenter, out, embedder = self._segmenter, self._out, self._segmenter.embedder
         tiles = cut_for_stitching(embedder, self._images)
-        key = [zlib.crc32(each.numpy().tobytes()) for each in tensors_of(segmenter.head).values()]
+        key = checksums(segmenter.head)
         kept = None if isinstance(self._images, InMemory) else out.work / "journal"  # arrays may have changed
         journal = image_journal(kept, embedder, tiles, key, segmenter.names, self._names)
         bad_files, written = BadFiles(len(tiles), embedder.decoding), list[str]()
         pixels = np.zeros(len(segmenter.names), np.int64)
         with (
-            open_text(out.staged / AREAS, "w") as areas,
-            open_text(out.staged / OBJECTS, "w") as objects,
+            csv_writer(out.staged / AREAS, AREA_COLUMNS) as areas,
+            csv_writer(out.staged / OBJECTS, OBJECT_COLUMNS) as objects,
             progress("Predicting", len(tiles)) as advance,
         ):
-            tables = {AREA_COLUMNS: csv.writer(areas), OBJECT_COLUMNS: csv.writer(objects)}
-            for columns, table in tables.items():
-                table.writerow(columns)
+            tables = {AREA_COLUMNS: areas, OBJECT_COLUMNS: objects}
 
             def write(columns: tuple[str, ...], file: int, rows: Iterable[Row]) -> None:
                 rows = (row | {"path": self._images.path(file)} for row in rows)
-                rows = from_folder(out.path, rows) if kept else rows
-                tables[columns].writerows([as_cell(row.get(name)) for name in columns] for row in rows)
+                for row in from_folder(out.path, rows) if kept else rows:
+                    tables[columns](map(row.get, columns))
 
             answers = journalled_patches(
                 journal, embedder, tiles, bad_files, advance, self._answer, self._is_there

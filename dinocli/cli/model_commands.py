@@ -12,7 +12,7 @@ import typer
 import dinocli
 from dinocli.cli import flags
 from dinocli.cli.console import facts_table, out, print_json, printable
-from dinocli.errors import UserError, abbreviate, counted, log, millions
+from dinocli.errors import abbreviate, counted, log, millions
 from dinocli.launching import own_rank
 from dinocli.options import Options
 
@@ -115,27 +115,13 @@ def recipes(
     ] = False,
 ) -> None:
     """List the built-in recipes, or print one."""
-    from rich.table import Table
-
-    from dinocli.training.recipe.keys import FOLLOWING_KEYS, to_yaml
-    from dinocli.training.recipe.recipe_files import builtin_recipes, load_recipe, portable_text
-
-    if name is not None and not sys.stdout.isatty():  # a saved recipe is UTF-8, whatever the locale
+    found = dinocli.recipes(name, full=resolved)
+    if isinstance(found, dict):
+        out.print(facts_table(dict(found)))
+        return
+    if not sys.stdout.isatty():  # a saved recipe is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    if name is not None and resolved:
-        recipe = load_recipe(name)
-        sys.stdout.write(to_yaml(recipe, [key for key in FOLLOWING_KEYS if key not in recipe.given]))
-        return
-    if name is not None:
-        sys.stdout.write(portable_text(name))
-        return
-    if resolved:
-        raise UserError("--full prints one recipe. Give its NAME.")
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(style="bold", no_wrap=True)
-    for builtin in builtin_recipes():
-        table.add_row(builtin, load_recipe(builtin).description)
-    out.print(table)
+    sys.stdout.write(found)
 
 
 def _predictor_facts(head: "SavedHead") -> dict[str, object]:
@@ -174,23 +160,12 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     from dinocli.errors import counted, shown
     from dinocli.model.vit.transformer import Architecture
     from dinocli.weights.loading import load_model
-    from dinocli.weights.model import describe, fingerprint
 
-    loaded = load_model(model)
-    head = loaded.saved_head
-    parameters = sum(tensor.numel() for tensor in loaded.parameters())
+    described = dinocli.info(loaded := load_model(model))
     if as_json:
-        print_json(
-            {
-                "model": model,
-                "file": loaded.source,
-                "parameters": parameters,
-                "weights": fingerprint(loaded),
-                **describe(loaded),
-                **({"predictor": {"task": head.task, **head.features, **head.settings}} if head else {}),
-            }
-        )
+        print_json(described | {"model": model})
         return
+    head = loaded.saved_head
     arch, inputs, details = loaded.arch, loaded.preprocessing, ""
     if isinstance(arch, Architecture):
         details = f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
@@ -202,7 +177,7 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         "Verdict": loaded.verdict and loaded.verdict["text"],
         "Backbone": arch.describe(),
         "Details": details,
-        "Parameters": millions(parameters),
+        "Parameters": millions(described["parameters"]),
         "Input": ("" if head else f"{loaded.size} px, ")
         + f"mean {shown(loaded.mean)}, std {shown(loaded.std)}",
         "Resizing": not head
@@ -212,7 +187,7 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         and f"trained on those of {counted(len(taught), 'example')}",
         "Trained on": loaded.preprocessing.tiles_in_words(),
         "Before that": loaded.preprocessing.steps_before_normalising(),
-        "Fingerprint": fingerprint(loaded),
+        "Fingerprint": described["weights"],
     }
     out.print(facts_table(facts))
 

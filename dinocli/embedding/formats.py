@@ -9,6 +9,7 @@ import re
 import zipfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -114,7 +115,7 @@ def open_text(path: Path, mode: str) -> IO[str]:
     )
 
 
-def as_cell(value: object) -> str:
+def _as_cell(value: object) -> str:
     """Write a value for a CSV. A box is written as its JSON."""
     return "" if value is None else guard_cell(value) if isinstance(value, str) else json.dumps(value)
 
@@ -139,13 +140,23 @@ def write_jsonl(path: Path, content: Content) -> None:
         stream_jsonl(file, content)
 
 
+@contextmanager
+def csv_writer(path: Path, header: Iterable[str]) -> Iterator[Callable[[Iterable[object]], None]]:
+    """Yields a function that writes a row. Every table is written here."""
+    with open_text(path, "w") as file:
+        (writer := csv.writer(file)).writerow(header)
+        yield lambda values: writer.writerow(
+            each if type(each) is float else _as_cell(each) for each in values
+        )
+
+
 def write_csv(path: Path, content: Content) -> None:
     write_sidecar(path, content)
-    with open_text(path, "w") as file:
-        writer = csv.writer(file)
-        writer.writerow([*content.schema, *(f"e{index}" for index in range(math.prod(content.shape)))])
+    with csv_writer(
+        path, [*content.schema, *(f"e{index}" for index in range(math.prod(content.shape)))]
+    ) as write:
         for record, vector in content.records():
-            writer.writerow([*map(as_cell, record.values()), *_numbers(vector)])
+            write([*record.values(), *_numbers(vector)])
 
 
 def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Embedded:
@@ -325,15 +336,15 @@ def write_npy(path: Path, content: Content) -> None:
                 (json.dumps(name) if name.splitlines() != [name] or name.startswith('"') else name) + "\n"
             )
     # Always written, so that an earlier file's labels never stand beside these rows.
-    with open_text(labels_file, "w") as file:
-        columns, places, writer = content.columns, content.images.places, csv.writer(file)
-        writer.writerow([*columns, *(places.schema if places else ())])
+    columns, places = content.columns, content.images.places
+    with csv_writer(labels_file, [*columns, *(places.schema if places else ())]) as write:
         for row in rows.tolist():
-            cells = [
-                *(column[row] for column in columns.values()),
-                *(places.record(row).values() if places else ()),
-            ]
-            writer.writerow(map(as_cell, cells))
+            write(
+                [
+                    *(column[row] for column in columns.values()),
+                    *(places.record(row).values() if places else ()),
+                ]
+            )
 
 
 def read_npy(path: Path) -> Embedded:

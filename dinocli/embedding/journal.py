@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from dinocli import __version__, distributed
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
@@ -21,6 +22,7 @@ from dinocli.embedding.embeddings import provenance
 from dinocli.embedding.patches import Patches, patch_grids
 from dinocli.errors import log
 from dinocli.options import Advance
+from dinocli.weights.model import tensors_of
 
 _BYTES_AT_ONCE = 2**22
 _NO_EFFECT_ON_RESULTS = ("model", "workers", "strict", "max_bad_share")
@@ -28,6 +30,10 @@ _NO_EFFECT_ON_RESULTS = ("model", "workers", "strict", "max_bad_share")
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+def checksums(head: nn.Module) -> list[int]:
+    return [zlib.crc32(each.numpy().tobytes()) for each in tensors_of(head).values()]
 
 
 def settings_of(embedder: Embedder) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Writing and reading files with a row for each image: embeddings, and answers."""
 
-import csv
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,8 +18,8 @@ from dinocli.embedding.formats import (
     Content,
     arrow_columns,
     arrow_fields,
-    as_cell,
     companions,
+    csv_writer,
     is_embedding_csv,
     is_embedding_parquet,
     npy_offset,
@@ -197,11 +196,10 @@ def write_rows(out: Output, schema: Schema, rows: Iterable[Row], are_files: bool
     if out.path.suffix.lower() == ".parquet":
         _write_parquet(out.staged, schema, rows)
         return
-    with open_text(out.staged, "w") as file:
-        if out.path.suffix.lower() == ".jsonl":
+    if out.path.suffix.lower() == ".jsonl":
+        with open_text(out.staged, "w") as file:
             stream_rows(file, rows)
-            return
-        writer = csv.writer(file)
-        writer.writerow(schema)
-        rows = from_folder(out.path.parent, rows) if are_files else rows
-        writer.writerows([as_cell(row[name]) for name in schema] for row in rows)
+        return
+    with csv_writer(out.staged, schema) as write:
+        for row in from_folder(out.path.parent, rows) if are_files else rows:
+            write(row[name] for name in schema)

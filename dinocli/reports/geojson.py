@@ -42,7 +42,7 @@ def feature_writer(path: Path, kind: str) -> Iterator[AddFeature]:
         file.write("\n]}\n")
 
 
-def _check_tiles(items: Labelled) -> None:
+def check_tiles(items: Labelled) -> None:
     if (places := items.places) is None:
         raise UserError("GeoJSON holds tiles. Give --tile N, or another format.")
     paths = items.paths() if callable(items.paths) else items.paths
@@ -54,7 +54,7 @@ def _check_tiles(items: Labelled) -> None:
 
 
 def write_tiles(path: Path, items: Labelled, rows: Iterable[Row]) -> None:
-    _check_tiles(items)
+    check_tiles(items)
     with feature_writer(path, "tile") as add:
         for row in rows:
             left, top, right, bottom = row.get("map_box") or row["box"] or (0, 0, 0, 0)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -82,3 +83,9 @@ def test_the_other_functions_give_what_their_commands_print(dino, images, weight
     dinocli.embed(images, weights, out="e.npz", **options)
     assert list(dinocli.neighbors("e.npz", k=2)) == json_lines(dino("neighbors", "e.npz", "-k", 2).stdout)
     assert not list(dinocli.neighbors("e.npz", duplicates=True))
+
+
+def test_info_and_recipes_give_what_their_commands_print(dino, weights):
+    assert json.loads(json.dumps(dinocli.info(weights))) == json.loads(dino("info", weights, "--json").stdout)
+    assert dinocli.recipes("refine", full=True) == dino("recipes", "refine", "--full").stdout
+    assert [*dinocli.recipes()] == re.findall(r"^\S+", dino("recipes").stdout, re.MULTILINE) != []
