@@ -42,6 +42,12 @@ def path_names(paths: PathLike | Sequence[PathLike]) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
+def examples_named(examples: PathLike | None) -> list[str]:
+    if len(names := path_names(examples or [])) > 1:
+        raise UserError("The examples are one folder, table or file. Join them in a table.")
+    return names
+
+
 def model_names(models: Models) -> list[Named]:
     listed = [models] if isinstance(models, Model | str | os.PathLike) else models or []
     return [each if isinstance(each, Model) else os.fspath(each) for each in listed]

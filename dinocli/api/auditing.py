@@ -19,9 +19,9 @@ from dinocli.api.arguments import (
     PathLike,
     check_different,
     deliver_rows,
+    examples_named,
     model_names,
     open_rows,
-    path_names,
     protect,
     written_to,
 )
@@ -41,7 +41,7 @@ from dinocli.evaluation.flaws import PixelFlaws, off_topic
 from dinocli.files import DefaultName, Output
 from dinocli.hardware import torch_settings_restored
 from dinocli.heads.classes import is_suspect
-from dinocli.options import DEFAULT_MAX_BAD_SHARE, Columns, Options
+from dinocli.options import Columns, Options
 from dinocli.reports.labelling import Card, Page, Shortlist, open_page
 
 COLUMNS = {
@@ -51,13 +51,14 @@ COLUMNS = {
     "label": str,
     "likelier_label": str,
 } | dict.fromkeys(("closeness", "contrast", "sharpness", "off_topic", "label_doubt"), float)
-_DROPPED = ("unreadable", JUNK, "blank", "copy", "copy across splits")
+_DROPPED = ("unreadable", JUNK, "blank", "copy", "copy across splits", "copy with another label")
 _TO_LOOK_AT = ("blurred", "off-topic", "wrong label")
 _SECTIONS = {
     "blank": "Blank",
     "blurred": "Blurred",
     "off-topic": "Off-topic",
     "wrong label": "Labels that look wrong",
+    "copy with another label": "Copies with different labels",
     "copy across splits": "Copies across splits",
     "copy": "Copies",
 }
@@ -79,10 +80,8 @@ def audit(
 
     Without `out`, the rows are in the summary as `rows`. `keep` is a table of the images to go on with.
     """
-    given, sources = Given(images, options), path_names(examples or [])
+    given, sources = Given(images, {"max_bad_share": 1} | options), examples_named(examples)
     chosen, inputs = given.options, [*given.paths, *sources]
-    if chosen.max_bad_share == DEFAULT_MAX_BAD_SHARE:  # bad files are what it looks for
-        chosen = replace(chosen, max_bad_share=1)
     if files := list(filter(holds_embeddings, inputs)):
         raise UserError(f"{files[0]} holds embeddings, and audit needs the images themselves.")
     if keep and (given.is_in_memory or Path(keep).suffix.lower() != ".csv"):
@@ -94,9 +93,9 @@ def audit(
         kept = stack.enter_context(
             rows_output("keep", Path(keep), overwrite, inputs, is_default) if keep else nullcontext()
         )
-        shown = stack.enter_context(open_page(page, overwrite, inputs, given.is_in_memory))
+        page_file = stack.enter_context(open_page(page, overwrite, inputs, given.is_in_memory))
         items, earlier = given.images(for_labels=True), [open_labelled(each, Columns()) for each in sources]
-        protect([file, kept, shown], [items, *earlier])
+        protect([file, kept, page_file], [items, *earlier])
         embedder = embedder_for(chosen, model_names(model), [items])
         assert embedder is not None
         items = _with_labels_of(earlier, own := embedder.cut(items))
@@ -107,11 +106,11 @@ def audit(
         if kept:
             found.write_kept(kept)
         summary = found.summary()
-        if shown:
-            page_of = found.page(_in_words(summary), own, earlier)
-            page_of.write(shown, embedder.decoding, chosen.progress)
+        if page_file:
+            page_of = found.page(_in_words(summary), own, earlier, next(iter(sources), None))
+            page_of.write(page_file, embedder.decoding, chosen.progress)
     log.info(_in_words(summary))
-    summary |= written_to(file, kept, shown) | {"keep": str(kept.path) if kept else None}
+    summary |= written_to(file, kept, page_file) | {"keep": str(kept.path) if kept else None}
     return summary if rows is None else {"rows": rows, **summary}
 
 
@@ -121,7 +120,10 @@ def _with_labels_of(earlier: list[Labelled], items: ImageSet) -> ImageSet:
     (given,) = earlier
     if not (places := rows_named(items, list(map(given.name, range(len(given)))))):
         raise UserError("--examples names none of these images.")
-    labels = (given.labels[places[row]] if row in places else items.labels[row] for row in range(len(items)))
+    labels = (
+        (given.labels[places[row]] if row in places else None) or items.labels[row]
+        for row in range(len(items))
+    )
     return replace(items, labels=Column.of(labels))
 
 
@@ -165,9 +167,10 @@ class _Findings:
         for group in copy_groups(copies):
             first, *rest = sorted(usable[group].tolist(), key=self._reasons_to_keep, reverse=True)
             self._originals |= dict.fromkeys(rest, first)
-        is_copy, is_across = np.zeros((2, len(images)), bool)
+        is_copy, is_across, is_at_odds = np.zeros((3, len(images)), bool)
         for copy, original in self._originals.items():
             is_copy[copy], is_across[copy] = True, images.splits[copy] != images.splits[original]
+            is_at_odds[copy] = len({images.labels[copy], images.labels[original]} - {None}) > 1
         self._is_kept = ~(self._pixels.is_blank | is_junk | is_copy)
         self._off_topic, is_stray = off_topic(embedded.vectors, np.flatnonzero(self._is_kept))
         del embedded
@@ -176,8 +179,9 @@ class _Findings:
         self._kinds = {
             JUNK: is_junk,
             "blank": self._pixels.is_blank & ~is_junk,
-            "copy": is_copy & ~is_across,
-            "copy across splits": is_across,
+            "copy": is_copy & ~is_across & ~is_at_odds,
+            "copy across splits": is_across & ~is_at_odds,
+            "copy with another label": is_at_odds,
             "blurred": self._pixels.is_blurred & self._is_kept,
             "off-topic": is_stray & self._is_kept,
             "wrong label": np.isin(np.arange(len(images)), list(self._likelier)),
@@ -257,7 +261,7 @@ class _Findings:
         )
         write_rows(out, dict.fromkeys(["path", *columns], str), rows)
 
-    def page(self, line: str, own: ImageSet, earlier: list[Labelled]) -> Page:
+    def page(self, line: str, own: ImageSet, earlier: list[Labelled], source: str | None) -> Page:
         images, shortlist = self._images, Shortlist(_SECTIONS.values())
         ranks = {
             "blurred": self._pixels.sharpness,
@@ -278,7 +282,7 @@ class _Findings:
                 for at, fate in [(original, "kept"), *((each, "its copy, left out") for each in others)]:
                     note = ", ".join(filter(None, (fate, images.splits[at])))
                     shortlist.add(section, 0, Card.of(images, at, note))
-        unreadable = [*self._bad_files.reasons, *self._items.uncut]
+        unreadable = [*map(os.path.basename, [*self._bad_files.reasons, *self._items.uncut])]
         lines = [line, *([f"These cannot be read: {abbreviate(unreadable, 20)}."] if unreadable else [])]
         lines.append("To leave out more: mark junk, save, and audit with --examples labels.csv --overwrite.")
-        return Page("Audit", lines, shortlist.sections(), earlier, side_by_side=True, own=own)
+        return Page("Audit", lines, shortlist.sections(), earlier, side_by_side=True, own=own, source=source)

@@ -22,9 +22,9 @@ from dinocli.api.arguments import (
     PathLike,
     check_different,
     deliver_rows,
+    examples_named,
     model_names,
     open_rows,
-    path_names,
     protect,
     written_to,
 )
@@ -75,7 +75,7 @@ def predict(
     `examples`, the model is a saved predictor.
     """
     given = None if images is None else Given(images, options)
-    chosen, sources = given.options if given else Options(**options), path_names(examples or [])
+    chosen, sources = given.options if given else Options(**options), examples_named(examples)
     check_something_to_do(given, save, out=out, counts=counts, page=page, outlines=outlines)
     check_different(out=out, counts=counts)
     if save and not sources:
@@ -103,12 +103,14 @@ def predict(
         table = (
             stack.enter_context(rows_output("counts", Path(counts), overwrite, inputs)) if counts else None
         )
-        shown = stack.enter_context(open_page(page, overwrite, inputs, bool(given and given.is_in_memory)))
+        page_file = stack.enter_context(
+            open_page(page, overwrite, inputs, bool(given and given.is_in_memory))
+        )
         items = given.unlabelled(sources, with_groups=bool(counts)) if given and not streams else None
         if items is None:
             refuse_unused_columns([name for name in sources if not holds_embeddings(name)], chosen.columns)
         earlier = [open_labelled(source, chosen.columns) for source in sources]
-        protect([file, saving, table, shown], sets := [*earlier, *filter(None, [items])])
+        protect([file, saving, table, page_file], sets := [*earlier, *filter(None, [items])])
         if earlier:
             check_references(earlier[0].labels.take(rows_in_role(earlier[0], sources[0], False)), sources[0])
             embedder = embedder_for(chosen, names, sets, is_needed=streams or bool(save))
@@ -147,7 +149,7 @@ def predict(
             log.warning(f"{counted(len(suspects), 'label looks', 'labels look')} wrong: {named}.")
         if saving:
             classifier.save(saving)
-        tally, rows = _Tally(classifier, items, bool(table), bool(shown)), None
+        tally, rows = _Tally(classifier, items, bool(table), bool(page_file)), None
         if items:
 
             def answers(advance: Advance) -> Iterator[Row]:
@@ -157,9 +159,11 @@ def predict(
             rows = deliver_rows(answers, schema_of(items, COLUMNS), items, out, file, chosen)
             if table:
                 tally.write_counts(table)
-            if shown:
+            if page_file:
                 decoding = decoding_of(items, embedder)
-                tally.page(promise, suspects, earlier).write(shown, decoding, chosen.progress)
+                tally.page(promise, suspects, earlier, next(iter(sources), None)).write(
+                    page_file, decoding, chosen.progress
+                )
     if saving:
         log.info(f"Saved the classifier as {saving.path}.")
     if streams:
@@ -167,7 +171,7 @@ def predict(
     summary = tally.summary() | {"suspect_examples": suspects, "saved": str(saving.path) if saving else None}
     if given:
         log.info(tally.in_words())
-    summary |= written_to(file, table, shown)
+    summary |= written_to(file, table, page_file)
     return summary if rows is None else {"predictions": rows, **summary}
 
 
@@ -258,14 +262,16 @@ class _Tally:
         unfamiliar = f"Not counted, because they are unlike every example: {self._unfamiliar:,}."
         return "\n".join([f"Estimated counts{intervals}:", *lines, unfamiliar])
 
-    def page(self, promise: str, suspects: list[dict[str, Any]], earlier: list[Labelled]) -> Page:
+    def page(
+        self, promise: str, suspects: list[dict[str, Any]], earlier: list[Labelled], source: str | None
+    ) -> Page:
         shortlist, classes, counts = self._shortlist, self._classifier.classes, self._count_in_words()
         assert shortlist is not None
         for rank, each in enumerate(suspects):
             shortlist.add(0, rank, Card(each["path"], f"looks like {each['likelier_label']}"))
         shortlist.titles[2:] = [f"{name}: about {counts[name]}" for name in classes]
         lines = [promise, "Each class starts with its most doubtful guesses. Correct them, or accept them."]
-        return Page("Predicted classes", lines, shortlist.sections(), earlier, classes)
+        return Page("Predicted classes", lines, shortlist.sections(), earlier, classes, source=source)
 
 
 def _stream(classifier: Classifier, tally: _Tally) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names, protect
+from dinocli.api.arguments import Given, Images, Models, PathLike, examples_named, model_names, protect
 from dinocli.api.classifier import examples_of, joined, unlabelled_of
 from dinocli.data.image_set import ImageSet
 from dinocli.data.loader import fixed_sample
+from dinocli.data.names import TEST, TRAIN, VALIDATION, rows_of
 from dinocli.embedding.cache import feature_cache
 from dinocli.embedding.embeddings import Selection, decoding_of
 from dinocli.embedding.setup import embedder_for
@@ -35,13 +36,13 @@ def select(
 
     They are typical of many others, and with `examples` also uncertain. `page` shows them for labelling.
     """
-    given, sources = Given(images, options), path_names(examples or [])
+    given, sources = Given(images, options), examples_named(examples)
     progress = given.options.progress
     if not 1 <= n <= MOST_PICKS:
         raise UserError(f"-n is from 1 to {MOST_PICKS:,}.")
     with ExitStack() as stack:
         out = stack.enter_context(open_page(page, overwrite, [*given.paths, *sources], given.is_in_memory))
-        items = given.unlabelled(sources)
+        items = given.unlabelled(sources, with_groups=bool(page and given.options.group_column))
         earlier = [open_labelled(source, given.options.columns) for source in sources]
         protect([out], sets := [*earlier, items])
         embedder = embedder_for(given.options, model_names(model), sets)
@@ -54,12 +55,16 @@ def select(
         # Held-out and unreadable rows of the table are labelled too.
         labelled = [each.name(row) for each in earlier for row in range(len(each)) if each.labels[row]]
         labelled += known.names() if known else []
+        held = [*rows_of(items.splits, VALIDATION), *rows_of(items.splits, TEST)]
+        if held and len(rows_of(items.splits, TRAIN)):
+            log.info(f"Left out the {counted(len(held), 'image')} of the held-out splits.")
+            labelled += map(items.name, held)
         most = max(MOST_UNLABELLED, 2 * (n + min(len(labelled), MOST_SPREAD)))
         if len(items) > most:
             log.info(f"Choosing among a fixed sample of {most:,} of the {len(items):,} images.")
         found = unlabelled_of(items, labelled, cache, progress, most)
         if not found:
-            raise UserError(f"{sources[0]} has a label for every image, so none is left to pick.")
+            raise UserError("Every image that can be read has a label, so none is left to pick.")
         if len(found) < n:
             log.info(f"Only {counted(len(found), 'image is', 'images are')} left to pick.")
         picks, in_order = _picked(known, found, n)
@@ -67,9 +72,12 @@ def select(
             cards = [Card.of(found.source, int(found.rows[at])) for at in in_order]
             lines = ["Like images stand together. Leave out any that you are not sure of."]
             decoding = decoding_of(items, embedder)
-            Page("Images to label", lines, [Section("", cards)], earlier).write(out, decoding, progress)
+            shown = Page(
+                "Images to label", lines, [Section("", cards)], earlier, source=next(iter(sources), None)
+            )
+            shown.write(out, decoding, progress)
     if out:
-        log.info(f"Wrote {out.path}. Open it in a browser, label the images, and save labels.csv beside it.")
+        log.info(f"Wrote {out.path}. Open it in a browser, label the images, and save the labels beside it.")
     return [found.source.name(int(found.rows[at])) for at in picks]
 
 

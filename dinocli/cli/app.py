@@ -125,7 +125,7 @@ def _add(
 _EVERY_FLAG = {**flags.FEATURES, **flags.READING}
 _add(app, "train", model_commands.train, flags.READING)
 _FOR_CLASSES = _EVERY_FLAG | {"pool": (flags.PoolForClasses, None)}
-_add(app, "audit", answer_commands.audit, _FOR_CLASSES)
+_add(app, "audit", answer_commands.audit, _FOR_CLASSES | {"max_bad_share": (flags.MaxBadShare, 1)})
 _add(app, "select", answer_commands.select, _FOR_CLASSES)
 _add(app, "predict", answer_commands.predict, _FOR_CLASSES)
 _add(app, "anomalies", answer_commands.anomalies, answer_commands.ANOMALY_FLAGS)

@@ -109,20 +109,24 @@ class FeatureCache:
         return gathered(self.embedder, images, batches)
 
 
-def _trimmed(path: Path) -> sqlite3.Connection:
+def _opened(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     path.touch(0o600)
     database = sqlite3.connect(path, timeout=60)
     database.execute("PRAGMA auto_vacuum = FULL")
+    database.execute(_TABLE)
+    _trim(database)  # this also tells whether it can be written
+    return database
+
+
+def _trim(database: sqlite3.Connection) -> None:
     with database:
-        database.execute(_TABLE)
         database.execute(
             """DELETE FROM features WHERE written < ? OR rowid IN (SELECT rowid FROM (
                 SELECT rowid, SUM(length(vector)) OVER (ORDER BY rowid DESC) AS newer FROM features
             ) WHERE newer > ?)""",
             [time.time() - _DAYS_KEPT * 86400, _MOST_BYTES],
         )
-    return database
 
 
 @contextmanager
@@ -135,13 +139,14 @@ def feature_cache(embedder: Embedder | None, images: object) -> Iterator[Feature
     path = Path(folder, "features.sqlite")
     if folder != "off" and not isinstance(images, InMemory):
         try:
-            database = _trimmed(path)
+            database = _opened(path)
         except (OSError, sqlite3.Error) as error:
             log.warning(f"Features are not kept for next time, because {path} cannot be used ({error}).")
     if database is None:
         (database := sqlite3.connect("")).execute(_TABLE)
     try:
         yield FeatureCache(embedder, database)
+        _trim(database)
     except sqlite3.Error as error:
         raise DinoError(
             f"Cannot keep features in {path} ({error}). Set DINO_CACHE to another folder, or to off."

@@ -68,7 +68,7 @@ class Journal:
         return digest([self._settings, *map(self._stamp, range(self.done, end))])
 
     def replay(self, is_still_valid: Callable[[range, Any], bool]) -> Iterator[tuple[range, Any]]:
-        """The entries, up to the first that no longer counts or `holds`. That and the rest are dropped."""
+        """The entries, up to the first that no longer counts. That and the rest are dropped."""
         if self._path is None or not self._path.exists():
             return
         with self._path.open("rb+") as file:

@@ -33,7 +33,7 @@ class Sample:
 
     def __init__(self, vectors: Tensor, width: int) -> None:
         vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
-        self._mean, deviation = vectors.mean(0), vectors.std(0)
+        self._mean, deviation = vectors.mean(0), vectors.std(0, correction=0)
         self._scale = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-5)
         self._scale[:width] *= _CLS_WEIGHT
         self._standard = x = vectors.sub_(self._mean).mul_(self._scale)

@@ -144,7 +144,7 @@ function save() {
   const text = "\ufeff" + lines.map((cells) => cells.join(",") + "\r\n").join(""); // Excel needs the mark
   const link = element("a", "");
   link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  link.download = "labels.csv";
+  link.download = data.table;
   link.click();
   work.saved = JSON.stringify(work.steps);
   changed();

@@ -13,7 +13,7 @@ from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import find_images, images_named
-from dinocli.data.image_set import ImageSet, file_and_box
+from dinocli.data.image_set import COLUMNS, ImageSet, file_and_box
 from dinocli.data.names import JUNK, TRAIN, role_of
 from dinocli.data.stacks import file_in
 from dinocli.embedding.embeddings import Labelled
@@ -24,6 +24,7 @@ from dinocli.options import DecodeOptions, ProgressBar
 from dinocli.reports.sheets import as_picture, data_uri, default_bands, over_grey, scaled, template
 
 MOST_CARDS = 500
+_TABLE = "labels.csv"
 _SIDES = (640, 512, 400, 320, 256, 200, 160, 128, 96)
 _BYTES_FOR_PICTURES = 9_000_000  # for up to MOST_CARDS pictures, so that the page can be mailed
 
@@ -33,11 +34,12 @@ class Card(NamedTuple):
     note: str = ""
     guess: str | None = None  # it is saved only if someone accepts it
     group: str | None = None
+    split: str | None = None
     overlay: Callable[[], Image.Image] | None = None  # shown over a grey copy, beside the image
 
     @classmethod
     def of(cls, items: Labelled, row: int, note: str = "", guess: str | None = None) -> "Card":
-        return cls(items.name(row), note, guess, items.groups[row])
+        return cls(items.name(row), note, guess, items.groups[row], items.splits[row])
 
 
 class Section(NamedTuple):
@@ -110,6 +112,10 @@ def _pictures(
             yield over_grey(picture, overlay())
 
 
+def _folders(names: Iterable[str]) -> set[str]:
+    return {*map(os.path.realpath, {*map(os.path.dirname, names)})}
+
+
 def _is_text(name: str) -> bool:
     """A name that is not UTF-8 cannot stand in labels.csv."""
     return not any("\ud800" <= each <= "\udfff" for each in name)
@@ -120,10 +126,11 @@ class Page:
     title: str
     lines: Sequence[str]
     sections: Sequence[Section]
-    earlier: Sequence[Labelled] = ()  # whose labels Save writes again; of two for one image, the later wins
+    earlier: Sequence[Labelled] = ()  # the examples, whose labels Save writes again
     classes: Sequence[str] = ()  # beside those of `earlier`
     side_by_side: bool = False
     own: Labelled | None = None  # the set's own labels, which all others correct
+    source: str | None = None  # of the examples
     _folder: Path = field(init=False)
 
     def _path(self, name: str) -> str:
@@ -134,20 +141,42 @@ class Page:
         """A file is the group of its tiles and frames anyway, under whichever path it is read."""
         return None if group in (file_and_box(name)[0], file_in(name)) else group
 
-    def _beside(self) -> list[Labelled]:
-        """The table that Save's would replace, whether or not the command was given it."""
-        with suppress(UserError):  # there is none, or it is no table of images
-            return [find_images([str(self._folder / "labels.csv")], for_labels=False)]
-        return []
+    def _labelled(self, cards: list[Card], page: Path) -> tuple[list[Labelled], str]:
+        """The sets whose labels Save writes, with corrections last, and the name of its table.
 
-    def _earlier_rows(self) -> list[dict[str, Any]]:
+        That must lose nothing of a `labels.csv` beside the page. But one of other images stays out of a page
+        that will be mailed.
+        """
+        sets, table = [*filter(None, [self.own]), *self.earlier], self._folder / _TABLE
+        if not table.exists():
+            return sets, _TABLE
+        with suppress(UserError):
+            beside = find_images([str(table)], for_labels=False)
+            ours = chain((card.name for card in cards), *(map(each.name, range(len(each))) for each in sets))
+            if _folders(beside.paths()) & _folders(ours):
+                is_older = (
+                    self.source
+                    and os.path.isfile(self.source)
+                    and os.path.getmtime(self.source) > table.stat().st_mtime
+                )
+                sets.insert(len(sets) - len(self.earlier) * bool(is_older), beside)
+                return sets, _TABLE
+        name = f"{page.stem}-{_TABLE}"
+        log.info(
+            f"The {_TABLE} beside the page is of other images, or cannot be read. So the page saves {name}."
+        )
+        return sets, name
+
+    def _rows(self, sets: list[Labelled]) -> list[dict[str, Any]]:
         rows = dict[str, dict[str, Any]]()
-        for items in filter(None, (self.own, *self._beside(), *self.earlier)):
+        for items in sets:
             for row in range(len(items) if items.labels.used else 0):
-                name, label = items.name(row), items.labels[row] or ""
-                if _is_text(name) and ((path := self._path(name)) not in rows or label):
-                    group = self._group(name, items.groups[row])
-                    rows[path] = {"path": path, "label": label, "split": items.splits[row], "group": group}
+                if _is_text(name := items.name(row)):
+                    empty = {"path": (path := self._path(name)), "label": "", "split": None, "group": None}
+                    cells = items.labels[row], items.splits[row], self._group(name, items.groups[row])
+                    rows.setdefault(path, empty).update(
+                        each for each in zip(COLUMNS, cells, strict=True) if each[1]
+                    )
         return list(rows.values())
 
     def _read(
@@ -178,22 +207,31 @@ class Page:
             log.warning(f"The page lacks {abbreviate(unnamed)}, because a table cannot hold such a name.")
         read = self._read((card for card in cards if _is_text(card.name)), decoding, progress)
         places = {uri: at for at, uri in enumerate(dict.fromkeys(u for own in read.values() for u in own))}
-        earlier = self._earlier_rows()
-        # Where there are splits, only the train split gives examples.
-        split = next((row["split"] for row in earlier if role_of(row["split"] or "") == TRAIN), None)
+        sets, table = self._labelled(cards, out.path)
+        earlier = self._rows(sets)
+        # Where there are splits, only the train split gives examples. A held-out image stays held out.
+        roles = {
+            role_of(name): name
+            for name in (*(row["split"] for row in earlier), *(card.split for card in cards))
+            if name
+        }
+        train = roles.get(TRAIN, TRAIN) if any(roles) else None
+        if not any(row["split"] for row in earlier):
+            earlier = [row | {"split": train} for row in earlier]
 
         def described(card: Card) -> dict[str, Any]:
             return {
                 "path": self._path(card.name),
                 "note": card.note,
                 "guess": card.guess,
-                "split": split,
+                "split": card.split if role_of(card.split or "") else train,
                 "group": self._group(card.name, card.group),
                 "pictures": [places[uri] for uri in read[card.name]],
             }
 
         classes = [*self.classes, *sorted(row["label"] for row in earlier)]
         data = {
+            "table": table,
             "junk": JUNK,
             "classes": [name for name in dict.fromkeys(classes) if name not in ("", JUNK)],
             "earlier": earlier,

@@ -85,6 +85,11 @@ def test_labels_beyond_the_sample_are_checked_too(weights, flawed, monkeypatch):
     assert all(row["label_doubt"] is not None for row in rows if row["keep"])
 
 
+def test_a_copy_under_another_label_is_named_so(weights, flawed):
+    shutil.copy("d/train/red/4.png", "d/train/blue/four.png")
+    assert dinocli.audit("d", weights)["findings"]["copy with another label"] == 1
+
+
 def test_strays_are_found_even_if_they_come_in_numbers():
     vectors = np.concatenate([blobs(100, 0.5, 1)[0], -blobs(20, 0.01, 2, classes=1)[0]])
     assert np.flatnonzero(off_topic(vectors, np.arange(420))[1]).tolist() == list(range(400, 420))
@@ -95,6 +100,8 @@ def test_a_set_that_is_tiny_or_all_blank_or_mostly_broken_is_still_judged(weight
     save(Image.new("RGB", size, "teal"), Path("d/even.png"))
     for index in range(12):
         Path(f"d/{index}.png").touch()
+    with pytest.raises(dinocli.DinoError, match="max-bad-share"):
+        dinocli.audit("d", weights, max_bad_share=0.1)
     summary = dinocli.audit("d", weights, keep="keep.csv", page="audit.html")
     assert (summary["kept"], summary["findings"]["blank"], summary["findings"]["unreadable"]) == (0, 1, 12)
 

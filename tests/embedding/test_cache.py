@@ -60,4 +60,4 @@ def test_it_keeps_to_its_size(images, weights, monkeypatch):
     for size in (16, 24, 32, 16):
         dinocli.select(images, 2, weights, size=size, batch_size=4)
     with closing(sqlite3.connect(Path(os.environ["DINO_CACHE"], "features.sqlite"))) as database:
-        assert 0 < database.execute("SELECT SUM(length(vector)) FROM features").fetchone()[0] <= 2 * 20_000
+        assert 0 < database.execute("SELECT SUM(length(vector)) FROM features").fetchone()[0] <= 20_000

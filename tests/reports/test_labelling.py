@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import shutil
 import zipfile
@@ -135,20 +136,47 @@ def test_neighbours_stand_side_by_side(weights, options):
     assert rows == list(dinocli.neighbors("e.npz", **options)) != []
 
 
-def test_a_page_keeps_the_labels_that_its_table_would_replace(images, weights):
-    Path("labels.csv").write_text("path,label\nelsewhere/a.png,junk\nb.png,cat\n")
-    dinocli.select(images, 2, weights, page="p.html")
-    assert [(row["path"], row["label"]) for row in data_of("p.html")["earlier"]] == [
-        ("elsewhere/a.png", "junk"),
-        ("b.png", "cat"),
-    ]
+@pytest.mark.parametrize(
+    ("rows", "kept", "table"),
+    [
+        ("d/red/00.png,junk", ["junk"], "labels.csv"),
+        ("x/a.png,secret", [], "p-labels.csv"),
+        ("d/red/00.png,a\nb.png,b,c", [], "p-labels.csv"),
+    ],
+    ids=["of these images", "of others", "damaged"],
+)
+def test_save_never_replaces_a_table_whose_labels_it_lacks(weights, rows, kept, table):
+    Path("labels.csv").write_text(f"path,label\n{rows}\n")
+    dinocli.select(write_classes(Path("d"), 2), 4, weights, page="p.html")
+    assert ([row["label"] for row in data_of("p.html")["earlier"]], data_of("p.html")["table"]) == (
+        kept,
+        table,
+    )
+
+
+@pytest.mark.parametrize("newer", ["labels.csv", "download.csv"])
+def test_of_two_tables_the_newer_corrects_the_other(weights, newer):
+    for name in ("labels.csv", "download.csv"):
+        Path(name).write_text(f"path,label\nd/red/00.png,{name}\n")
+        os.utime(name, (0, 1e9 + (name == newer)))
+    dinocli.select(write_classes(Path("d"), 1), 1, weights, examples="download.csv", page="p.html")
+    assert [row["label"] for row in data_of("p.html")["earlier"]] == [newer]
+
+
+def test_held_out_images_are_not_picked_and_stay_held_out(images, split_images, weights):
+    assert all(Path(each).parts[-3] == "train" for each in dinocli.select(split_images, 30, weights))
+    dinocli.predict(split_images, images, weights, page="p.html")
+    assert all(card["split"] == Path(card["path"]).parts[-3] for card in cards_of("p.html"))
+    assert {row["split"] for row in data_of("p.html")["earlier"]} == {"train"}
 
 
 def test_corrections_outrank_a_sets_own_labels(weights):
-    write_classes(Path("d"), 1)
-    Path("labels.csv").write_text("path,label\nd/red/00.png,junk\nd/blue/00.png,\n")
-    dinocli.audit("d", weights, page="p.html")
-    assert [row["label"] for row in data_of("p.html")["earlier"]] == ["blue", "green", "junk"]
+    write_classes(Path("d/train"), 1), write_classes(Path("d/val"), 1, seed=1)
+    Path("labels.csv").write_text("path,label\nd/train/red/00.png,junk\nd/train/blue/00.png,\n")
+    rows = dinocli.audit("d", weights, examples="labels.csv", page="p.html")["rows"]
+    for found in rows[:3], data_of("p.html")["earlier"][:3]:
+        assert [row["label"] for row in found] == ["blue", "green", "junk"]
+    assert {row["split"] for row in found} == {"train"}
 
 
 def test_sections_share_a_full_page_evenly_and_keep_their_first():

@@ -153,7 +153,7 @@ _LEAST_KEPT = 0.3
 # Computing an image's target costs about as much as training on it once, so plan for this many epochs.
 _PASSES = 6
 # Untuned: computing the bank again may add this share to the training's FLOPs.
-_SHARE_FOR_LATER_LOOKS, _MOST_ROUNDS = 0.2, 5
+_SHARE_FOR_RENEWING, _MOST_ROUNDS = 0.2, 5
 _FEWEST_ROUNDS_OF_GUESSES = 3
 
 
@@ -233,7 +233,7 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
     )
     each = student.mean_over_steps(lambda view: context.model.student_flops(view.size, 1, trains=True))
     work = steps * context.batch_size * each
-    later = int(_SHARE_FOR_LATER_LOOKS * work / bank.round_flops(context.model.arch))
+    later = int(_SHARE_FOR_RENEWING * work / bank.round_flops(context.model.arch))
     fewest = min(_FEWEST_ROUNDS_OF_GUESSES, steps) if context.classes else 1
     rounds = resolver.auto("refine.rounds", settings.rounds, min(max(1 + later, fewest), _MOST_ROUNDS))
     terms: list[LossTerm[BankTargets]] = [neighbours_term(recipe.method, STUDENT, context.batch_size)]
