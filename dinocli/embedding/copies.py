@@ -34,7 +34,7 @@ _FEATURE_SHARE, _SHARE_OF_SPREAD, _ROUNDING = 0.1, 0.02, 1e-6
 # In a larger set, the features pick the images whose pixels are read: so many of the nearest to another, and
 # all that are within the share.
 _MOST_READ, _SHARE_READ = 5000, 0.5
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64
 
 
 _SIDE, _ROWS_IN_A_TASK = 32, 256
@@ -132,13 +132,18 @@ def _pixel_pairs(pictures: Tensor, share: float, device: torch.device) -> tuple[
     grey = pictures.to(device).mean(1, keepdim=True, dtype=torch.float32)
     detail = (grey - F.avg_pool2d(F.pad(grey, [2] * 4, mode="replicate"), 5, 1))[:, 0]
     detail /= detail.norm(dim=(1, 2), keepdim=True).clamp(min=1)
-    found = []
-    for rows in torch.arange(len(detail), device=device).split(_ROWS_AT_ONCE):
-        cosines, turns = (torch.stack(_turns(detail[rows])).flatten(2) @ detail.flatten(1).T).max(0)
+    # Filled in place: small results that are kept between large steps would fragment the heap.
+    distances = torch.empty(len(detail), min(_NEIGHBOURS, len(detail) - 1))
+    places, turns = torch.empty(2, *distances.shape, dtype=torch.int64)
+    for rows in torch.arange(len(detail)).split(_ROWS_AT_ONCE):
+        cosines, best_turns = (torch.stack(_turns(detail[rows])).flatten(2) @ detail.flatten(1).T).max(0)
         cosines[range(len(rows)), rows] = -torch.inf
-        best, places = cosines.topk(min(_NEIGHBOURS, len(detail) - 1))
-        found.append((1 - best, places, turns.gather(1, places)))
-    distances, places, turns = (torch.cat(each).cpu() for each in zip(*found, strict=True))
+        best, where = cosines.topk(distances.shape[1])
+        distances[rows], places[rows], turns[rows] = (
+            1 - best.cpu(),
+            where.cpu(),
+            best_turns.gather(1, where).cpu(),
+        )
     usual = distances[:, -1] if len(detail) > 2 else torch.ones(2)
     limits = (share * usual - _PIXEL_NOISE).clamp(max=_PIXEL_LIMIT)
     pairs = []

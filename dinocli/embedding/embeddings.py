@@ -270,7 +270,8 @@ def nearest(
 ) -> tuple[Tensor, Tensor]:
     """Cosines and places in `references`, each [queries, k], nearest first. A barred pair has -inf."""
     codes = [[torch.from_numpy(side).to(device) for side in barrier] for barrier in barriers]
-    all_cosines, all_places = [], []
+    all_cosines = torch.empty(len(queries), min(k, len(references)))
+    all_places = torch.empty_like(all_cosines, dtype=torch.int64)
     for first_query in range(0, len(queries), QUERY_CHUNK):
         asked = slice(first_query, first_query + QUERY_CHUNK)
         vectors = unit_vectors(queries, asked, device)
@@ -283,8 +284,7 @@ def nearest(
             cosines, places = torch.cat([cosines, best], dim=1), torch.cat([places, where + first], dim=1)
             cosines, kept = cosines.topk(min(k, cosines.shape[1]))
             places = places.gather(1, kept)
-        all_cosines.append(cosines.cpu())
-        all_places.append(places.cpu())
+        all_cosines[asked], all_places[asked] = cosines.cpu(), places.cpu()
         if advance:
             advance(len(vectors))
-    return torch.cat(all_cosines), torch.cat(all_places)
+    return all_cosines, all_places

@@ -89,8 +89,10 @@ def off_topic(vectors: Vectors, usual_rows: Indices) -> tuple[Figures, Flags]:
     if len(rows) < _FEWEST_COMPARED:
         return np.full(len(vectors), math.nan), np.zeros(len(vectors), bool)
     others, k = F.normalize(torch.from_numpy(vectors[rows]), dim=1), math.ceil(_SHARE_NEAR * len(rows)) + 1
-    parts = (
-        top_cosines(F.normalize(part, dim=1), others, k)[0] for part in torch.from_numpy(vectors).split(2048)
-    )
-    distances = np.concatenate([1 - part[:, -1].double().numpy() for part in parts])
+    distances = np.empty(len(vectors))
+    for first in range(0, len(vectors), _MOST_COMPARED):
+        part = slice(first, first + _MOST_COMPARED)
+        distances[part] = (
+            1 - top_cosines(F.normalize(torch.from_numpy(vectors[part])), others, k)[0][:, -1].numpy()
+        )
     return distances, distances > outliers_from(distances[rows])
