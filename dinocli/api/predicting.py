@@ -35,7 +35,7 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import ImageSet, row_schema
 from dinocli.data.tiles import into_tiles
-from dinocli.embedding.cache import feature_cache
+from dinocli.embedding.cache import FeatureCache, feature_cache
 from dinocli.embedding.embeddings import Embedded, Labelled, check_alike, decoding_of, provenance
 from dinocli.embedding.rows import Row, holds_embeddings, rows_output, schema_of, stream_rows, write_rows
 from dinocli.embedding.setup import embedder_for
@@ -109,10 +109,12 @@ def predict(
         items = given.unlabelled(sources, with_groups=bool(counts)) if given and not streams else None
         if items is None:
             refuse_unused_columns([name for name in sources if not holds_embeddings(name)], chosen.columns)
-        earlier = [open_labelled(source, chosen.columns) for source in sources]
-        protect([file, saving, table, page_file], sets := [*earlier, *filter(None, [items])])
-        if earlier:
-            check_references(earlier[0].labels.take(rows_in_role(earlier[0], sources[0], False)), sources[0])
+        labelled = [open_labelled(source, chosen.columns) for source in sources]
+        protect([file, saving, table, page_file], sets := [*labelled, *filter(None, [items])])
+        if labelled:
+            check_references(
+                labelled[0].labels.take(rows_in_role(labelled[0], sources[0], False)), sources[0]
+            )
             embedder = embedder_for(chosen, names, sets, is_needed=streams or bool(save))
         else:
             embedder = saved_embedder(saved, chosen, [items] if isinstance(items, ImageSet) else [])
@@ -123,30 +125,14 @@ def predict(
             bad_files = BadFiles(len(items := embedder.cut(items)), embedder.decoding)
         if items and file and is_geojson(file.path):
             check_tiles(items)  # before the slow work
-        if earlier:
+        if labelled:
             cache = stack.enter_context(feature_cache(embedder, items))
-            known = examples_of(earlier[0], sources[0], cache, chosen.progress)
-            if embedder and embedder.model.saved_head:
-                log.info(
-                    f"Only the backbone of {embedder.model.name} is used. The classes are learned afresh."
-                )
-            warn_of_empty_classes(sources[0], known)
-            unknown = (
-                unlabelled_of(items, known.names(), cache, chosen.progress, MOST_UNLABELLED, bad_files)
-                if items
-                else None
-            )
-            classifier = Classifier.learned(known, unknown, embedder, chosen, for_others=bool(save))
-            del unknown
+            classifier = _learned(labelled[0], sources[0], items, cache, bad_files, chosen, bool(save))
         else:
             assert embedder is not None
             classifier = Classifier.saved(embedder)
-        log.info(promise := expectation_in_words(classifier.facts, is_saved=not earlier))
-        if suspects := classifier.suspects():
-            named = abbreviate(
-                f"{each['path']} ({each['label']}, or {each['likelier_label']}?)" for each in suspects
-            )
-            log.warning(f"{counted(len(suspects), 'label looks', 'labels look')} wrong: {named}.")
+        log.info(promise := expectation_in_words(classifier.facts, is_saved=not labelled))
+        _warn_of(suspects := classifier.suspects())
         if saving:
             classifier.save(saving)
         tally, rows = _Tally(classifier, items, bool(table), bool(page_file)), None
@@ -161,7 +147,7 @@ def predict(
                 tally.write_counts(table)
             if page_file:
                 decoding = decoding_of(items, embedder)
-                tally.page(promise, suspects, earlier, next(iter(sources), None)).write(
+                tally.page(promise, suspects, labelled, next(iter(sources), None)).write(
                     page_file, decoding, chosen.progress
                 )
     if saving:
@@ -173,6 +159,31 @@ def predict(
         log.info(tally.in_words())
     summary |= written_to(file, table, page_file)
     return summary if rows is None else {"predictions": rows, **summary}
+
+
+def _learned(
+    labelled: Labelled,
+    source: str,
+    items: Labelled | None,
+    cache: FeatureCache | None,
+    bad_files: BadFiles | None,
+    options: Options,
+    is_saved: bool,
+) -> Classifier:
+    embedder, progress = cache.embedder if cache else None, options.progress
+    if embedder and embedder.model.saved_head:
+        log.info(f"Only the backbone of {embedder.model.name} is used. The classes are learned afresh.")
+    examples = examples_of(labelled, source, cache, progress)
+    warn_of_empty_classes(source, examples)
+    others = (
+        unlabelled_of(items, examples.names(), cache, progress, MOST_UNLABELLED, bad_files) if items else None
+    )
+    return Classifier.learned(examples, others, embedder, options, for_others=is_saved)
+
+
+def _warn_of(suspects: list[dict[str, Any]]) -> None:
+    if named := [f"{each['path']} ({each['label']}, or {each['likelier_label']}?)" for each in suspects]:
+        log.warning(f"{counted(len(named), 'label looks', 'labels look')} wrong: {abbreviate(named)}.")
 
 
 def expectation_in_words(facts: dict[str, Any], is_saved: bool) -> str:
@@ -263,7 +274,7 @@ class _Tally:
         return "\n".join([f"Estimated counts{intervals}:", *lines, unfamiliar])
 
     def page(
-        self, promise: str, suspects: list[dict[str, Any]], earlier: list[Labelled], source: str | None
+        self, promise: str, suspects: list[dict[str, Any]], labelled: list[Labelled], source: str | None
     ) -> Page:
         shortlist, classes, counts = self._shortlist, self._classifier.classes, self._count_in_words()
         assert shortlist is not None
@@ -271,7 +282,7 @@ class _Tally:
             shortlist.add(0, rank, Card(each["path"], f"looks like {each['likelier_label']}"))
         shortlist.titles[2:] = [f"{name}: about {counts[name]}" for name in classes]
         lines = [promise, "Each class starts with its most doubtful guesses. Correct them, or accept them."]
-        return Page("Predicted classes", lines, shortlist.sections(), earlier, classes, source=source)
+        return Page("Predicted classes", lines, shortlist.sections(), labelled, classes, source=source)
 
 
 def _stream(classifier: Classifier, tally: _Tally) -> None:
