@@ -33,6 +33,12 @@ def parts_of(folder):
     return [find_images([str(folder / part)], for_labels=False) for part in ("good", *tests)]
 
 
+def draws_of(good):
+    return [
+        good.take(np.sort(np.random.default_rng(seed).permutation(len(good))[:FEW])) for seed in range(DRAWS)
+    ]
+
+
 def grids(embedder, *sets):
     return [each.grid for images in sets for each in patch_grids(embedder, images, lambda _: None)]
 
@@ -97,10 +103,7 @@ def main():
     for folder in arguments.sets:
         good, *queries = parts_of(folder)
         is_faulty = np.arange(sum(map(len, queries))) >= len(queries[0])
-        draws = [
-            good.take(np.sort(np.random.default_rng(seed).permutation(len(good))[:FEW]))
-            for seed in range(DRAWS)
-        ]
+        draws = draws_of(good)
         for way in arguments.ways:
             figures = []
             # The others would take hours, or gigabytes, with all the normal images.

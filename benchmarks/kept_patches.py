@@ -1,6 +1,6 @@
 """Whether masks and anomalies are as good after `refine` on a set's own images as before.
 
-A SET has train/ and test/ with masks, or is one of `benchmarks.detecting`. Anomalies get 16 normal images.
+A SET has train/ and test/ with masks, or is one of `benchmarks.detecting`, whose three draws are used.
 
 Usage, from the project's root: python -m benchmarks.kept_patches SET... --out FOLDER [--minutes 10]
 """
@@ -12,17 +12,16 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import dinocli
-from benchmarks.detecting import parts_of
+from benchmarks.detecting import dino, draws_of, parts_of
 from benchmarks.refining import parser_for_sets, train
 from dinocli.launching import keep_freed_memory
 
 
-def auroc(folder, model, work):
+def auroc(folder, model):
     good, sound, faulty = parts_of(folder)
-    listed = work / f"{folder.name}-normal.txt"
-    listed.write_text("\n".join(good.path(at) for at in np.linspace(0, len(good) - 1, 16).astype(int)))
-    rows = dinocli.anomalies([*sound.paths(), *faulty.paths()], listed, model)["scores"]
-    return 100 * roc_auc_score(np.arange(len(rows)) >= len(sound), [row["score"] for row in rows])
+    is_faulty = np.arange(len(sound) + len(faulty)) >= len(sound)
+    draws = dino(model, [sound, faulty], draws_of(good))
+    return 100 * np.mean([roc_auc_score(is_faulty, scores) for scores, _ in draws])
 
 
 def score(name, folder, arguments):
@@ -35,7 +34,7 @@ def score(name, folder, arguments):
             if not (model / "last.safetensors").exists():
                 train(name, images, model, arguments)
         if has_normal:
-            found = "AUROC", auroc(folder, model, work)
+            found = "AUROC", auroc(folder, model)
         else:
             found = "mIoU", dinocli.knn_eval(folder, models=model)["models"][0]["results"][0]["miou"]
         kept.write_text(json.dumps(found))

@@ -26,7 +26,7 @@ def dino(*arguments):
 
 def train(recipe, images, run, arguments, *more):
     length = f"train.steps={arguments.steps}" if arguments.steps else f"train.minutes={arguments.minutes}"
-    settings = "--set", length, "--set", f"train.seed={arguments.seed}"
+    settings = [f"--set={each}" for each in (length, f"train.seed={arguments.seed}", *arguments.set)]
     dino("train", recipe, "--data", images, "-o", run, *settings, *more, "--overwrite")
 
 
@@ -54,6 +54,7 @@ def parser_for_sets(description):
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--steps", type=int, help="the length of each run, in place of the minutes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for `dino train`")
     return parser
 
 

@@ -148,20 +148,23 @@ def test_tensorboard_gets_the_logged_rows(dino, images):
 
 
 THREADS_AFTER_LEAVING = """
-import pathlib, torch
+import contextlib, pathlib, sys, torch
 from dinocli import distributed
 
-with distributed.joined(torch.device("cpu")):
+with contextlib.suppress(ValueError), distributed.joined(torch.device("cpu")):
     import torch.distributed.nn  # as torch's optimisers do
     distributed.all_reduce(torch.ones(1))
+    if sys.argv[1] == "refused" and distributed.is_main():
+        raise ValueError
 print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its threads in /proc")
-def test_no_thread_of_gloo_is_left_to_abort_a_finished_rank(tmp_path):
+@pytest.mark.parametrize("end", ["finished", "refused"])
+def test_no_thread_of_gloo_is_left_to_abort_a_rank(tmp_path, end):
     shared = os.environ | {"WORLD_SIZE": "2", STORE_VARIABLE: str(tmp_path / "store")}
-    command = [sys.executable, "-c", THREADS_AFTER_LEAVING]
+    command = [sys.executable, "-c", THREADS_AFTER_LEAVING, end]
     processes = [
         subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
         for rank in "01"
