@@ -32,7 +32,7 @@ _PIXEL_NOISE = 0.002  # shots from a fixed camera are all this near, and are no 
 _GREY_LEVELS, _MOST_GAIN = 8, 1.25  # by which copies may differ, after a change of brightness
 _FEATURE_SHARE, _SHARE_OF_SPREAD, _ROUNDING = 0.1, 0.02, 1e-6
 # In a larger set, the features pick the images whose pixels are read: so many of the nearest to another, and
-# all that are within the share.
+# all that are within the share. About so many are held and compared at a time.
 _MOST_READ, _SHARE_READ = 5000, 0.5
 _ROWS_AT_ONCE = 64
 
@@ -184,6 +184,31 @@ def _read(sides: Sequence[Selection], rows: Indices) -> dict[int, Thumbnail]:
     return found
 
 
+def _candidates(count: int, distances: Tensor, places: Tensor) -> list[Indices]:
+    """Batches of rows whose pixels are compared. Two rows that are near each other share a batch."""
+    if count <= _MOST_READ:
+        return [np.arange(count)]
+    shares = distances / distances[:, -1:].clamp(min=_ROUNDING)
+    among_nearest = shares.flatten().kthvalue(min(_MOST_READ // 2, shares.numel())).values
+    pairs = _pairs_within(shares, places, among_nearest.clamp(min=_SHARE_READ))
+    pairs = pairs[np.argsort(connected(count, pairs)[pairs[:, 0]], kind="stable")]
+    return list(map(np.unique, np.array_split(pairs, -(-len(np.unique(pairs)) // _MOST_READ))))
+
+
+def _copies_by_pixels(read: dict[int, Thumbnail], least: Tensor, device: torch.device) -> Indices:
+    """Pairs of rows. Each row's least share is put into `least`."""
+    rows = np.array(list(read), np.int64)
+    distinct = rows[np.unique(_first_with(each.digest for each in read.values()))]
+    if len(distinct) < 2:
+        return np.empty((0, 2), np.int64)
+    pictures = torch.from_numpy(np.array([read[row].pixels for row in distinct]))
+    fine, _ = _pixel_pairs(pictures, _PIXEL_SHARE, device)
+    coarse, shares = _pixel_pairs(F.avg_pool2d(pictures.float(), 2), _COARSE_SHARE, device)
+    least[distinct] = least[distinct].fmin(shares)
+    is_tiny = np.array([read[row].is_tiny for row in distinct])
+    return distinct.take(np.concatenate([fine, coarse[is_tiny[coarse].any(1)]]))
+
+
 def find_copies(
     sides: Sequence[Selection],
     device: torch.device,
@@ -198,20 +223,16 @@ def find_copies(
     if count < 2:
         return Copies(np.arange(count), np.empty((0, 2), np.int64), np.zeros(count, np.float32))
     distances, places = _feature_neighbours(sides, device, advance)
-    usual, wanted = distances[:, -1:], np.arange(count if reads_pixels else 0)
-    if len(wanted) > _MOST_READ:
-        shares = distances / usual.clamp(min=_ROUNDING)
-        among_nearest = shares.flatten().kthvalue(min(_MOST_READ // 2, shares.numel())).values
-        wanted = np.unique(_pairs_within(shares, places, among_nearest.clamp(min=_SHARE_READ)))
-    read = _read(sides, wanted)
+    usual, least = distances[:, -1:], torch.full((count,), torch.nan)
+    digests, pairs = dict[int, bytes](), []
+    for rows in _candidates(count, distances, places) if reads_pixels else ():
+        read = _read(sides, rows)
+        digests |= {row: each.digest for row, each in read.items()}
+        pairs.append(_copies_by_pixels(read, least, device))
 
     vectors = (side.vectors(at).tobytes() for side in sides for at in range(len(side)))
     exact = np.array([hash(each) for each in vectors])
-    identical = _first_with(
-        read[row].digest if row in read else key for row, key in enumerate(exact.tolist())
-    )
-    distinct = np.array([row for row in read if identical[row] == row], np.int64)
-    pictures = torch.from_numpy(np.array([read[row].pixels for row in distinct]))
+    identical = _first_with(digests.get(row, key) for row, key in enumerate(exact.tolist()))
 
     sample = unit_vectors(sides[-1], slice(None, None, len(sides[-1]) // _MOST_READ + 1), device)
     spread = float(sample.var(0, correction=0).sum())  # the mean distance of any two
@@ -220,13 +241,8 @@ def find_copies(
     )
     twins = np.stack([np.arange(count), _first_with(exact.tolist())], axis=1)  # there may be very many
     by_features = np.concatenate([by_features, twins[twins[:, 0] != twins[:, 1]]])
-    unread = by_features[~np.isin(by_features, list(read)).all(1)]
-    pairs, least = [identical[unread]], torch.ones(count)
-    least[: len(usual)] = distances[:, 0] / usual[:, 0].clamp(min=_ROUNDING)
-    if len(distinct) > 1:
-        fine, _ = _pixel_pairs(pictures, _PIXEL_SHARE, device)
-        coarse, least[distinct] = _pixel_pairs(F.avg_pool2d(pictures.float(), 2), _COARSE_SHARE, device)
-        is_tiny = np.array([read[row].is_tiny for row in distinct])
-        pairs.append(distinct[np.concatenate([fine, coarse[is_tiny[coarse].any(1)]])])
+    pairs.append(by_features[~np.isin(by_features, list(digests)).all(1)])
     least[torch.from_numpy(np.bincount(identical)[identical] > 1)] = 0
-    return Copies(identical, np.concatenate(pairs), 1 - least[: len(usual)].clamp(0, 1).numpy())
+    least = least[: len(usual)]
+    least = torch.where(least.isnan(), distances[:, 0] / usual[:, 0].clamp(min=_ROUNDING), least)
+    return Copies(identical, identical[np.concatenate(pairs)], 1 - least.clamp(0, 1).numpy())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+from dinocli.embedding import copies
 from dinocli.weights.native import save_weights
 from tests.helpers import dicom, json_lines, picture, random_model, save, scene
 
@@ -168,6 +169,22 @@ def test_duplicates_finds_the_copies_and_nothing_else(dino, weights):
     dino("embed", "d", "-m", weights, "-o", "e.npz")
     found = [set(row["paths"]) for row in json_lines(dino("neighbors", "e.npz", "--duplicates").stdout)]
     assert sorted(found, key=sorted) == sorted(wanted, key=sorted)
+
+
+def test_a_large_set_is_compared_a_batch_at_a_time(dino, weights, monkeypatch):
+    wanted = [
+        {str(save(textured(seed), Path(f"d/{name}{seed}.{name}"))) for name in ("png", "jpg")}
+        for seed in range(60)
+    ]
+    dino("embed", "d", "-m", weights, "-o", "e.npz")
+    held, read = [], copies.thumbnails
+    monkeypatch.setattr(copies, "_MOST_READ", 30)
+    monkeypatch.setattr(
+        copies, "thumbnails", lambda source, rows: held.append(len(rows)) or read(source, rows)
+    )
+    found = [set(row["paths"]) for row in json_lines(dino("neighbors", "e.npz", "--duplicates").stdout)]
+    assert sorted(found, key=sorted) == sorted(wanted, key=sorted)
+    assert len(held) > 2 and max(held) < 60
 
 
 def test_frames_from_a_fixed_camera_are_no_copies(dino, weights):
