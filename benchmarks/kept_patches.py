@@ -31,8 +31,7 @@ def score(name, folder, arguments):
         model = dinocli.DEFAULT_MODEL
         if name == "refine":
             model, images = kept.with_suffix(""), folder / ("good" if has_normal else "train/images")
-            if not (model / "last.safetensors").exists():
-                train(name, images, model, arguments)
+            train(name, images, model, arguments)
         if has_normal:
             found = "AUROC", auroc(folder, model)
         else:
