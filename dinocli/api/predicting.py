@@ -270,8 +270,9 @@ class _Tally:
         lines = [f"  {name:{widest}}  {text}" for name, text in texts[:_CLASSES_SHOWN]]
         lines += [f"  and {len(texts) - _CLASSES_SHOWN:,} more"] if len(texts) > _CLASSES_SHOWN else []
         intervals = ", with 95% intervals" if self._classifier.facts["calibrated"] else ""
-        unfamiliar = f"Not counted, because they are unlike every example: {self._unfamiliar:,}."
-        return "\n".join([f"Estimated counts{intervals}:", *lines, unfamiliar])
+        if self._unfamiliar:
+            lines.append(f"Not counted, because they are unlike every example: {self._unfamiliar:,}.")
+        return "\n".join([f"Estimated counts{intervals}:", *lines])
 
     def page(
         self, promise: str, suspects: list[dict[str, Any]], labelled: list[Labelled], source: str | None

@@ -15,6 +15,7 @@ from dinocli.data.tiles import with_mpp
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.timm_network import TimmArchitecture
 from dinocli.options import DecodeOptions, Tiling
+from dinocli.training.methods import policy_of
 from dinocli.training.recipe.checks import SIZES, check_bands, dimensions, is_deliberate, used_bands
 from dinocli.training.recipe.keys import INPUT_KEYS, TILE_KEYS, changed, flatten, from_values
 from dinocli.training.recipe.schema import Data, Recipe
@@ -171,8 +172,8 @@ class Start:
 def frozen_blocks(recipe: Recipe, init: Model) -> int:
     wanted = recipe.model.frozen_blocks
     has_new_bands = len(set(channel_places(recipe.data, init))) < len(used_bands(recipe.data))
-    if wanted == "auto":  # a third: the lowest blocks see edges and textures, which any image has
-        return 0 if has_new_bands else round(init.arch.depth / 3)
+    if wanted == "auto":
+        return 0 if has_new_bands else round(init.arch.depth * policy_of(recipe).frozen_share)
     if wanted and has_new_bands:
         raise UserError(
             f"The bands that are new to {init.name} start at zero, and model.frozen_blocks would keep "

@@ -28,6 +28,7 @@ class Policy:
     uses_survey: bool = False  # even where the recipe leaves no size or turn open
     keeps_size: bool = False  # an auto size is the starting model's, even in a short run
     takes_examples: bool = False
+    frozen_share: float = 1 / 3  # for auto; the lowest blocks see edges and textures, which any image has
     least_batch: int = 2
 
 
@@ -59,7 +60,12 @@ POLICIES = {
         least_batch=1,
     ),
     "refine": Policy(
-        "refine.", takes_examples=True, needs_trained_weights=True, uses_survey=True, keeps_size=True
+        "refine.",
+        takes_examples=True,
+        needs_trained_weights=True,
+        uses_survey=True,
+        keeps_size=True,
+        frozen_share=1 / 2,  # anomalies reads the middle blocks, which the anchor does not hold
     ),
     "distill": Policy("distill.", has_teacher=True),
     "coding_rate": Policy("coding_rate."),

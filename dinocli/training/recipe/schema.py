@@ -71,7 +71,7 @@ class Model(Section):
     shrink_position_table: v.Flag = False
     """For crops below those weights' own size, start from a smoothly shrunk position table."""
     frozen_blocks: v.AutoFew = 0
-    """The lowest blocks that do not train, with the embeddings. Auto is a third, or 0 for new bands."""
+    """The lowest blocks, fixed with the embeddings. Auto is a third, half in `refine`, or 0 for new bands."""
     arch: v.Arch = "small"
     """Gives the sizes that are left on auto. Auto suits the run's length. timm's are for `distill`."""
     width: v.AutoSmall = "auto"

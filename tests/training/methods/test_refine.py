@@ -272,7 +272,7 @@ def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, se
     monkeypatch.setattr("dinocli.training.planner.survey", lambda *_: seen)
     recipe = make_plan(images, "model.init=m.safetensors", "train.steps=100", recipe="refine").recipe
     assert (recipe.refine.small_size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
-    assert (recipe.crops.global_.size, recipe.model.frozen_blocks) == (64, 2)
+    assert (recipe.crops.global_.size, recipe.model.frozen_blocks) == (64, 3)
     assert recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep) / 0.7, rel=1e-3)
 
 
