@@ -16,8 +16,9 @@ UNKNOWN = -1
 # Chosen on frozen features of six sets, where self-training adds four points to the examples' own ridge.
 _COMPONENTS, _WHITENING_RIDGE, _PENALTY = 512, 3, 0.3
 _REFITS, _WEIGHT_OF_A_GUESS, _SHARPNESS = 5, 0.3, 2
-# The share of each class's guesses that is trained on, in the first round and in the last.
-_FIRST_SHARE, _LAST_SHARE = 0.5, 0.8
+# The share of each class's guesses that is trained on in the last round. It rises from none, because the
+# starting model's wrong guesses would be learned by heart.
+_LAST_SHARE = 0.8
 _TEMPERATURE, _SMOOTHING = 0.1, 0.1
 
 
@@ -81,8 +82,7 @@ class ClassGuesses:
         features, given = features[was_read], given[was_read]
         if len(given[given != UNKNOWN].unique()) < 2:
             raise UserError("The examples in use are of one class. Mend their files, or raise refine.images.")
-        share = _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress
-        guessed = surer_guesses(class_scores(features, given, classes), share)
+        guessed = surer_guesses(class_scores(features, given, classes), _LAST_SHARE * progress)
         labels = torch.where(given == UNKNOWN, guessed, given)
         cls, targets = features[:, -width:], F.one_hot(labels[labels != UNKNOWN], classes).float()
         rows = F.normalize(cls - cls.mean(0), dim=1)[labels != UNKNOWN]
