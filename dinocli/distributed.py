@@ -59,10 +59,10 @@ def joined(device: torch.device) -> Iterator[None]:
     )
     try:
         yield
-    except BaseException as error:
+    except Exception:
         # Gloo's threads would abort a rank that ends so, but NCCL would wait for the ranks that go on.
         # A later rank that failed stays, or the first would report the lost connection and not the cause.
-        if device.type != "cuda" and (is_main() or not isinstance(error, Exception)):
+        if device.type != "cuda" and is_main():
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
