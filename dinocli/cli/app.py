@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import re
 import signal
 import sys
@@ -19,7 +20,7 @@ from dinocli import __version__
 from dinocli.cli import answer_commands, feature_commands, flags, model_commands
 from dinocli.cli.console import guard_streams, mode, say, show_notices
 from dinocli.errors import DinoError, Stopped
-from dinocli.launching import own_rank, stop_signals
+from dinocli.launching import own_rank, stop_signals, wanted_ranks
 
 
 class _Group(TyperGroup):
@@ -94,7 +95,11 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt as stop:
             if not own_rank():
                 say(str(stop) or "Stopped.")
-            raise typer.Exit(getattr(stop, "exit_status", 130)) from None
+            status = getattr(stop, "exit_status", 130)
+            if wanted_ranks() > 1:  # FSDP keeps Gloo's threads, which may abort Python as it shuts down
+                sys.stdout.flush()
+                os._exit(status)
+            raise typer.Exit(status) from None
         except Exception as error:
             if own_rank():
                 # If the first rank has the same error, it says so and we are stopped meanwhile.
