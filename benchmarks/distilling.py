@@ -9,11 +9,9 @@ import json
 
 import numpy as np
 
-from benchmarks.refining import dino, measure, parser_for_sets
-from dinocli import DEFAULT_MODEL
+from benchmarks.refining import dino, measure, parser_for_sets, train
 
-RESNET = "timm/resnet18.a1_in1k"
-STUDENTS = {"student": [], "resnet": ["--set", f"model.init={RESNET}"]}
+STUDENTS = {"student": [], "resnet": ["--set", "model.init=timm/resnet18.a1_in1k"]}
 
 
 def score(model, images, vectors, precision):
@@ -31,26 +29,30 @@ def report(images, arguments):
     def place(name):
         return arguments.out / f"{images.name}-{name}"
 
-    measure("refine", images, arguments)
-    models = {"released": DEFAULT_MODEL, "refine": place("refine")}
-    models |= {"imagenet": RESNET} if "resnet" in arguments.students else {}
+    for name in ("released", "refine"):
+        print(f"{images.name}, {name}: k-NN {measure(name, images, arguments)[0]:.1f}", flush=True)
     for name in arguments.students:
-        sources = "--data", images / "images", "--teacher", place("refine"), "-o", place(name)
-        dino("train", "distill", *sources, "--set", f"train.minutes={arguments.minutes}", *STUDENTS[name])
-        models[name] = place(name)
-    for name, model in models.items():
         plain, quantised = place(f"{name}-fp32.npz"), place(f"{name}-int8.npz")
-        line = f"{images.name}, {name}: k-NN {score(model, images, plain, 'fp32'):.1f}"
-        if name in arguments.int8:
-            line += f"; in int8 {score(model, images, quantised, 'int8'):.1f}"
+        if not plain.exists():
+            train(
+                "distill",
+                images / "images",
+                place(name),
+                arguments,
+                "--teacher",
+                place("refine"),
+                *STUDENTS[name],
+            )
+        line = f"{images.name}, {name}: k-NN {score(place(name), images, plain, 'fp32'):.1f}"
+        if name == "student":  # only a vision transformer runs in int8
+            line += f"; in int8 {score(place(name), images, quantised, 'int8'):.1f}"
             line += f", with a mean cosine of {mean_cosine(plain, quantised):.4f}"
         print(line, flush=True)
 
 
 def main():
     parser = parser_for_sets(__doc__)
-    parser.add_argument("--students", nargs="*", default=list(STUDENTS), choices=list(STUDENTS))
-    parser.add_argument("--int8", nargs="*", default=["released", "refine", "student"], metavar="MODEL")
+    parser.add_argument("--students", nargs="*", default=["student"], choices=list(STUDENTS))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for images in arguments.sets:
