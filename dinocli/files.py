@@ -19,6 +19,7 @@ import filelock
 from dinocli.errors import DinoError, UserError, log
 
 PARTIAL_PREFIX, LOCK = ".dino-partial-", ".dino-lock"
+_ATTEMPTS = 20
 
 
 def read_text(path: Path) -> str:
@@ -35,16 +36,26 @@ def read_text(path: Path) -> str:
 @contextmanager
 def locked(folder: Path, patience: float) -> Iterator[None]:
     """Hold a partial folder, so that no other command takes it for stale. It is removed if left empty."""
-    folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK)
-    lock.acquire(timeout=patience)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=patience)
+            break
+        except (FileNotFoundError, FileExistsError):  # until it is held, another command may remove it
+            if not attempts_left:
+                raise
     try:
         yield
     finally:
+        # Once released, the folder may be another command's. So the lock file goes first, and then only
+        # an empty folder. Windows refuses to delete a held lock, but deletes it on release.
+        with suppress(OSError):
+            if os.listdir(folder) == [LOCK]:
+                (folder / LOCK).unlink()
         lock.release()
-        with suppress(OSError):  # only now, because Windows cannot delete a lock that is held
-            if os.listdir(folder) in ([], [LOCK]):
-                shutil.rmtree(folder)
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def clear(folder: Path) -> None:

@@ -98,7 +98,7 @@ def rows_named(items: Labelled, names: list[str]) -> dict[int, int]:
     return {row: place for row, place in enumerate(found) if place is not None}
 
 
-def _check_tiles(items: Labelled, labelled: list[str]) -> None:
+def _check_tile_size(items: Labelled, labelled: list[str]) -> None:
     """Labels on tiles of one size say nothing of the same file whole, or in other tiles."""
     tiles = [(file, box[2] - box[0]) for file, box in map(file_and_box, labelled) if box]
     if not tiles or isinstance(items, InMemory):
@@ -128,7 +128,7 @@ def unlabelled_of(
     bad_files: BadFiles | None = None,
 ) -> Selection:
     """A fixed sample, less the labelled ones. So each round of labelling finds its features in the cache."""
-    _check_tiles(items, labelled)
+    _check_tile_size(items, labelled)
     rows = np.setdiff1d(fixed_sample(len(items), most), np.array([*rows_named(items, labelled)], np.int64))
     return _embedded(items, rows, cache, progress, bad_files)
 

@@ -4,11 +4,13 @@ import csv
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from dinocli.files import output, write_text
 from tests.helpers import TINY, dicom, json_lines, picture, save, write_classes
 
 WRITERS = {
@@ -98,6 +100,21 @@ def test_stale_partial_folders_are_removed(dino, words):
     save(picture(0), Path(".dino-partial-0123/half.png"))
     dino(*words("e.npz"), "-o", "e.npz")
     assert os.listdir() == ["e.npz"]
+
+
+def test_commands_that_write_to_one_folder_do_not_sweep_each_other_away(tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+
+    def write(number):
+        with output("embed", folder / f"{number}.txt", overwrite=False) as out:
+            out.staged.write_text(str(number))
+        write_text(folder / f"{number}.json", str(number))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(150)))
+    found = {path.name: path.read_text() for path in folder.iterdir()}
+    assert found == {f"{number}.{suffix}": str(number) for number in range(150) for suffix in ("txt", "json")}
 
 
 def test_a_logo_hides_no_dicom(dino, weights):
