@@ -98,6 +98,14 @@ def test_examples_fill_their_share_of_a_pass():
     assert (classes[rows] >= 0).mean() == 0.375 and len(set(rows)) == len(classes)
 
 
+def test_the_bank_counts_for_less_only_beside_examples(images, weights, run):
+    start(images, None, weights, "plain").train()
+    for folder, bank_weight in (run, 0.2), (Path("plain"), 1):
+        row = [row for row in read_metrics(folder / "metrics.jsonl") if "loss" in row][-1]
+        others = 10 * row["anchor"] + 5 * row.get("classes", 0)
+        assert row["loss"] == pytest.approx(bank_weight * row["neighbours"] + others, rel=1e-4)
+
+
 def test_labels_teach_which_of_many_differences_matters(weights):
     for folder, count in (("pool", 60), ("known", 40), ("new", 120)):
         for index in range(count):
@@ -105,7 +113,7 @@ def test_labels_teach_which_of_many_differences_matters(weights):
             red, blue = rng.integers(30, 220, 2)
             image = Image.new("RGB", (16, 16), (red, 120 + 12 * kind, blue))  # only green tells
             save(image, Path(folder, "" if folder == "pool" else "ab"[kind], f"{index}.png"))
-    more = "train={steps: 30, batch_size: 16, checkpoint_every: 30}", "crops.jitter.probability=0"
+    more = "train={steps: 90, batch_size: 16, checkpoint_every: 90}", "crops.jitter.probability=0"
     scores = []
     for name, known in (("with", "known"), ("without", None)):
         start("pool", known, weights, name, *more, "optimizer.lr=3e-3", "refine.anchor=0").train()

@@ -236,11 +236,14 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
     later = int(_SHARE_FOR_RENEWING * work / bank.round_flops(context.model.arch))
     fewest = min(_FEWEST_ROUNDS_OF_GUESSES, steps) if context.classes else 1
     rounds = resolver.auto("refine.rounds", settings.rounds, min(max(1 + later, fewest), _MOST_ROUNDS))
-    terms: list[LossTerm[BankTargets]] = [neighbours_term(recipe.method, STUDENT, context.batch_size)]
+    neighbours = neighbours_term(recipe.method, STUDENT, context.batch_size)
+    terms: list[LossTerm[BankTargets]] = [
+        replace(neighbours, weight=settings.bank_weight) if context.classes else neighbours
+    ]
     if settings.anchor:
         terms.append(Anchor("anchor", settings.anchor, (STUDENT,)))
     if context.classes:
-        terms.append(Classes("classes", settings.class_weight, (STUDENT,), terms[0].group))
+        terms.append(Classes("classes", settings.class_weight, (STUDENT,), neighbours.group))
     if rounds > steps and not context.course.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
     return Refine(

@@ -150,7 +150,7 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "masks.probability": "masks.ratio loss.ibot head.patch_prototypes",
         "crops.local.count": "crops.local.",
         "crops.jitter.probability": "crops.jitter. refine.student_jitter",
-        "data.examples": "refine.example_share refine.class_weight data.use_every_label",
+        "data.examples": "refine.example_share refine.class_weight refine.bank_weight data.use_every_label",
         "refine.small_size": "refine.full_size_every",
         "model.drop_path": "model.drop_path_shape",
         "optimizer.head_warmup": "optimizer.head_lr",

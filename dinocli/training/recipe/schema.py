@@ -289,6 +289,8 @@ class Refine(Section):
     """Examples are repeated until they fill this share of the batches."""
     class_weight: v.Positive = 5.0
     """Weight of the loss on the examples' classes and on the surer guesses."""
+    bank_weight: v.Positive = 0.2
+    """With examples, the weight of the loss on the bank, whose neighbours may be of other classes."""
 
 
 class Distill(Section):
