@@ -221,7 +221,7 @@ const keys = {
   enter: () => enlarge($("enlarged").hidden),
   escape: () => enlarge(false),
 };
-document.onkeydown = (event) => {
+function onKey(event) {
   const key = event.key.toLowerCase();
   const name = key.length === 1 && classes[KEYS.indexOf(key)];
   const isPressingButton = event.target.matches("button") && ["enter", " "].includes(key);
@@ -230,7 +230,7 @@ document.onkeydown = (event) => {
   event.preventDefault();
   action();
   render();
-};
+}
 // A clicked button would keep the focus, and take Enter and Space for itself.
 document.onmousedown = (event) => event.target.closest("button") && event.preventDefault();
 window.onbeforeunload = (event) => void (!remembers && isUnsaved() && event.preventDefault());
@@ -239,5 +239,14 @@ function restore() {
   withStorage(() => (work = JSON.parse(localStorage.getItem(STORE)) ?? work));
   render();
 }
-window.onstorage = restore; // the page is open twice
-restore();
+
+function start() {
+  restore();
+  window.onstorage = restore; // the page is open twice
+  document.onkeydown = onKey;
+  document.body.inert = false;
+}
+
+// If a local file uses localStorage before Chromium has registered the page, it gets an empty one that is
+// never saved. Any answer from the browser shows that it has.
+Promise.resolve(navigator.locks?.query()).then(start, start);

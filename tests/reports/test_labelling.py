@@ -33,6 +33,10 @@ class Person:
     def __init__(self, browser, page):
         self.browser = browser
         browser.get(Path(page).resolve().as_uri())
+        self.wait()
+
+    def wait(self):
+        WebDriverWait(self.browser, 30, 0.02).until(lambda _: not self.all("body[inert]"))
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
@@ -64,8 +68,10 @@ def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
     person.all("#name")[0].send_keys(HOSTILE_CLASS, Keys.ENTER)
     person.press("j")
     assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
-    browser.refresh()
-    assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
+    for _ in range(20):  # storage that is read too early is empty in one load of six, on a busy machine
+        browser.refresh()
+        person.wait()
+        assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
     person.press("z", Keys.ENTER)
     assert person.shown() == [HOSTILE_CLASS] * 3 and person.all("#enlarged img")[0].size["width"] > 150
     first = person.saved()
