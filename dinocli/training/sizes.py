@@ -126,7 +126,7 @@ def model_spec(recipe: Recipe, arch: BackboneSpec, frozen: int) -> ModelSpec:
 
 
 _IMAGES = 128
-# The released model's features spread by 0.76 on everyday photos, and 0.08 to 0.36 on cells, radar and skin.
+# The released model's features spread by 0.7 to 0.9 on photos, and 0.07 to 0.5 on cells, radar and clothes.
 _SPREAD_OF_PHOTOS = 0.6
 # How far a quarter turn may move the mean feature, squared, over the features' variance. It is up to 0.005
 # for cells, skin and circuits, 0.016 for letters, and 0.08 or more for radar images with shadows and photos.
@@ -188,6 +188,9 @@ def size_for_length(
 def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Hardware) -> Survey:
     embedder = Embedder(model, FeatureSpec(), hardware, replace(decoding, range=None))
     pixels = torch.stack([embedder.frame(image) for image in _sample(images, embedder.decoding, model.size)])
+    if isinstance(model.arch, Architecture):
+        # Training centres the features with this bias, after which any images would seem to spread widely.
+        embedder.ready.backbone.offset.zero_()
     plain, turned = (
         F.normalize(
             torch.cat([torch.from_numpy(embedder(part)) for part in each.split(embedder.batch_size)]), dim=1

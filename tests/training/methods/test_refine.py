@@ -276,16 +276,29 @@ def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, se
     assert recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep) / 0.7, rel=1e-3)
 
 
-@pytest.mark.parametrize("lit_from_above", [False, True])
-def test_images_with_an_up_are_not_turned(weights, lit_from_above):
+def lit_from_one_side(always_above):
     for index in range(64):
         pixels = np.array(picture(index, (24, 24))) * np.linspace(1, 0.1, 24)[:, None, None]
-        save(
-            Image.fromarray(np.rot90(pixels, 0 if lit_from_above else index).astype(np.uint8)),
-            Path(f"d/{index}.png"),
-        )
-    plan = make_plan("d", f"model.init={weights}", "train.steps=9", recipe="refine")
-    assert plan.recipe.crops.quarter_turns != lit_from_above
+        turned = np.rot90(pixels, 0 if always_above else index)
+        save(Image.fromarray(turned.astype(np.uint8)), Path(f"d/{index}.png"))
+    return "d"
+
+
+@pytest.mark.parametrize("has_an_up", [False, True])
+def test_images_with_an_up_are_not_turned(weights, has_an_up):
+    plan = make_plan(lit_from_one_side(has_an_up), f"model.init={weights}", "train.steps=9", recipe="refine")
+    assert plan.recipe.crops.quarter_turns != has_an_up
+
+
+def test_a_centred_model_does_not_take_its_images_for_photos():
+    images, model = lit_from_one_side(True), random_model(grid=16, preprocessing=Preprocessing(64))
+    mean = dinocli.embed(images, model, precision="fp32").embeddings.mean(0)
+    model.backbone.offset.detach().sub_(torch.from_numpy(mean))
+    save_weights(model, Path("m.safetensors"))
+    again = make_plan(images, "model.init=m.safetensors", "train.steps=9", recipe="refine").recipe
+    assert (again.refine.small_size, again.refine.keep, again.crops.quarter_turns) == (32, 0.3, False)
+    student = make_plan(images, "distill.teacher=m.safetensors", "train.steps=9", recipe="distill")
+    assert student.preprocessing.size == 24
 
 
 def test_a_best_from_the_middle_of_a_run_is_centred_too(images, weights, monkeypatch):
