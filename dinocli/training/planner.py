@@ -38,6 +38,7 @@ from dinocli.training.recipe.keys import Resolver, changed
 from dinocli.training.recipe.schedules import StepBudget
 from dinocli.training.recipe.schema import Recipe
 from dinocli.training.sizes import (
+    Survey,
     automatic_batch,
     fresh_architecture,
     model_spec,
@@ -265,14 +266,17 @@ def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init:
     check_unused(recipe)
     inputs, recipe = inputs.cut(requested, recipe)
     recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
-    student = student_start(recipe, teacher, init, preprocessing)
+    ready = teacher_for(recipe, teacher, preprocessing)
+    decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
+    seen = survey(ready, inputs.images, decoding, inputs.hardware)
+    student = student_start(recipe, teacher, init, preprocessing, seen.like_photos)
     recipe = with_shape_of(recipe, student, "model.init" if init else key)
     if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
         recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
     check_geometry(recipe)
-    recipe, teacher = (_within_the_images(recipe, inputs), teacher_for(recipe, teacher, preprocessing))
+    recipe = _within_the_images(recipe, inputs)
     log.info(f"The teacher is {teacher.name}: {teacher.arch.describe()}, at {teacher.size} px.")
-    return _from_weights(requested, recipe, inputs, preprocessing, student, None, teacher)
+    return _from_weights(requested, recipe, inputs, preprocessing, student, None, ready, seen)
 
 
 def _from_weights(
@@ -283,29 +287,28 @@ def _from_weights(
     init: Model,
     earlier: EarlierHeads | None,
     teacher: Model | None = None,
+    seen: Survey | None = None,
 ) -> Planner:
-    size, turns, feature_spread = recipe.crops.global_.size, recipe.crops.quarter_turns, 0.0
+    size, turns = recipe.crops.global_.size, recipe.crops.quarter_turns
     frozen, decoding = (
         frozen_blocks(recipe, init),
         preprocessing.applied_to(replace(inputs.decoding, range=None)),
     )
     policy = policy_of(recipe)
-    if size == "auto" or turns == "auto" or policy.uses_survey:
-        small = (
-            teacher
-            or prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
-        )
+    if not seen and (size == "auto" or turns == "auto" or policy.uses_survey):
+        small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
         seen = survey(small, inputs.images, decoding, inputs.hardware)
-        turns, feature_spread = not seen.has_an_up if turns == "auto" else turns, seen.feature_spread
+    seen = seen or Survey(0, has_an_up=False)
+    turns = not seen.has_an_up if turns == "auto" else turns
     # On images like photos, a smaller size loses more than a short run wins back.
     affordable = init.size
-    if (size == "auto" or policy.keeps_size) and not feature_spread:
+    if (size == "auto" or policy.keeps_size) and not seen.like_photos:
         batch_size = _batch_size(recipe, inputs)
         affordable = size_for_length(recipe, batch_size, init, inputs.images, decoding, inputs.hardware)
     if size == "auto":
         size = max(affordable, usual_size(init)) if policy.keeps_size else affordable
         if teacher and not init.arch.fixed_size:
-            size = student_side(requested, min(size, teacher.size), init.patch_size)
+            size = student_side(requested, min(size, teacher.size), init.patch_size, seen.like_photos)
     check_side(size, init)
     half = whole_patches(size // 2, init.patch_size)
     small_side = min(max(affordable, half), size) if affordable < init.size else size
@@ -322,7 +325,7 @@ def _from_weights(
         frozen,
         turns,
         start,
-        feature_spread,
+        seen.feature_spread,
         small_side,
     )
 

@@ -141,6 +141,10 @@ class Survey:
     feature_spread: float  # one minus the mean cosine between images, or 0 unless they are like photos
     has_an_up: bool
 
+    @property
+    def like_photos(self) -> bool:
+        return self.feature_spread > 0
+
 
 def _sample(images: ImageSet, decoding: DecodeOptions, side: int) -> list[torch.Tensor]:
     """Bad files are left for the run to name. Each image is thinned, so that large ones take no memory."""

@@ -199,6 +199,8 @@ def prepare_start(
 
 # Of the teacher's, for about a third of its work. Losing blocks costs more k-NN than losing pixels.
 _SHARE_OF_BLOCKS, _SHARE_OF_SIDE = 2 / 3, 3 / 4
+# The last blocks tell what a photo shows, so its student keeps them all and saves on pixels alone.
+_SHARE_OF_A_PHOTOS_SIDE = 1 / 2
 
 
 def same_bands(first: Preprocessing, second: Preprocessing) -> bool:
@@ -232,13 +234,16 @@ def whole_patches(size: int, patch_size: int) -> int:
     return -(-size // patch_size) * patch_size
 
 
-def student_side(recipe: Recipe, side: int, patch_size: int) -> int:
+def student_side(recipe: Recipe, side: int, patch_size: int, like_photos: bool) -> int:
     """An `auto` size, from the side that the run can afford and that the teacher sees."""
     is_cut_from_teacher = recipe.model.init is None and recipe.model.arch in SIZES
-    return whole_patches(round(side * (_SHARE_OF_SIDE if is_cut_from_teacher else 1)), patch_size)
+    share = _SHARE_OF_A_PHOTOS_SIDE if like_photos else _SHARE_OF_SIDE
+    return whole_patches(round(side * (share if is_cut_from_teacher else 1)), patch_size)
 
 
-def student_start(recipe: Recipe, teacher: Model, init: Model | None, inputs: Preprocessing) -> Model:
+def student_start(
+    recipe: Recipe, teacher: Model, init: Model | None, inputs: Preprocessing, like_photos: bool
+) -> Model:
     model, source = recipe.model, init or teacher
     if init is None and model.arch not in SIZES:
         return _fresh_network(recipe, inputs, teacher.size)
@@ -257,7 +262,9 @@ def student_start(recipe: Recipe, teacher: Model, init: Model | None, inputs: Pr
     if is_deliberate(recipe, "model.arch", "method"):
         width, depth, heads = dimensions(model)
     else:
-        usual = whole.depth if init else max(1, round(_SHARE_OF_BLOCKS * whole.depth))
+        size = recipe.crops.global_.size
+        keeps_blocks = init or (like_photos and (size == "auto" or size < teacher.size))
+        usual = whole.depth if keeps_blocks else max(1, round(_SHARE_OF_BLOCKS * whole.depth))
         width = whole.width if model.width == "auto" else model.width
         depth = usual if model.depth == "auto" else model.depth
         heads = max(1, width * whole.heads // whole.width) if model.heads == "auto" else model.heads

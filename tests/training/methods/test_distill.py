@@ -14,6 +14,7 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
 from dinocli.training.learner import ImagePasses, Learner
 from dinocli.training.listeners import read_metrics
+from dinocli.training.sizes import Survey
 from dinocli.training.verdict import verdict_sentences
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model, run_dino
@@ -54,6 +55,23 @@ def test_the_default_student_is_the_teachers_first_blocks(images, teacher):
 def test_only_a_student_cut_from_its_teacher_sees_fewer_pixels(images, teacher, weights):
     assert planned(images, teacher).preprocessing.size == 12
     assert planned(images, teacher, f"model.init={weights}").preprocessing.size == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        ([], (12, 8)),
+        (["crops.global.size=12"], (12, 12)),
+        (["crops.global.size=16"], (8, 16)),  # or it would be the teacher itself
+        (["model.depth=3"], (3, 8)),
+    ],
+)
+def test_a_student_for_photos_keeps_every_block_at_half_the_side(
+    images, teacher, monkeypatch, settings, shape
+):
+    monkeypatch.setattr("dinocli.training.planner.survey", lambda *_: Survey(0.8, True))
+    plan = planned(images, teacher, *settings)
+    assert (plan.model.arch.depth, plan.preprocessing.size) == shape
 
 
 @pytest.mark.parametrize(
