@@ -85,6 +85,10 @@ class Inputs:
     images: ImageSet
     labelled: ImageSet | None = None
 
+    def decoding_for(self, preprocessing: Preprocessing) -> DecodeOptions:
+        """The range is the model's by now, whatever the options asked for."""
+        return preprocessing.applied_to(replace(self.decoding, range=None))
+
     def cut(self, requested: Recipe, recipe: Recipe) -> tuple["Inputs", Recipe]:
         """Settles the recipe's range and tiling, and cuts the images. A set with masks is cut later."""
         recipe = suited_to(recipe, requested, list(filter(None, [self.images, self.labelled])), self.decoding)
@@ -250,7 +254,7 @@ def _ordinary_planner(
         recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
     recipe = _within_the_images(recipe, inputs)
     if init is None:
-        decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
+        decoding = inputs.decoding_for(preprocessing)
         recipe = with_sizes(recipe, _batch_size(recipe, inputs), inputs.images, decoding, inputs.hardware)
         check_geometry(recipe)
         return settled_planner(requested, recipe, inputs, preprocessing)
@@ -267,8 +271,7 @@ def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init:
     inputs, recipe = inputs.cut(requested, recipe)
     recipe, preprocessing = measure_inputs(recipe, inputs.images, inputs.decoding)
     ready = teacher_for(recipe, teacher, preprocessing)
-    decoding = preprocessing.applied_to(replace(inputs.decoding, range=None))
-    seen = survey(ready, inputs.images, decoding, inputs.hardware)
+    seen = survey(ready, inputs.images, inputs.decoding_for(preprocessing), inputs.hardware)
     student = student_start(recipe, teacher, init, preprocessing, seen.like_photos)
     recipe = with_shape_of(recipe, student, "model.init" if init else key)
     if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
@@ -290,10 +293,7 @@ def _from_weights(
     seen: Survey | None = None,
 ) -> Planner:
     size, turns = recipe.crops.global_.size, recipe.crops.quarter_turns
-    frozen, decoding = (
-        frozen_blocks(recipe, init),
-        preprocessing.applied_to(replace(inputs.decoding, range=None)),
-    )
+    frozen, decoding = frozen_blocks(recipe, init), inputs.decoding_for(preprocessing)
     policy = policy_of(recipe)
     if not seen and (size == "auto" or turns == "auto" or policy.uses_survey):
         small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
