@@ -250,6 +250,23 @@ def upload(values: npt.NDArray[Any] | torch.Tensor, device: torch.device) -> tor
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def upload_ahead(pixels: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As `upload`, on a stream of its own, so that the copy overlaps the work that is queued already."""
+    if device.type != "cuda" or pixels.is_cuda:
+        return pixels.to(device)
+    with torch.cuda.stream(_copy_stream(device)):
+        moved = upload(pixels, device)
+    working = torch.cuda.current_stream(device)
+    working.wait_stream(_copy_stream(device))
+    moved.record_stream(working)
+    return moved
+
+
 @dataclass(frozen=True)
 class Execution:
     hardware: Hardware

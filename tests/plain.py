@@ -123,7 +123,7 @@ class PlainLearner:
             drawn = draw_scales(rng, self.plan.model.drop_rates, images, crops)
             return torch.from_numpy(drawn).flatten(0, 1).to(device)
 
-        large = self.augment(views["global"].pixels, views["global"].params)
+        large = self.augment(batch.pixels, views["global"].spec, batch.crops("global"))
         masks = torch.zeros(len(large), (large.shape[-1] // recipe.model.patch_size) ** 2, dtype=torch.bool)
         masks = (torch.from_numpy(views["global"].masks).flatten(0, 1) if recipe.loss.ibot else masks).to(
             device
@@ -137,7 +137,7 @@ class PlainLearner:
             if local_count:
                 small, _ = tokens(
                     student.backbone,
-                    self.augment(views["local"].pixels, views["local"].params),
+                    self.augment(batch.pixels, views["local"].spec, batch.crops("local")),
                     None,
                     scales(local_count),
                 )

@@ -6,15 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import dinocli
+from dinocli.data.cropping import CENTRE, SPACING, TILT
+from dinocli.data.loader import Stream, generator
+from dinocli.data.preprocessing import to_unit_range
 from dinocli.embedding.rows import FORMATS, read_embeddings
 from dinocli.options import DecodeOptions
+from dinocli.training.batches import DRAWS
 from dinocli.training.listeners import read_metrics
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
 from tests.helpers import ROOT
+from tests.support.crops import tilted_crop
 
 V1 = ROOT / "tests/formats/v1"
 
@@ -40,7 +46,32 @@ def test_a_stored_run_resumes_and_reports(dino, stored):
     assert "Finished 4 steps" in Path("run/report.html").read_text(encoding="utf-8")
 
 
-def test_a_stored_run_of_refine_goes_on_as_it_would_have():
+def draws_by_position(spec, step):
+    """The random numbers from which 83efea3 cut its crops."""
+    ((name, view),) = spec.views.items()
+    draws = []
+    for position in range(spec.size):
+        rng = generator(spec.seed, Stream.GEOMETRY, step, position)
+        draws.append(np.hstack([rng.random((view.count, DRAWS - 1)), rng.random((view.count, 1))]))
+    return {name: np.stack(draws)}
+
+
+def tilted_one_by_one(images, boxes, size, _):
+    """The crops that 83efea3 cut from those boxes."""
+    crops = []
+    for image, of_image in zip(images, boxes.double().numpy(), strict=True):
+        for box in of_image:
+            matrix = size * box[TILT] * box[SPACING, ::-1, None]
+            sides = np.linalg.norm(matrix, axis=0)[::-1].round()
+            corner_and_sides = np.concatenate([box[CENTRE] - sides / 2, sides]).tolist()
+            degrees = np.degrees(np.arctan2(matrix[1, 0], matrix[0, 0]))
+            crops.append(tilted_crop(image, corner_and_sides, degrees, size))
+    return to_unit_range(torch.stack(crops))
+
+
+def test_given_the_same_crops_a_stored_run_of_refine_goes_on_as_it_would_have(monkeypatch):
+    monkeypatch.setattr("dinocli.training.batches.crop_draws", draws_by_position)
+    monkeypatch.setattr("dinocli.training.augment.cut_crops", tilted_one_by_one)
     shutil.copytree(V1.parent / "v2/refine", ".", dirs_exist_ok=True)
     assert dinocli.train("run/recipe.yaml", out="run", device="cpu")["resumed_from"] == 2
     losses = [row["loss"] for row in read_metrics(Path("run/metrics.jsonl")) if "loss" in row]

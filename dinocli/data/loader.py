@@ -9,10 +9,12 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -29,10 +31,11 @@ class Stream(IntEnum):
     ORDER = 1
     GEOMETRY = 2
     COLOUR = 3
-    MASK_SIZES = 4
+    MASKS = 4
     DROPS = 5
     SAMPLES = 6
     PASSES = 7
+    STAND_INS = 8
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
@@ -122,26 +125,38 @@ def _run(task: Any) -> Any:
     return _job(task)
 
 
-def map_in_order(
-    job: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
-) -> Generator[Result, None, None]:
-    """At most `ahead` tasks are beyond the last result. With no workers, the caller does the work."""
+@contextmanager
+def worker_pool(
+    job: Callable[[Task], Result], workers: int
+) -> Iterator[Callable[[Task], Callable[[], Result]]]:
+    """Gives a function that starts a task, and returns another that waits for its result.
+
+    With no workers, the caller does the work when it asks for the result.
+    """
     if workers == 0:
-        yield from map(job, tasks)
+        yield lambda task: partial(job, task)
         return
-    tasks = iter(tasks)
     context: Any = copy.copy(multiprocessing.get_context())
     context.Process = _Worker
     pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(job,))
     try:
-        pending: deque[Future[Result]] = deque(pool.submit(_run, task) for task in islice(tasks, ahead))
-        while pending:
-            result = pending.popleft().result()
-            pending.extend(pool.submit(_run, task) for task in islice(tasks, 1))
-            yield result
+        yield lambda task: pool.submit(_run, task).result
     except BrokenProcessPool as error:
         raise WorkerDied(
             "A data worker died, perhaps killed for lack of memory. Try fewer with --workers, or --workers 0."
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_in_order(
+    job: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
+) -> Generator[Result, None, None]:
+    """At most `ahead` tasks are beyond the last result."""
+    tasks = iter(tasks)
+    with worker_pool(job, workers) as submit:
+        pending = deque(map(submit, islice(tasks, max(ahead, 1))))
+        while pending:
+            result = pending.popleft()()
+            pending.extend(map(submit, islice(tasks, 1)))
+            yield result

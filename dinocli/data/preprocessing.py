@@ -50,6 +50,10 @@ class Preprocessing:
     published: tuple[str, float | None] | None = field(default=None, compare=False)
 
     @property
+    def is_rgb(self) -> bool:
+        return (self.channels, self.bands) == (3, None)
+
+    @property
     def tiling(self) -> Tiling:
         return Tiling(self.tile, self.tile_overlap, self.tile_scale, self.tile_mpp) if self.tile else Tiling()
 
@@ -106,7 +110,7 @@ class Preprocessing:
         steps = [
             f"Cut a large image into {self.tiles_in_words()}." if self.tile else "",
             f"First {first}." if first else "",
-            "Take the colours as RGB, not BGR." if (self.channels, self.bands) == (3, None) else "",
+            "Take the colours as RGB, not BGR." if self.is_rgb else "",
             f"Resize the image {target}, {self.resample} with antialiasing, as Pillow does.",
             f"Centre it on {size} × {size} px, {'of the mean colour' if self.fit == 'pad' else 'cut to fit'}."
             if (self.fit, resized) != ("squash", size)
@@ -128,6 +132,11 @@ class Resizer:
     @property
     def share(self) -> float:
         return self.crop_share or usual_share(self.fit)
+
+    @property
+    def decoded_side(self) -> float:
+        """The short side down to which a JPEG may be reduced while it is decoded."""
+        return _OVERSAMPLING * max(self.height, self.width) / min(self.share, CROP_SHARE)
 
     def uncropped(self) -> "Resizer":
         return replace(self, fit="squash" if self.fit == "crop" else self.fit, crop_share=None)
@@ -173,10 +182,9 @@ class _Fitter:
     def __call__(self, task: tuple[int, int]) -> tuple[list[int], DecodeIssues]:
         number, first = task
         out, issues = self.pixels.slot(number), DecodeIssues()
-        side = _OVERSAMPLING * max(self.frame.height, self.frame.width) / min(self.frame.share, CROP_SHARE)
         rows: list[int] = []
         for row in range(max(first, self.start), min(first + self.batch_size, len(self.images))):
-            image = decode(self.images, row, self.decoding, side, issues)
+            image = decode(self.images, row, self.decoding, self.frame.decoded_side, issues)
             if image is not None:
                 out[len(rows)] = self.frame(image)
                 rows.append(row)
@@ -206,8 +214,7 @@ def fitted_batches(
     tasks = enumerate(first + distributed.rank() * batch_size for first in firsts)
     with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
         for number, (rows, issues) in enumerate(results):
-            for each in distributed.all_gather(issues):
-                bad_files.add(each)
+            bad_files.add_from_all_ranks([issues])
             yield np.array(rows, np.int64), fitter.pixels.slot(number)[: len(rows)]
 
 

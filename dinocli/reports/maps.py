@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
+from dinocli.data.decoded import DecodedImages
 from dinocli.data.image_set import ImageSet
 from dinocli.data.loader import fixed_sample
 from dinocli.data.preprocessing import resize
@@ -27,7 +28,7 @@ from dinocli.reports.sheets import (
     scaled,
 )
 from dinocli.training.augment import Augmenter
-from dinocli.training.batches import View, training_batches
+from dinocli.training.batches import training_batches
 from dinocli.training.plan import Plan
 from dinocli.training.recipe.checks import used_bands
 from dinocli.training.recipe.schema import Data
@@ -204,24 +205,27 @@ def shown_bands(data: Data) -> list[int]:
 
 
 def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
-    images, decoding = plan.used_images, replace(plan.decoding, workers=0)
-    count = min(count, len(images))
+    images = plan.used_images.take(fixed_sample(len(plan.used_images), count))
+    decoding = replace(plan.decoding, workers=0)
+    count = len(images)
     spec, preprocessing = replace(plan.batches, size=count), plan.preprocessing
-    batch = next(training_batches(images, spec, decoding))
+    batch = next(training_batches(DecodedImages(images, decoding, plan.shrink, torch.device("cpu")), spec))
     for issues in batch.issues:
         bad_files.add(issues)
     augment, bands = Augmenter(preprocessing, torch.device("cpu")), shown_bands(plan.recipe.data)
 
-    def seen(view: View) -> Tensor:
-        augmented = augment(view.pixels, view.params).permute(0, 2, 3, 1)
+    def seen(name: str) -> Tensor:
+        view = batch.views[name]
+        augmented = augment(batch.pixels, view.spec, batch.crops(name)).permute(0, 2, 3, 1)
         augmented = augmented * torch.tensor(preprocessing.std) + torch.tensor(preprocessing.mean)
-        pixels, patch = from_unit_range(augmented).reshape(view.pixels.shape), spec.patch_size
+        pixels = torch.unflatten(from_unit_range(augmented), 0, (count, -1))
+        patch = spec.patch_size
         if view.masks is not None:
             masks = torch.from_numpy(view.masks).unflatten(2, (pixels.shape[2] // patch, -1))
             pixels[masks.repeat_interleave(patch, 2).repeat_interleave(patch, 3)] = _MASK_GREY
         return pixels
 
-    views, rows = list(map(seen, batch.views.values())), []
+    views, rows = list(map(seen, batch.views)), []
     for index, row in enumerate(batch.ids.tolist()):
         if (image := decode(images, row, decoding, _GLOBAL_CELL, DecodeIssues())) is not None:
             crops = [as_picture(crop, bands) for pixels in views for crop in pixels[index]]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.data.preprocessing import Preprocessing, to_unit_range
+from dinocli.data.cropping import cut_crops
+from dinocli.data.preprocessing import Preprocessing
 from dinocli.hardware import upload
 from dinocli.training.recipe.keys import Resolver, significant
 from dinocli.training.recipe.schema import Jitter, Masks
@@ -79,6 +80,15 @@ class ViewSpec:
     def count(self) -> int:
         return len(self.blur)
 
+    @property
+    def tilts(self) -> bool:
+        return self.augmentation.rotation > 0 and self.augmentation.upright < 1
+
+    def smallest_useful_side(self) -> float:
+        """The side of a square image whose smallest crop still needs no enlarging."""
+        narrowest, widest = self.augmentation.aspect
+        return self.size / math.sqrt(self.scale[0]) * math.sqrt(max(widest, 1 / narrowest))
+
     def patches_read(self, patch_size: int) -> float:
         """How many patches of a crop the loss reads, on average."""
         share = self.masks.probability * sum(self.masks.ratio) / 2 if self.masks else self.reads_patches
@@ -91,6 +101,7 @@ class BatchSpec:
     seed: int
     views: Mapping[str, ViewSpec]
     patch_size: int
+    bands: int  # how many there are, or 0 for RGB
 
 
 AugmentParams = npt.NDArray[np.float32]
@@ -238,9 +249,8 @@ _OPERATIONS: list[tuple[Operation, slice]] = [
 ]
 
 
-def _first_steps(pixels: Tensor, params: Tensor, is_rgb: bool) -> tuple[Tensor, Tensor]:
-    """Floats, with any changes that are made band by band; and the other columns."""
-    x = to_unit_range(pixels)
+def _first_steps(x: Tensor, params: Tensor, is_rgb: bool) -> tuple[Tensor, Tensor]:
+    """The crops with any changes that are made band by band; and the other columns."""
     if is_rgb:
         return x, params
     params, factors = params.tensor_split([-2 * x.shape[1]], dim=1)
@@ -268,25 +278,34 @@ def augment_changed(pixels: Tensor, params: Tensor, is_rgb: bool = True) -> Tens
     return x
 
 
+class Crops(NamedTuple):
+    """What decides the crops of some images."""
+
+    slots: Tensor  # [images]
+    boxes: Tensor  # as `CropBoxes`
+    params: Tensor  # as `AugmentParams`
+
+
 class Augmenter:
-    """uint8 [images, crops, size, size, channels] → normalised [images · crops, channels, size, size]."""
+    """From decoded images to a view's normalised crops, [images · crops, channels, size, size]."""
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device, compiled: bool = False) -> None:
-        self._mean, self._std = (
-            torch.tensor(values, device=device)[:, None, None]
-            for values in (preprocessing.mean, preprocessing.std)
-        )
-        self._device, self._is_rgb = device, (preprocessing.channels, preprocessing.bands) == (3, None)
+        self._mean = torch.tensor(preprocessing.mean, device=device)[:, None, None]
+        self._std = torch.tensor(preprocessing.std, device=device)[:, None, None]
+        self._is_rgb = preprocessing.is_rgb
         self._apply = (
             torch.compile(self._normalised, dynamic=False)
             if compiled and device.type != "cpu"
             else self._normalised
         )
 
-    def _normalised(self, pixels: Tensor, params: Tensor) -> Tensor:
-        augment = augment_changed if pixels.is_cpu else augment_all
-        return augment(pixels, params, self._is_rgb).sub_(self._mean).div_(self._std)
+    def _normalised(self, images: Tensor, boxes: Tensor, params: Tensor, size: int, tilts: bool) -> Tensor:
+        augment = augment_changed if images.is_cpu else augment_all
+        crops = augment(cut_crops(images, boxes, size, tilts), params.flatten(0, 1), self._is_rgb)
+        return crops.sub_(self._mean).div_(self._std)
 
-    def __call__(self, pixels: Tensor, params: AugmentParams) -> Tensor:
-        flat = params.reshape(-1, params.shape[-1])
-        return self._apply(upload(pixels.flatten(0, 1), self._device), upload(flat, self._device))
+    def __call__(self, pixels: Tensor, view: ViewSpec, crops: Crops) -> Tensor:
+        """`pixels` are the slots of `DecodedBatch`."""
+        slots, boxes, params = (upload(each, pixels.device) for each in crops)
+        with torch.autocast("cpu" if pixels.is_meta else pixels.device.type, enabled=False):
+            return self._apply(pixels.index_select(0, slots), boxes, params, view.size, view.tilts)

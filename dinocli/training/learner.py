@@ -4,15 +4,17 @@ import copy
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dinocli import distributed
+from dinocli.data.cropping import whole_images
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.image_set import ImageSet
+from dinocli.data.image_set import Indices
 from dinocli.data.loader import ImageOrder, Stream, fixed_sample, generator
 from dinocli.data.preprocessing import fitted_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec, ready_for_inference
@@ -140,17 +142,14 @@ class ImagePasses(Passes):
         spec = replace(plan.batches, seed=seed, views={"": view})
         # A bad file's row is filled by the image that stood in for it.
         order, features = ImageOrder(seed, len(images), spec.size, images.blocks()), torch.empty(0)
-        with closing(
-            training_batches(images, spec, plan.decoding, 0, distributed.share_of(spec.size))
-        ) as batches:
+        with closing(training_batches(plan.decoded, spec, 0, distributed.share_of(spec.size))) as batches:
             for batch in islice(batches, -(-len(images) // spec.size)):
-                for issues in chain.from_iterable(distributed.all_gather(batch.issues)):
-                    self.bad_files.add(issues)
-                crops, parts = batch.views[""], []
+                self.bad_files.add_from_all_ranks(batch.issues)
+                parts = []
                 for first in range(0, len(batch), execution.micro_batch):
                     part = slice(first, first + execution.micro_batch)
                     with torch.no_grad(), plan.hardware.autocast():
-                        pixels = self.learner.augment(crops.pixels[part], crops.params[part])
+                        pixels = self.learner.augment(batch.pixels, view, batch.crops("", part))
                         parts.append(read(backbone, pixels, plan.hardware).float().cpu())
                 found = torch.cat(distributed.all_gather(torch.cat(parts))).unflatten(0, (-1, view.count))
                 features = features if batch.step else torch.empty(len(images), *found.shape[1:])
@@ -170,7 +169,7 @@ class ImagePasses(Passes):
         else:
             assert plan.start is not None  # a run's first checkpoint comes after its first preparation
             model = plan.start.reference_model
-        return self._read(model, plan.used_images, read)[0]
+        return self._read(model, np.arange(len(plan.used_images)), read)[0]
 
     def classes(self) -> Tensor:
         plan = self.learner.plan
@@ -179,17 +178,24 @@ class ImagePasses(Passes):
     def mean_before_offset(self, images: int) -> Tensor:
         plan, backbone = self.learner.plan, copy.deepcopy(self.learner.result())
         backbone.offset.detach().zero_()
-        sample = plan.used_images.take(fixed_sample(len(plan.used_images), images))
+        sample = fixed_sample(len(plan.used_images), images)
         features, count = self._read(Model(backbone, plan.preprocessing), sample, read_cls)
         return features.sum(0) / max(count, 1)
 
-    def _read(self, model: Model, images: ImageSet, read: Read) -> tuple[Tensor, int]:
+    def _read(self, model: Model, ids: Indices, read: Read) -> tuple[Tensor, int]:
         """Return the rows, with 0 for a bad file, and the number of good files."""
-        embedder = _Reader(model, read, self.learner.plan)
-        features, done = torch.zeros(len(images), *embedder.shape), 0
-        with closing(
-            fitted_batches(images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files)
-        ) as batches:
+        plan = self.learner.plan
+        images = plan.used_images.take(ids)
+        embedder = _Reader(model, read, plan)
+        if model.size <= plan.shrink.least_side:
+            batches = whole_images(plan.decoded, ids, embedder.frame, embedder.batch_size, self.bad_files)
+        else:  # it sees more detail than the decoded images keep
+            batches = fitted_batches(
+                images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files
+            )
+        features = torch.zeros(len(images), *embedder.shape)
+        done = 0
+        with closing(batches):
             for rows, vectors in embedder.embed_batches(batches, images, "Try a lower optimizer.lr."):
                 features[rows], done = torch.from_numpy(vectors), done + len(rows)
                 self.advance(done, len(images))

@@ -9,7 +9,6 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
 from types import FrameType
 
@@ -18,7 +17,7 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.loader import WorkerDied
 from dinocli.errors import Stopped, UserError, bytes_in_words, duration_in_words, log
 from dinocli.launching import stop_signals
-from dinocli.training.batches import Batch, prefetch_to_device
+from dinocli.training.batches import Batch
 from dinocli.training.budget import MOST_STEPS
 from dinocli.training.folder import RunFolder, save_checkpoint
 from dinocli.training.learner import ImagePasses, Learner
@@ -56,7 +55,7 @@ class Loop:
         plan, progress, first_step = self._plan, self._progress, self._progress.step
         for listener in self._listeners:
             listener.started(plan, progress.step)
-        batches = prefetch_to_device(plan.training_batches(progress.step), plan.hardware.device)
+        batches = plan.training_batches(progress.step)
         with deferred_stop() as self._stop, closing(batches):
             try:
                 while True:
@@ -138,8 +137,7 @@ class Loop:
         plan, number, start = self._plan, self._progress.step + 1, time.monotonic()
         batch = next(batches)
         waited = time.monotonic() - start
-        for issues in chain.from_iterable(distributed.all_gather(batch.issues)):
-            self._bad_files.add(issues)
+        self._bad_files.add_from_all_ranks(batch.issues)
         is_logged = number in (1, plan.schedule.course.total(batch.step)) or number % plan.cadence.log == 0
         figures = self._learner.step(batch, with_health=is_logged or self._health.is_due(number))
         finite, seconds = bool(figures.pop("finite")), time.monotonic() - start

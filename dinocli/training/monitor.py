@@ -1,7 +1,7 @@
 """Evaluating the model during a run, and watching for collapse."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,11 +12,13 @@ from torch import Tensor
 from dinocli import distributed
 from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, sides_of
 from dinocli.data.annotations.mask_set import MaskSet
+from dinocli.data.cropping import whole_images
 from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.decoded import DecodedImages
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample
-from dinocli.data.preprocessing import Resizer, fitted_batches
+from dinocli.data.preprocessing import Resizer
 from dinocli.embedding.embedder import Embedder, FeatureSpec, Vectors, images_a_second
 from dinocli.embedding.embeddings import Embedded
 from dinocli.embedding.patches import patch_embedder
@@ -136,7 +138,25 @@ class MaskMonitor:
         return MasksScored(self._split.overlaps(embedder, advance), self._split.classes)
 
 
-_CACHE_BYTES, _PIXELS_SIDE = 2**28, 32
+_PIXELS_SIDE = 32
+_ROOM_FOR_LABELLED = 0.25  # as a share of the room for the training images
+
+
+Batches = Generator[tuple[Indices, Tensor], None, None]
+
+
+def _embed(
+    batches: Batches, images: ImageSet, embedder: Embedder, advance: Advance
+) -> tuple[Indices, Vectors]:
+    all_rows = [np.empty(0, np.int64)]
+    vectors = [np.empty((0, *embedder.shape), np.float32)]
+    advice = "The run stops. Start again with a lower optimizer.lr."
+    with closing(batches):
+        for rows, batch in embedder.embed_batches(batches, images, advice):
+            all_rows.append(rows)
+            vectors.append(batch)
+            advance(len(rows))
+    return np.concatenate(all_rows), np.concatenate(vectors)
 
 
 def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
@@ -184,85 +204,76 @@ class Evaluation:
     sample_vectors: Vectors
 
 
-class _FixedImages:
-    """Images that are embedded again and again, decoded once if they are small enough to keep."""
-
-    def __init__(self, images: ImageSet, bad_files: BadFiles) -> None:
-        self.images, self._bad_files = images, bad_files
-        self._kept: dict[Resizer, list[tuple[Indices, Tensor]]] = {}
-
-    def fitted(self, frame: Resizer, embedder: Embedder) -> Iterator[tuple[Indices, Tensor]]:
-        if self._kept.get(frame):
-            yield from self._kept[frame]
-            return
-        kept = []
-        small = len(self.images) * frame.height * frame.width * len(frame.padding) <= _CACHE_BYTES
-        with closing(
-            fitted_batches(self.images, frame, embedder.decoding, embedder.batch_size, self._bad_files)
-        ) as batches:
-            for rows, pixels in batches:
-                yield rows, pixels
-                if small:
-                    kept.append((rows, pixels.clone()))
-        self._kept = {frame: kept}
-
-    def embed(self, embedder: Embedder, advance: Callable[[int], None]) -> tuple[Indices, Vectors]:
-        all_rows, vectors = [np.empty(0, np.int64)], [np.empty((0, *embedder.shape), np.float32)]
-        advice = "The run stops. Start again with a lower optimizer.lr."
-        for rows, batch in embedder.embed_batches(self.fitted(embedder.frame, embedder), self.images, advice):
-            all_rows.append(rows)
-            vectors.append(batch)
-            advance(len(rows))
-        return np.concatenate(all_rows), np.concatenate(vectors)
-
-
 class Monitor:
     def __init__(self, plan: Plan, bad_training_files: BadFiles, progress: Progress) -> None:
-        self._plan, images = plan, plan.used_images
-        self._sample = _FixedImages(images.take(fixed_sample(len(images), RANK_SAMPLE)), bad_training_files)
+        self._plan = plan
+        self._progress = progress
+        self._bad_training_files = bad_training_files
         labelled = plan.labelled
-        bad_files, self._progress = BadFiles(len(labelled or ()), plan.decoding), progress
-        self._labelled = _FixedImages(labelled, bad_files) if labelled else None
-        self.unreadable = bad_files.reasons  # of the labelled images
+        self._bad_labelled_files = BadFiles(len(labelled or ()), plan.decoding)
+        self.unreadable = self._bad_labelled_files.reasons
+        self._decoded: DecodedImages | None = None  # the labelled images, in the latest model's frame
         self._masks = MaskMonitor(plan, labelled) if labelled and plan.scores_masks else None
         self._k: int | None = None
+
+    def _labelled_batches(self, frame: Resizer, embedder: Embedder) -> Batches:
+        """They are kept exactly as `embed` fits them, so that a run's scores are those of `knn-eval`."""
+        labelled = self._plan.labelled
+        assert labelled is not None
+        frame = frame.uncropped() if labelled.tiles else frame
+        if self._decoded is None or self._decoded.shrink != frame:
+            self._decoded = None  # which frees its memory first
+            device = self._plan.hardware.device
+            self._decoded = DecodedImages(labelled, embedder.decoding, frame, device, _ROOM_FOR_LABELLED)
+        rows = np.arange(len(labelled))
+        return whole_images(self._decoded, rows, frame, embedder.batch_size, self._bad_labelled_files)
 
     def embedder(self, model: Model) -> Embedder:
         return Embedder(model, FeatureSpec(), self._plan.hardware, self._plan.decoding)
 
     def evaluate(self, model: Model, advance: Callable[[int], None]) -> Evaluation:
         embedder = self.embedder(model)
-        rows, vectors = self._sample.embed(embedder, advance)
-        scored = self.score(model, advance) if self._labelled else None
+        plan = self._plan
+        picked = fixed_sample(len(plan.used_images), RANK_SAMPLE)
+        sample = plan.used_images.take(picked)
+        batches = whole_images(
+            plan.decoded, picked, embedder.frame, embedder.batch_size, self._bad_training_files
+        )
+        rows, vectors = _embed(batches, sample, embedder, advance)
+        scored = self.score(model, advance) if plan.labelled else None
         figures = {"effective_rank": effective_rank(vectors), **(scored.figures if scored else {})}
-        return Evaluation(figures, scored, embedder, self._sample.images.take(rows), vectors)
+        return Evaluation(figures, scored, embedder, sample.take(rows), vectors)
 
     def score(self, model: Model, advance: Callable[[int], None]) -> Scored | MasksScored:
         if self._masks:
             return self._masks.score(model, advance)
-        assert self._labelled is not None
-        return self._scored(*self._labelled.embed(self.embedder(model), advance))
+        assert self._plan.labelled is not None
+        embedder = self.embedder(model)
+        batches = self._labelled_batches(embedder.frame, embedder)
+        return self._scored(*_embed(batches, self._plan.labelled, embedder, advance))
 
     def score_pixels(self, embedder: Embedder) -> Scored:
         """Whole images, with their values as the features."""
-        assert self._labelled is not None
         side = min(embedder.model.size, _PIXELS_SIDE)
         frame = embedder.model.preprocessing.frame(side, side, "squash")
-        parts = [(rows, pixels.flatten(1).float()) for rows, pixels in self._labelled.fitted(frame, embedder)]
+        parts = [
+            (rows, each.flatten(1).float().cpu()) for rows, each in self._labelled_batches(frame, embedder)
+        ]
         rows, vectors = zip(
             *(each for turn in map(distributed.all_gather, parts) for each in turn), strict=True
         )
         return self._scored(np.concatenate(rows), torch.cat(vectors).numpy())
 
     def _scored(self, rows: Indices, vectors: Vectors) -> Scored:
-        plan, labelled = self._plan, self._labelled
+        plan = self._plan
+        labelled = plan.labelled
         assert labelled is not None
         split = single_set_split(
-            Embedded.of(labelled.images.take(rows), vectors, plan.decoding, {}), str(plan.recipe.data.eval)
+            Embedded.of(labelled.take(rows), vectors, plan.decoding, {}), str(plan.recipe.data.eval)
         )
         places = rows[split.references.rows], rows[split.queries.rows]
         if COPIES not in self._progress.outcomes:  # found once, so that every step is scored alike
-            copies = np.full(len(labelled.images), -1)
+            copies = np.full(len(labelled), -1)
             copies[places[1]], copies[places[0]] = copies_in(split, plan.hardware.device)
             self._progress.outcomes[COPIES] = copies
         copies = self._progress.outcomes[COPIES].astype(np.int64)
@@ -271,7 +282,7 @@ class Monitor:
             warn_of_the_sets(split)
             self._k = usable_k(plan.k, split)
         ranking = knn_rankings(split, [self._k], plan.hardware.device, fits_classes=plan.k is None)[self._k]
-        return Scored(split, rows[split.queries.rows], len(labelled.images), Scores.of(split, ranking))
+        return Scored(split, rows[split.queries.rows], len(labelled), Scores.of(split, ranking))
 
 
 def evaluate(

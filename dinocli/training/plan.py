@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from dinocli import distributed
+from dinocli.data.decoded import DecodedImages, ShrinkForCrops
 from dinocli.data.finding import places_among
 from dinocli.data.image_set import ImageSet, Indices
-from dinocli.data.preprocessing import Preprocessing
+from dinocli.data.preprocessing import CROP_SHARE, Preprocessing
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import ModelSpec
 from dinocli.options import DecodeOptions
@@ -167,6 +168,19 @@ class Plan:
             return self.images
         return self.images.take(rows_to_use(self.classes_of(self.images), used))
 
+    @property
+    def shrink(self) -> ShrinkForCrops:
+        """Keeps all the detail that the run can see. It follows from the recipe alone, as a resume needs."""
+        views = [*self.batches.views.values(), *self.method.views_of_passes()]
+        whole = max(self.preprocessing.size, self.method.whole_size)
+        return ShrinkForCrops(
+            max(whole / CROP_SHARE, *(view.smallest_useful_side() for view in views)), whole
+        )
+
+    @cached_property
+    def decoded(self) -> DecodedImages:
+        return DecodedImages(self.used_images, self.decoding, self.shrink, self.hardware.device)
+
     @cached_property
     def examples(self) -> ImageSet:
         """Those whose labels are trained on."""
@@ -209,7 +223,7 @@ class Plan:
         images, share, one_pass = self.used_images, distributed.share_of(self.batches.size), None
         if self.recipe.data.examples:
             one_pass = with_examples_repeated(self.classes_of(images), self.method.example_share)
-        return training_batches(images, self.batches, self.decoding, first_step, share, one_pass)
+        return training_batches(self.decoded, self.batches, first_step, share, one_pass)
 
     def fresh_network(self) -> Network:
         return Network(self.model.build(), self.method.heads(self.model.arch.width))

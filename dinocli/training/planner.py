@@ -172,12 +172,13 @@ class Planner:
             full_decode=recipe.data.full_decode,
             tiling=tiling_of(recipe.data),
         )
+        bands = 0 if self.preprocessing.is_rgb else len(self.preprocessing.mean)
         return Plan(
             requested=self.requested,
             recipe=resolver.record(),
             model=model,
             method=method,
-            batches=BatchSpec(work.batch_size, recipe.train.seed, method.views, self.arch.patch_size),
+            batches=BatchSpec(work.batch_size, recipe.train.seed, method.views, self.arch.patch_size, bands),
             schedule=schedule,
             optimizer=OptimizerSpec(
                 optimizer.layer_decay,

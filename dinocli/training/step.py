@@ -14,12 +14,12 @@ from dinocli.data.loader import Stream, generator
 from dinocli.distributed import is_sharded, own_part
 from dinocli.hardware import Execution
 from dinocli.model.backbone import Backbone, Runner, Scales, Tokens, draw_scales
-from dinocli.training.augment import AugmentParams
+from dinocli.training.augment import Crops, ViewSpec
 from dinocli.training.batches import Batch
 from dinocli.training.methods.base import LossTerm, Network, StepContext, Targets, Teacher
 from dinocli.training.plan import Plan
 
-Augment = Callable[[Tensor, AugmentParams], Tensor]
+Augment = Callable[[Tensor, ViewSpec, Crops], Tensor]
 # An untuned cap on the crops, or frozen blocks' outputs, that the teacher's pass keeps for the student.
 _SHARED_BYTES = 2**27
 
@@ -101,22 +101,20 @@ class Encoder:
         """`scales` are stochastic depth's factors. None means the teacher, whose input is not masked."""
         view, is_student, parts = self.batch.views[name], scales is not None, []
         spec = self._plan.batches.views[name]
-        smaller_by = (spec.size // view.pixels.shape[2]) ** 2  # so many small crops take one's room
+        smaller_by = (spec.size // view.spec.size) ** 2  # so many small crops take one's room
         shares_lowest = self._plan.model.frozen_blocks > 0 and view.masks is None
         with self.execution.hardware.autocast():
             for part in _slices(rows, self.execution.micro_batch * smaller_by):
                 masks = None if view.masks is None else view.masks[part].reshape(-1, view.masks.shape[2])
                 x = self._shared.pop((name, part.start), None)
                 if x is None:
-                    x = self._augment(view.pixels[part], view.params[part])
+                    x = self._augment(self.batch.pixels, view.spec, self.batch.crops(name, part))
                     x = runner.lowest(x, None) if shares_lowest else x
                 if not is_student and (len(self._shared) + 1) * x.nbytes <= _SHARED_BYTES:
                     self._shared[name, part.start] = x
                 x = x if shares_lowest else runner.lowest(x, masks if is_student else None)
                 if spec.reads_patches:
-                    masks = np.ones(
-                        (len(x), (view.pixels.shape[2] // self._plan.batches.patch_size) ** 2), bool
-                    )
+                    masks = np.ones((len(x), (view.spec.size // self._plan.batches.patch_size) ** 2), bool)
                 parts.append(runner.rest(x, masks, None if scales is None else scales[part]))
         return Tokens(*map(torch.cat, zip(*parts, strict=True)))
 

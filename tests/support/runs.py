@@ -1,6 +1,7 @@
 """Starting, stopping and comparing tiny runs."""
 
 import logging
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -72,9 +73,19 @@ def crash_at(step, images, overrides=LONG):
 
 
 def launch(images, until_step, *more, overrides=LONG):
+    """With workers, no image is kept. They then decode at every visit, and last as long as the run."""
+    environment = dict(os.environ)
+    if "--workers" in more:
+        Path("sitecustomize.py").write_text("import dinocli.data.decoded as it; it.SHARE_OF_MAIN_MEMORY = 0")
+        environment["PYTHONPATH"] = os.getcwd()
     command = [*DINO, *map(str, arguments_for(images, overrides)), *more]
     process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
+        command,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,
+        env=environment,
     )
     while not any(row["step"] >= until_step for row in read_metrics(Path("runs/tiny/metrics.jsonl"))):
         assert process.poll() is None, process.stderr.read()

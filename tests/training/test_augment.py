@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms.v2 import functional as TF
 
-from dinocli.data.preprocessing import Preprocessing
+from dinocli.data.preprocessing import Preprocessing, to_unit_range
 from dinocli.training import augment as columns
 from dinocli.training.augment import (
     Augmentation,
-    Augmenter,
     ViewSpec,
     augment_all,
     augment_changed,
@@ -22,10 +21,14 @@ from dinocli.training.augment import (
 )
 from dinocli.training.recipe.keys import Resolver
 from dinocli.training.recipe.recipe_files import load_recipe
+from tests.helpers import make_plan
+from tests.support.crops import crops_of
 
 
 def on_arrays(augment):
-    return lambda pixels, params, **options: augment(pixels, torch.from_numpy(params), **options)
+    return lambda pixels, params, **options: augment(
+        to_unit_range(pixels), torch.from_numpy(params), **options
+    )
 
 
 ADJUST = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
@@ -110,12 +113,12 @@ def test_quarter_turns_are_the_four_rotations_and_no_mirror(augment):
     assert (matches.sum(1) == 1).all() and matches.sum(0).min() > 70
 
 
-def test_crops_are_normalised():
-    (pixels, floats), mean, std = noise(2), (0.1, 0.2, 0.3), (0.5, 0.25, 2.0)
-    augmented = Augmenter(Preprocessing(mean=mean, std=std), torch.device("cpu"))(
-        pixels[None], identity_params(2, 1)[None]
-    )
-    torch.testing.assert_close(augmented, TF.normalize(floats, mean, std))
+def test_crops_are_normalised(images):
+    batch = next(make_plan(images).training_batches())
+    mean = (0.1, 0.2, 0.3)
+    std = (0.5, 0.25, 2.0)
+    normalised = crops_of(batch, "global", Preprocessing(mean=mean, std=std))
+    torch.testing.assert_close(normalised, TF.normalize(crops_of(batch, "global"), mean, std))
 
 
 @augmenters

@@ -25,6 +25,7 @@ from dinocli.training.folder import RunFolder
 from dinocli.training.listeners import Listener, read_metrics
 from dinocli.training.recipe.keys import all_keys, flatten
 from dinocli.training.recipe.recipe_files import load_recipe
+from dinocli.training.run import Run
 from tests.helpers import TINY, make_plan, picture, save
 from tests.support.runs import arguments_for, crash_at, outcome, start
 
@@ -55,9 +56,16 @@ def test_bad_files_are_named_once_and_training_stays_repeatable(dino, images):
     assert "03.png" in dino("train", TINY, "--data", "d", "--strict", status=2).stderr
 
 
-def test_a_file_deleted_during_the_run_is_skipped(images, caplog):
+@pytest.fixture
+def streamed(monkeypatch):
+    """With no room to keep them, the images are decoded at every visit."""
+    monkeypatch.setattr("dinocli.data.decoded.room_on", lambda _: 0)
+
+
+def test_a_file_deleted_during_the_run_is_skipped(images, caplog, streamed):
     shutil.copytree(images, "d")
-    assert start("d", SHORT).train([After(1, Path("d/red/03.png").unlink)])["skipped_files"] == 1
+    run = Run(load_recipe(TINY, SHORT, {"data.train": "d"}), Path("run"))
+    assert run.train([After(1, Path("d/red/03.png").unlink)])["skipped_files"] == 1
     assert caplog.text.count("03.png") == 1
 
 
@@ -120,9 +128,8 @@ def test_a_full_disk_keeps_the_previous_embeddings(dino, images, weights, monkey
 
 def test_several_steps_that_are_not_finite_stop_the_run_and_spare_the_weights(images, monkeypatch):
     def poison():
-        monkeypatch.setattr(
-            Augmenter, "__call__", lambda _, pixels, __: pixels.flatten(0, 1).permute(0, 3, 1, 2) * torch.nan
-        )
+        real = Augmenter.__call__
+        monkeypatch.setattr(Augmenter, "__call__", lambda *arguments: real(*arguments) * torch.nan)
 
     with pytest.raises(DinoError, match=r"5 steps in a row.*lower optimizer.lr"):
         start(images, ["train.steps=20", "train.checkpoint_every=1"]).train([After(2, poison)])
@@ -171,7 +178,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(dino, images, flags):
     assert [path.read_text() for path in Path("mine").iterdir()] == ["mine"]
 
 
-def test_a_dead_worker_saves_and_says_so(images):
+def test_a_dead_worker_saves_and_says_so(images, streamed):
     def kill_a_worker():
         os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
 
@@ -185,7 +192,7 @@ def test_a_dead_worker_saves_and_says_so(images):
     )
 
 
-def test_spawned_workers_and_no_shared_memory_change_nothing(images, monkeypatch):
+def test_spawned_workers_and_no_shared_memory_change_nothing(images, monkeypatch, streamed):
     start(images, SHORT, "unbroken").train()
     monkeypatch.setattr(
         "multiprocessing.context._default_context._actual_context", multiprocessing.get_context("spawn")

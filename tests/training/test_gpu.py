@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from dinocli.training.batches import prefetch_to_device
 from dinocli.training.learner import Learner
 from dinocli.weights.loading import load_model
 from tests.helpers import TINY, assert_all_close, json_lines, make_plan, part_of
+from tests.support.crops import crops_of
 from tests.support.steps import first_gradients, similarity, trained
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +60,7 @@ def test_a_step_never_waits_for_the_device(images, balance):
         "train.micro_batch_size=8",
         device="cuda",
     )
-    learner, batches = Learner(plan), prefetch_to_device(plan.training_batches(), plan.hardware.device)
+    learner, batches = Learner(plan), plan.training_batches()
     learner.step(next(batches))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -71,15 +71,15 @@ def test_a_step_never_waits_for_the_device(images, balance):
     assert figures["finite"]
 
 
-def test_batches_sent_ahead_are_the_same_batches(images):
-    plan = make_plan(images, device="cuda", workers=2)
-    sent, plain = (
-        prefetch_to_device(plan.training_batches(), plan.hardware.device),
-        make_plan(images).training_batches(),
-    )
+@pytest.mark.parametrize("room", [10**9, 0])
+def test_crops_on_the_card_are_the_cpus_whether_the_images_stay_there_or_stream(images, monkeypatch, room):
+    monkeypatch.setattr("dinocli.data.decoded.room_on", lambda _: room)
+    on_cuda = make_plan(images, "crops.rotation=30", device="cuda", workers=2).training_batches()
+    on_cpu = make_plan(images, "crops.rotation=30").training_batches()
     for _ in range(8):
-        assert torch.equal(next(sent).views["global"].pixels.cpu(), next(plain).views["global"].pixels)
-    sent.close()
+        ours = crops_of(next(on_cuda), "global").cpu()
+        assert (ours - crops_of(next(on_cpu), "global")).abs().mean() < 1e-4
+    on_cuda.close()
 
 
 def test_the_micro_batch_backs_off_when_memory_really_runs_out(images):

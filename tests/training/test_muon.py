@@ -54,7 +54,10 @@ def test_a_step_that_is_not_finite_changes_nothing(images, device):
 def test_a_step_reads_nothing_back_from_the_device(images):
     plan = make_plan(images, "train.steps=9", recipe="scratch")
     on_meta = replace(plan.execution, hardware=Hardware(torch.device("meta"), "fp32"))
-    figures = Learner(replace(plan, execution=on_meta)).start_step(next(plan.training_batches()))
+    batch = next(plan.training_batches())
+    figures = Learner(replace(plan, execution=on_meta)).start_step(
+        replace(batch, pixels=batch.pixels.to("meta"))
+    )
     assert all(value.is_meta for value in figures.values())
 
 

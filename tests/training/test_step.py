@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
+from dinocli.training.augment import MIRROR
 from dinocli.training.learner import Learner
 from dinocli.training.methods.base import move_towards
 from dinocli.training.optimizer import param_group
@@ -147,7 +148,8 @@ def test_a_step_reads_nothing_back_from_the_device(images, balance):
     learner = Learner(
         replace(plan, execution=replace(plan.execution, hardware=Hardware(torch.device("meta"), "fp32")))
     )
-    figures = learner.start_step(next(plan.training_batches()), with_health=True)
+    batch = next(plan.training_batches())
+    figures = learner.start_step(replace(batch, pixels=batch.pixels.to("meta")), with_health=True)
     assert all(value.is_meta for value in figures.values())
 
 
@@ -181,11 +183,10 @@ def test_ibot_ignores_unmasked_patches(images):
     plan = make_plan(images)
     batch = next(plan.training_batches())
     view = batch.views["global"]
-    unmasked_crops = torch.from_numpy(~view.masks.any(axis=2))
-    other = view.pixels.clone()
-    other[unmasked_crops] = 0
+    other = view.params.copy()
+    other[~view.masks.any(axis=2), MIRROR] = 1 - other[~view.masks.any(axis=2), MIRROR]
     before, after = (
-        Learner(plan).gradients(with_global(batch, pixels=pixels)) for pixels in (view.pixels, other)
+        Learner(plan).gradients(with_global(batch, params=params)) for params in (view.params, other)
     )
     assert len(before.targets.rows["patch"]) == view.masks.sum()
     assert before.terms["ibot"] == after.terms["ibot"] and before.terms["dino"] != after.terms["dino"]
@@ -209,10 +210,10 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
     learner = Learner(plan)
     augment, limit = learner.augment, 4
 
-    def scarce(pixels, params):
-        if pixels.shape[1] == 3 and len(pixels) > limit:  # after the global crops have added gradients
+    def scarce(pixels, view, crops):
+        if view.count == 3 and len(crops.slots) > limit:  # after the global crops have added gradients
             raise torch.OutOfMemoryError
-        return augment(pixels, params)
+        return augment(pixels, view, crops)
 
     learner.augment = scarce
     assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)

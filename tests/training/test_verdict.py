@@ -74,6 +74,7 @@ def test_the_fp16_loss_scale_never_falls_below_one(images):
     plan = make_plan(images, "train={precision: fp16, batch_size: 2}")
     learner, batch = Learner(plan), next(plan.training_batches())
     learner.optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=2)
-    learner.augment = lambda pixels, _: pixels.flatten(0, 1).permute(0, 3, 1, 2) * torch.nan
+    augment = learner.augment
+    learner.augment = lambda *crops: augment(*crops) * torch.nan
     assert not any(learner.step(batch)["finite"] for _ in range(3))
     assert learner.optimizer.scaler.get_scale() == 1

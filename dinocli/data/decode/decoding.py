@@ -5,7 +5,7 @@ import math
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -15,6 +15,7 @@ import torch
 from PIL import UnidentifiedImageError
 from torch import Tensor
 
+from dinocli import distributed
 from dinocli.data.decode import tiff
 from dinocli.data.decode.dicom import read_dicom, starts_as_dicom
 from dinocli.data.decode.pictures import read_npy, read_picture
@@ -227,6 +228,12 @@ class BadFiles:
                 raise UserError(f"Cannot read {path}: {reason}. Without --strict it would be skipped.")
             if path not in self.reasons:
                 self._skip(path, reason)
+
+    def add_from_all_ranks(self, issues: Sequence[DecodeIssues]) -> None:
+        """Every rank must call it, so that all stop together."""
+        for of_a_rank in distributed.all_gather(issues):
+            for each in of_a_rank:
+                self.add(each)
 
     def _skip(self, path: str, reason: str) -> None:
         self.reasons[path] = reason

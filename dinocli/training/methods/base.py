@@ -166,6 +166,7 @@ class Method(ABC, Generic[T]):
     views: Mapping[str, ViewSpec]
     terms: Sequence[LossTerm[T]]
     share_for_evaluations: ClassVar[float] = 0.1  # of a run's work; a guess
+    whole_size: ClassVar[int] = 0  # at which it sees whole images, where that may be above the model's
     example_share: float  # of a batch, on average; only a method that takes examples has it
 
     @abstractmethod
@@ -178,6 +179,10 @@ class Method(ABC, Generic[T]):
     def flops(self, model: ModelSpec) -> float:
         """The cost of one image in a step, apart from the student's backbone."""
         return 0
+
+    def views_of_passes(self) -> Sequence[ViewSpec]:
+        """Those that `Passes.over_views` is given, beside the steps' own."""
+        return ()
 
     def scheduled(self, step: int) -> dict[str, float]:
         """The method's own scheduled values, for the record."""

@@ -35,6 +35,7 @@ class Distill(Method[BankTargets]):
     teacher_flops: float  # for an image
     has_batch_norm: bool
     share_for_evaluations: ClassVar[float] = 0.02
+    whole_size: ClassVar[int] = 224  # that of most teachers
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return {}

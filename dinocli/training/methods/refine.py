@@ -180,6 +180,9 @@ class Refine(Method[BankTargets]):
         student = self.views[STUDENT]
         return student.mean_over_steps(of_frozen_copy) if student.reads_patches else 0
 
+    def views_of_passes(self) -> Sequence[ViewSpec]:
+        return (self.bank.strong_views,)
+
     def images_used(self, images: int) -> int:
         return self.bank.images
 

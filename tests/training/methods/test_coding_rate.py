@@ -20,6 +20,7 @@ from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
 from dinocli.training.sizes import automatic_batch
 from tests.helpers import ROOT, assert_all_close, gradients_of, make_plan, picture, run_dino, save
+from tests.support.crops import crops_of
 from tests.support.runs import Crash
 from tests.support.steps import first_gradients
 
@@ -43,8 +44,8 @@ def test_the_step_equals_the_loss_as_it_is_written(images, dimensions):
     plan = make_plan(images, *SMALL, *settings, recipe="scratch")
     learner, network = Learner(plan), plan.first_network().double()
     batch = next(plan.training_batches())
-    total, view = learner.gradients(batch).total, batch.views["global"]
-    cls = network.backbone(learner.augment(view.pixels, view.params).double())[:, 0]
+    total = learner.gradients(batch).total
+    cls = network.backbone(crops_of(batch, "global", plan.preprocessing).double())[:, 0]
     z = F.normalize(network.heads["projection"](cls), dim=1)
     # The determinant of the other product, by Sylvester's identity.
     rate, cls_rate = (
@@ -175,7 +176,7 @@ def test_labelled_images_that_are_too_many_to_keep_score_the_same(images, monkey
     sources = {"data.train": str(images), "data.eval": str(images)}
     recipe = load_recipe("scratch", [*SMALL, "eval.pixels=true"], sources)
     kept = Run(recipe, Path("kept")).train()
-    monkeypatch.setattr("dinocli.training.monitor._CACHE_BYTES", 1)
+    monkeypatch.setattr("dinocli.data.decoded.room_on", lambda _: 0)
     read_again = Run(recipe, Path("again")).train()
     assert all(kept[key] == read_again[key] for key in ("knn", "effective_rank", "versus_pixels"))
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dinocli.training.batches import Batch, View
 from dinocli.training.learner import Learner
 from tests.helpers import ROOT, assert_all_close, gradients_of, make_plan, part_of
 from tests.plain import PlainLearner
@@ -53,11 +52,12 @@ def set_up(learner, golden, gain):
     large, local, masks = (
         golden[f"input.{name}"].transpose(0, 1) for name in ("global_crops", "local_crops", "masks")
     )
-    views = {
-        "global": View(large, np.zeros(4), masks.contiguous().numpy()),
-        "local": View(local, np.zeros(4)),
-    }
-    return Batch(0, np.arange(4), views)
+    # The golden crops are already cut, coloured and normalised.
+    by_size = {crops.shape[-1]: crops.to(learner.plan.hardware.device) for crops in (large, local)}
+    learner.augment = lambda _, view, crops: by_size[view.size][crops.slots].flatten(0, 1)
+    batch = next(learner.plan.training_batches())
+    views = batch.views | {"global": replace(batch.views["global"], masks=masks.contiguous().numpy())}
+    return replace(batch, slots=np.arange(4), views=views)
 
 
 def expected_gradients(golden, gain):
@@ -68,8 +68,6 @@ def check_golden_step(images, variant, gain, micro_batch, device):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant], f"head.gain={gain}", device=device)
     learner = Learner(plan)
-    # The golden crops are already coloured and normalised.
-    learner.augment = lambda crops, _: crops.flatten(0, 1).to(device)
     learner.execution = replace(learner.execution, micro_batch=micro_batch)
     batch = set_up(learner, golden, gain)
 
@@ -110,7 +108,6 @@ def test_the_plain_twin_matches_metas(images, variant):
     golden = load_file(ROOT / "tests" / "golden" / f"step-{variant}.safetensors")
     plan = make_plan(images, *COMMON, *VARIANTS[variant])
     twin = PlainLearner(plan)
-    twin.augment = lambda crops, _: crops.flatten(0, 1)
     total = twin.gradients(set_up(twin, golden, "scalar"))
     torch.testing.assert_close(torch.tensor(total), golden["expected.total"], **TOLERANCE)
     assert_all_close(gradients_of(twin.student), expected_gradients(golden, "scalar"), **TOLERANCE)

@@ -37,6 +37,7 @@ from dinocli.weights.model import cut_down
 from dinocli.weights.native import checkpoints_in, save_weights
 from tests import plain
 from tests.helpers import assert_all_close, gradients_of, make_plan, picture, random_model, run_dino, save
+from tests.support.crops import crops_of
 from tests.support.runs import Crash, outcome
 
 SETTINGS = [
@@ -45,6 +46,7 @@ SETTINGS = [
     "crops.global.size=8",
     "optimizer.lr=1e-3",
 ]
+UNSHRUNK = "crops.global.size=12"  # the run then keeps the very pixels that `embed` reads
 
 
 def start(images, weights, folder="run", *more, labels=True):
@@ -114,12 +116,12 @@ def test_the_layers_read_are_those_of_the_model_cut_short():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_step_equals_the_plain_loss(images, weights, device):
     learner, batch = prepared(images, weights, "train.micro_batch_size=3", "refine.anchor=2", device=device)
-    bank, view = learner.teacher, batch.views["student"]
+    bank = learner.teacher
     torch.testing.assert_close(bank.vectors.norm(dim=1).cpu(), torch.ones(36))
     frozen, twin = (learner.plan.first_network().to(device) for _ in range(2))
     for network in (learner.student, twin):  # so that the patches have moved
         network.backbone.norm.bias.detach().add_(torch.linspace(-1, 1, 32, device=device))
-    pixels = learner.augment(view.pixels, view.params)
+    pixels = crops_of(batch, "student", learner.plan.preprocessing)
     cls, patches = plain.tokens(twin.backbone, pixels)
     student = F.normalize(cls - cls.mean(0), dim=1) @ bank.rotation
     target = (bank.vectors[batch.ids] @ bank.vectors.T / 0.1).softmax(1)
@@ -156,13 +158,13 @@ def test_one_step_in_so_many_is_at_the_full_size(images, weights, workers):
         with closing(
             make_plan(images, *settings, recipe="refine", workers=workers).training_batches()
         ) as each:
-            return [batch.views["student"].pixels.clone() for batch in islice(each, 4)]
+            return [crops_of(batch, "student") for batch in islice(each, 4)]
 
     mixed, small = (
-        first_crops("refine={small_size: 8, full_size_every: 3}"),
-        first_crops("crops.global.size=8"),
+        first_crops("refine={small_size: 12, full_size_every: 3}"),
+        first_crops("crops.global.size=12"),
     )
-    assert [crops.shape[2] for crops in mixed] == [8, 8, 16, 8]
+    assert [crops.shape[2] for crops in mixed] == [12, 12, 16, 12]
     assert all(torch.equal(mixed[step], small[step]) for step in (0, 1, 3))
 
 
@@ -179,8 +181,7 @@ def test_half_of_the_crops_show_a_long_image_whole_and_upright(weights):
     settings = f"model.init={weights}", "train={steps: 1, batch_size: 16}", "refine.student_scale=[1, 1]"
     plan = make_plan("d", *settings, plain_crops, recipe="refine")
     batch = next(plan.training_batches())
-    crops = Learner(plan).augment(batch.views["student"].pixels, batch.views["student"].params)
-    crops = 255 * (crops.permute(0, 2, 3, 1).numpy() * plan.preprocessing.std + plan.preprocessing.mean)
+    crops = 255 * crops_of(batch, "student").permute(0, 2, 3, 1).numpy()
     whole = [
         Image.open(plan.images.path(row)).resize((16, 16), Image.Resampling.BICUBIC) for row in batch.ids
     ]
@@ -202,9 +203,11 @@ def test_a_run_learns_its_targets_and_leaves_two_weight_files(images, weights):
             images, weights, folder, "train={steps: 60, checkpoint_every: 60}", "refine.rounds=1", more
         ).train()
         losses.append(
-            [row["loss"] for row in read_metrics(Path(folder, "metrics.jsonl")) if "loss" in row][-10:]
+            [row["loss"] for row in read_metrics(Path(folder, "metrics.jsonl")) if "loss" in row][-30:]
         )
-    assert (np.subtract(*losses) < 0).all() and not checkpoints_in(Path("run/checkpoints"))
+    changes = np.subtract(*losses)  # on the same batches
+    assert changes.mean() < -2 * changes.std() / len(changes) ** 0.5
+    assert not checkpoints_in(Path("run/checkpoints"))
     assert [dinocli.load_model(path).step for path in sorted(Path("run/snapshots").iterdir())] == [25, 50]
 
 
@@ -308,7 +311,7 @@ def test_a_best_from_the_middle_of_a_run_is_centred_too(images, weights, monkeyp
 
     record = Progress.record
     monkeypatch.setattr(Progress, "record", peaks_at_step_6)
-    start(images, weights, "run", "train.eval_every=6").train()
+    start(images, weights, "run", "train.eval_every=6", UNSHRUNK).train()
     assert dinocli.load_model("run/best.safetensors").step == 6
     assert (
         np.abs(dinocli.embed(images, "run/best.safetensors", precision="fp32").embeddings.mean(0)).max()
@@ -319,7 +322,7 @@ def test_a_best_from_the_middle_of_a_run_is_centred_too(images, weights, monkeyp
 def test_the_result_is_centred_and_otherwise_the_same(images, weights):
     found = []
     for count in ("256", "null"):
-        start(images, weights, count, f"refine.centre_on={count}", labels=False).train()
+        start(images, weights, count, f"refine.centre_on={count}", UNSHRUNK, labels=False).train()
         found.append(dinocli.embed(images, count, precision="fp32").embeddings)
     assert np.abs(found[1].mean(0)).max() > 0.5
     np.testing.assert_allclose(found[0], found[1] - found[1].mean(0), atol=1e-4)

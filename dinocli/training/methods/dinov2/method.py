@@ -31,7 +31,7 @@ class Dino(LossTerm[DinoTargets]):
     def __call__(self, tokens: Tokens, targets: DinoTargets, view: str, rows: slice) -> Tensor:
         batch, images = targets.step.batch, rows.stop - rows.start
         teacher = targets.rows[CLS].view(len(batch), 2, -1)[rows]
-        pairs = 2 * sum(each.pixels.shape[1] for each in batch.views.values()) - 2
+        pairs = 2 * sum(each.spec.count for each in batch.views.values()) - 2
         if view == GLOBAL:
             student, teacher, pairs_each = tokens.cls[:, None], teacher.flip(1).flatten(0, 1)[:, None], 1
         else:
