@@ -85,3 +85,8 @@ def bytes_in_words(count: float) -> str:
 
 def millions(count: int) -> str:
     return f"{count / 1e6:,.1f} M" if count >= 10**5 else f"{count:,}"
+
+
+def first_line(error: BaseException) -> str:
+    """Torch's errors run on for pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

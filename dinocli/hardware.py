@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,7 +18,7 @@ import psutil
 import torch
 
 from dinocli import distributed
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError, first_line, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
 
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -242,12 +243,25 @@ def cpu_has_bf16() -> bool:
     return native and torch.backends.mkldnn.is_available()
 
 
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host's tensor, in memory from which that device can copy without making the host wait."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
 def upload(values: npt.NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy to the device without making the host wait for it."""
     tensor = torch.as_tensor(values)
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return pinned(tensor, device).to(device, non_blocking=True)
+
+
+def marker(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that is queued by now, and for none that is queued later."""
+    if device.type != "cuda":
+        return lambda: None
+    event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
+    return event.synchronize
 
 
 @cache
@@ -275,7 +289,13 @@ class Execution:
     compiled: bool = False
     checkpointing: bool = False
     parallel: str = "ddp"
-    graphed: bool = False  # all blocks compiled as one graph, which CUDA replays
+    graphed: bool = False  # the whole step is one CUDA graph
+    caches_gradients: bool = False  # so that a loss over many micro-batches holds the activations of one
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether no shape or branch may follow a value. A CPU is faster if it skips what it can."""
+        return self.graphed or self.hardware.device.type != "cpu"
 
     @property
     def sharded(self) -> bool:
@@ -286,13 +306,21 @@ class Execution:
         return torch._dynamo.config.patch(recompile_limit=64) if self.compiled else nullcontext()
 
 
+def repays_compiling(hardware: Hardware, seconds: float, enough: float) -> bool:
+    """Whether a job of so many seconds is long enough, on a machine that has what compiling needs."""
+    has_compiler = (
+        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    )  # for Triton's launcher
+    return hardware.device.type == "cuda" and seconds >= enough and bool(has_compiler and find_spec("triton"))
+
+
 @cache
 def can_compile(device: torch.device) -> bool:
     """Found by trying, since compilers, headers and Triton can each be missing."""
     try:
         torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(8, device=device))
     except Exception as error:  # each missing piece raises its own kind
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         log.warning(f"torch cannot compile here, so the run goes on with train.compile=false. ({cause})")
         return False
     return True

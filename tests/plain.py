@@ -87,7 +87,7 @@ class PlainLearner:
             kind: torch.zeros(len(head_of(network, kind).prototypes), device=hardware.device)
             for kind in ("cls", "patch")
         }
-        self.augment = Augmenter(plan.preprocessing, hardware.device)
+        self.augment = Augmenter(plan.preprocessing, plan.execution)
         groups = {}
         for name, parameter in self.student.named_parameters():
             groups.setdefault(param_group(name, network, plan), []).append(parameter)

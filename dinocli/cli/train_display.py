@@ -262,7 +262,7 @@ class Display(Listener):
     def stepped(self, row: Row, seconds_left: float) -> None:
         self._latest, self._seconds_left, self._waiting_for = self._latest | row, seconds_left, None
         self._recent.append((row["images_per_second"], row["data_wait"]))
-        if self._live is None and self._is_due():
+        if self._live is None and "loss" in row and self._is_due():
             terms = "".join(f"  {name} {value}" for name, value in self._loss_terms())
             speed, wait = self._speed()
             log.info(

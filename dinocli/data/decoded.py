@@ -72,16 +72,25 @@ class _Decoder:
     decoding: DecodeOptions
     shrink: Shrink
 
-    def __call__(self, row: int) -> tuple[int, np.ndarray, DecodeIssues]:
-        """A bad file's place always goes to the same other image, so that a run can be repeated."""
+    def __call__(self, row: int) -> tuple[np.ndarray | None, DecodeIssues]:
+        """The shrunk image, or None for a bad file."""
         issues = DecodeIssues()
+        return self._read(row, issues), issues
+
+    def _read(self, row: int, issues: DecodeIssues) -> np.ndarray | None:
+        image = decode(self.images, row, self.decoding, self.shrink.decoded_side, issues)
+        return None if image is None else self.shrink(image).numpy()
+
+    def read_or_replace(self, row: int, issues: DecodeIssues) -> tuple[int, np.ndarray]:
+        """A bad file's place always goes to the same other image, so that a run can be repeated."""
         for shown in self._candidates(row):
-            if self.images.name(shown) not in issues.unreadable:
-                image = decode(self.images, shown, self.decoding, self.shrink.decoded_side, issues)
-                if image is not None:
-                    return shown, self.shrink(image).numpy(), issues
+            if (
+                self.images.name(shown) not in issues.unreadable
+                and (image := self._read(shown, issues)) is not None
+            ):
+                return shown, image
         # So many bad files stop the run, and this is never seen.
-        return shown, np.zeros((1, 1, self.decoding.used_bands), np.uint8), issues
+        return shown, np.zeros((1, 1, self.decoding.used_bands), np.uint8)
 
     def _candidates(self, row: int) -> Iterator[int]:
         yield row
@@ -94,7 +103,9 @@ class _Decoded(NamedTuple):
     place: int  # in its batch
     shown: int
     shape: tuple[int, ...]
-    issues: DecodeIssues
+
+
+_Part = tuple[list[_Decoded], DecodeIssues]
 
 
 @dataclass(frozen=True)
@@ -104,15 +115,16 @@ class _Filler:
     decoder: _Decoder
     ring: SharedPixels
 
-    def __call__(self, task: tuple[int, dict[int, int]]) -> list[_Decoded]:
+    def __call__(self, task: tuple[int, dict[int, int]]) -> _Part:
         number, rows_by_place = task
         slots = self.ring.slot(number)
         done = []
+        issues = DecodeIssues()
         for place, row in rows_by_place.items():
-            shown, image, issues = self.decoder(row)
+            shown, image = self.decoder.read_or_replace(row, issues)
             _squeeze_into(slots[place], torch.from_numpy(image))
-            done.append(_Decoded(place, shown, image.shape[:2], issues))
-        return done
+            done.append(_Decoded(place, shown, image.shape[:2]))
+        return done, issues
 
 
 def room_on(device: torch.device) -> int:
@@ -151,8 +163,9 @@ class DecodedImages:
 
         rows = fixed_sample(len(images), _SAMPLE)
         sample = list(map_in_order(self._decoder, rows.tolist(), self._workers, _SAMPLE))
-        sides = np.max([image.shape[:2] for _, image, _ in sample], axis=0)
-        self._sides = sides.clip(max=math.ceil(_LONGEST_SLOT * shrink.decoded_side))
+        side = math.ceil(shrink.decoded_side)
+        shapes = [image.shape[:2] for image, _ in sample if image is not None]
+        self._sides = np.max(shapes or [(side, side)], axis=0).clip(max=_LONGEST_SLOT * side)
         slot = (*self._sides.tolist(), decoding.used_bands)
 
         fits = len(images) * math.prod(slot) <= share_of_room * room_on(device)
@@ -162,11 +175,10 @@ class DecodedImages:
         self._pixels = torch.empty(capacity, *slot, dtype=torch.uint8, device=device if fits else "cpu")
 
         staged = torch.empty(len(sample), *slot, dtype=torch.uint8)
-        decoded = []
-        for place, (shown, image, issues) in enumerate(sample):
-            _squeeze_into(staged[place], torch.from_numpy(image))
-            decoded.append(_Decoded(place, shown, image.shape[:2], issues))
-        self._keep(rows, staged, decoded)
+        for place, (image, issues) in enumerate(sample):
+            if image is not None:  # a bad file is met again, and reported, when a batch asks for it
+                _squeeze_into(staged[place], torch.from_numpy(image))
+                self._keep(rows, staged, [_Decoded(place, rows[place], image.shape[:2])], issues)
 
     def batches(self, wanted: Iterable[Indices], batch_size: int) -> Generator[DecodedBatch, None, None]:
         """One for each array of rows. No array may be longer than `batch_size`."""
@@ -181,11 +193,12 @@ class DecodedImages:
         ahead = _BATCHES_AHEAD if self._workers else 0
         ring = SharedPixels(ahead + 1, (batch_size, *self._pixels.shape[1:]), self._workers > 0)
         is_coming = np.zeros(len(self.images), bool)
-        pending: deque[tuple[int, Indices, list[Callable[[], list[_Decoded]]]]] = deque()
+        pending: deque[tuple[int, Indices, list[Callable[[], _Part]]]] = deque()
 
         def oldest() -> DecodedBatch:
             number, rows, results = pending.popleft()
-            self._keep(rows, ring.slot(number), [each for result in results for each in result()])
+            for result in results:
+                self._keep(rows, ring.slot(number), *result())
             return self._batch(rows, ring.slot(number))
 
         with worker_pool(_Filler(self._decoder, ring), self._workers) as submit:
@@ -202,12 +215,12 @@ class DecodedImages:
             while pending:
                 yield oldest()
 
-    def _keep(self, rows: Indices, staged: Tensor, decoded: Sequence[_Decoded]) -> None:
+    def _keep(self, rows: Indices, staged: Tensor, decoded: Sequence[_Decoded], issues: DecodeIssues) -> None:
+        if issues:
+            self._issues.append(issues)
         for each in decoded:
             self._shown[rows[each.place]] = each.shown
             self._shapes[rows[each.place]] = each.shape
-            if each.issues.unreadable or each.issues.remarks:
-                self._issues.append(each.issues)
         if places := [each.place for each in decoded if rows[each.place] < len(self._pixels)]:
             home = self._pixels.device
             self._pixels[upload(rows[places], home)] = upload(staged[places], home)

@@ -214,7 +214,7 @@ def fitted_batches(
     tasks = enumerate(first + distributed.rank() * batch_size for first in firsts)
     with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
         for number, (rows, issues) in enumerate(results):
-            bad_files.add_from_all_ranks([issues])
+            bad_files.add_from_all_ranks([issues] if issues else [])
             yield np.array(rows, np.int64), fitter.pixels.slot(number)[: len(rows)]
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dinocli.errors import UserError
-from dinocli.hardware import Execution, Hardware, upload
+from dinocli.hardware import Execution, Hardware
 
 GROUP = 16
 Scales = npt.NDArray[np.float32]
@@ -37,27 +37,21 @@ def draw_scales(rng: np.random.Generator, rates: Sequence[float], images: int, c
     return np.concatenate(groups).reshape(images, crops, len(branch_rates)).astype(np.float32)
 
 
-def find_kept_rows(scales: Scales, device: torch.device) -> list[KeptRows | None]:
-    """One entry for each branch of a micro-batch, None where the branch is plain."""
-    by_branch = scales.reshape(-1, scales.shape[-1]).T
-    if (by_branch == 1).all():
-        return [None] * len(by_branch)
+def find_kept_rows(scales: Scales, lists_all: bool = False) -> list[KeptRows | None]:
+    """One entry for each branch of a micro-batch, on the host; None where the branch is plain.
+
+    With `lists_all`, the dropped crops are computed too, so that the shapes do not follow the draw.
+    """
+    by_branch = np.ascontiguousarray(scales.reshape(-1, scales.shape[-1]).T)
     alive = by_branch > 0
-    crops = alive.shape[1]
-    # Compiled kernels copy any input that does not start on a 16-byte boundary.
-    padding = ((0, 0), (0, -crops % 4))
-    rows, places, scale = (
-        upload(np.pad(table, padding), device)
-        for table in (
-            np.ascontiguousarray(np.argsort(~alive, axis=1, kind="stable")),
-            np.ascontiguousarray((alive.cumsum(axis=1) - 1) * alive),
-            np.ascontiguousarray(by_branch),
-        )
-    )
+    rows = torch.from_numpy(np.argsort(~alive, axis=1, kind="stable"))
+    places = torch.from_numpy((alive.cumsum(axis=1) - 1) * alive)
+    scale = torch.from_numpy(by_branch)
+    is_plain = (by_branch == 1).all(axis=1)
     # One row at least, at scale 0, so that every rank's blocks get the same set of gradients.
-    plain, counts = (by_branch == 1).all(axis=1), alive.sum(axis=1).clip(min=1).tolist()
+    counts = (alive | lists_all).sum(axis=1).clip(min=1).tolist()
     return [
-        None if plain[at] else KeptRows(rows[at, :count], places[at, :crops], scale[at, :crops])
+        None if is_plain[at] else KeptRows(rows[at, :count], places[at], scale[at])
         for at, count in enumerate(counts)
     ]
 
@@ -95,12 +89,36 @@ def add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], kept_rows: KeptRow
     return x + spread
 
 
-PatchMasks = npt.NDArray[np.bool_]  # [crops, patches], on the host
+class Readout(NamedTuple):
+    """The tokens that the last block must compute."""
+
+    queries: Tensor  # [crops, most wanted in a crop]: token positions, padded with any valid one
+    rows: Tensor  # [wanted]: places in the flattened `queries`, in the order of the result
+
+
+Wanted = Readout | Literal["cls", "all"]
+
+
+def masked_readout(masks: npt.NDArray[np.bool_], prefix: int, most: npt.NDArray[np.int64]) -> Readout:
+    """On the host: every crop's CLS, then the masked patches crop by crop, then padding.
+
+    Its shapes are those of crops that have `most` patches masked, in any order.
+    """
+    counts = masks.sum(axis=1)
+    crop, patch = masks.nonzero()
+    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
+    # Rounded up, because kernels are chosen and cached by shape.
+    stride = (most.max() + 8) // 8 * 8 if most.any() else 1
+    queries = np.zeros((len(masks), stride), np.int64)
+    queries[crop, slot] = prefix + patch
+    padding = np.zeros(most.sum() - len(crop), np.int64)
+    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot, padding])
+    return Readout(torch.from_numpy(queries), torch.from_numpy(rows))
 
 
 class Tokens(NamedTuple):
     cls: Tensor  # [images, width]
-    patches: Tensor  # [images, rows · columns, width], row by row; from a `Runner`, [masked patches, width]
+    patches: Tensor  # [images, rows · columns, width], row by row; from a `Runner`, [wanted patches, width]
 
 
 class BackboneSpec(ABC):
@@ -208,13 +226,13 @@ class Runner:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
 
-    def lowest(self, pixels: Tensor, masks: PatchMasks | None) -> Tensor:
+    def lowest(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
         """The part before the first block that trains, with the masked patches hidden."""
         return pixels
 
-    def rest(self, x: Tensor, masks: PatchMasks | None, scales: Scales | None) -> Tokens:
-        """Each crop's CLS token, and the tokens at `masks`. `scales` drops branches."""
-        if masks is not None or (scales is not None and (scales != 1).any()):
+    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
+        """Each crop's CLS token, and the wanted patches. `kept_rows` is for the blocks that train."""
+        if wanted != "cls" or kept_rows:
             raise UserError("This backbone takes neither masks nor model.drop_path.")
         cls = self._backbone.cls_tokens(x)
         return Tokens(cls, cls[:0])

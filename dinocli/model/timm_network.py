@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dinocli import distributed
 from dinocli.errors import UserError, optional_module
 from dinocli.hardware import Execution, Hardware
-from dinocli.model.backbone import Backbone, BackboneSpec, PatchMasks, Runner, Scales, Tokens
+from dinocli.model.backbone import Backbone, BackboneSpec, KeptRows, Runner, Tokens, Wanted
 
 
 def has_batch_norm(network: nn.Module) -> bool:
@@ -85,19 +86,19 @@ class _TimmRunner(Runner):
         ]
         self._before = [each.clone() for each in self._statistics]
 
-    def rest(self, x: Tensor, masks: PatchMasks | None, scales: Scales | None) -> Tokens:
+    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
         for module in self._backbone.train().modules():
             if "Drop" in type(module).__name__:  # it draws from a stream that a resume cannot repeat
                 module.eval()
         try:
-            return super().rest(x, masks, scales)
+            return super().rest(x, wanted, kept_rows)
         finally:
             self._backbone.eval()
 
     def finish(self) -> None:
         """Every rank gets the same running statistics, and a step that overflowed leaves none."""
         if distributed.world_size() > 1 and self._statistics:
-            distributed.sum_each(self._statistics)
+            distributed.start_sum(self._statistics)()
         for new, old in zip(self._statistics, self._before, strict=True):
             new.copy_(torch.where(new.isfinite(), new / distributed.world_size(), old))
 

@@ -16,6 +16,7 @@ from dinocli.data.preprocessing import resize
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import Mosaic, mosaics, patch_grids
 from dinocli.errors import UserError
+from dinocli.hardware import Execution, Hardware
 from dinocli.options import Advance, ProgressBar
 from dinocli.reports.sheets import (
     CELL,
@@ -208,11 +209,12 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
     images = plan.used_images.take(fixed_sample(len(plan.used_images), count))
     decoding = replace(plan.decoding, workers=0)
     count = len(images)
+    cpu = torch.device("cpu")
     spec, preprocessing = replace(plan.batches, size=count), plan.preprocessing
-    batch = next(training_batches(DecodedImages(images, decoding, plan.shrink, torch.device("cpu")), spec))
+    batch = next(training_batches(DecodedImages(images, decoding, plan.shrink, cpu), spec))
     for issues in batch.issues:
         bad_files.add(issues)
-    augment, bands = Augmenter(preprocessing, torch.device("cpu")), shown_bands(plan.recipe.data)
+    augment, bands = Augmenter(preprocessing, Execution(Hardware(cpu, "fp32"))), shown_bands(plan.recipe.data)
 
     def seen(name: str) -> Tensor:
         view = batch.views[name]

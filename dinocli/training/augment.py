@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dinocli.data.cropping import cut_crops
 from dinocli.data.preprocessing import Preprocessing
-from dinocli.hardware import upload
+from dinocli.hardware import Execution, upload
 from dinocli.training.recipe.keys import Resolver, significant
 from dinocli.training.recipe.schema import Jitter, Masks
 
@@ -68,9 +68,13 @@ class ViewSpec:
     small_size: int | None = None  # which replaces `size`, but for one step in `full_size_every`
     full_size_every: int = 1
 
-    def at(self, step: int) -> "ViewSpec":
+    def size_at(self, step: int) -> int:
         is_small = (step + 1) % self.full_size_every > 0
-        return replace(self, size=self.small_size) if self.small_size and is_small else self
+        return self.small_size if self.small_size and is_small else self.size
+
+    def at(self, step: int) -> "ViewSpec":
+        size = self.size_at(step)
+        return self if size == self.size else replace(self, size=size)
 
     def mean_over_steps(self, of_view: Callable[["ViewSpec"], float]) -> float:
         every = self.full_size_every
@@ -289,19 +293,20 @@ class Crops(NamedTuple):
 class Augmenter:
     """From decoded images to a view's normalised crops, [images · crops, channels, size, size]."""
 
-    def __init__(self, preprocessing: Preprocessing, device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, preprocessing: Preprocessing, execution: Execution) -> None:
+        device = execution.hardware.device
+        self._augment = augment_all if execution.fixed_shapes else augment_changed
         self._mean = torch.tensor(preprocessing.mean, device=device)[:, None, None]
         self._std = torch.tensor(preprocessing.std, device=device)[:, None, None]
         self._is_rgb = preprocessing.is_rgb
         self._apply = (
             torch.compile(self._normalised, dynamic=False)
-            if compiled and device.type != "cpu"
+            if execution.compiled and execution.fixed_shapes
             else self._normalised
         )
 
     def _normalised(self, images: Tensor, boxes: Tensor, params: Tensor, size: int, tilts: bool) -> Tensor:
-        augment = augment_changed if images.is_cpu else augment_all
-        crops = augment(cut_crops(images, boxes, size, tilts), params.flatten(0, 1), self._is_rgb)
+        crops = self._augment(cut_crops(images, boxes, size, tilts), params.flatten(0, 1), self._is_rgb)
         return crops.sub_(self._mean).div_(self._std)
 
     def __call__(self, pixels: Tensor, view: ViewSpec, crops: Crops) -> Tensor:

@@ -1,18 +1,15 @@
 """What follows from a run's length and its machine: steps, rates, cadence, micro-batch and threads."""
 
 import math
-import os
-import shutil
 import time
 from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
 from dinocli import distributed
 from dinocli.errors import UserError, bytes_in_words
-from dinocli.hardware import Execution, Hardware, can_compile, usable_memory
+from dinocli.hardware import Execution, Hardware, can_compile, repays_compiling, usable_memory
 from dinocli.launching import ranks_on_this_machine
 from dinocli.model.backbone import GROUP
 from dinocli.training.methods import peak_rate
@@ -27,7 +24,7 @@ _MOST_EVALUATIONS = 10
 # A kill loses five minutes, a quarter of the run or 2,000 steps, whichever is least.
 _SECONDS_BETWEEN_CHECKPOINTS, _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED = 300, 4, 2000
 # A chart has room for about 200 points, and a long run should still show life.
-_ROWS, _MOST_STEPS_UNLOGGED = 200, 50
+_ROWS, MOST_STEPS_UNLOGGED = 200, 50
 # A fresh head stops disturbing the backbone within a few hundred steps.
 _SHARE_FOR_HEAD_WARMUP, _LONGEST_HEAD_WARMUP = 0.15, 500
 
@@ -43,7 +40,7 @@ def steps_of(recipe: Recipe, images: int, batch_size: int) -> int | None:
 
 
 def usual_log_every(steps: int) -> int:
-    return min(max(steps // _ROWS, 1), _MOST_STEPS_UNLOGGED)
+    return min(max(steps // _ROWS, 1), MOST_STEPS_UNLOGGED)
 
 
 def _head_warmup(recipe: Recipe, course: StepBudget) -> Duration:
@@ -157,9 +154,9 @@ def first_estimate(seconds: float, plan: Plan) -> int:
 # Numbers in one block's input. A CPU is fastest near this, while a slice's activations stay in its cache:
 # it gives 4 images in `python -m benchmarks.training`.
 _NUMBERS_IN_CACHE = 800_000
-# Guesses. The rest of a card's memory is for the loss's tiles and for fragmentation, and Apple's GPU
-# shares its memory with every other program.
-_SHARE_OF_MEMORY, _SHARE_OF_UNIFIED_MEMORY = 0.7, 0.4
+# Guesses. The rest of a card's memory is for the decoded images, the loss's tiles and the evaluations.
+# Apple's GPU shares its memory with every other program.
+_SHARE_OF_MEMORY, _SHARE_OF_UNIFIED_MEMORY = 0.6, 0.4
 # Compiling takes a minute or two (`python -m benchmarks.gpu` prints it). A guess at when that is repaid.
 _SECONDS_THAT_REPAY_COMPILING = 600
 
@@ -174,47 +171,34 @@ def plan_execution(resolver: Resolver, work: Workload, hardware: Hardware, steps
         threads=resolver.auto("train.threads", train.threads, threads),
         micro_batch=resolver.auto("train.micro_batch_size", train.micro_batch_size, micro_batch),
     )
-    step_seconds = max(guessed_seconds(work.step_flops(), hardware, 1), SHORTEST_STEP)
-    seconds = 60 * train.minutes if train.minutes else steps * step_seconds
-    if train.cuda_graphs:
-        _check_graphs(work, execution, train.compile is False)
-    is_worth_it = train.cuda_graphs or _worth_compiling(work, execution, seconds)
+    seconds = 60 * train.minutes if train.minutes else steps * guessed_seconds(work.step_flops(), hardware, 1)
+    is_worth_it = repays_compiling(hardware, seconds, _SECONDS_THAT_REPAY_COMPILING) and not execution.sharded
     wanted = is_worth_it if train.compile == "auto" else train.compile
     compiled = all(distributed.all_gather(wanted and can_compile(hardware.device)))
     resolver.set("train.compile", compiled)
-    graphed = resolver.set("train.cuda_graphs", train.cuda_graphs and compiled)
-    return replace(execution, compiled=compiled, graphed=graphed)
+    # A CPU's micro-batch is small for the sake of its cache. Elsewhere it is small only to save memory.
+    is_cramped = hardware.device.type != "cpu" or _images_that_fit(work, execution) < work.group
+    return replace(
+        execution,
+        compiled=compiled,
+        graphed=hardware.device.type == "cuda" and not execution.sharded,
+        caches_gradients=distributed.broadcast(is_cramped),
+    )
 
 
-def _shapes_vary(work: Workload, micro_batch: int) -> bool:
-    """Each slice then keeps another number of branches, and would be compiled anew."""
-    return any(work.model.drop_rates) and micro_batch % GROUP > 0 and micro_batch < work.batch_size
-
-
-def _check_graphs(work: Workload, execution: Execution, is_uncompiled: bool) -> None:
-    for is_so, reason in (
-        (execution.hardware.device.type != "cuda", "a CUDA device"),
-        (is_uncompiled, "train.compile"),
-        (execution.parallel == "fsdp", "train.parallel=ddp"),
-        (execution.checkpointing, "train.activation_checkpointing=false"),
-        (_shapes_vary(work, execution.micro_batch), f"a train.micro_batch_size that {GROUP} divides"),
-    ):
-        if is_so:
-            raise UserError(f"train.cuda_graphs needs {reason}.")
+def _images_that_fit(work: Workload, execution: Execution) -> int:
+    hardware = execution.hardware
+    memory = hardware.memory() // (ranks_on_this_machine() if hardware.device.type == "cpu" else 1)
+    room = _SHARE_OF_MEMORY * memory - PEAK_BYTES * work.parameters_on_a_device(execution)
+    room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
+    return max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
 
 
 def _micro_batch(work: Workload, execution: Execution) -> int:
-    batch, hardware, arch = (
-        max(1, work.batch_size // distributed.world_size()),
-        execution.hardware,
-        work.model.arch,
-    )
-    is_cpu = hardware.device.type == "cpu"
-    memory = hardware.memory() // (ranks_on_this_machine() if is_cpu else 1)
-    room = _SHARE_OF_MEMORY * memory - PEAK_BYTES * work.parameters_on_a_device(execution)
-    room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
-    fits = max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
-    if is_cpu and not arch.mixes_images:
+    batch = max(1, work.batch_size // distributed.world_size())
+    arch = work.model.arch
+    fits = _images_that_fit(work, execution)
+    if execution.hardware.device.type == "cpu" and not arch.mixes_images:
         first = next(iter(work.method.views.values()))
         numbers = first.count * arch.tokens(first.size) * arch.width
         return min(
@@ -226,14 +210,6 @@ def _micro_batch(work: Workload, execution: Execution) -> int:
     unit = math.lcm(GROUP, work.group)
     sizes = range(unit, fits + 1, unit) or range(GROUP, fits + 1, GROUP)
     return max(sizes, key=lambda size: (batch % size == 0 and 2 * size > sizes[-1], size))
-
-
-def _worth_compiling(work: Workload, execution: Execution, seconds: float) -> bool:
-    if execution.hardware.device.type != "cuda" or execution.sharded or find_spec("triton") is None:
-        return False
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return False  # Triton builds its launcher in C
-    return seconds >= _SECONDS_THAT_REPAY_COMPILING and not _shapes_vary(work, execution.micro_batch)
 
 
 def check_shares(work: Workload) -> None:
@@ -253,7 +229,7 @@ def memory_shortfall(plan: Plan) -> str | None:
     """Why the run cannot fit, if a low estimate already says so."""
     work, execution, memory = plan.workload, plan.execution, plan.hardware.memory()
     pixels = sum(view.count * view.size**2 for view in plan.batches.views.values())
-    together = min(plan.batches.size, work.group)
+    together = min(plan.batches.size, execution.micro_batch)
     needs = [
         (
             LEAST_BYTES * work.parameters_on_a_device(execution),
@@ -271,9 +247,8 @@ def memory_shortfall(plan: Plan) -> str | None:
             # Halved, because the CPU's blocks keep less than autograd does.
             together * work.activation_bytes(plan.hardware, execution.checkpointing) // 2,
             memory,
-            f"The activations of the {together} images that the loss takes together",
-            "Set train.activation_checkpointing=true, or lower the crop sizes, train.batch_size or, with "
-            "the dinov2 method, loss.koleo_group.",
+            f"The activations of a micro-batch of {together}",
+            "Set train.activation_checkpointing=true, or lower the crop sizes or train.micro_batch_size.",
         ),
     ]
     for needed, available, what, advice in needs:

@@ -19,7 +19,7 @@ from dinocli.files import LOCK, PARTIAL_PREFIX, atomic_write, check_version, rea
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, Row
 from dinocli.training.plan import Plan
-from dinocli.training.recipe.keys import flatten, to_yaml
+from dinocli.training.recipe.keys import RETIRED_KEY, flatten, to_yaml
 from dinocli.training.step import fill, whole
 from dinocli.training.verdict import CHECKS_IN_A_ROW, Progress
 from dinocli.weights.model import check_tensors
@@ -68,9 +68,11 @@ class RunFolder:
                 f"{self.record_file} is damaged. Restore it, or start again with --overwrite."
             ) from error
         check_version(self.record_file, record.get("format_version"), VERSION)
-        record.setdefault("given", list(record.get("requested", ())))  # version 1 does not list them
+        given = record.get("given", record.get("requested", ()))  # version 1 does not list them
+        record["given"] = [key for key in given if key != RETIRED_KEY]
         for recipe in ("requested", "resolved"):
             record.get(recipe, {}).setdefault("data.fit", "crop")  # version 1 had no other
+            record.get(recipe, {}).pop(RETIRED_KEY, None)
         return record
 
     def write_record(self, plan: Plan, summary: dict[str, Any] | None = None) -> None:
@@ -138,7 +140,7 @@ def save_checkpoint(folder: Path, learner: Learner, progress: Progress) -> None:
         )
     state = asdict(progress)
     tensors |= {_OUTCOMES + name: torch.tensor(values) for name, values in state.pop("outcomes").items()}
-    state["scaler"] = learner.optimizer.scaler.state_dict()  # empty except in fp16
+    state["scaler"] = learner.optimizer.loss_scale.state_dict()  # empty except in fp16
     write_checkpoint(folder, progress.step, state, tensors)
 
 
@@ -165,8 +167,8 @@ def restore_newest(folder: Path, learner: Learner) -> Progress:
         check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in live.items()}, str(path))
         for name, tensor in live.items():
             fill(tensor, tensors[name])
-        scaler, state = learner.optimizer.scaler, state if "scaler" in state else _from_version_1(state)
-        scaler.load_state_dict(scaler.state_dict() | state.pop("scaler"))
+        state = state if "scaler" in state else _from_version_1(state)
+        learner.optimizer.loss_scale.load_state_dict(state.pop("scaler"))
         return Progress(**state, outcomes=outcomes)
     raise UserError(
         f"No checkpoint in {folder} can be used, so the run cannot go on. Start a new one from its weights "

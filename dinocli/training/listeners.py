@@ -22,7 +22,7 @@ class Listener:
         """Training is about to go on from `step` finished steps."""
 
     def stepped(self, row: Row, seconds_left: float) -> None:
-        """Called after every step."""
+        """Called after every step. The row has the loss and the other figures only if they were read."""
 
     def logged(self, row: Row) -> None:
         """A row for the record: a training step's, or an evaluation's."""

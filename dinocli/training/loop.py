@@ -1,28 +1,29 @@
 """The outer loop: step, record, evaluate if due, save if due."""
 
 import copy
-import math
 import signal
 import threading
 import time
-from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 from dinocli import distributed
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.loader import WorkerDied
-from dinocli.errors import Stopped, UserError, bytes_in_words, duration_in_words, log
+from dinocli.errors import Stopped, UserError
 from dinocli.launching import stop_signals
 from dinocli.training.batches import Batch
-from dinocli.training.budget import MOST_STEPS
+from dinocli.training.budget import MOST_STEPS_UNLOGGED
 from dinocli.training.folder import RunFolder, save_checkpoint
-from dinocli.training.learner import ImagePasses, Learner
+from dinocli.training.graphs import Figures
+from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, Row
 from dinocli.training.monitor import HealthWatch, Monitor, evaluate
+from dinocli.training.pace import Pace
+from dinocli.training.passes import ImagePasses
 from dinocli.training.verdict import Progress, stored_verdict
 from dinocli.weights.model import Model
 from dinocli.weights.native import save_weights
@@ -30,6 +31,15 @@ from dinocli.weights.native import save_weights
 
 class _Interrupted(Exception):
     """Raised only between steps, where the state is whole."""
+
+
+class _Queued(NamedTuple):
+    """A step whose figures are still on the device."""
+
+    number: int
+    figures: Figures
+    seconds: float
+    waited: float  # for its batch
 
 
 class Loop:
@@ -49,6 +59,7 @@ class Loop:
         self._health = HealthWatch(plan, progress)
         self._clock_zero = began - progress.seconds
         self._saved_step = progress.step
+        self._unread: list[_Queued] = []
         self.pace = Pace(learner, progress)
 
     def run(self) -> None:
@@ -102,7 +113,7 @@ class Loop:
 
     def _check_for_stop(self) -> None:
         # A signal reaches each rank at another moment, or only some. They must stop at the same place.
-        if number := next(filter(None, distributed.all_gather(self._stop.signal)), None):
+        if number := distributed.largest(self._stop.signal or 0):
             self._stop.signal = number
             raise _Interrupted
 
@@ -134,40 +145,57 @@ class Loop:
         self._write(model, self._folder.last)
 
     def _step(self, batches: Iterator[Batch]) -> None:
-        plan, number, start = self._plan, self._progress.step + 1, time.monotonic()
+        plan = self._plan
+        number = self._progress.step + 1
+        start = time.monotonic()
         batch = next(batches)
         waited = time.monotonic() - start
         self._bad_files.add_from_all_ranks(batch.issues)
         is_logged = number in (1, plan.schedule.course.total(batch.step)) or number % plan.cadence.log == 0
-        figures = self._learner.step(batch, with_health=is_logged or self._health.is_due(number))
-        finite, seconds = bool(figures.pop("finite")), time.monotonic() - start
+        queued = self._learner.start_step(batch, with_health=is_logged or self._health.is_due(number))
+        is_read = is_logged or len(self._unread) + 1 >= MOST_STEPS_UNLOGGED
+        figures = queued.read() if is_read else {}
+        self._unread.append(latest := _Queued(number, queued, time.monotonic() - start, waited))
         self._progress.step = number
-        self.pace.record(seconds)
+        self.pace.record(latest.seconds, self._learner.was_warm(batch.step))
         self.pace.follow_the_clock(time.monotonic() - self._clock_zero)
+
+        # A read waits for the steps that are queued, so only their time together is that of real steps.
+        timed = self._unread if is_read else [latest]
+        seconds = sum(each.seconds for each in timed)
         row: Row = {
             "step": number,
             "epoch": number * plan.batches.size / len(plan.used_images),
-            **figures,
+            **{name: value for name, value in figures.items() if name not in ("finite", "loss_scale")},
             "lr": plan.schedule.lr(batch.step),
             "weight_decay": plan.schedule.weight_decay.at(batch.step),
             **plan.method.scheduled(batch.step),
-            "images_per_second": plan.batches.size / seconds,
-            "data_wait": waited / seconds,
+            "images_per_second": len(timed) * plan.batches.size / seconds,
+            "data_wait": sum(each.waited for each in timed) / seconds,
             "seconds": time.monotonic() - self._clock_zero,
         }
+        seconds_left = self.pace.seconds_left()
         for listener in self._listeners:
-            listener.stepped(row, self.pace.seconds_left())
+            listener.stepped(row, seconds_left)
         if is_logged:
             self._log(row)
-        self._health.record(figures, finite, self._learner.optimizer.scaler.get_scale(), self._saved_step)
+        if is_read:
+            self._check_health()
         if plan.cadence.snapshot and number % plan.cadence.snapshot == 0:
             self._write(self._model(), self._folder.snapshot(number))
+
+    def _check_health(self) -> None:
+        unread = self._unread
+        self._unread = []
+        for each in unread:
+            self._health.record(each.number, each.figures.read(), self._saved_step)
 
     def _log(self, row: Row) -> None:
         for listener in self._listeners:
             listener.logged(row)
 
     def _evaluate(self) -> None:
+        self._check_health()
         progress = self._progress
         report = self._reporter(lambda listener, done, total: listener.evaluating(done, total))
         model, began = self._model(), time.monotonic()
@@ -188,6 +216,7 @@ class Loop:
         progress.durations["evaluation"] += time.monotonic() - began
 
     def _save(self) -> None:
+        self._check_health()
         plan, progress, began = self._plan, self._progress, time.monotonic()
         progress.seconds = began - self._clock_zero
         progress.unreadable |= self._bad_files.reasons
@@ -197,95 +226,6 @@ class Loop:
         if plan.minutes and distributed.is_main():
             self._folder.write_record(plan)
         self._saved_step, progress.durations["save"] = progress.step, time.monotonic() - began
-
-
-# The first steps of a kind pay for compiling and for first touching the memory.
-_WARM_STEPS, _STEPS_TO_JUDGE_BY = 2, 3
-# The length is corrected each time this share of the remaining steps has gone: about a hundred times at most.
-_SHARE_BETWEEN_CORRECTIONS = 0.1
-_ALLOWED_OVERRUN = 1.05
-
-
-class Pace:
-    def __init__(self, learner: Learner, progress: Progress) -> None:
-        self._plan, self._teacher, self._progress = learner.plan, learner.teacher, progress
-        work = self._plan.workload
-        self._step_flops = work.step_flops()
-        self._frozen_cost = work.step_flops(trains_backbone=False) / self._step_flops
-        self._recent: deque[tuple[float, float]] = deque(maxlen=48)  # seconds, and work in average steps
-        self._steps_of_this_kind = 0
-        self._was_frozen = False
-        self._next_correction = 0
-        self._has_warned = False
-
-    def record(self, seconds: float) -> None:
-        """Call after `progress.step` has moved on."""
-        progress = self._progress
-        frozen = not self._plan.schedule.trains_backbone(progress.step - 1)
-        self._steps_of_this_kind = self._steps_of_this_kind + 1 if frozen == self._was_frozen else 1
-        self._was_frozen = frozen
-        if self._steps_of_this_kind <= _WARM_STEPS + 1:
-            self._recent.clear()
-        cost = self._plan.workload.step_flops(not frozen, progress.step - 1) / self._step_flops
-        self._recent.append((seconds, cost))
-        if self._steps_of_this_kind > _WARM_STEPS and not frozen:
-            progress.steady_steps += 1
-            progress.steady_seconds += seconds
-        if self._steps_of_this_kind == _WARM_STEPS + _STEPS_TO_JUDGE_BY:
-            memory = bytes_in_words(self._plan.hardware.memory_in_use())
-            later = ", and more once the backbone trains" if frozen else ""
-            log.info(
-                f"Expect about {duration_in_words(self.seconds_left())} more. Peak memory is {memory}{later}."
-            )
-
-    def _step_seconds(self) -> float:
-        seconds, work = map(math.fsum, zip(*self._recent, strict=True))
-        return seconds / work
-
-    def seconds_left(self, total: int | None = None) -> float:
-        """If the run has `total` steps."""
-        plan, step, spent = self._plan, self._progress.step, self._progress.durations
-        total = total or plan.steps
-        frozen = max(plan.schedule.warmups(total)[0] - step, 0)
-        work = (
-            total - step - frozen * (1 - self._frozen_cost) + self._teacher.flops_to_come() / self._step_flops
-        )
-        evaluations = (
-            max(math.floor(total / plan.cadence.evaluate - 0.5) - step // plan.cadence.evaluate, 0) + 1
-        )
-        saves = evaluations + (total - step) // plan.cadence.checkpoint
-        others = (
-            evaluations * spent.get("evaluation", 0) + saves * spent.get("save", 0) + spent.get("probe", 0)
-        )
-        return work * self._step_seconds() + others
-
-    def follow_the_clock(self, elapsed: float) -> None:
-        """Correct the course, so that the schedules end when the minutes do."""
-        step, course, minutes = self._progress.step, self._plan.schedule.course, self._plan.minutes
-        is_last_chance = step >= course.steps - 1 and self._steps_of_this_kind > 0
-        is_due = step >= self._next_correction and self._steps_of_this_kind > _WARM_STEPS
-        if minutes is None or step == course.steps or not (is_due or is_last_chance):
-            return
-        # One more step at least, so that the last is at the schedules' end, and trains the backbone.
-        head_warmup = self._plan.schedule.head_warmup
-        totals = range(max(step, head_warmup if isinstance(head_warmup, int) else 0) + 1, MOST_STEPS)
-        fitting = bisect_right(totals, 60 * minutes - elapsed, key=self.seconds_left)
-        total = distributed.broadcast(totals[max(fitting - 1, 0)])
-        if total != course.steps:
-            course.entries.append((step, total))
-        self._next_correction = step + min(step, int(_SHARE_BETWEEN_CORRECTIONS * (total - step)))
-        if elapsed + self.seconds_left() > _ALLOWED_OVERRUN * 60 * minutes and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"The run will overrun train.minutes: it has taken {duration_in_words(elapsed)}, and needs "
-                f"{duration_in_words(self.seconds_left())} to finish. Allow more, or set eval.max_images."
-            )
-
-    def images_per_second(self) -> float:
-        progress, batch = self._progress, self._plan.batches.size
-        if progress.steady_steps:
-            return batch * progress.steady_steps / progress.steady_seconds
-        return batch / self._step_seconds() if self._recent else batch * progress.step / progress.seconds
 
 
 class StopRequest:

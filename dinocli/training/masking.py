@@ -38,6 +38,15 @@ def draw_mask_sizes(rng: np.random.Generator, masks: Masks, images: int, crops: 
     return sizes[np.argsort(groups + rng.random(len(sizes)))].reshape(images, crops)
 
 
+def most_masked(masks: Masks, images: int, crops: int, patches: int, rows: slice) -> Indices:
+    """Sizes whose sum and maximum no draw for these rows of a batch can exceed."""
+    limits = _sizes_by_rank(masks, np.ones((images, crops)), patches)
+    places = np.arange(rows.start, rows.stop)
+    # Rows that begin within a group may have drawn its largest masks.
+    in_first_group = places // GROUP == rows.start // GROUP
+    return np.ravel(limits[places - in_first_group * (rows.start % GROUP)])
+
+
 def draw_masks(rng: np.random.Generator, grid: int, sizes: Indices, share: slice) -> npt.NDArray[np.bool_]:
     """[images of the share, crops, patches], row by row. `sizes` are those of the whole batch.
 

@@ -67,23 +67,24 @@ class HealthWatch:
             step % usual_log_every(steps) == 0 or step == steps
         )
 
-    def record(self, figures: Mapping[str, float], finite: bool, loss_scale: float, saved_step: int) -> None:
-        """Call after `progress.step` has moved on."""
+    def record(self, step: int, figures: Mapping[str, float], saved_step: int) -> None:
+        """Takes every step's figures in turn, though perhaps some steps later."""
         progress = self._progress
+        finite = bool(figures["finite"])
         progress.skipped_steps += not finite
-        progress.backbone_steps += finite and self._plan.schedule.trains_backbone(progress.step - 1)
-        if finite and self.is_due(progress.step) and self._plan.method.bounds():
-            self._check_collapse(figures)
+        progress.backbone_steps += finite and self._plan.schedule.trains_backbone(step - 1)
+        if finite and self.is_due(step) and self._plan.method.bounds():
+            self._check_collapse(step, figures)
         # In fp16, overflow is how the loss scale finds its level.
-        self._bad_steps = 0 if finite or loss_scale > 1 else self._bad_steps + 1
+        self._bad_steps = 0 if finite or figures["loss_scale"] > 1 else self._bad_steps + 1
         if self._bad_steps == _BAD_STEPS_IN_A_ROW:
             raise DinoError(
                 f"The loss or gradient was not finite for {_BAD_STEPS_IN_A_ROW} steps in a row, up to step "
-                f"{progress.step:,}. The files of step {saved_step:,} are untouched. "
+                f"{step:,}. The files of step {saved_step:,} are untouched. "
                 "Resume with --precision fp32, or start again with a lower optimizer.lr."
             )
 
-    def _check_collapse(self, figures: Mapping[str, float]) -> None:
+    def _check_collapse(self, step: int, figures: Mapping[str, float]) -> None:
         progress, found = self._progress, self._plan.method.collapse(figures)
         progress.collapse_checks += 1
         progress.collapse_streak = progress.collapse_streak + 1 if found else 0
@@ -91,8 +92,7 @@ class HealthWatch:
         if found and progress.collapse and not self._has_warned:
             self._has_warned = True
             log.warning(
-                f"Step {progress.step:,}: the model gives every image the same output ({found.kind}). "
-                f"{found.advice}"
+                f"Step {step:,}: the model gives every image the same output ({found.kind}). {found.advice}"
             )
 
     def check_trained(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -118,6 +118,15 @@ class Cadence:
 
 
 @dataclass(frozen=True)
+class StepKind:
+    """Steps of one kind do the same work, on other numbers."""
+
+    sizes: tuple[int, ...]  # of each view's crops
+    trains_backbone: bool
+    example_step: int = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Plan:
     # These two are stored and shown. The run follows the typed fields below them.
     requested: Recipe
@@ -156,6 +165,10 @@ class Plan:
     @property
     def scores_masks(self) -> bool:
         return self.labelled is not None and self.labelled.masks is not None
+
+    def kind_of(self, step: int) -> StepKind:
+        sizes = tuple(view.size_at(step) for view in self.batches.views.values())
+        return StepKind(sizes, self.schedule.trains_backbone(step), step)
 
     def classes_of(self, images: ImageSet) -> Indices:
         """The class of each example among these training images, and -1 for the others."""

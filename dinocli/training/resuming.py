@@ -242,7 +242,6 @@ _ROUNDING = (
     "train.micro_batch_size",
     "train.threads",
     "train.compile",
-    "train.cuda_graphs",
     "train.parallel",
     "train.activation_checkpointing",
 )

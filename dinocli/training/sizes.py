@@ -47,7 +47,7 @@ def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) ->
     if not policy_of(recipe).has_teacher:
         raise UserError(f"{name} is {arch.describe()}, which only distill can train as model.init.")
     unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "model.stem"]
-    unread += ["train.parallel", "train.cuda_graphs", "optimizer.muon"]
+    unread += ["train.parallel", "optimizer.muon"]
     facts = {key: defaults[key] for key in unread} | {
         **{f"model.{key}": getattr(arch, key) for key in ("width", "depth", "patch_size")},
         **dict.fromkeys(("model.heads", "optimizer.layer_decay", "optimizer.patch_embed_lr_scale"), 1),

@@ -1,27 +1,30 @@
-"""One step's losses and gradients: the teacher over the whole batch, then the student in slices."""
+"""One step's losses and gradients: the teacher over the whole batch, then the student in slices.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+It sees only tensors on the device, and reads none of them back.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dinocli import distributed
-from dinocli.data.loader import Stream, generator
-from dinocli.distributed import is_sharded, own_part
+from dinocli.distributed import GradientSum, is_sharded, own_part
 from dinocli.hardware import Execution
-from dinocli.model.backbone import Backbone, Runner, Scales, Tokens, draw_scales
+from dinocli.model.backbone import Backbone, Runner, Tokens, Wanted
 from dinocli.training.augment import Crops, ViewSpec
-from dinocli.training.batches import Batch
-from dinocli.training.methods.base import LossTerm, Network, StepContext, Targets, Teacher
-from dinocli.training.plan import Plan
+from dinocli.training.inputs import StepInputs, active_terms, spans_of
+from dinocli.training.methods.base import Network, StepContext, Targets, Teacher
+from dinocli.training.optimizer import Rates
+from dinocli.training.plan import Plan, StepKind
 
-Augment = Callable[[Tensor, ViewSpec, Crops], Tensor]
-# An untuned cap on the crops, or frozen blocks' outputs, that the teacher's pass keeps for the student.
-_SHARED_BYTES = 2**27
+Augment = Callable[[ViewSpec, Crops], Tensor]
+# Untuned caps on the crops, or frozen blocks' outputs, that the teacher's pass keeps for the student.
+_SHARED_BYTES, _SHARED_BYTES_ON_A_CARD = 2**27, 2**29
 
 
 @dataclass(frozen=True)
@@ -31,92 +34,148 @@ class Gradients:
     targets: Targets
     terms: dict[str, Tensor]
     total: Tensor
+    rates: Rates
 
 
 def compute_gradients(
     plan: Plan, student: Network, teacher: Teacher[Any], encoder: "Encoder", loss_scale: Tensor
 ) -> Gradients:
     """Adds the batch's gradients to the student's, and changes nothing else."""
-    batch = encoder.batch
-    context = StepContext(batch, plan.batches.size, encoder.execution, loss_scale, encoder.for_teacher)
+    inputs = encoder.inputs
+    context = StepContext(
+        inputs.ids,
+        plan.batches.size,
+        plan.batches.views,
+        encoder.spans,
+        encoder.patch_weights(),
+        inputs.scheduled,
+        encoder.execution,
+        loss_scale,
+        encoder.for_teacher,
+    )
     with torch.no_grad():
         targets = teacher.targets(context)
 
+    terms = active_terms(plan, encoder.kind)
     sums = {term.name: torch.zeros_like(loss_scale) for term in plan.method.terms}
-    runner, rng = encoder.runner(student.backbone), generator(plan.batches.seed, Stream.DROPS, batch.step)
-    for view, spec in plan.batches.views.items():
-        terms = [term for term in encoder.terms if view in term.views]
-        scales = draw_scales(rng, plan.model.drop_rates, plan.batches.size, spec.count)[batch.first :]
-        for rows in encoder.spans if terms else ():
-            tokens = encoder.for_student(runner, view, rows, scales)
-            objective = torch.zeros_like(loss_scale)
-            for term in terms:
+
+    def objective(view: str, rows: slice, tokens: Tokens) -> Tensor:
+        total = torch.zeros_like(loss_scale)
+        for term in terms:
+            if view in term.views:
                 loss = term(tokens, targets, view, rows)
                 sums[term.name] += loss.detach()
-                objective = objective + loss * term.weight * loss_scale
-            if objective.requires_grad:
-                objective.backward()
+                total = total + loss * term.weight * loss_scale
+        return total
+
+    runner = encoder.runner(student.backbone)
+    # Each rank's loss is its part of the whole batch's, so the gradients add.
+    gradient_sum = GradientSum(student.backbone, student.heads)
+    views = [view for view in inputs.views if any(view in term.views for term in terms)]
+    for view in views:
+        for span, rows in enumerate(encoder.spans):
+            is_last = view == views[-1] and span == len(encoder.spans) - 1
+            last_pass = gradient_sum.overlapping() if is_last else nullcontext()
+            encoder.backward(runner, view, span, partial(objective, view, rows), last_pass)
     runner.finish()
     targets.after_backward()
+    gradient_sum.finish()
 
-    sum_gradients(student)
-    sums = dict(zip(sums, distributed.all_reduce(torch.stack(list(sums.values()))), strict=True))
-    total = torch.stack([sums[term.name] * term.weight for term in plan.method.terms]).sum()
-    return Gradients(targets, sums, total)
+    summed = dict(zip(sums, distributed.all_reduce(torch.stack(list(sums.values()))), strict=True))
+    total = torch.stack([summed[term.name] * term.weight for term in plan.method.terms]).sum()
+    return Gradients(targets, summed, total, inputs.rates)
 
 
-def _slices(whole: slice, size: int) -> Iterator[slice]:
-    return (slice(first, min(first + size, whole.stop)) for first in range(whole.start, whole.stop, size))
+def _joined(parts: Iterable[Tokens]) -> Tokens:
+    return Tokens(*(torch.cat(each) if len(each) > 1 else each[0] for each in zip(*parts, strict=True)))
 
 
 class Encoder:
     """Puts one batch's views through backbones, a micro-batch at a time."""
 
-    def __init__(self, plan: Plan, execution: Execution, augment: Augment, batch: Batch) -> None:
-        self.batch, self.execution = batch, execution
-        self._plan, self._augment = plan, augment
-        self._trains = plan.schedule.trains_backbone(batch.step)
-        self.terms: Sequence[LossTerm[Any]] = [
-            term for term in plan.method.terms if term.weight and (self._trains or not term.backbone_only)
-        ]
-        # A span is what one backward pass covers: a micro-batch, or more where a term needs a whole group.
-        group = math.lcm(*(term.group for term in self.terms))
-        self.spans = list(_slices(slice(0, len(batch)), max(group, execution.micro_batch // group * group)))
-        self._shared: dict[tuple[str, int], Tensor] = {}  # by view and first image
+    def __init__(
+        self, plan: Plan, execution: Execution, augment: Augment, kind: StepKind, inputs: StepInputs
+    ) -> None:
+        self.execution = execution
+        self.kind = kind
+        self.inputs = inputs
+        self.spans = spans_of(plan, kind, execution, len(inputs.ids))
+        self._plan = plan
+        self._augment = augment
+        self._shared: dict[tuple[str, int, int], Tensor] = {}  # by view, span and micro-batch
 
     def runner(self, backbone: Backbone) -> Runner:
-        size = max(view.at(self.batch.step).size for view in self._plan.batches.views.values())
-        return backbone.runner(self.execution, self._plan.model.frozen_blocks, size)
+        return backbone.runner(self.execution, self._plan.model.frozen_blocks, max(self.kind.sizes))
+
+    def patch_weights(self) -> dict[str, list[Tensor]]:
+        return {
+            view: [
+                torch.cat([part.patch_weights for part in span if part.patch_weights is not None])
+                for span in spans
+            ]
+            for view, spans in self.inputs.views.items()
+            if self._plan.batches.views[view].masks
+        }
 
     def for_teacher(self, backbone: Backbone, view: str) -> Iterator[Tokens]:
         """The backbone must have the student's frozen blocks, because their work is shared."""
         runner = self.runner(backbone)
-        return (self._tokens(runner, view, rows, None) for rows in self.spans)
+        for span, parts in enumerate(self.inputs.views[view]):
+            yield _joined(self._tokens(runner, view, span, part, False) for part in range(len(parts)))
 
-    def for_student(self, runner: Runner, view: str, rows: slice, scales: Scales) -> Tokens:
-        with torch.set_grad_enabled(self._trains):
-            return self._tokens(runner, view, rows, scales)
+    def backward(
+        self,
+        runner: Runner,
+        view: str,
+        span: int,
+        objective: Callable[[Tokens], Tensor],
+        last_pass: AbstractContextManager[None],
+    ) -> None:
+        """Add the gradients of the objective on a span. The last backward pass runs within `last_pass`."""
+        parts = range(len(self.inputs.views[view][span]))
+        tokens_of = partial(self._tokens, runner, view, span, is_student=True)
+        trains = self.kind.trains_backbone
+        caches = trains and self.execution.caches_gradients and len(parts) > 1
+        with torch.set_grad_enabled(trains and not caches):
+            found = [tokens_of(part) for part in parts]
+        if not caches:
+            with last_pass:
+                _backward(objective(_joined(found)))
+            return
 
-    def _tokens(self, runner: Runner, name: str, rows: slice, scales: Scales | None) -> Tokens:
-        """`scales` are stochastic depth's factors. None means the teacher, whose input is not masked."""
-        view, is_student, parts = self.batch.views[name], scales is not None, []
-        spec = self._plan.batches.views[name]
-        smaller_by = (spec.size // view.spec.size) ** 2  # so many small crops take one's room
-        shares_lowest = self._plan.model.frozen_blocks > 0 and view.masks is None
+        # Gradient caching (Gao et al. 2021): the loss gives the gradients of the tokens alone. Each
+        # micro-batch is then computed again, so that only one keeps its activations at a time.
+        _backward(objective(_joined(Tokens(*(each.requires_grad_() for each in part)) for part in found)))
+        for part, cached in enumerate(found):
+            pairs = zip(tokens_of(part), cached, strict=True)
+            outputs, gradients = zip(
+                *((new, old.grad) for new, old in pairs if old.grad is not None), strict=True
+            )
+            with last_pass if part == parts[-1] else nullcontext():
+                torch.autograd.backward(outputs, gradients)
+
+    def _tokens(self, runner: Runner, name: str, span: int, part: int, is_student: bool) -> Tokens:
+        """The teacher's input is not masked, and it drops no branches."""
+        micro_batch = self.inputs.views[name][span][part]
+        view = self._plan.batches.views[name].at(self.kind.example_step)
+        shares_lowest = self._plan.model.frozen_blocks > 0 and micro_batch.masks is None
         with self.execution.hardware.autocast():
-            for part in _slices(rows, self.execution.micro_batch * smaller_by):
-                masks = None if view.masks is None else view.masks[part].reshape(-1, view.masks.shape[2])
-                x = self._shared.pop((name, part.start), None)
-                if x is None:
-                    x = self._augment(self.batch.pixels, view.spec, self.batch.crops(name, part))
-                    x = runner.lowest(x, None) if shares_lowest else x
-                if not is_student and (len(self._shared) + 1) * x.nbytes <= _SHARED_BYTES:
-                    self._shared[name, part.start] = x
-                x = x if shares_lowest else runner.lowest(x, masks if is_student else None)
-                if spec.reads_patches:
-                    masks = np.ones((len(x), (view.spec.size // self._plan.batches.patch_size) ** 2), bool)
-                parts.append(runner.rest(x, masks, None if scales is None else scales[part]))
-        return Tokens(*map(torch.cat, zip(*parts, strict=True)))
+            x = self._shared.pop((name, span, part), None)
+            if x is None:
+                x = self._augment(view, micro_batch.crops)
+                x = runner.lowest(x, None) if shares_lowest else x
+            room = _SHARED_BYTES_ON_A_CARD if x.is_cuda else _SHARED_BYTES
+            if not is_student and (len(self._shared) + 1) * x.nbytes <= room:
+                self._shared[name, span, part] = x
+            if not shares_lowest:
+                x = runner.lowest(x, micro_batch.masks if is_student else None)
+            wanted: Wanted = "all" if view.reads_patches else micro_batch.readout or "cls"
+            return runner.rest(x, wanted, micro_batch.kept_rows if is_student else None)
+
+
+def _backward(objective: Tensor) -> None:
+    if objective.requires_grad:
+        objective.backward()
 
 
 def place(network: Network, execution: Execution) -> Network:
@@ -145,23 +204,3 @@ def fill(tensor: Tensor, values: Tensor) -> None:
         rows = -(-len(values) // distributed.world_size())
         values = values[rows * distributed.rank() : rows * (distributed.rank() + 1)]
     own_part(tensor).detach().copy_(values)
-
-
-def sum_gradients(network: Network) -> None:
-    """Each rank's loss is its part of the whole batch's, so the gradients add."""
-    if distributed.world_size() == 1:
-        return
-    parameters = list(network.parameters())
-    # A rank's share may have dropped a branch, or held no mask, where another's did not.
-    users = distributed.all_reduce(
-        torch.tensor([parameter.grad is not None for parameter in parameters]).int()
-    )
-    plain = []
-    for parameter in (parameter for parameter, used in zip(parameters, users.tolist(), strict=True) if used):
-        if is_sharded(parameter):
-            own_part(parameter.grad).mul_(distributed.world_size())  # FSDP has taken the mean
-            continue
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        plain.append(parameter.grad)
-    distributed.sum_each(plain)

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dinocli.errors import UserError
 from dinocli.hardware import Execution, Hardware
-from dinocli.model.backbone import draw_scales, find_kept_rows
+from dinocli.model.backbone import draw_scales, find_kept_rows, masked_readout
 from dinocli.model.vit.cpu_blocks import CpuBlocks
-from dinocli.model.vit.execution import choose_stack, cls_readout, masked_readout
+from dinocli.model.vit.execution import choose_stack, cls_readout
 from dinocli.model.vit.layers import Attention, AutogradBlocks
 from dinocli.model.vit.transformer import Architecture
 from dinocli.training.methods.dinov2.losses import Head
@@ -48,7 +48,9 @@ def test_pruning_and_skipping_give_the_wanted_tokens(seed, share):
     backbone, rng = random_model(seed, registers=1).backbone, np.random.default_rng(seed)
     pixels, masks = torch.randn(6, 3, 16, 16), rng.random((6, 16)) < share
     scales = draw_scales(rng, [0.5, 0.5], 3, 2)
-    wanted = backbone(pixels, masked_readout(masks, 2, CPU), torch.tensor(masks), find_kept_rows(scales, CPU))
+    wanted = backbone(
+        pixels, masked_readout(masks, 2, masks.sum(1)), torch.tensor(masks), find_kept_rows(scales)
+    )
     cls, patches = plain.tokens(backbone, pixels, torch.tensor(masks), torch.tensor(scales).flatten(0, 1))
     torch.testing.assert_close(wanted, torch.cat([cls, patches[torch.tensor(masks)]]), atol=1e-5, rtol=1e-4)
 
@@ -57,7 +59,7 @@ def test_the_last_block_feeds_forward_only_the_wanted_tokens():
     backbone, seen = random_model().backbone, []
     backbone.blocks[-1].mlp.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape))
     masks = np.arange(48).reshape(3, 16) % 10 == 0
-    backbone(torch.randn(3, 3, 16, 16), masked_readout(masks, 1, CPU))
+    backbone(torch.randn(3, 3, 16, 16), masked_readout(masks, 1, masks.sum(1)))
     assert seen == [(3 + 5, 32)]
 
 

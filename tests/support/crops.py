@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from dinocli.data.preprocessing import Preprocessing, resize, to_unit_range
+from dinocli.hardware import Execution, Hardware
 from dinocli.training.augment import Augmenter
 
 TRIES = 10
@@ -70,5 +71,5 @@ def plain_crops(images, draws, view):
 def crops_of(batch, view, preprocessing=None):
     """A view's augmented crops. Without `preprocessing` they are from 0 to 1."""
     unit = Preprocessing(mean=(0, 0, 0), std=(1, 1, 1))
-    augment = Augmenter(preprocessing or unit, batch.pixels.device)
+    augment = Augmenter(preprocessing or unit, Execution(Hardware(batch.pixels.device, "fp32")))
     return augment(batch.pixels, batch.views[view].spec, batch.crops(view))

@@ -6,6 +6,11 @@ import torch.nn.functional as F
 from dinocli.training.learner import Learner
 from tests.helpers import gradients_of
 
+# Torch cannot run this one on the meta device. It works in place, so there is nothing to compute there.
+_ATEN = torch.library.Library("aten", "IMPL")
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adam_.tensor_lr", "Meta"):
+    _ATEN.impl("_fused_adam_.tensor_lr", lambda *_, **__: None, "Meta")
+
 
 def first_gradients(plan, learner=None):
     learner = learner or Learner(plan)

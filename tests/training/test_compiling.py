@@ -1,20 +1,16 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from dinocli.errors import UserError
-from dinocli.model.vit import layers as vit_graphs
 from dinocli.model.vit.layers import run_block
-from dinocli.training.learner import Learner
 from tests.helpers import TINY, assert_all_close, make_plan, run_dino
 from tests.support.runs import process_settings
-from tests.support.steps import first_gradients, trained
+from tests.support.steps import first_gradients
 
 SMALL = "model={depth: 2, drop_path: 0}", "crops.local.count=0"
 
@@ -49,28 +45,3 @@ def test_a_step_that_will_not_compile_is_repeated_uncompiled(images, monkeypatch
     gradients = first_gradients(make_plan(images, *SMALL, "train.compile=true"))
     assert_all_close(gradients, first_gradients(make_plan(images, *SMALL)), 0)
     assert "goes on uncompiled" in caplog.text
-
-
-@pytest.mark.parametrize(("recipe", "graphs"), [(TINY, 3), ("scratch", 1)])
-def test_the_blocks_are_one_graph_that_is_never_traced_again(images, monkeypatch, recipe, graphs):
-    """DINOv2 has one for the teacher, and the student's for each size of crop. Its masks vary."""
-    traced = []
-
-    def backend(graph, _):
-        traced.append(graph)
-        return graph
-
-    whole = torch.compile(vit_graphs._all_tokens, backend=backend, fullgraph=True, dynamic=False)
-    monkeypatch.setattr(vit_graphs, "_compiled", lambda: whole)
-    settings = "train={steps: 6, batch_size: 32, micro_batch_size: 16, precision: fp32}"  # for the tolerance
-    plan = make_plan(images, settings, recipe=recipe)
-    learner = Learner(replace(plan, execution=replace(plan.execution, graphed=True)))
-    assert_all_close(first_gradients(plan, learner), first_gradients(plan), 1e-5, 1e-4)
-    assert len(traced) == graphs
-    trained(learner, plan, 6)
-    assert len(traced) == graphs and learner.execution.graphed
-
-
-def test_cuda_graphs_are_refused_on_a_cpu(images):
-    with pytest.raises(UserError, match="needs a CUDA device"):
-        make_plan(images, "train.cuda_graphs=true")

@@ -26,18 +26,6 @@ def test_three_steps_on_cuda_equal_the_cpus(images):
     assert_all_close(part_of(on_cuda, "teacher."), part_of(on_cpu, "teacher."), 1e-5)
 
 
-@pytest.mark.parametrize("recipe", [TINY, "scratch"])
-def test_cuda_graphs_train_as_eager_steps_do(images, recipe):
-    settings = "train={steps: 6, batch_size: 32, micro_batch_size: 16, precision: fp32}"
-    plans = (
-        make_plan(images, settings, f"train.cuda_graphs={each}", recipe=recipe, device="cuda")
-        for each in ("true", "false")
-    )
-    replayed, eager = (trained(Learner(plan), plan, 5) for plan in plans)
-    assert replayed.execution.graphed
-    assert_all_close(part_of(replayed, "student."), part_of(eager, "student."), 1e-3)
-
-
 def test_bf16_gives_nearly_the_same_gradients(images):
     plan = make_plan(images, "train.precision=bf16", "loss.koleo=0", device="cuda")
     assert similarity(first_gradients(plan), first_gradients(make_plan(images, "loss.koleo=0"))) > 0.99
@@ -46,9 +34,9 @@ def test_bf16_gives_nearly_the_same_gradients(images):
 def test_fp16_finds_its_loss_scale_and_trains(images):
     plan = make_plan(images, "train.precision=fp16", "train.steps=30", device="cuda")
     learner, batches = Learner(plan), plan.training_batches()
-    learner.optimizer.scaler.load_state_dict(learner.optimizer.scaler.state_dict() | {"scale": 2.0**24})
+    learner.optimizer.loss_scale.load_state_dict({"scale": 2.0**24})
     finite = [learner.step(next(batches))["finite"] for _ in range(30)]
-    assert not finite[0] and all(finite[-3:]) and learner.optimizer.scaler.get_scale() > 1
+    assert not finite[0] and all(finite[-3:]) and learner.optimizer.loss_scale.value > 1
 
 
 @pytest.mark.parametrize("balance", ["centering", "sinkhorn"])
@@ -68,7 +56,7 @@ def test_a_step_never_waits_for_the_device(images, balance):
     finally:
         torch.cuda.set_sync_debug_mode("default")
         batches.close()
-    assert figures["finite"]
+    assert figures.read()["finite"]
 
 
 @pytest.mark.parametrize("room", [10**9, 0])

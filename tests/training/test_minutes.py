@@ -20,7 +20,7 @@ SMALL = ["train.batch_size=4", "crops.local.count=0", "optimizer.head_warmup=aut
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, step_seconds=lambda step: 3, monotonic=lambda: clock.now)
-    step, evaluate = Learner.step, Monitor.evaluate
+    step, evaluate = Learner.start_step, Monitor.evaluate
 
     def slow_step(learner, batch, **options):
         clock.now += clock.step_seconds(batch.step)
@@ -30,7 +30,7 @@ def clock(monkeypatch):
         clock.now += 5
         return evaluate(*arguments)
 
-    monkeypatch.setattr(Learner, "step", slow_step)
+    monkeypatch.setattr(Learner, "start_step", slow_step)
     monkeypatch.setattr(Monitor, "evaluate", slow_evaluation)
     for module in ("loop", "monitor", "run"):
         monkeypatch.setattr(f"dinocli.training.{module}.time", clock)

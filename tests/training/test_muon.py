@@ -17,11 +17,12 @@ def test_it_equals_torchs(shape):
     ours = torch.randn(shape, requires_grad=True)
     theirs = ours.detach().flatten(1).clone().requires_grad_()
     muon, start = Muon({"a": ours}, torch.float32), theirs.detach().clone()
-    judge = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.2, adjust_lr_fn="match_rms_adamw")
+    judge = torch.optim.Muon([theirs], lr=0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(5):
         theirs.grad = torch.randn_like(theirs)
-        ours.grad = 8 * theirs.grad.view(shape)
-        muon.step({"a": 0.1}, 0.2, torch.tensor(8.0), torch.tensor(True))
+        ours.grad = theirs.grad.view(shape).clone()
+        with torch.no_grad():
+            muon.step({"a": torch.tensor(0.1)}, torch.tensor(True))
         judge.step()
     assert (ours.flatten(1) - theirs).norm() < 0.03 * (theirs - start).norm()  # torch rounds to bf16
 
@@ -58,7 +59,7 @@ def test_a_step_reads_nothing_back_from_the_device(images):
     figures = Learner(replace(plan, execution=on_meta)).start_step(
         replace(batch, pixels=batch.pixels.to("meta"))
     )
-    assert all(value.is_meta for value in figures.values())
+    assert figures.values.is_meta
 
 
 def test_sharded_blocks_are_refused(images):

@@ -16,7 +16,7 @@ import dinocli
 from dinocli.launching import STORE_VARIABLE
 from dinocli.training.listeners import read_metrics
 from dinocli.weights.native import checkpoints_in, read_checkpoint
-from tests.helpers import TINY, assert_all_close, json_lines, run_dino
+from tests.helpers import ROOT, TINY, assert_all_close, json_lines, run_dino
 from tests.support.runs import arguments_for, crash_at, is_running, launch, start
 
 SETTINGS = [
@@ -147,6 +147,19 @@ def test_tensorboard_gets_the_logged_rows(dino, images):
     )
 
 
+def on_two_ranks(folder, code, argument):
+    """What each prints."""
+    shared = os.environ | {"WORLD_SIZE": "2", STORE_VARIABLE: str(folder / "store"), "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", code, argument]
+    processes = [
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    outputs = [process.communicate(timeout=120)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0]
+    return outputs
+
+
 THREADS_AFTER_LEAVING = """
 import contextlib, pathlib, sys, torch
 from dinocli import distributed
@@ -163,12 +176,47 @@ print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/com
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its threads in /proc")
 @pytest.mark.parametrize("end", ["finished", "refused"])
 def test_no_thread_of_gloo_is_left_to_abort_a_rank(tmp_path, end):
-    shared = os.environ | {"WORLD_SIZE": "2", STORE_VARIABLE: str(tmp_path / "store")}
-    command = [sys.executable, "-c", THREADS_AFTER_LEAVING, end]
-    processes = [
-        subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    for process in processes:
-        threads = process.communicate(timeout=120)[0]
-        assert process.returncode == 0 and threads.split() and "gloo" not in threads
+    for threads in on_two_ranks(tmp_path, THREADS_AFTER_LEAVING, end):
+        assert threads.split() and "gloo" not in threads
+
+
+ONE_STEP = """
+import json, sys, torch
+from dinocli import distributed
+from dinocli.training.folder import RunFolder
+from dinocli.training.learner import Learner
+from dinocli.training.listeners import Listener
+from dinocli.training.loop import Loop
+from dinocli.training.verdict import Progress
+from pathlib import Path
+from tests.helpers import make_plan
+
+events = []
+
+def noting(name, function):
+    return lambda *arguments, **options: (events.append(name), function(*arguments, **options))[1]
+
+class Steps(Listener):
+    def stepped(self, row, seconds_left):
+        events.append("stepped")
+
+distributed._BUCKET_ELEMENTS = 5000
+distributed.start_sum = noting("sent", distributed.start_sum)
+torch.distributed.all_gather_object = noting("pickled", torch.distributed.all_gather_object)
+with distributed.joined(torch.device("cpu")):
+    # Checkpointing keeps the blocks on autograd, as on a card.
+    settings = "train={activation_checkpointing: true, eval_every: 6, checkpoint_every: 6}"
+    learner = Learner(make_plan(sys.argv[1], settings))
+    learner.student.backbone.cls_token.register_hook(lambda _: events.append("reached the embeddings"))
+    Loop(learner, Progress(), RunFolder(Path("run")), [Steps()], 0).run()
+print(json.dumps(events))
+"""
+
+
+def test_a_step_pickles_nothing_and_sends_gradients_during_its_backward_pass(tmp_path, images):
+    for output in on_two_ranks(tmp_path, ONE_STEP, images):
+        steps = " ".join(json.loads(output)).split("stepped")[1:-1]
+        assert len(steps) == 5 and not any("pickled" in step for step in steps)
+        for step in steps:
+            first_view, last_view, rest = step.split("reached the embeddings")
+            assert "sent" not in first_view and last_view.count("sent") > 3 and "sent" in rest

@@ -69,10 +69,10 @@ class Memory(Teacher):  # each image has a stored vector, which slowly fades
         self.bank = torch.randn(36, 4, generator=torch.Generator().manual_seed(0)) + 3
 
     def targets(self, step):
-        ids = torch.from_numpy(step.batch.ids)
+        ids = step.ids
         return Remembered(self.student.heads["guess"], ids, self.bank[ids], step.images)
 
-    def update(self, targets, step, finite):
+    def update(self, targets, finite):
         self.bank[targets.ids] *= torch.where(finite, 0.9, 1)
 
     def state(self):

@@ -133,6 +133,7 @@ def test_a_collapse_draws_a_warning_that_names_the_key(images, caplog, overrides
         TINY,
         images,
         overrides={"train.steps": 40, "teacher.momentum": 0.5, "optimizer.lr": 0.01, "loss.koleo": 0}
+        | {"train.seed": 1}  # some seeds keep two prototypes, which is no collapse
         | overrides,
     )
     assert summary["collapse"] == kind and caplog.text.count(advice) == 1

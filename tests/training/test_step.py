@@ -1,3 +1,5 @@
+import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +10,14 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from dinocli.data.decode.decoding import BadFiles
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
 from dinocli.training.augment import MIRROR
 from dinocli.training.learner import Learner
 from dinocli.training.methods.base import move_towards
 from dinocli.training.optimizer import param_group
+from dinocli.training.passes import ImagePasses
 from tests.helpers import assert_all_close, gradients_of, make_plan, part_of
 from tests.plain import PlainLearner
 from tests.support.steps import first_gradients, similarity, trained
@@ -83,8 +87,9 @@ def test_the_tuned_step_equals_the_plain_one(images, overrides, monkeypatch):
 def test_low_precision_gives_nearly_the_same_gradients(images, precision):
     plan = make_plan(images, f"train.precision={precision}", "loss.koleo=0")
     learner = Learner(plan)
-    learner.optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=64, enabled=precision == "fp16")
-    scale = learner.optimizer.scaler.get_scale()
+    learner.optimizer.loss_scale.load_state_dict({"scale": 64})
+    scale = learner.optimizer.loss_scale.value
+    assert scale == (64 if precision == "fp16" else 1)
     exact, rounded = first_gradients(make_plan(images, "loss.koleo=0")), first_gradients(plan, learner)
     assert similarity(exact, rounded) > 0.99
     assert 1e-5 < (exact["backbone.pos_embed"] - rounded["backbone.pos_embed"] / scale).abs().max() < 0.5
@@ -150,7 +155,7 @@ def test_a_step_reads_nothing_back_from_the_device(images, balance):
     )
     batch = next(plan.training_batches())
     figures = learner.start_step(replace(batch, pixels=batch.pixels.to("meta")), with_health=True)
-    assert all(value.is_meta for value in figures.values())
+    assert figures.values.is_meta
 
 
 @given(momentum=st.floats(0, 1))
@@ -221,6 +226,46 @@ def test_running_out_of_memory_halves_the_micro_batch(images, caplog):
     limit = 0
     with pytest.raises(UserError, match="activation_checkpointing"):
         first_gradients(plan, learner)
+
+
+class ScarceMemory(torch.autograd.graph.saved_tensors_hooks):
+    """Counts the bytes that autograd keeps for a backward pass, and fails above a limit."""
+
+    def __init__(self, limit=math.inf):
+        self.held = 0
+        self.peak = 0
+
+        def pack(tensor):
+            if self.held + tensor.nbytes > limit:
+                raise torch.OutOfMemoryError
+            self.held += tensor.nbytes
+            self.peak = max(self.peak, self.held)
+            kept = tensor.detach()
+            weakref.finalize(kept, self.release, tensor.nbytes)
+            return kept
+
+        super().__init__(pack, lambda kept: kept)
+
+    def release(self, size):
+        self.held -= size
+
+
+@pytest.mark.parametrize("recipe", ["refine", "distill", "scratch"])
+def test_a_loss_over_the_whole_batch_recovers_from_running_out_of_memory(
+    images, weights, monkeypatch, recipe
+):
+    monkeypatch.setattr("dinocli.model.vit.cpu_blocks.suits", lambda *_: False)  # they keep their own tensors
+    start = {"refine": f"model.init={weights}", "distill": f"distill.teacher={weights}"}.get(
+        recipe, "train.seed=0"
+    )
+    plan = make_plan(images, start, "train={steps: 2, batch_size: 36, precision: fp32}", recipe=recipe)
+    learner = Learner(plan)
+    learner.teacher.prepare(ImagePasses(learner, BadFiles(36, plan.decoding), lambda *_: None))
+    with (ample := ScarceMemory()):
+        expected = first_gradients(plan, learner)
+    with ScarceMemory(ample.peak / 2):
+        assert_all_close(first_gradients(plan, learner), expected, 1e-5, 1e-3)
+    assert learner.execution.micro_batch <= 16
 
 
 def test_frozen_blocks_and_the_embeddings_stay_and_all_above_them_moves(images):

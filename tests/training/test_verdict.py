@@ -9,6 +9,7 @@ from PIL import Image
 
 import dinocli
 from dinocli.training.learner import Learner
+from dinocli.training.optimizer import LossScale
 from dinocli.training.verdict import verdict_sentences
 from tests.helpers import TINY, make_plan, save
 from tests.support.runs import adapt, arguments_for, crash_at, start
@@ -73,8 +74,24 @@ def test_recomputing_blocks_on_a_resume_draws_the_notice_about_rounding(dino, im
 def test_the_fp16_loss_scale_never_falls_below_one(images):
     plan = make_plan(images, "train={precision: fp16, batch_size: 2}")
     learner, batch = Learner(plan), next(plan.training_batches())
-    learner.optimizer.scaler = torch.amp.GradScaler("cpu", init_scale=2)
+    learner.optimizer.loss_scale = LossScale(torch.device("cpu"), is_enabled=True)
+    learner.optimizer.loss_scale.value.fill_(2)
     augment = learner.augment
     learner.augment = lambda *crops: augment(*crops) * torch.nan
     assert not any(learner.step(batch)["finite"] for _ in range(3))
-    assert learner.optimizer.scaler.get_scale() == 1
+    assert learner.optimizer.loss_scale.value == 1
+
+
+def test_the_loss_scale_moves_as_torchs(monkeypatch):
+    monkeypatch.setattr("dinocli.training.optimizer._STEPS_BEFORE_DOUBLING", 3)
+    ours = LossScale(torch.device("cpu"), is_enabled=True)
+    theirs = torch.amp.GradScaler("cpu", growth_interval=3)
+    weight = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    for is_finite in torch.rand(40, generator=torch.Generator().manual_seed(0)) < 0.8:
+        optimizer.zero_grad()
+        theirs.scale(weight / is_finite).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(is_finite)
+        assert ours.state_dict().items() <= theirs.state_dict().items()

@@ -135,6 +135,9 @@ class DecodeIssues:
     unreadable: dict[str, str] = field(default_factory=dict)  # path → reason
     remarks: dict[str, tuple[str, str]] = field(default_factory=dict)  # kind → path, text
 
+    def __bool__(self) -> bool:
+        return bool(self.unreadable or self.remarks)
+
 
 @contextmanager
 def reading(name: str, issues: DecodeIssues) -> Iterator[None]:
@@ -231,6 +234,8 @@ class BadFiles:
 
     def add_from_all_ranks(self, issues: Sequence[DecodeIssues]) -> None:
         """Every rank must call it, so that all stop together."""
+        if not distributed.largest(len(issues)):
+            return
         for of_a_rank in distributed.all_gather(issues):
             for each in of_a_rank:
                 self.add(each)

@@ -3,32 +3,18 @@
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from dinocli.hardware import Execution, upload
-from dinocli.model.backbone import KeptRows, PatchMasks
+from dinocli.hardware import Execution
+from dinocli.model.backbone import KeptRows, Readout
 from dinocli.model.vit import cpu_blocks
-from dinocli.model.vit.layers import AutogradBlocks, Block, BlockRunner, BlockStack, Readout, run_block
+from dinocli.model.vit.layers import AutogradBlocks, Block, BlockRunner, BlockStack, run_block
 
 
 def cls_readout(crops: int, device: torch.device) -> Readout:
     return Readout(torch.zeros(crops, 1, dtype=torch.long, device=device), torch.arange(crops, device=device))
-
-
-def masked_readout(masks: PatchMasks, prefix: int, device: torch.device) -> Readout:
-    """Every crop's CLS, then the masked patches crop by crop."""
-    counts = masks.sum(axis=1)
-    crop, patch = masks.nonzero()
-    slot = 1 + np.arange(len(crop)) - (counts.cumsum() - counts)[crop]
-    # Rounded up, because kernels are chosen and cached by shape.
-    queries = np.zeros((len(masks), (counts.max() + 8) // 8 * 8 if len(crop) else 1), np.int64)
-    queries[crop, slot] = prefix + patch
-    stride = queries.shape[1]
-    rows = np.concatenate([np.arange(len(masks)) * stride, crop * stride + slot])
-    return Readout(upload(queries, device), upload(rows, device))
 
 
 def _recomputed(
@@ -48,10 +34,14 @@ def _block_runner(recomputed: bool, compiled: bool) -> BlockRunner:
     return torch.compile(run, dynamic=False) if compiled else run
 
 
-def choose_stack(blocks: Sequence[Block], execution: Execution, tokens: int) -> BlockStack:
-    is_plain = not (execution.compiled or execution.checkpointing or execution.sharded)
-    if blocks and is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
-        return cpu_blocks.CpuBlocks(blocks, execution.hardware.dtype)
+def autograd_stack(blocks: Sequence[Block], execution: Execution) -> AutogradBlocks:
     # FSDP's hooks on each block cannot be compiled.
     compiled = execution.compiled and not execution.sharded
     return AutogradBlocks(blocks, _block_runner(execution.checkpointing, compiled))
+
+
+def choose_stack(blocks: Sequence[Block], execution: Execution, tokens: int) -> BlockStack:
+    is_plain = not (execution.compiled or execution.checkpointing or execution.sharded or execution.graphed)
+    if blocks and is_plain and cpu_blocks.suits(blocks, execution.hardware, tokens):
+        return cpu_blocks.CpuBlocks(blocks, execution.hardware.dtype)
+    return autograd_stack(blocks, execution)

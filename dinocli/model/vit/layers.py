@@ -1,14 +1,13 @@
 """The transformer's layers, rotary positions, and the plain ways to run a stack of blocks."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinocli.model.backbone import KeptRows, add_branch
+from dinocli.model.backbone import KeptRows, Readout, add_branch
 
 ROTARY_BASE = 100.0
 
@@ -21,13 +20,6 @@ def apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
 
 # Above this, the attention matrix is too large for plain products to be worth it.
 PLAIN_ATTENTION_TOKENS = 1500
-
-
-class Readout(NamedTuple):
-    """The tokens that the last block must compute."""
-
-    queries: Tensor  # [crops, most wanted in a crop]: token positions, padded with any valid one
-    rows: Tensor  # [wanted]: places in the flattened `queries`, in the order of the result
 
 
 def attention_weights(q: Tensor, k: Tensor) -> Tensor:
@@ -247,33 +239,3 @@ def mimic_trained_attention(attention: Attention) -> None:
         query[:], key[:] = _factors(*_QUERIES_BY_KEYS, width, width // heads)
     output, values[:] = _factors(*_VALUES_BY_OUTPUT, width, width)
     attention.proj.weight.copy_(output.T)
-
-
-def _all_tokens(
-    blocks: Sequence[Block], x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None
-) -> Tensor:
-    return AutogradBlocks(blocks)(x, kept_rows, angles)
-
-
-@cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_all_tokens, fullgraph=True, dynamic=False, mode="reduce-overhead")
-
-
-class GraphedBlocks:
-    """The last block computes every token, since the number that a loss reads follows the masks."""
-
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self._blocks = blocks
-        # A graph's outputs are overwritten by its next replay, so none of them may become a `grad`.
-        for parameter in (each for block in blocks for each in block.parameters()):
-            if parameter.requires_grad and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-
-    def __call__(
-        self, x: Tensor, readout: Readout, kept_rows: Sequence[KeptRows | None] | None, angles: Tensor | None
-    ) -> Tensor:
-        """[wanted, width], before the final norm."""
-        x = _compiled()(self._blocks, x, kept_rows or [None] * (2 * len(self._blocks)), angles)
-        crops = readout.rows // readout.queries.shape[1]
-        return x.flatten(0, 1).index_select(0, crops * x.shape[1] + readout.queries.flatten()[readout.rows])

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, reduce
 from itertools import chain, pairwise
 from typing import Any, Literal
 
@@ -18,13 +18,12 @@ from dinocli.model.backbone import (
     Backbone,
     BackboneSpec,
     KeptRows,
-    PatchMasks,
+    Readout,
     Runner,
-    Scales,
     Tokens,
-    find_kept_rows,
+    Wanted,
 )
-from dinocli.model.vit.execution import choose_stack, cls_readout, masked_readout
+from dinocli.model.vit.execution import autograd_stack, choose_stack, cls_readout
 from dinocli.model.vit.int8 import (
     Int8Linear,
     finish_in_bf16,
@@ -37,9 +36,7 @@ from dinocli.model.vit.layers import (
     AutogradBlocks,
     Block,
     BlockStack,
-    GraphedBlocks,
     LayerScale,
-    Readout,
     attention_weights,
     mimic_trained_attention,
 )
@@ -207,7 +204,7 @@ class PatchEmbed(nn.Module):
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
-@lru_cache(maxsize=64)
+@cache  # none may be dropped, since a CUDA graph keeps its address
 def _resize_matrix(source: int, target: int, antialias: bool, device: torch.device) -> Tensor:
     """Bicubic resizing along one axis. As a product it is repeatable and runs on every device."""
     with torch.inference_mode(False):
@@ -404,10 +401,6 @@ class VitRunner(Runner):
         self._stack = choose_stack(vit.body_blocks[frozen_blocks:], execution, tokens)
 
     @cached_property
-    def _graph(self) -> GraphedBlocks:
-        return GraphedBlocks(self._vit.all_blocks[self._frozen :])
-
-    @cached_property
     def _frozen_stack(self) -> BlockStack:
         with torch.no_grad():
             return choose_stack(self._vit.body_blocks[: self._frozen], self._execution, self._tokens)
@@ -416,24 +409,24 @@ class VitRunner(Runner):
         side = math.isqrt(x.shape[1] - self._vit.arch.prefix)  # crops are square
         return angles_of(self._vit.arch, side, side, x.device)
 
-    def lowest(self, pixels: Tensor, masks: PatchMasks | None) -> Tensor:
-        x = self._vit.to_tokens(pixels, None if masks is None else upload(masks, pixels.device))
+    def lowest(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
+        x = self._vit.to_tokens(pixels, masks)
         if not self._frozen:
             return x
         with torch.no_grad():
             return self._frozen_stack(x, [None] * (2 * self._frozen), self._angles(x))
 
-    def rest(self, x: Tensor, masks: PatchMasks | None, scales: Scales | None) -> Tokens:
-        crops, device = len(x), x.device
-        prefix = self._vit.arch.prefix
-        readout = cls_readout(crops, device) if masks is None else masked_readout(masks, prefix, device)
-        kept_rows = None if scales is None else find_kept_rows(scales[..., 2 * self._frozen :], device)
-        # While only the heads train, the student has no gradients, and must not be given any.
-        if self._execution.graphed and torch.is_grad_enabled() == (scales is not None):
-            tokens = self._vit.norm(self._graph(x, readout, kept_rows, self._angles(x)))
-        else:
-            tokens = self._vit.from_tokens(x, readout, kept_rows, self._stack, self._angles(x))
-        return Tokens(tokens[:crops], tokens[crops:])
+    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
+        vit = self._vit
+        angles = self._angles(x)
+        if wanted == "all":
+            branches = kept_rows or [None] * (2 * vit.arch.depth)
+            last = autograd_stack(vit.all_blocks[-1:], self._execution)
+            tokens = vit.norm(last(self._stack(x, branches[:-2], angles), branches[-2:], angles))
+            return Tokens(tokens[:, 0], tokens[:, vit.arch.prefix :].flatten(0, 1))
+        readout = wanted if isinstance(wanted, Readout) else cls_readout(len(x), x.device)
+        tokens = vit.from_tokens(x, readout, kept_rows, self._stack, angles)
+        return Tokens(tokens[: len(x)], tokens[len(x) :])
 
     def finish(self) -> None:
         self._stack.finish()

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli import distributed
 from dinocli.errors import UserError
-from dinocli.hardware import upload
 from dinocli.model.backbone import Backbone, Tokens
 from dinocli.training.methods.base import (
     LossTerm,
@@ -75,7 +75,7 @@ class Bank(Teacher[BankTargets]):
         self.vectors = torch.zeros(shape, device=next(student.parameters()).device)  # each of length 1
         # The student's CLS token, once centred, goes through the rotation to meet the bank.
         self.rotation = self.vectors.new_zeros(student.backbone.arch.width, shape[1])
-        self._rounds_done = torch.zeros((), dtype=torch.int64)
+        self._rounds_done = np.zeros((), np.int64)  # on the host, where the loop asks for it at every step
 
     def _fill(self, vectors: Tensor, cls: Tensor) -> None:
         """Begins a round. `cls` is the student's token for each image."""
@@ -91,14 +91,13 @@ class Bank(Teacher[BankTargets]):
             backbone.offset.detach().copy_(-passes.mean_before_offset(self._centre_on))
 
     def targets(self, step: StepContext) -> BankTargets:
-        ids = upload(step.batch.ids, self.vectors.device)
-        return BankTargets(self, ids, step.images)
+        return BankTargets(self, step.ids, step.images)
 
     def state(self) -> dict[str, Tensor]:
         return {
             "bank.vectors": self.vectors,
             "bank.rotation": self.rotation,
-            "bank.rounds": self._rounds_done,
+            "bank.rounds": torch.from_numpy(self._rounds_done),
         }
 
 

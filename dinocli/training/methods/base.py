@@ -12,7 +12,6 @@ from dinocli import distributed
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import Backbone, ModelSpec, Tokens
 from dinocli.training.augment import ViewSpec
-from dinocli.training.batches import Batch
 from dinocli.training.recipe.schedules import Duration, StepBudget
 
 # Puts one view of the batch through a backbone, and gives its tokens a slice of images at a time.
@@ -29,8 +28,12 @@ class Network(nn.Module):
 
 @dataclass(frozen=True)
 class StepContext:
-    batch: Batch
+    ids: Tensor  # of this rank's images
     images: int  # in the batch, over all ranks
+    views: Mapping[str, ViewSpec]
+    spans: Sequence[slice]  # the slices that `encode` gives, and that the terms take
+    patch_weights: Mapping[str, Sequence[Tensor]]  # of each masked view's spans, as in `MicroBatch`
+    scheduled: Mapping[str, Tensor]  # `Method.scheduled`
     execution: Execution
     loss_scale: Tensor  # what multiplies the loss before the backward pass; 1 except in fp16
     encode: Encode
@@ -125,7 +128,7 @@ class Teacher(ABC, Generic[T]):
     def targets(self, step: StepContext) -> T:
         """Compute the targets of this rank's whole batch. Nothing may change, since a step may be retried."""
 
-    def update(self, targets: T, step: int, finite: Tensor) -> None:
+    def update(self, targets: T, finite: Tensor) -> None:
         """Follow the optimiser's step. Where `finite` is false the step is void, and nothing may change."""
         return
 
@@ -185,7 +188,7 @@ class Method(ABC, Generic[T]):
         return ()
 
     def scheduled(self, step: int) -> dict[str, float]:
-        """The method's own scheduled values, for the record."""
+        """The method's own scheduled values. A step must take them from its context, as tensors."""
         return {}
 
     def held_for(self, head_parameter: str) -> Duration:

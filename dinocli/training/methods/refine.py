@@ -125,7 +125,8 @@ class ReadoutBank(Bank):
         self._fill(vectors, cls)
 
     def targets(self, step: StepContext) -> BankTargets:
-        ids, patches = super().targets(step).ids, None
+        ids = step.ids
+        patches = None
         if self._frozen:
             patches = torch.cat([tokens.patches for tokens in step.encode(self._frozen.backbone, STUDENT)])
             patches = patches.unflatten(0, (len(ids), -1))

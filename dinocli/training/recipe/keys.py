@@ -18,6 +18,7 @@ MODEL_KEYS = ("model.init", "distill.teacher")  # each a path or a hub id
 INPUT_KEYS = ("data.channels", "data.bands", "data.range", "data.mean", "data.std")
 TILE_KEYS = ("data.tile", "data.tile_overlap", "data.tile_scale", "data.tile_mpp")
 FOLLOWING_KEYS = (*INPUT_KEYS, "data.deep_only", *TILE_KEYS)
+RETIRED_KEY = "train.cuda_graphs"  # which the recipes of stored runs still list
 
 
 def keys_of_other_methods(recipe: Recipe) -> str:

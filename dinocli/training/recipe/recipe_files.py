@@ -19,6 +19,7 @@ from dinocli.training.recipe.keys import (
     INPUT_KEYS,
     LENGTH_KEYS,
     MODEL_KEYS,
+    RETIRED_KEY,
     all_keys,
     all_sections,
     flatten,
@@ -101,7 +102,8 @@ def _section(prefix: str, node: yaml.MappingNode, where: Callable[[yaml.Node], s
         if key in seen:
             raise UserError(f"{where(name)}: {key} is written twice. Join the two, or remove one.")
         seen.add(key)
-        yield from _entry(key, value, where(name), where)
+        if key != RETIRED_KEY:
+            yield from _entry(key, value, where(name), where)
 
 
 def _entry(key: str, node: yaml.Node, origin: str, where: Callable[[yaml.Node], str]) -> Iterator[Setting]:

@@ -361,8 +361,6 @@ class Train(Section):
     """CPU threads for the model. Auto is torch's choice, one for each core."""
     compile: v.AutoFlag = "auto"
     """Compile the blocks. Auto does so on CUDA, for runs of about 10 minutes or more."""
-    cuda_graphs: v.Flag = False
-    """Compile all blocks as one graph of fixed shapes, which CUDA replays. It has not been run on a card."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """With several ranks: a whole model on each, or the blocks sharded over them for ViT-L and ViT-g."""
     activation_checkpointing: v.Flag = False

@@ -12,8 +12,9 @@ import dinocli
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
-from dinocli.training.learner import ImagePasses, Learner
+from dinocli.training.learner import Learner
 from dinocli.training.listeners import read_metrics
+from dinocli.training.passes import ImagePasses
 from dinocli.training.sizes import Survey
 from dinocli.training.verdict import verdict_sentences
 from dinocli.weights.native import save_weights

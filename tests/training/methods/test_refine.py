@@ -24,10 +24,11 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
 from dinocli.options import DecodeOptions
-from dinocli.training.learner import ImagePasses, Learner
+from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, read_metrics
 from dinocli.training.methods.bank import nearest_rotation
 from dinocli.training.methods.refine import read_layers, solve_readout
+from dinocli.training.passes import ImagePasses
 from dinocli.training.planner import Inputs, fresh_planner
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run

@@ -54,8 +54,9 @@ def tile_rows(prototypes: Tensor) -> int:
     return max(16, elements // len(prototypes))
 
 
-def check_temperature(temperature: float) -> None:
-    if not temperature > 0:
+def check_temperature(temperature: float | Tensor) -> None:
+    """A tensor comes from a recipe's schedule, which is checked already, and reading it would wait."""
+    if not (isinstance(temperature, Tensor) or temperature > 0):
         raise UserError(f"A temperature must be above 0, not {temperature}.")
 
 
@@ -72,46 +73,58 @@ class Distribution:
     """softmax(rows · prototypes / temperature + offset)."""
 
     prototypes: Tensor  # [K, bottleneck], scaled by the gain, in the working precision
-    temperature: float
+    temperature: float | Tensor
     offset: Tensor  # [K], float32
 
     def __post_init__(self) -> None:
         check_temperature(self.temperature)
 
     def scores(self, rows: Tensor) -> Iterator[Tensor]:
+        inverse_temperature = self.offset.new_ones(1) / self.temperature
         for tile in rows.split(tile_rows(self.prototypes)):
-            yield torch.add(self.offset, logits_of(tile, self.prototypes), alpha=1 / self.temperature)
+            yield torch.addcmul(self.offset, logits_of(tile, self.prototypes), inverse_temperature)
 
     def probabilities(self, rows: Tensor) -> Iterator[Tensor]:
         return (scores.softmax(-1) for scores in self.scores(rows))
 
 
-def centered(prototypes: Tensor, temperature: float, center: Tensor) -> Distribution:
+def centered(prototypes: Tensor, temperature: float | Tensor, center: Tensor) -> Distribution:
     check_temperature(temperature)
     return Distribution(prototypes, temperature, center / -temperature)
 
 
-def sinkhorn(prototypes: Tensor, temperature: float, rows: Tensor) -> Distribution:
+def _row_weights(rows: Tensor, is_real: Tensor | None) -> Tensor:
+    return rows.new_ones(len(rows)) if is_real is None else is_real.to(rows.dtype)
+
+
+def sinkhorn(
+    prototypes: Tensor, temperature: float | Tensor, rows: Tensor, is_real: Tensor | None = None
+) -> Distribution:
     """Scaling the rows is the softmax itself, so only the columns' scales are kept, as logarithms.
 
-    It spans the rows of every rank.
+    It spans the rows of every rank, but for those that are not real.
     """
     zeros = torch.zeros(len(prototypes), device=prototypes.device)
     targets = Distribution(prototypes, temperature, zeros)
+    weights = _row_weights(rows, is_real).float().split(tile_rows(prototypes))
     # logsumexp subtracts each column's own maximum. Later column sums are at least 1/K, so are safe.
     log_sums = torch.full_like(zeros, -torch.inf)
-    for scores in targets.scores(rows):
-        log_sums = torch.logaddexp(log_sums, scores.logsumexp(0))
+    for scores, of_tile in zip(targets.scores(rows), weights, strict=True):
+        log_sums = torch.logaddexp(log_sums, scores.add_(of_tile.log()[:, None]).logsumexp(0))
     targets = Distribution(prototypes, temperature, -distributed.log_summed(log_sums))
     for _ in range(SINKHORN_ROUNDS - 1):
-        sums = sum((tile.sum(0) for tile in targets.probabilities(rows)), zeros)
+        tiles = zip(targets.probabilities(rows), weights, strict=True)
+        sums = sum((of_tile.to(tile.dtype) @ tile for tile, of_tile in tiles), zeros)
         targets = Distribution(prototypes, temperature, targets.offset - distributed.all_reduce(sums).log())
     return targets
 
 
-def moved_center(center: Tensor, prototypes: Tensor, rows: Tensor, momentum: float) -> Tensor:
+def moved_center(
+    center: Tensor, prototypes: Tensor, rows: Tensor, momentum: float, is_real: Tensor | None = None
+) -> Tensor:
     """The mean of the logits is the logits of the mean row, so none of them is needed."""
-    sums = distributed.all_reduce(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    weights = _row_weights(rows, is_real)
+    sums = distributed.all_reduce(torch.cat([weights @ rows, weights.sum()[None]]))
     return torch.where(sums[-1] > 0, center.lerp(prototypes @ (sums[:-1] / sums[-1]), 1 - momentum), center)
 
 

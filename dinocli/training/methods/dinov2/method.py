@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor, nn
 
-from dinocli.hardware import upload
 from dinocli.model.backbone import ModelSpec, Tokens
 from dinocli.training.augment import Augmentation, ViewSpec
 from dinocli.training.methods.base import Collapse, LossTerm, Method, MethodContext, Network
@@ -29,9 +27,9 @@ class Dino(LossTerm[DinoTargets]):
     """Each crop's CLS token learns from the teacher's view of the other global crops."""
 
     def __call__(self, tokens: Tokens, targets: DinoTargets, view: str, rows: slice) -> Tensor:
-        batch, images = targets.step.batch, rows.stop - rows.start
-        teacher = targets.rows[CLS].view(len(batch), 2, -1)[rows]
-        pairs = 2 * sum(each.spec.count for each in batch.views.values()) - 2
+        images = rows.stop - rows.start
+        teacher = targets.rows[CLS].unflatten(0, (-1, 2))[rows]
+        pairs = 2 * sum(each.count for each in targets.step.views.values()) - 2
         if view == GLOBAL:
             student, teacher, pairs_each = tokens.cls[:, None], teacher.flip(1).flatten(0, 1)[:, None], 1
         else:
@@ -44,15 +42,13 @@ class Ibot(LossTerm[DinoTargets]):
     """Each masked patch learns from the teacher's view of that patch. Every crop counts the same."""
 
     def __call__(self, tokens: Tokens, targets: DinoTargets, view: str, rows: slice) -> Tensor:
-        masks = targets.step.batch.views[view].masks
-        if masks is None or not len(tokens.patches):
-            return tokens.patches.sum()  # zero, but in the graph: all ranks must run the same backward pass
-        counts, first = masks[rows].sum(axis=2).ravel(), int(masks[: rows.start].sum())
-        shares = (1 / (2 * targets.step.images * np.repeat(counts, counts))).astype(np.float32)
-        teacher = targets.rows[PATCH][first : first + len(shares), None]
-        return targets.cross_entropy(
-            PATCH, tokens.patches[:, None], teacher, upload(shares, teacher.device), self.weight
-        )
+        step = targets.step
+        span = step.spans.index(rows)
+        weights = step.patch_weights[view]
+        teacher = targets.rows[PATCH].split([len(each) for each in weights])[span]
+        shares = weights[span] / (2 * step.images)
+        # Even with no patch the head is run, so that all ranks give gradients to the same parameters.
+        return targets.cross_entropy(PATCH, tokens.patches[:, None], teacher[:, None], shares, self.weight)
 
 
 class KoLeo(LossTerm[DinoTargets]):

@@ -59,7 +59,7 @@ class DinoTargets(Targets):
                 scale,
                 execution.compiled,
             )
-            for head in {head_for(self._student, kind) for kind in (CLS, PATCH)}
+            for head in dict.fromkeys(head_for(self._student, kind) for kind in (CLS, PATCH))
         }
 
     def cross_entropy(
@@ -112,21 +112,25 @@ class MovingAverage(Teacher[DinoTargets]):
         scaled = {head: head.scaled_prototypes() for head in set(heads.values())}
         working = {head: prototypes.to(hardware.dtype) for head, prototypes in scaled.items()}
         targets = DinoTargets(step, self.student, spec.student_temperature)
-        temperature = spec.temperature.at(step.batch.step)
+        temperature = step.scheduled["teacher_temperature"]
+        weights = step.patch_weights.get(GLOBAL)
+        is_real = {CLS: None, PATCH: torch.cat(list(weights)) > 0 if weights else None}  # and not padding
         for kind, head in heads.items():
             targets.rows[kind] = vectors = torch.cat(rows[kind])
             center = self.centers[kind]
             if spec.balance == "sinkhorn":
-                targets.distributions[kind] = sinkhorn(working[head], temperature, vectors)
+                targets.distributions[kind] = sinkhorn(working[head], temperature, vectors, is_real[kind])
             elif spec.balance == "none":
                 targets.distributions[kind] = centered(working[head], temperature, torch.zeros_like(center))
             else:
                 targets.distributions[kind] = centered(working[head], temperature, center)
-                targets.centers[kind] = moved_center(center, scaled[head], vectors, spec.center_momentum)
+                targets.centers[kind] = moved_center(
+                    center, scaled[head], vectors, spec.center_momentum, is_real[kind]
+                )
         return targets
 
-    def update(self, targets: DinoTargets, step: int, finite: Tensor) -> None:
-        share = finite * (1 - self._spec.momentum.at(step))
+    def update(self, targets: DinoTargets, finite: Tensor) -> None:
+        share = finite * (1 - targets.step.scheduled["momentum"])
         move_towards(self.network.parameters(), self.student.parameters(), share)
         for kind, moved in targets.centers.items():
             self.centers[kind].copy_(torch.where(finite, moved, self.centers[kind]))
