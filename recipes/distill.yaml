@@ -16,4 +16,4 @@ optimizer:
   lr: {peak: auto, rule: distill, warmup: 3%}
   weight_decay: 0.04
   layer_decay: 1
-train: {minutes: 10, batch_size: 32}
+train: {minutes: 10, batch_size: auto}

@@ -180,5 +180,5 @@ def _crops(
     keys["train.batch_size"] = POLICIES[_recipe(recipe, overrides, keys).method].least_batch
     plan = fresh_planner(
         _recipe(recipe, overrides, keys), Inputs(options.hardware, options.decoding, images)
-    ).plan()
+    ).draft(keys["train.batch_size"])
     return crop_sheet(plan, limit, BadFiles(len(plan.images), plan.decoding))

@@ -130,6 +130,7 @@ class _Filler:
 def room_on(device: torch.device) -> int:
     """The bytes that decoded images may take there."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # or what torch holds unused would not count as free
         return int(SHARE_OF_A_CARD * torch.cuda.mem_get_info(device)[0])
     if device.type == "cpu":
         return int(SHARE_OF_MAIN_MEMORY * usable_memory() / ranks_on_this_machine())

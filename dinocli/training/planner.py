@@ -1,7 +1,8 @@
 """From a recipe to a `Plan`."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from dinocli.evaluation.splits import sampled_sides, single_set_rows
 from dinocli.hardware import Hardware
 from dinocli.model.backbone import BackboneSpec
 from dinocli.options import DecodeOptions
-from dinocli.training import budget
+from dinocli.training import budget, timing
 from dinocli.training.augment import BatchSpec
 from dinocli.training.budget import (
     check_shares,
@@ -38,16 +39,18 @@ from dinocli.training.recipe.keys import Resolver, changed
 from dinocli.training.recipe.schedules import StepBudget
 from dinocli.training.recipe.schema import Recipe
 from dinocli.training.sizes import (
+    IMAGES_FOR_A_PARAMETER,
+    STEPS_FOR_OWN_SIZE,
     Survey,
-    automatic_batch,
+    batch_sizes,
+    fill_own_size,
     fresh_architecture,
     model_spec,
-    size_for_length,
+    rungs,
     small_size,
     survey,
     usual_size,
     with_shape_of,
-    with_sizes,
 )
 from dinocli.training.start import (
     EarlierHeads,
@@ -74,6 +77,9 @@ _METHODS: dict[str, Callable[[Resolver, MethodContext], Method[Any]]] = {
     "distill": plan_distill,
     "coding_rate": plan_coding_rate,
 }
+
+
+_GAIN_THAT_REPAYS_A_LARGER_BATCH = 1.15  # in speed; a guess, since it also leaves fewer steps
 
 
 @dataclass(frozen=True)
@@ -124,26 +130,66 @@ class Planner:
     start: Start | None = None
     feature_spread: float = 0
     small_size: int | None = None
+    _rates: dict[int, float] = field(default_factory=dict, init=False)  # by batch size
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return batch_sizes(self.recipe, len(self.inputs.images), self.inputs.hardware)
+
+    def _steps(self) -> int | None:
+        return steps_of(self.recipe, len(self.inputs.images), self.batch_sizes[0])
+
+    @property
+    def _seconds(self) -> float:
+        return 60 * (self.recipe.train.minutes or 0)
+
+    def draft(self, batch_size: int) -> Plan:
+        """A plan with no step timed. Its length, if that is in minutes, is a placeholder."""
+        if steps := self._steps():
+            course = self.recipe.train.course
+            return self.plan_for(StepBudget(list(course or [(0, steps)]), is_timed=bool(course)), batch_size)
+        return self.plan_for(StepBudget([(0, 1000)], is_timed=True), batch_size)
+
+    def _rate(self, batch_size: int) -> float:
+        if batch_size not in self._rates:
+            self._rates[batch_size] = timing.step_rate(self.draft(batch_size), self._seconds)
+        return self._rates[batch_size]
+
+    def affords(self, images: int) -> bool:
+        """Whether the run is long enough to train on so many images."""
+        batch_size = self.batch_sizes[-1]
+        if steps := self._steps():
+            return steps * batch_size >= images
+        needed = images / batch_size * self.draft(batch_size).workload.step_flops() / self._seconds
+        # Most often the device's peak already says no, and then no step has to be timed.
+        return needed <= timing.matrix_rate(self.inputs.hardware) and needed <= self._rate(batch_size)
 
     def plan(self, elapsed: float = 0) -> Plan:
         """`elapsed` is the seconds already spent, which count against train.minutes."""
-        train = self.recipe.train
-        if steps := steps_of(self.recipe, len(self.inputs.images), _batch_size(self.recipe, self.inputs)):
-            return self.plan_for(StepBudget(list(train.course or [(0, steps)]), is_timed=bool(train.course)))
-        seconds, steps = 60 * (train.minutes or 0) - elapsed, 1000
-        for _ in range(3):  # the steps and the other work depend on each other, and soon settle
-            plan = self.plan_for(StepBudget([(0, steps)], is_timed=True))
-            steps = budget.first_estimate(seconds, plan)
-        return self.plan_for(StepBudget([(0, steps)], is_timed=True))
+        began = time.monotonic()
+        batch_size, *larger = self.batch_sizes
+        plan = self.draft(batch_size)
+        if self._steps():
+            return plan
+        for size in larger:
+            if self._rate(size) < _GAIN_THAT_REPAYS_A_LARGER_BATCH * self._rate(batch_size):
+                break
+            batch_size = size
+        rate = self._rate(batch_size)
+        seconds = self._seconds - elapsed - (time.monotonic() - began)
+        for _ in range(4):  # the steps and the other work depend on each other, and soon settle
+            steps = budget.first_estimate(seconds, plan, rate)
+            plan = self.plan_for(StepBudget([(0, steps)], is_timed=True), batch_size)
+        return plan
 
-    def plan_for(self, course: StepBudget) -> Plan:
+    def plan_for(self, course: StepBudget, batch_size: int) -> Plan:
         recipe, inputs, resolver, steps = self.recipe, self.inputs, Resolver(self.recipe), course.steps
         for key, value in {"train.steps": steps, "train.epochs": None, "train.minutes": None}.items():
             resolver.set(key, value)
         model, size = model_spec(recipe, self.arch, self.frozen_blocks), self.preprocessing.size
         own = self.start and self.start.reference_model
         start_flops = own.arch.forward_flops(own.size) if own else self.arch.forward_flops(size)
-        batch_size = resolver.set("train.batch_size", _batch_size(recipe, inputs))
+        resolver.set("train.batch_size", batch_size)
         context = MethodContext(
             model,
             size,
@@ -202,11 +248,6 @@ class Planner:
         )
 
 
-def _batch_size(recipe: Recipe, inputs: Inputs) -> int:
-    given = recipe.train.batch_size
-    return automatic_batch(len(inputs.images), inputs.hardware) if given == "auto" else given
-
-
 def _with_head_warmup(recipe: Recipe) -> Recipe:
     """Warms up a new head, whose gradients would wreck trained weights, unless the user asked for 0."""
     key = "optimizer.head_warmup"
@@ -255,11 +296,20 @@ def _ordinary_planner(
         recipe = overruled(recipe, earlier.keys, "head.reuse", init.name)
     recipe = _within_the_images(recipe, inputs)
     if init is None:
-        decoding = inputs.decoding_for(preprocessing)
-        recipe = with_sizes(recipe, _batch_size(recipe, inputs), inputs.images, decoding, inputs.hardware)
-        check_geometry(recipe)
-        return settled_planner(requested, recipe, inputs, preprocessing)
+        return _from_scratch(requested, recipe, inputs, preprocessing)
     return _from_weights(requested, recipe, inputs, preprocessing, init, earlier)
+
+
+def _from_scratch(requested: Recipe, recipe: Recipe, inputs: Inputs, preprocessing: Preprocessing) -> Planner:
+    """The largest model and size that the run is long enough for."""
+    ladder = rungs(recipe, inputs.images, inputs.decoding_for(preprocessing))
+    chosen = settled_planner(requested, next(ladder), inputs, preprocessing)
+    for rung in (rung for rung in ladder if rung != chosen.recipe):
+        larger = settled_planner(requested, rung, inputs, preprocessing)
+        if not larger.affords(IMAGES_FOR_A_PARAMETER * larger.arch.parameter_count()):
+            break
+        chosen = larger
+    return chosen
 
 
 def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> Planner:
@@ -293,42 +343,41 @@ def _from_weights(
     teacher: Model | None = None,
     seen: Survey | None = None,
 ) -> Planner:
-    size, turns = recipe.crops.global_.size, recipe.crops.quarter_turns
+    size, given_turns = recipe.crops.global_.size, recipe.crops.quarter_turns
     frozen, decoding = frozen_blocks(recipe, init), inputs.decoding_for(preprocessing)
     policy = policy_of(recipe)
-    if not seen and (size == "auto" or turns == "auto" or policy.uses_survey):
+    if not seen and (size == "auto" or given_turns == "auto" or policy.uses_survey):
         small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
         seen = survey(small, inputs.images, decoding, inputs.hardware)
     seen = seen or Survey(0, has_an_up=False)
-    turns = not seen.has_an_up if turns == "auto" else turns
+    turns = not seen.has_an_up if given_turns == "auto" else given_turns
+    like_photos = seen.like_photos
+    spread = seen.feature_spread
+
+    def at_most(affordable: int) -> Planner:
+        """`affordable` is the side that the run can pay for in most steps."""
+        side = size
+        if side == "auto":
+            side = max(affordable, usual_size(init)) if policy.keeps_size else affordable
+            if teacher and not init.arch.fixed_size:
+                side = student_side(requested, min(side, teacher.size), init.patch_size, like_photos)
+        check_side(side, init)
+        half = whole_patches(side // 2, init.patch_size)
+        small_side = min(max(affordable, half), side) if affordable < init.size else side
+        choices = {"crops.global.size": side, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
+        settled = changed(recipe, choices)
+        sized = replace(preprocessing, size=side)
+        start = prepare_start(settled, sized, init, earlier)
+        start = start.under(teacher) if teacher else start
+        arch = start.init_model.arch
+        return Planner(requested, settled, inputs, arch, sized, frozen, turns, start, spread, small_side)
+
+    own = at_most(init.size)
     # On images like photos, a smaller size loses more than a short run wins back.
-    affordable = init.size
-    if (size == "auto" or policy.keeps_size) and not seen.like_photos:
-        batch_size = _batch_size(recipe, inputs)
-        affordable = size_for_length(recipe, batch_size, init, inputs.images, decoding, inputs.hardware)
-    if size == "auto":
-        size = max(affordable, usual_size(init)) if policy.keeps_size else affordable
-        if teacher and not init.arch.fixed_size:
-            size = student_side(requested, min(size, teacher.size), init.patch_size, seen.like_photos)
-    check_side(size, init)
-    half = whole_patches(size // 2, init.patch_size)
-    small_side = min(max(affordable, half), size) if affordable < init.size else size
-    choices = {"crops.global.size": size, "model.frozen_blocks": frozen, "crops.quarter_turns": turns}
-    recipe, preprocessing = changed(recipe, choices), replace(preprocessing, size=size)
-    start = prepare_start(recipe, preprocessing, init, earlier)
-    start = start.under(teacher) if teacher else start
-    return Planner(
-        requested,
-        recipe,
-        inputs,
-        start.init_model.arch,
-        preprocessing,
-        frozen,
-        turns,
-        start,
-        seen.feature_spread,
-        small_side,
-    )
+    if like_photos or not (size == "auto" or policy.keeps_size) or small_size(init) == init.size:
+        return own
+    is_long = own.affords(STEPS_FOR_OWN_SIZE * own.batch_sizes[0])
+    return own if is_long and fill_own_size(init, inputs.images, decoding) else at_most(small_size(init))
 
 
 def settled_planner(

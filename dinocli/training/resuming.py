@@ -258,6 +258,8 @@ def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
             del wanted[key]
     if wanted["eval.k"] is None and first["eval.k"] == 20:  # the default that earlier releases stored
         del wanted["eval.k"]
+    if wanted["train.batch_size"] == "auto":  # it may follow the clock, and the run has made its choice
+        del wanted["train.batch_size"]
     if "data.fit" not in requested.given:  # the default was crop in earlier releases
         del wanted["data.fit"]
     # These held a default only for want of a value, so that default is a change when it is given now.

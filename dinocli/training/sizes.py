@@ -1,5 +1,6 @@
 """Resolving a recipe's `model` section and crop size, from the weights or from a survey of the images."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from dinocli.model.timm_network import TimmArchitecture
 from dinocli.model.vit.layers import ROTARY_BASE
 from dinocli.model.vit.transformer import Architecture
 from dinocli.options import DecodeOptions
-from dinocli.training.budget import SHORTEST_STEP, flops_a_second, steps_of
 from dinocli.training.methods import policy_of
 from dinocli.training.recipe.checks import (
     SIZES,
@@ -132,7 +132,7 @@ _SPREAD_OF_PHOTOS = 0.6
 # for cells, skin and circuits, 0.016 for letters, and 0.08 or more for radar images with shadows and photos.
 _MOST_SHIFT = 0.01
 # A side of 8 patches is a quarter of the work of 16. A guess at when more steps gain less than more pixels.
-_SMALL_GRID, _STEPS_FOR_OWN_SIZE = 8, 4000
+_SMALL_GRID, STEPS_FOR_OWN_SIZE = 8, 4000
 _LEAST_SPREAD = 1e-5  # above what bf16's rounding gives for one image twice
 
 
@@ -173,20 +173,9 @@ def usual_size(init: Model) -> int:
     return init.arch.fixed_size or min(2 * _SMALL_GRID * init.patch_size, init.size)
 
 
-def size_for_length(
-    recipe: Recipe,
-    batch_size: int,
-    init: Model,
-    images: ImageSet,
-    decoding: DecodeOptions,
-    hardware: Hardware,
-) -> int:
-    small, seconds = small_size(init), 60 * (recipe.train.minutes or 0)
-    step_flops = 3 * batch_size * init.arch.forward_flops(init.size)
-    steps = steps_of(recipe, len(images), batch_size) or seconds * flops_a_second(hardware) / step_flops
-    if steps < _STEPS_FOR_OWN_SIZE:
-        return small
-    return init.size if usual_side(images, decoding, init.size) >= (small + init.size) / 2 else small
+def fill_own_size(init: Model, images: ImageSet, decoding: DecodeOptions) -> bool:
+    """Whether the images are nearer to the model's own size than to its small one."""
+    return usual_side(images, decoding, init.size) >= (small_size(init) + init.size) / 2
 
 
 def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Hardware) -> Survey:
@@ -233,17 +222,26 @@ _LADDER = [
     _Rung(384, 12, 224),
 ]
 _HEAD_WIDTH, _SMALLEST_SIDE = 32, 32
-_IMAGES_FOR_A_PARAMETER = 1  # seen over the run; a guess
-# A guess for a GPU, and the fewest batches in a pass.
-_BATCH_ON_A_CPU, _BATCH_ON_A_GPU, _BATCHES_IN_A_PASS = 64, 512, 4
+IMAGES_FOR_A_PARAMETER = 1  # seen over the run; a guess
+_LARGEST_BATCH, _BATCHES_IN_A_PASS = 512, 4  # guesses
 
 
-def automatic_batch(images: int, hardware: Hardware) -> int:
+def batch_sizes(recipe: Recipe, images: int, hardware: Hardware) -> list[int]:
+    """The sizes that the run may take, smallest first. There are several only where speed decides."""
+    train, policy = recipe.train, policy_of(recipe)
+    if train.batch_size != "auto":
+        return [train.batch_size]
     if hardware.device.type == "cpu":
-        wanted = min(_BATCH_ON_A_CPU, images)
+        wanted = [policy.usual_batch]
+    elif train.steps or train.epochs:  # the batch then decides how much is learned, and must not vary
+        wanted = [policy.usual_batch_on_a_gpu]
     else:
-        wanted = min(_BATCH_ON_A_GPU, max(images // _BATCHES_IN_A_PASS, _BATCH_ON_A_CPU), images)
-    return max(wanted // distributed.world_size(), 1) * distributed.world_size()
+        wanted = [policy.usual_batch << n for n in range((_LARGEST_BATCH // policy.usual_batch).bit_length())]
+    most = min(max(images // _BATCHES_IN_A_PASS, policy.usual_batch), images)
+    for in_bank in (recipe.refine.images, recipe.distill.images):
+        most = most if in_bank == "auto" else min(most, in_bank)
+    ranks = distributed.world_size()
+    return sorted({max(min(size, most) // ranks, 1) * ranks for size in wanted})
 
 
 def _on_rung(recipe: Recipe, rung: _Rung, side: float) -> Recipe:
@@ -264,21 +262,12 @@ def _on_rung(recipe: Recipe, rung: _Rung, side: float) -> Recipe:
     return with_own_shape(changed(recipe, sizes | {"model.patch_size": patch}))
 
 
-def with_sizes(
-    recipe: Recipe, batch_size: int, images: ImageSet, decoding: DecodeOptions, hardware: Hardware
-) -> Recipe:
-    size, steps = recipe.crops.global_.size, steps_of(recipe, len(images), batch_size)
+def rungs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) -> Iterator[Recipe]:
+    """The recipe with each set of sizes that it leaves open, smallest first."""
+    size = recipe.crops.global_.size
     side = usual_side(images, decoding, _LADDER[-1].side) if size == "auto" else size
-    chosen = _on_rung(recipe, _LADDER[0], side)
-    for rung in _LADDER[1:] if size == "auto" or recipe.model.arch not in SIZES else ():
-        larger = _on_rung(recipe, rung, side)
-        check_geometry(larger)
-        arch = fresh_architecture(larger, decoding.used_bands)
-        step_flops = 6 * batch_size * arch.forward_flops(arch.grid * arch.patch_size)  # two views
-        fitting = steps or 60 * (recipe.train.minutes or 0) / max(
-            step_flops / flops_a_second(hardware), SHORTEST_STEP
-        )
-        if fitting * batch_size < _IMAGES_FOR_A_PARAMETER * arch.parameter_count():
-            break
-        chosen = larger
-    return chosen
+    is_open = size == "auto" or recipe.model.arch not in SIZES
+    for rung in _LADDER if is_open else _LADDER[:1]:
+        on_rung = _on_rung(recipe, rung, side)
+        check_geometry(on_rung)
+        yield on_rung

@@ -4,14 +4,20 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
+from dinocli.data.finding import find_images
+from dinocli.hardware import Hardware, choose_hardware
+from dinocli.options import DecodeOptions
+from dinocli.training import planner, timing
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import read_metrics
 from dinocli.training.monitor import Monitor
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
-from tests.helpers import TINY
+from tests.helpers import TINY, make_plan
 from tests.support.runs import Crash, outcome
 
 SMALL = ["train.batch_size=4", "crops.local.count=0", "optimizer.head_warmup=auto", "teacher.momentum=auto"]
@@ -22,9 +28,9 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, step_seconds=lambda step: 3, monotonic=lambda: clock.now)
     step, evaluate = Learner.start_step, Monitor.evaluate
 
-    def slow_step(learner, batch, **options):
+    def slow_step(learner, batch, *more, **options):
         clock.now += clock.step_seconds(batch.step)
-        return step(learner, batch, **options)
+        return step(learner, batch, *more, **options)
 
     def slow_evaluation(*arguments):
         clock.now += 5
@@ -39,6 +45,7 @@ def clock(monkeypatch):
 
 def timed(images, clock, first_estimate, monkeypatch, minutes=3):
     monkeypatch.setattr("dinocli.training.budget.first_estimate", lambda *_: first_estimate)
+    monkeypatch.setattr(timing, "step_rate", lambda *_: 1)
     sources = {"data.train": str(images), "data.eval": str(images)}
     return Run(load_recipe(TINY, [*SMALL, f"train.minutes={minutes}"], sources), Path("run"), began=clock.now)
 
@@ -78,15 +85,48 @@ def test_too_few_minutes_draw_a_warning_and_still_train(images, clock, monkeypat
     assert caplog.text.count("will overrun train.minutes") == 1
 
 
-def test_a_dry_run_takes_no_step(dino, images, monkeypatch):
-    monkeypatch.setattr(Learner, "step", None)
-    monkeypatch.setattr("dinocli.training.budget.flops_a_second", lambda _: 1e9)
+def test_the_length_and_the_rate_follow_the_timed_steps(dino, images, monkeypatch):
+    monkeypatch.setattr("dinocli.training.timing.step_rate", lambda *_: 1e9)
     plans = (
         dino("train", TINY, "--data", images, "--set", f"train.minutes={minutes}", "--dry-run", "--json")
         for minutes in (10, 20)
     )
     short, long = (json.loads(plan.stdout)["steps"] for plan in plans)
     assert long == pytest.approx(2 * short, rel=0.02)
+
+
+def test_compiling_is_not_timed_as_a_step(images, monkeypatch):
+    now = SimpleNamespace(seconds=0)
+    real = Learner.step
+
+    def step(learner, batch):
+        now.seconds += 0.25 if now.seconds else 90
+        return real(learner, batch)
+
+    plan = make_plan(images)
+    timing.matrix_rate(plan.hardware)
+    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    assert timing.step_rate(plan, 3600) == pytest.approx(plan.workload.step_flops() / 0.25)
+
+
+def test_the_first_step_of_each_size_does_not_set_the_pace(images, weights, clock):
+    clock.step_seconds = lambda step: 100 if step in (0, 3) else 1
+    settings = [f"model.init={weights}", "refine={small_size: 8, full_size_every: 4}", "train.steps=12"]
+    recipe = load_recipe("refine", settings, {"data.train": str(images)})
+    assert Run(recipe, Path("run"), began=clock.now).train()["images_per_second"] == 32
+
+
+@pytest.mark.parametrize(("full_from", "chosen"), [(16, 32), (128, 128), (4096, 512)])
+def test_on_a_card_the_batch_grows_while_that_is_faster(images, weights, monkeypatch, full_from, chosen):
+    real = planner.batch_sizes
+    card = Hardware(torch.device("cuda"), "bf16")
+    monkeypatch.setattr(planner, "batch_sizes", lambda recipe, *_: real(recipe, 10**4, card))
+    monkeypatch.setattr(timing, "step_rate", lambda plan, _: 1e8 * min(plan.batches.size, full_from))
+    found = find_images([str(images)])
+    inputs = planner.Inputs(choose_hardware("cpu"), DecodeOptions(0), found.take(np.arange(10**4) % 36))
+    plan = planner.fresh_planner(load_recipe("refine", [f"model.init={weights}"]), inputs).plan()
+    assert plan.batches.size == plan.recipe.train.batch_size == chosen
 
 
 def test_another_length_replaces_a_recorded_course(dino):

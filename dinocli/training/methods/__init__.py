@@ -30,6 +30,8 @@ class Policy:
     takes_examples: bool = False
     frozen_share: float = 1 / 3  # for auto; the lowest blocks see edges and textures, which any image has
     least_batch: int = 2
+    usual_batch: int = 64  # for auto
+    usual_batch_on_a_gpu: int = 512  # for auto, where the length is not in minutes; a guess
 
 
 def _check_dinov2(recipe: Recipe) -> None:
@@ -65,9 +67,11 @@ POLICIES = {
         needs_trained_weights=True,
         uses_survey=True,
         keeps_size=True,
+        usual_batch=32,
+        usual_batch_on_a_gpu=32,
         frozen_share=1 / 2,  # anomalies reads the middle blocks, which the anchor does not hold
     ),
-    "distill": Policy("distill.", has_teacher=True),
+    "distill": Policy("distill.", has_teacher=True, usual_batch=32, usual_batch_on_a_gpu=32),
     "coding_rate": Policy("coding_rate."),
 }
 

@@ -350,7 +350,7 @@ class Train(Section):
     course: v.CourseEntries = ()
     """Written by a run in minutes: the length that it expected from each step on. It repeats that run."""
     batch_size: v.AutoCount = 256
-    """Images in an optimiser step. Auto is 64 on a CPU and 512 on a GPU, or fewer for few images."""
+    """Images in an optimiser step. Auto suits the method, the device and the number of images."""
     micro_batch_size: v.AutoCount = "auto"
     """Full-size images that go through the model together. It changes memory, speed and rounding only."""
     seed: v.Seed = 0

@@ -18,7 +18,7 @@ from dinocli.training.learner import Learner
 from dinocli.training.listeners import read_metrics
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
-from dinocli.training.sizes import automatic_batch
+from dinocli.training.sizes import batch_sizes
 from tests.helpers import ROOT, assert_all_close, gradients_of, make_plan, picture, run_dino, save
 from tests.support.crops import crops_of
 from tests.support.runs import Crash
@@ -111,12 +111,13 @@ def test_sizes_follow_the_images_and_the_length(side, settings, expected):
 
 def test_sizes_follow_the_device(images, monkeypatch):
     widths = []
-    for rate in (1e10, 1e14):
-        monkeypatch.setattr("dinocli.training.sizes.flops_a_second", lambda _, rate=rate: rate)
+    for rate in (1e8, 1e14):
+        monkeypatch.setattr("dinocli.training.timing.step_rate", lambda *_, rate=rate: rate)
         widths.append(make_plan(images, "train.minutes=60", recipe="scratch").model.arch.width)
     assert widths[0] < widths[1]
     card = Hardware(torch.device("cuda"), "bf16")
-    assert [automatic_batch(count, card) for count in (10, 1000, 50_000)] == [10, 250, 512]
+    recipe = load_recipe("scratch", ["train.steps=9"])
+    assert [batch_sizes(recipe, count, card) for count in (10, 1000, 50_000)] == [[10], [250], [512]]
 
 
 @pytest.mark.parametrize("patch", [7, 8, 12])
