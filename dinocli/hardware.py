@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy.typing as npt
 import psutil
@@ -107,6 +108,17 @@ class Hardware:
         # On a CPU the model is the bottleneck, and a worker would stall one of its threads.
         wanted = cores // 8 if self.device.type == "cpu" else max(1, min(cores - 2, 16))
         return min(wanted, usable_memory() // ranks_on_this_machine() // _MEMORY_FOR_EACH_WORKER)
+
+
+# FLOP/s in 16 bits, of a device or of one CPU thread. Guesses: float32 is taken as a third of that.
+_RATES = {"cuda": 1e14, "mps": 3e12, "cpu": 2e11}
+
+
+def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
+    """Right to within a small factor, and the same every time. It only guides defaults."""
+    kind = hardware.device.type
+    rate = _RATES[kind] * (threads if kind == "cpu" else 1)
+    return flops / rate * (3 if hardware.precision == "fp32" else 1)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -262,6 +274,32 @@ def marker(device: torch.device) -> Callable[[], None]:
         return lambda: None
     event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
     return event.synchronize
+
+
+def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Start a copy to the host. The function that it returns waits for that, and gives it."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+    wait = marker(tensor.device)
+
+    def arrived() -> torch.Tensor:
+        wait()
+        return copy
+
+    return arrived
+
+
+T = TypeVar("T")
+BATCHES_AHEAD = {"cuda": 1}
+
+
+def queued_ahead(started: Iterable[T], device: torch.device) -> Iterator[T]:
+    """Gives each batch only once the next is started, so that a card works while its results are used."""
+    queue: deque[T] = deque()
+    for each in started:
+        queue.append(each)
+        if len(queue) > BATCHES_AHEAD.get(device.type, 0):
+            yield queue.popleft()
+    yield from queue
 
 
 @cache

@@ -86,10 +86,8 @@ def saved_embedder(model: Model, options: Options, sets: Sequence[ImageSet] = ()
     head = model.saved_head
     assert head is not None
     fixed = "size pool fit layer range bands"
-    if head.task == "masks":
-        fixed += " batch_size"
     if head.task == "anomalies":
-        fixed += " batch_size tile tile_overlap tile_scale tile_mpp min_tissue keep_blank"
+        fixed += " tile tile_overlap tile_scale tile_mpp min_tissue keep_blank"
     source = _SOURCES[COMMANDS[head.task]]
     options.refuse(fixed, f"is fixed in {model.name}. For another, learn again with {source}.")
     reading: dict[str, Any] = head.reading | ({"full_decode": True} if options.full_decode else {})

@@ -56,24 +56,25 @@ def _from_the_middle(count: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device) - (count - 1) / 2
 
 
-def _resample_rows(table: Tensor, first_rows: Tensor, axis: Tensor, count: int, widest: float) -> Tensor:
-    """[crops · count, numbers], each a weighted sum of a few neighbouring rows of the table.
-
-    A crop's image begins at its entry of `first_rows`, and `axis` is its box along that side.
-    """
+def _taps(axis: Tensor, count: int, widest: float) -> tuple[Tensor, Tensor]:
+    """[crops, count, taps]: along one side, the pixels that make each of a crop's, and their weights."""
     centre, spacing, start, length = axis[:, : TILT.start, None, None].unbind(1)
-    places = centre - start + spacing * _from_the_middle(count, table.device)[:, None]
+    places = centre - start + spacing * _from_the_middle(count, axis.device)[:, None]
     places = length - (places % (2 * length) - length).abs()  # beyond its edge, an image shows its mirror
     width = spacing.clamp(1, widest)
-    taps = torch.arange(math.ceil(2 * _SUPPORT * widest), device=table.device)
+    taps = torch.arange(math.ceil(2 * _SUPPORT * widest), device=axis.device)
     rows = (places - _SUPPORT * width + 0.5).floor() + taps
     x = ((rows + 0.5 - places) / width).abs().clamp(max=_SUPPORT)
     weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
     inside = torch.minimum(rows.clamp(min=0), length - 1)
     weights = weights * (inside == rows)
-    weights = weights / weights.sum(2, keepdim=True)
-    indices = (inside + start).long() + first_rows[:, None, None]
-    return F.embedding_bag(indices.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum")
+    return (inside + start).long(), weights / weights.sum(2, keepdim=True)
+
+
+def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """One pass over the few rows that count, where a matrix product would take them all."""
+    weights = weights.expand_as(rows).flatten(0, -2)
+    return F.embedding_bag(rows.flatten(0, -2), table, per_sample_weights=weights, mode="sum")
 
 
 def _tilted(canvas: Tensor, tilt: Tensor, size: int) -> Tensor:
@@ -96,11 +97,15 @@ def cut_crops(images: Tensor, boxes: Tensor, size: int, tilts: bool = False) -> 
     side = size + 2 * (math.ceil(size * (math.sqrt(2) - 1) / 2) + _SUPPORT) if tilts else size
     widest = max(height / size, width / size, 1)
 
+    rows, weights = _taps(boxes[..., 0], side, widest)
     x = images.float().view(-1, width * channels)
-    x = _resample_rows(x, owners * height, boxes[..., 0], side, widest)
-    x = x.view(-1, side, width * channels).mT.reshape(-1, channels * side)
-    x = _resample_rows(x, crops * width, boxes[..., 1], side, widest)
-    x = x.view(-1, side, channels * side).mT.reshape(-1, channels, side, side)
+    x = _weighted_rows(x, rows + height * owners[:, None, None], weights)
+    # Transposed as one matrix, which a CPU does five times as fast as a batch of them.
+    x = x.T.contiguous().view(-1, side)  # a row for each column, channel and crop
+    columns, weights = _taps(boxes[..., 1], side, widest)
+    planes = columns[:, None] * channels + torch.arange(channels, device=x.device)[:, None, None]
+    x = _weighted_rows(x, planes * len(crops) + crops[:, None, None, None], weights[:, None])
+    x = x.view(-1, channels, side, side).mT
     if tilts:
         x = _tilted(x, boxes[:, TILT], size)
     return (x / 255).clamp_(0, 1).contiguous()

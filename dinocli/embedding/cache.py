@@ -68,6 +68,8 @@ class FeatureCache:
 
         if len(missing):
             part = images.take(missing)
+            # The rest of the set probably lacks the same share.
+            embedder.expect((len(images) - int(rows[0])) * len(missing) // len(rows))
             batches = fitted_batches(part, embedder.frame, embedder.decoding, embedder.batch_size, bad_files)
             with closing(batches):
                 for places, vectors in embedder.embed_batches(batches, part, NOT_FINITE):

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -18,8 +18,16 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.preprocessing import FITS, fitted_batches, note_lost_detail, to_unit_range
 from dinocli.data.tiles import into_tiles
-from dinocli.errors import DinoError, UserError, nearest_multiples
-from dinocli.hardware import Hardware, upload
+from dinocli.errors import DinoError, UserError, first_line, log, nearest_multiples
+from dinocli.hardware import (
+    Hardware,
+    download,
+    guessed_seconds,
+    queued_ahead,
+    repays_compiling,
+    upload,
+    upload_ahead,
+)
 from dinocli.model.vit.transformer import Architecture
 from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model, cut_down
@@ -29,6 +37,7 @@ POOLS = ("cls", "mean", "cls+mean", "layers", "patches")
 STATISTICS, _SHARES_OF_DEPTH = 4, (1 / 2, 3 / 4, 1)
 NOT_FINITE = "Try --precision fp32; if that fails too, the weights are broken."
 MAX_SIDE = 4096
+_SECONDS_THAT_REPAY_COMPILING = 60  # a guess
 Vectors = npt.NDArray[np.float32]
 
 
@@ -112,6 +121,7 @@ class Embedder:
             256, max(1, numbers // (self.grid[0] * self.grid[1] * model.width))
         )
         self.ready = ready_for_inference(up_to(model, features.layer), hardware)
+        self._may_compile = True
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
@@ -131,21 +141,52 @@ class Embedder:
         note_lost_detail(images, self.decoding, self.frame, notes_crop and not self.features.fit)
         return images
 
+    def expect(self, images: int) -> None:
+        """Compiles the model, if so many images repay that."""
+        arch = self.ready.arch
+        side = math.isqrt(math.prod(self.grid)) * arch.patch_size
+        seconds = guessed_seconds(
+            images * arch.forward_flops(side) / distributed.world_size(), self.hardware, 1
+        )
+        if self._may_compile and repays_compiling(self.hardware, seconds, _SECONDS_THAT_REPAY_COMPILING):
+            self._may_compile = False
+            self.ready.backbone.compile_for_inference()
+
     def normalised(self, pixels: Tensor) -> Tensor:
-        return to_unit_range(upload(pixels, self.hardware.device)).sub_(self._mean).div_(self._std)
+        return to_unit_range(upload_ahead(pixels, self.hardware.device)).sub_(self._mean).div_(self._std)
+
+    def start(self, pixels: Tensor, read: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
+        """Queue `read` on the normalised pixels. The function that it returns waits for the result.
+
+        `pixels` is uint8 [images, height, width, channels].
+        """
+        try:
+            with torch.inference_mode(), self.hardware.autocast():
+                return download(read(self.normalised(pixels)))
+        except Exception as error:
+            # Asked only now, because naming the class imports the compiler, which takes a second.
+            if self._may_compile or not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                raise
+            log.warning(f"torch could not compile the model, so it runs uncompiled. ({first_line(error)})")
+        self.ready = ready_for_inference(up_to(self.model, self.features.layer), self.hardware)
+        return self.start(pixels, read)
+
+    def _vectors(self, pixels: Tensor) -> Tensor:
+        vectors = self.pooled(pixels)
+        return F.normalize(vectors, dim=-1) if self.features.l2 else vectors
 
     def __call__(self, pixels: Tensor) -> Vectors:
-        """`pixels` is uint8 [images, height, width, channels]."""
-        with torch.inference_mode(), self.hardware.autocast():
-            vectors = self.pooled(self.normalised(pixels))
-            return (F.normalize(vectors, dim=-1) if self.features.l2 else vectors).cpu().numpy()
+        return self.start(pixels, self._vectors)().numpy()
 
     def embed_batches(
         self, batches: Iterable[tuple[Indices, Tensor]], images: ImageSet, advice: str
     ) -> Iterator[tuple[Indices, Vectors]]:
         """The one embedding loop. Each rank gives its own batches, and gets those of all in order."""
-        for own_rows, pixels in batches:
-            own = self(pixels) if len(own_rows) else np.empty((0, *self.shape), np.float32)
+        started = (
+            (rows, self.start(pixels, self._vectors) if len(rows) else None) for rows, pixels in batches
+        )
+        for own_rows, result in queued_ahead(started, self.hardware.device):
+            own = result().numpy() if result else np.empty((0, *self.shape), np.float32)
             rows, vectors = map(np.concatenate, zip(*distributed.all_gather((own_rows, own)), strict=True))
             if not np.isfinite(vectors).all():
                 name = self.model.name or "The model"
@@ -180,6 +221,7 @@ class Embedder:
     ) -> Generator[tuple[Indices, Vectors], None, None]:
         """The rows from `start` on of the images that could be read, in order, with their embeddings."""
         bad_files, done = bad_files or BadFiles(len(images), self.decoding), start
+        self.expect(len(images) - start)
         with closing(
             fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
         ) as batches:

@@ -1,7 +1,10 @@
 """The patch features of whole images and tiles, and stitching values of patches into one picture."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,15 +15,17 @@ from torch import Tensor
 
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, as_pixels, read_raster
 from dinocli.data.image_set import Box, ImageSet
+from dinocli.data.loader import map_in_order
 from dinocli.data.preprocessing import note_lost_detail, resize
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.errors import DinoError
-from dinocli.hardware import Hardware
+from dinocli.hardware import Hardware, queued_ahead
 from dinocli.options import Advance, DecodeOptions
 from dinocli.weights.model import Model
 
 USUAL_SIZE = 448
+_FEWEST_FOR_A_WORKER = 4  # images; a guess at what repays starting one
 
 
 class Patches(NamedTuple):
@@ -41,12 +46,13 @@ def patch_embedder(
     layer: int | None = None,
     usual: int = USUAL_SIZE,
     blocks: tuple[tuple[int, ...], ...] = (),
+    batch_size: int | None = None,
 ) -> Embedder:
     """Build an embedder whose size is by default near `usual`, with no more patches than 14 px ones give."""
     patches = max(round(usual / max(model.patch_size, 14)), 1)
     side = model.arch.fixed_size or patches * model.patch_size
     features = FeatureSpec("patches", size or (side, side), layer=layer, blocks=blocks)
-    return Embedder(model, features, hardware, decoding)
+    return Embedder(model, features, hardware, decoding, batch_size)
 
 
 def cut_for_stitching(embedder: Embedder, images: ImageSet, keeps_blank: bool = True) -> ImageSet:
@@ -61,18 +67,97 @@ def grid_for(pixels: Tensor, patches: int) -> tuple[int, int]:
     return rows, max(round(patches / rows), 1)
 
 
-@torch.inference_mode()
+@dataclass(frozen=True)
+class _GridResizer:
+    """Brings an image to about as many patches as the grid has, in its own shape if the model takes that."""
+
+    grid: tuple[int, int]
+    patch_size: int
+    is_fixed: bool
+
+    @classmethod
+    def of(cls, embedder: Embedder) -> "_GridResizer":
+        return cls(embedder.grid, embedder.model.patch_size, bool(embedder.model.arch.fixed_size))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        rows, columns = self.grid if self.is_fixed else grid_for(pixels, math.prod(self.grid))
+        return resize(pixels, rows * self.patch_size, columns * self.patch_size)
+
+
+def _start_grids(embedder: Embedder, resized: Tensor) -> Callable[[], Tensor]:
+    """[images, rows, columns, width]: the embedder's `blocks`, or else the last patches, each of length 1."""
+
+    def read(batch: Tensor) -> Tensor:
+        backbone = embedder.ready.backbone
+        if blocks := embedder.features.blocks:
+            patches = backbone.mixed_patches(batch, blocks).float()
+        else:
+            patches = F.normalize(backbone.tokens(batch).patches.float(), dim=2)
+        return torch.unflatten(patches, 1, [side // embedder.model.patch_size for side in batch.shape[2:]])
+
+    return embedder.start(resized, read)
+
+
 def patch_grid(embedder: Embedder, pixels: Tensor) -> Tensor:
-    """The features of the embedder's `blocks`, or else the last patches, each of length 1."""
-    model, backbone, blocks = embedder.model, embedder.ready.backbone, embedder.features.blocks
-    shape = embedder.grid if model.arch.fixed_size else grid_for(pixels, math.prod(embedder.grid))
-    resized = resize(pixels, shape[0] * model.patch_size, shape[1] * model.patch_size)
-    with embedder.hardware.autocast():
-        batch = embedder.normalised(resized[None])
-        patches = (backbone.mixed_patches(batch, blocks) if blocks else backbone.tokens(batch).patches)[
-            0
-        ].float()
-    return (patches if blocks else F.normalize(patches, dim=1)).cpu().view(*shape, -1)
+    return _start_grids(embedder, _GridResizer.of(embedder)(pixels)[None])()[0]
+
+
+class _Image(NamedTuple):
+    row: int
+    issues: DecodeIssues
+    pixels: np.ndarray | None = None  # None for a bad file
+    resized: np.ndarray | None = None
+    nodata: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _ImageReader:
+    """A worker's job."""
+
+    images: ImageSet
+    decoding: DecodeOptions
+    resizer: _GridResizer
+
+    def __call__(self, row: int) -> _Image:
+        issues = DecodeIssues()
+        raster = read_raster(self.images, row, self.decoding, math.inf, issues)
+        if raster is None:
+            return _Image(row, issues)
+        pixels = as_pixels(raster, self.images.path(row), self.decoding, issues)
+        return _Image(row, issues, pixels.numpy(), self.resizer(pixels).numpy(), raster.nodata())
+
+
+_BYTES_IN_A_BATCH = 2**27  # of the images at their own size, which wait for their features
+
+
+def _batches(images: Iterable[_Image], batch_size: int) -> Iterator[list[_Image]]:
+    batch = []
+    held = 0
+    for image in images:
+        batch.append(image)
+        held += 0 if image.pixels is None else image.pixels.nbytes
+        if (image.row + 1) % batch_size == 0 or held >= _BYTES_IN_A_BATCH:
+            yield batch
+            batch = []
+            held = 0
+    if batch:
+        yield batch
+
+
+def _start_batch(embedder: Embedder, batch: list[_Image]) -> Callable[[], dict[int, Tensor]]:
+    """The images of each shape go through the model together. It gives the grids by their rows."""
+    by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
+    for image in batch:
+        if image.resized is not None:
+            by_shape[image.resized.shape][image.row] = image.resized
+    started = [
+        (list(alike), _start_grids(embedder, torch.from_numpy(np.stack(list(alike.values())))))
+        for alike in by_shape.values()
+    ]
+    # Copied, so that a grid that is kept does not hold its whole batch.
+    return lambda: {
+        row: grid.clone() for rows, grids in started for row, grid in zip(rows, grids(), strict=True)
+    }
 
 
 def patch_grids(
@@ -80,20 +165,32 @@ def patch_grids(
 ) -> Iterator[Patches]:
     """Yield the readable images from `start` on, each with as many patches as the embedder's size gives."""
     bad_files = bad_files or BadFiles(len(images), embedder.decoding)
-    for row in range(start, len(images)):
-        raster = read_raster(images, row, embedder.decoding, math.inf, issues := DecodeIssues())
-        pixels = None if raster is None else as_pixels(raster, images.path(row), embedder.decoding, issues)
-        bad_files.add(issues)
-        if raster is not None and pixels is not None:
-            grid = patch_grid(embedder, pixels)
-            if not grid.isfinite().all():
-                raise DinoError(f"The features of {images.name(row)} are not finite. Try --precision fp32.")
-            file, tiles = images.file_of(row), images.tiles
-            width, height = tiles.cut.sizes[file].tolist() if tiles else (pixels.shape[1], pixels.shape[0])
-            box = tiles.places.box(row) if tiles else (0, 0, width, height)
-            yield Patches(row, pixels, grid, file, (width, height), box, raster.nodata())
-        advance(1)
+    # From the beginning of a batch, so that the features are rounded as they would be without `start`.
+    rows = range(start - start % embedder.batch_size if start < len(images) else start, len(images))
+    embedder.expect(len(rows))
+    workers = min(embedder.decoding.workers or 0, len(rows) // _FEWEST_FOR_A_WORKER)
+    reader = _ImageReader(images, embedder.decoding, _GridResizer.of(embedder))
+    with closing(map_in_order(reader, rows, workers, 2 * workers)) as read:
+        started = ((batch, _start_batch(embedder, batch)) for batch in _batches(read, embedder.batch_size))
+        for batch, result in queued_ahead(started, embedder.hardware.device):
+            grids = result()
+            for image in (image for image in batch if image.row >= start):
+                bad_files.add(image.issues)
+                if image.row in grids:
+                    yield _placed(images, image, grids[image.row])
+                advance(1)
     bad_files.report()
+
+
+def _placed(images: ImageSet, image: _Image, grid: Tensor) -> Patches:
+    if not grid.isfinite().all():
+        raise DinoError(f"The features of {images.name(image.row)} are not finite. Try --precision fp32.")
+    pixels = torch.from_numpy(image.pixels)
+    file = images.file_of(image.row)
+    tiles = images.tiles
+    width, height = tiles.cut.sizes[file].tolist() if tiles else (pixels.shape[1], pixels.shape[0])
+    box = tiles.places.box(image.row) if tiles else (0, 0, width, height)
+    return Patches(image.row, pixels, grid, file, (width, height), box, image.nodata)
 
 
 def _along(centres: Tensor, start: int, end: int, patches: int) -> tuple[slice, slice, Tensor]:

@@ -108,7 +108,7 @@ def load_embedders(
 def models_for_patches(
     options: Options, names: Sequence[Named], sets: Sequence[ImageSet]
 ) -> list[tuple[Model, DecodeOptions]]:
-    options.refuse("pool fit batch_size", "would have no effect: each image's patches are taken whole.")
+    options.refuse("pool fit", "would have no effect: each image's patches are taken whole.")
     models = [as_model(name) for name in names] or [load_model()]
     return list(
         zip(models, decodings_for(models, options.decoding, sets, options.range == "auto"), strict=True)
@@ -120,7 +120,9 @@ def load_patch_embedders(
 ) -> list[Embedder]:
     """As `load_embedders`, for `patch_grids`."""
     return [
-        patch_embedder(model, options.hardware, decoding, options.sides, options.layer)
+        patch_embedder(
+            model, options.hardware, decoding, options.sides, options.layer, batch_size=options.batch_size
+        )
         for model, decoding in models_for_patches(options, names, sets)
     ]
 
@@ -136,7 +138,15 @@ def mixed_patch_embedder(
     ((model, decoding),) = models_for_patches(options, names, sets)
     deepest = options.layer or math.ceil(share_of_depth * model.arch.depth)
     blocks = blocks_of(deepest) if isinstance(model.arch, Architecture) else ((model.arch.depth,),)
-    return patch_embedder(model, options.hardware, decoding, options.sides, options.layer, blocks=blocks)
+    return patch_embedder(
+        model,
+        options.hardware,
+        decoding,
+        options.sides,
+        options.layer,
+        blocks=blocks,
+        batch_size=options.batch_size,
+    )
 
 
 def refuse_without_images(options: Options, names: Sequence[Named]) -> None:

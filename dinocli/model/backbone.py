@@ -214,6 +214,9 @@ class Backbone(nn.Module):
             raise UserError("This backbone takes neither train.compile nor train.activation_checkpointing.")
         return Runner(self)
 
+    def compile_for_inference(self) -> None:
+        """Called on a copy, before a long job. Inputs of any size may follow."""
+
     def prepare_for_inference(self, hardware: Hardware) -> None:
         """Called on a copy whose weights will not change."""
         if hardware.precision == "int8":

@@ -7,11 +7,18 @@ import torch
 
 from dinocli import distributed
 from dinocli.errors import UserError, bytes_in_words
-from dinocli.hardware import Execution, Hardware, can_compile, repays_compiling, usable_memory
+from dinocli.hardware import (
+    Execution,
+    Hardware,
+    can_compile,
+    guessed_seconds,
+    repays_compiling,
+    usable_memory,
+)
 from dinocli.launching import ranks_on_this_machine
 from dinocli.model.backbone import GROUP
 from dinocli.training.methods import peak_rate
-from dinocli.training.plan import LEAST_BYTES, PEAK_BYTES, Cadence, Plan, Workload, guessed_seconds
+from dinocli.training.plan import LEAST_BYTES, PEAK_BYTES, Cadence, Plan, Workload
 from dinocli.training.recipe.keys import Resolver, significant
 from dinocli.training.recipe.schedules import Duration, Ramp, Schedule, StepBudget
 from dinocli.training.recipe.schema import COMMAND_LINE, Recipe

@@ -36,16 +36,6 @@ LEAST_BYTES = CHECKPOINT_BYTES + 4
 # Mixed precision adds 16-bit copies of the student, of the teacher and of one slice's gradient.
 PEAK_BYTES = LEAST_BYTES + 3 * 2
 
-# FLOP/s in 16 bits, of a device or of one CPU thread. Guesses: float32 is taken as a third of that.
-_RATES = {"cuda": 1e14, "mps": 3e12, "cpu": 2e11}
-
-
-def guessed_seconds(flops: float, hardware: Hardware, threads: int) -> float:
-    """Right to within a small factor, and the same every time. It only guides defaults."""
-    kind = hardware.device.type
-    rate = _RATES[kind] * (threads if kind == "cpu" else 1)
-    return flops / rate * (3 if hardware.precision == "fp32" else 1)
-
 
 @dataclass(frozen=True)
 class Workload:

@@ -88,7 +88,7 @@ def test_features_equal_those_of_the_boxes_saved_as_files(weights):
     WRITERS["tiles"]("scene.tif")
     ours = dinocli.embed("scene.tif", weights, tile=48, precision="fp32")
     whole = Image.open("scene.tif")
-    files = [save(whole.crop(tuple(box)), Path(f"{at}.png")) for at, box in enumerate(ours.boxes)]
+    files = [save(whole.crop(box.tolist()), Path(f"{at}.png")) for at, box in enumerate(ours.boxes)]
     vectors, _, _ = theirs = dinocli.embed(files, weights, precision="fp32")
     np.testing.assert_allclose(ours.embeddings, vectors, atol=1e-5)
     assert set(ours.paths) == {"scene.tif"} and theirs.boxes is None

@@ -15,9 +15,9 @@ from tests.helpers import write_classes
 @pytest.fixture
 def embedded(monkeypatch):
     """Runs a function, and says how many images it embedded."""
-    sizes, plain = [], Embedder.__call__
+    sizes, plain = [], Embedder.start
     monkeypatch.setattr(
-        Embedder, "__call__", lambda self, pixels: sizes.append(len(pixels)) or plain(self, pixels)
+        Embedder, "start", lambda self, pixels, read: sizes.append(len(pixels)) or plain(self, pixels, read)
     )
 
     def count(function, *arguments, **options):

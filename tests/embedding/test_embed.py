@@ -1,7 +1,9 @@
 import csv
+import multiprocessing
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,14 @@ import torch
 from PIL import Image
 
 import dinocli
+from dinocli import hardware
 from dinocli.data.finding import find_images
 from dinocli.data.preprocessing import Resizer
 from dinocli.embedding.embedder import Embedder, FeatureSpec
+from dinocli.embedding.patches import patch_embedder, patch_grid, patch_grids
 from dinocli.embedding.rows import FORMATS, read_embeddings
 from dinocli.hardware import choose_hardware
-from dinocli.options import DecodeOptions
+from dinocli.options import DecodeOptions, Options
 from tests.helpers import DINO, json_lines, picture, random_model, save
 
 
@@ -173,3 +177,59 @@ def test_a_mistake_changes_no_file(dino, weights, arguments, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in dino("embed", "a.png", "-m", weights, *arguments, status=2).stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.fixture
+def embedder(weights):
+    options = Options(device="cpu", precision="fp32", workers=0)
+    return Embedder(dinocli.load_model(weights), FeatureSpec(), options.hardware, options.decoding, 5)
+
+
+def test_a_card_gets_the_next_batch_before_the_last_is_used(images, embedder, monkeypatch):
+    found = find_images([str(images)])
+    in_turn = list(embedder.stream(found))
+    monkeypatch.setitem(hardware.BATCHES_AHEAD, "cpu", 1)
+    started = []
+    real = embedder.start
+    embedder.start = lambda *arguments: (started.append(None), real(*arguments))[1]
+    for number, (rows, vectors) in enumerate(embedder.stream(found)):
+        assert len(started) == min(number + 2, len(in_turn))
+        np.testing.assert_equal((rows, vectors), in_turn[number])
+    assert number == len(in_turn) - 1
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_long_job_is_compiled_once_or_goes_on_without(images, embedder, monkeypatch, caplog, works):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph if works else 1 / 0
+
+    found = find_images([str(images)]).take(np.arange(33))
+    plain = np.concatenate([vectors for _, vectors in embedder.stream(found)])
+    monkeypatch.setattr("dinocli.embedding.embedder.repays_compiling", lambda *_: True)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    np.testing.assert_allclose(np.concatenate([each for _, each in embedder.stream(found)]), plain, atol=1e-5)
+    assert len(graphs) == 1 and caplog.text.count("runs uncompiled") == (not works)
+
+
+@pytest.mark.parametrize(("workers", "ahead", "start"), [(0, 0, 0), (2, 1, 0), (2, 0, 6)])
+def test_patches_in_batches_are_those_of_each_image_alone(weights, monkeypatch, workers, ahead, start):
+    monkeypatch.setitem(hardware.BATCHES_AHEAD, "cpu", ahead)
+    for index in range(14):
+        save(picture(index, (40, 20) if index % 3 else (20, 20)), Path(f"d/{index:02}.png"))
+    Path("d/07.png").write_bytes(b"")
+    options = Options(device="cpu", precision="fp32", workers=workers)
+    model = dinocli.load_model(weights)
+    embedder = patch_embedder(model, options.hardware, options.decoding, (16, 16), batch_size=4)
+    batches = []
+    embedder.ready.backbone.patch_embed.register_forward_pre_hook(lambda _, x: batches.append(len(x[0])))
+    grids = patch_grids(embedder, find_images(["d"]), lambda _: None, start=start)
+    found = [next(grids)]
+    assert len(multiprocessing.active_children()) == workers
+    found += grids
+    assert [each.row for each in found] == [row for row in range(start, 14) if row != 7] and max(batches) == 3
+    for each in found:
+        np.testing.assert_array_equal(each.pixels, Image.open(f"d/{each.row:02}.png"))
+        torch.testing.assert_close(each.grid, patch_grid(embedder, each.pixels), atol=1e-5, rtol=0)

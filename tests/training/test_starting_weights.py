@@ -46,15 +46,17 @@ def test_ruined_weights_are_called_worse_and_best_is_the_start_at_its_own_size(d
 
 
 def test_a_run_that_beats_step_0_and_loses_to_the_start_is_not_best(images, weights, monkeypatch):
-    embed = Embedder.__call__
+    embed = Embedder.pooled
 
     def handicapped(embedder, pixels):
         """At the run's size, noise hides the classes: wholly at step 0, and partly after it."""
         model, vectors = embedder.model, embed(embedder, pixels)
         noise = 0 if model.size == 16 else 1.5 if model.step else 100
-        return vectors + noise * np.random.default_rng(0).standard_normal(vectors.shape, np.float32)
+        return vectors + noise * torch.tensor(
+            np.random.default_rng(0).standard_normal(vectors.shape, np.float32)
+        )
 
-    monkeypatch.setattr(Embedder, "__call__", handicapped)
+    monkeypatch.setattr(Embedder, "pooled", handicapped)
     summary = adapt(images, weights, **{"crops.global.size": 8})
     assert summary["knn"]["start"] < summary["knn"]["last"] < summary["versus_start"]["knn"]["before"]
     assert (summary["best_step"], dinocli.load_model("runs/adapt").size) == (0, 16)

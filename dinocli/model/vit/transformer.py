@@ -346,6 +346,10 @@ class VisionTransformer(Backbone):
             finish_in_bf16(self.body_blocks)
             warn_unless_faster(self.body_blocks[-1], plain, self.to_tokens(pixels), self._angles(pixels))
 
+    def compile_for_inference(self) -> None:
+        for block in self.body_blocks:  # all share one graph, so this takes seconds and not a minute
+            block.compile(dynamic=True)
+
     @torch.no_grad()
     def quantise(self, pixels: Tensor, layer: type[Int8Linear]) -> None:
         """Calibrated on `pixels`. The last block stays as it is: most often, only its CLS row is computed."""
