@@ -21,7 +21,7 @@ SIDE = 4000
 READ = """
 import resource, sys
 from dinocli.data.decode.decoding import DecodeIssues, DecodeOptions, decode
-from dinocli.data.sources.finding import find_images
+from dinocli.data.finding import find_images
 images = find_images(sys.argv[1:])
 for row in range(2):
     assert decode(images, row, DecodeOptions(full_decode=True), 1, DecodeIssues()) is not None

@@ -38,9 +38,18 @@ def run_ours(images, folder):
     return [16 / row["images_per_second"] for row in rows if "loss" in row][1:], peak
 
 
-def run_peer(python, images, folder, precision):
+def run_peer(python, images, folder, precision, steps=STEPS, batch=16, accelerator="cpu"):
     offline = os.environ | {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
-    command = [python, Path(__file__).with_name("peer_driver.py"), images, folder, precision, STEPS]
+    command = [
+        python,
+        Path(__file__).with_name("peer_driver.py"),
+        images,
+        folder,
+        precision,
+        steps,
+        batch,
+        accelerator,
+    ]
     output, peak = run_measured(command, env=offline, stderr=subprocess.STDOUT)
     ends = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("[")))
     return [after - before for before, after in pairwise(ends)], peak

@@ -34,3 +34,11 @@ def test_every_benchmark_starts(name):
 def test_the_python_example(images, capsys):
     runpy.run_path(str(ROOT / "examples/similar_images.py"))["main"](str(images), TINY)
     assert [line.count("/blue/") for line in capsys.readouterr().out.splitlines()] == [2] * 5
+
+
+def test_the_benchmark_for_a_card_runs_on_a_cpu():
+    names = ["embed", "refine", "dinov2-vits14", "dinov2-vitb14", "scratch", "distill"]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--only", *names]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [line.partition(":")[0] for line in result.stdout.splitlines() if "images/s" in line] == names
