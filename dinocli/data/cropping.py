@@ -158,7 +158,8 @@ def whole_images(
                 slots=batch.slots[good], sizes=batch.sizes[good], shapes=batch.shapes[good]
             )
             if decoded.shrink == frame or not len(good):
-                yield first + good, batch.pixels[upload(batch.slots, batch.pixels.device)]
+                slots = upload(batch.slots, batch.pixels.device)
+                yield first + good, batch.pixels[slots, : frame.height, : frame.width]
             else:
                 framed = framed_on_the_host if batch.pixels.is_cpu else framed_on_the_device
                 yield first + good, framed(batch, frame)

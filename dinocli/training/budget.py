@@ -26,7 +26,9 @@ from dinocli.training.recipe.schema import COMMAND_LINE, Recipe
 MOST_STEPS = 10**9  # the bound of `train.steps`
 # Guesses, as those below are. Ten points draw a curve.
 _MOST_EVALUATIONS = 10
-# A kill loses five minutes, a quarter of the run or 2,000 steps, whichever is least.
+# A kill loses five minutes, a quarter of the run or 2,000 steps, whichever is least. A card takes that
+# many steps in seconds, and saves a minute apart.
+_LEAST_SECONDS_BETWEEN_SAVES, _SHORTEST_STEP = 60, 0.003
 _SECONDS_BETWEEN_CHECKPOINTS, _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED = 300, 4, 2000
 # A chart has room for about 200 points, and a long run should still show life.
 _ROWS, MOST_STEPS_UNLOGGED = 200, 50
@@ -103,9 +105,10 @@ def plan_cadence(resolver: Resolver, work: Workload, execution: Execution, steps
     step_seconds = (
         guessed_seconds(work.step_flops(), execution.hardware, execution.threads) / distributed.world_size()
     )
-    unsaved = min(
-        _SECONDS_BETWEEN_CHECKPOINTS / step_seconds, steps / _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED
-    )
+    most_steps = _MOST_STEPS_UNSAVED
+    if execution.graphed:
+        most_steps = max(most_steps, int(_LEAST_SECONDS_BETWEEN_SAVES / max(step_seconds, _SHORTEST_STEP)))
+    unsaved = min(_SECONDS_BETWEEN_CHECKPOINTS / step_seconds, steps / _FEWEST_CHECKPOINTS, most_steps)
     return Cadence(
         resolver.auto("train.log_every", train.log_every, usual_log_every(steps)),
         resolver.auto("train.eval_every", train.eval_every, math.ceil(steps / count)),
