@@ -20,12 +20,14 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 import torch
 from PIL import Image
 
 from benchmarks.training import run_peer
+from dinocli.data import decoded
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
 from dinocli.data.preprocessing import Preprocessing, fitted_batches
@@ -34,6 +36,7 @@ from dinocli.hardware import choose_hardware, marker
 from dinocli.model.vit.transformer import Architecture
 from dinocli.options import DecodeOptions
 from dinocli.training.learner import Learner
+from dinocli.training.passes import ImagePasses
 from dinocli.training.planner import Inputs, fresh_planner
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.weights.model import Model
@@ -113,13 +116,19 @@ class Bench:
         a, b = torch.randn(2, side, side, device=self.hardware.device, dtype=self.hardware.dtype)
         return 2 * side**3 * self.per_second(lambda: (a @ b, self._wait()))
 
-    def train(self, recipe):
+    def train(self, recipe, stays_on_the_card=True):
         start = {"refine": [f"model.init={self.weights}"], "distill": [f"distill.teacher={self.weights}"]}
         length = "train={steps: 1000, batch_size: 16}" if self.is_tiny else "train.minutes=10"
         requested = load_recipe(recipe, [*start.get(recipe, ()), length, *RECIPES[recipe][self.is_tiny]])
         began = time.perf_counter()
         plan = fresh_planner(requested, Inputs(self.hardware, DecodeOptions(), self.images)).plan()
-        learner = Learner(plan)
+        with mock.patch.object(
+            decoded, "SHARE_OF_A_CARD", decoded.SHARE_OF_A_CARD if stays_on_the_card else 0
+        ):
+            passes = ImagePasses(
+                learner := Learner(plan), BadFiles(len(plan.decoded.images), plan.decoding), lambda *_: None
+            )
+        learner.teacher.prepare(passes)
         with closing(plan.training_batches()) as batches:
 
             def step():
@@ -132,10 +141,10 @@ class Bench:
             warming = time.perf_counter() - began
             steps = self.per_second(step, rounds_of=8)
             assert step().read()["finite"] or self.hardware.precision == "fp16"
-        self.rates[recipe] = steps * plan.batches.size
+        self.rates.setdefault(recipe, rate := steps * plan.batches.size)
         how = [name for name in ("graphed", "compiled") if getattr(learner.execution, name)]
         return (
-            f"{self.rates[recipe]:,.0f} images/s at batch {plan.batches.size}, "
+            f"{rate:,.0f} images/s at batch {plan.batches.size}, "
             f"{steps * plan.workload.step_flops() / self.matrix_rate:.0%} of the device's rate; "
             f"{' and '.join(how) or 'plain'}; {self.hardware.memory_in_use() / 1e9:.1f} GB; "
             f"{warming:.0f} s to plan, compile and warm up"
@@ -190,7 +199,11 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("images", nargs="?")
-    parser.add_argument("--only", nargs="+", choices=[*RECIPES, "embed", "embed-compiled", "lightly-train"])
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*RECIPES, "embed", "from-main-memory", "embed-compiled", "lightly-train"],
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--peer-python", default=find_spec("lightly_train") and sys.executable)
     arguments = parser.parse_args()
@@ -203,10 +216,11 @@ def main():
         cases = {"embed": partial(bench.embed, False)} | {
             name: partial(bench.train, name) for name in RECIPES
         }
-        if not bench.is_tiny:
-            cases["embed-compiled"] = partial(bench.embed, True)
         if arguments.peer_python:
             cases["lightly-train"] = partial(bench.peer, arguments.peer_python)
+        if not bench.is_tiny:
+            cases["from-main-memory"] = partial(bench.train, "dinov2-vits14", stays_on_the_card=False)
+            cases["embed-compiled"] = partial(bench.embed, True)
         for name in arguments.only or cases:
             if name not in cases:
                 result = "cannot be run here"

@@ -56,7 +56,7 @@ def draws_by_position(spec, step):
     return {name: np.stack(draws)}
 
 
-def tilted_one_by_one(images, boxes, size, _):
+def tilted_one_by_one(images, boxes, size, *_):
     """The crops that 83efea3 cut from those boxes."""
     crops = []
     for image, of_image in zip(images, boxes.double().numpy(), strict=True):

@@ -84,10 +84,11 @@ def _tilted(canvas: Tensor, tilt: Tensor, size: int) -> Tensor:
     return F.grid_sample(canvas, grid, mode, align_corners=False)
 
 
-def cut_crops(images: Tensor, boxes: Tensor, size: int, tilts: bool = False) -> Tensor:
+def cut_crops(images: Tensor, boxes: Tensor, size: int, tilts: bool = False, reach: float = 1) -> Tensor:
     """uint8 [images, height, width, channels] → [images · crops, channels, size, size], from 0 to 1.
 
-    No shape depends on a value. Without `tilts`, the boxes must be upright.
+    No shape depends on a value. Without `tilts`, the boxes must be upright. None may be longer than the
+    share `reach` of the slots' long side, which sets the filter's number of taps.
     """
     _, height, width, channels = images.shape
     crops = torch.arange(boxes.shape[0] * boxes.shape[1], device=images.device)
@@ -95,7 +96,7 @@ def cut_crops(images: Tensor, boxes: Tensor, size: int, tilts: bool = False) -> 
     boxes = boxes.flatten(0, 1)
     # The canvas holds the crop at any angle, and the sampler's reach beyond it.
     side = size + 2 * (math.ceil(size * (math.sqrt(2) - 1) / 2) + _SUPPORT) if tilts else size
-    widest = max(height / size, width / size, 1)
+    widest = max(reach * max(height, width) / size, 1)
 
     rows, weights = _taps(boxes[..., 0], side, widest)
     x = images.float().view(-1, width * channels)

@@ -14,7 +14,7 @@ from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import SharedPixels, Stream, fixed_sample, generator, map_in_order, worker_pool
 from dinocli.data.preprocessing import resize
-from dinocli.hardware import upload, upload_ahead, usable_memory
+from dinocli.hardware import pinned, upload_ahead, usable_memory
 from dinocli.launching import ranks_on_this_machine
 from dinocli.options import DecodeOptions
 
@@ -224,7 +224,8 @@ class DecodedImages:
             self._shapes[rows[each.place]] = each.shape
         if places := [each.place for each in decoded if rows[each.place] < len(self._pixels)]:
             home = self._pixels.device
-            self._pixels[upload(rows[places], home)] = upload(staged[places], home)
+            for place in places:  # a row is one plain copy, where an index would take it byte by byte
+                self._pixels[int(rows[place])].copy_(pinned(staged[place], home), non_blocking=True)
             self._is_kept[rows[places]] = True
 
     def _batch(self, rows: Indices, staged: Tensor | None = None) -> DecodedBatch:
@@ -232,10 +233,12 @@ class DecodedImages:
         pixels = self._pixels
         slots = rows
         if not self._is_on_device:
-            pixels = pixels.index_select(0, torch.from_numpy(rows.clip(max=len(pixels) - 1)))
-            if staged is not None:
-                streamed = torch.from_numpy(np.flatnonzero(rows >= len(self._pixels)))
-                pixels[streamed] = staged[streamed]
+            is_cuda = self._device.type == "cuda"
+            pixels = torch.empty(len(rows), *pixels.shape[1:], dtype=torch.uint8, pin_memory=is_cuda)
+            for place, row in enumerate(rows.tolist()):
+                pixels[place] = (
+                    self._pixels[row] if staged is None or row < len(self._pixels) else staged[place]
+                )
             pixels = upload_ahead(pixels, self._device)
             slots = np.arange(len(rows))
         issues = self._issues

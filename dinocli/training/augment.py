@@ -88,6 +88,12 @@ class ViewSpec:
     def tilts(self) -> bool:
         return self.augmentation.rotation > 0 and self.augmentation.upright < 1
 
+    @property
+    def reach(self) -> float:
+        """The longest side of a crop, as a share of its image's long side."""
+        narrowest, widest = self.augmentation.aspect
+        return min(math.sqrt(self.scale[1] * max(widest, 1 / narrowest)), 1)
+
     def smallest_useful_side(self) -> float:
         """The side of a square image whose smallest crop still needs no enlarging."""
         narrowest, widest = self.augmentation.aspect
@@ -305,12 +311,18 @@ class Augmenter:
             else self._normalised
         )
 
-    def _normalised(self, images: Tensor, boxes: Tensor, params: Tensor, size: int, tilts: bool) -> Tensor:
-        crops = self._augment(cut_crops(images, boxes, size, tilts), params.flatten(0, 1), self._is_rgb)
+    def _normalised(
+        self, images: Tensor, boxes: Tensor, params: Tensor, size: int, tilts: bool, reach: float
+    ) -> Tensor:
+        crops = self._augment(
+            cut_crops(images, boxes, size, tilts, reach), params.flatten(0, 1), self._is_rgb
+        )
         return crops.sub_(self._mean).div_(self._std)
 
     def __call__(self, pixels: Tensor, view: ViewSpec, crops: Crops) -> Tensor:
         """`pixels` are the slots of `DecodedBatch`."""
         slots, boxes, params = (upload(each, pixels.device) for each in crops)
         with torch.autocast("cpu" if pixels.is_meta else pixels.device.type, enabled=False):
-            return self._apply(pixels.index_select(0, slots), boxes, params, view.size, view.tilts)
+            return self._apply(
+                pixels.index_select(0, slots), boxes, params, view.size, view.tilts, view.reach
+            )

@@ -176,6 +176,10 @@ def _images_that_fit(work: Workload, execution: Execution) -> int:
     memory = hardware.memory() // (ranks_on_this_machine() if hardware.device.type == "cpu" else 1)
     room = _SHARE_OF_MEMORY * memory - PEAK_BYTES * work.parameters_on_a_device(execution)
     room *= _SHARE_OF_UNIFIED_MEMORY if hardware.device.type == "mps" else 1
+    if hardware.device.type == "cuda" and any(
+        view.size_at(0) < view.size for view in work.method.views.values()
+    ):
+        room /= 2  # one size's graph keeps its memory while the other size takes its plain steps
     return max(1, int(room / work.activation_bytes(hardware, execution.checkpointing)))
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dinocli import distributed
 from dinocli.errors import first_line
-from dinocli.hardware import pinned, upload
+from dinocli.hardware import is_out_of_memory, pinned, upload
 from dinocli.training.inputs import PackedInputs, StepInputs
 from dinocli.training.plan import StepKind
 
@@ -37,21 +37,18 @@ class GraphFailed(Exception):
     """Every rank raises it at the same step, with the state as it was before."""
 
 
-@cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 class CudaRecorder:
     """Its graphs share one pool of memory, so the result of one lasts only until the next replay of any."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # Its own, because destroying a graph frees the cuBLAS workspace of the stream that captured it.
+        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], Figures]) -> Callable[[], Figures]:
         graph = torch.cuda.CUDAGraph()
-        stream = _capturing_stream(self._device)
+        stream = self._stream
         working = torch.cuda.current_stream(self._device)
         stream.wait_stream(working)
         try:
@@ -201,6 +198,8 @@ def _on_every_rank(work: Callable[[], T], before: _Snapshot) -> T:
     try:
         result = work()
     except Exception as error:  # CUDA, its libraries and the compiler each raise their own kinds
+        if distributed.world_size() > 1 and is_out_of_memory(error):
+            raise  # the other ranks may be waiting for this one inside the step
         cause = first_line(error)
     before.restore()
     if cause := next(filter(None, distributed.all_gather(cause)), None):

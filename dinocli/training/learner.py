@@ -155,6 +155,10 @@ class Learner:
             )
         except GraphFailed as error:
             log.warning(f"The step does not work as a CUDA graph, so the run goes on without one. ({error})")
+        except RuntimeError as error:
+            if distributed.world_size() > 1 and is_out_of_memory(error):
+                self._back_off()
+            raise
         self._change_execution(graphed=False)
         return None
 

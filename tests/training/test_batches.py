@@ -60,7 +60,13 @@ def test_a_batchs_crops_are_the_plain_twins(crops):
     batch = next(plan.training_batches(3))
     files = [torch.from_numpy(np.array(Image.open(plan.images.path(row)))) for row in batch.ids]
     for name, view in batch.views.items():
-        ours = cut_crops(batch.pixels[batch.slots], torch.tensor(view.boxes), view.spec.size, view.spec.tilts)
+        ours = cut_crops(
+            batch.pixels[batch.slots],
+            torch.tensor(view.boxes),
+            view.spec.size,
+            view.spec.tilts,
+            view.spec.reach,
+        )
         theirs = plain_crops(files, crop_draws(plan.batches, 3)[name], view.spec)
         assert 255 * (ours - theirs).abs().mean((1, 2, 3)).max() < 1
 
