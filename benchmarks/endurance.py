@@ -85,7 +85,8 @@ def kills_of_a_job(name, images, folder):
 
 
 def journalled(folder):
-    return sum(path.stat().st_size for path in folder.glob(".dino-partial-*/*/journal"))
+    """When work was last kept."""
+    return sum(path.stat().st_mtime_ns for path in folder.glob(".dino-partial-*/*/journal.sqlite"))
 
 
 def memory(images, folder):

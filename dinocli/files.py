@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -20,6 +21,23 @@ from dinocli.errors import DinoError, UserError, log
 
 PARTIAL_PREFIX, LOCK = ".dino-partial-", ".dino-lock"
 _ATTEMPTS = 20
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises only ValueError, also for nesting that is too deep."""
+    try:
+        return json.loads(text)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def file_stamp(path: str | Path) -> tuple[int, ...]:
+    """Changes with the file, even if a copy keeps its size and its time. Empty if there is no file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def read_text(path: Path) -> str:
@@ -131,7 +149,7 @@ def mark_as_ours(picture: Path) -> None:
 def marked_files(folder: Path) -> set[str]:
     marker = folder / OUTPUT_MARKER
     try:
-        return set(json.loads(marker.read_bytes())) if marker.exists() else set()
+        return set(parse_json(marker.read_bytes())) if marker.exists() else set()
     except (ValueError, TypeError) as error:
         raise UserError(f"{marker} is damaged. Delete it, or the folder that holds it.") from error
 

@@ -72,6 +72,8 @@ class DecodeOptions:
     fill: tuple[float, ...] = (0.5,)  # for nodata: the mean of each band that is used, from 0 to 1
     tiling: Tiling = field(default_factory=Tiling)
     deep_only: bool = False  # the range was chosen from files of more than 8 bits, and is for those alone
+    # Each image is answered alone. So where the examples gave no range, a deep image must show its own.
+    guesses_no_range: bool = False
 
     def range_for(self, is_8_bit: bool) -> Range | None:
         return None if is_8_bit and self.deep_only else self.range

@@ -111,8 +111,9 @@ def test_a_stored_predictor_gives_its_stored_answers(name, monkeypatch, dino):
     assert "Predictor" in dino("info", f"{name}.safetensors").stdout
 
 
-def test_a_stored_predictor_gives_its_stored_mask():
+@pytest.mark.parametrize("folder", [V1, V1.parent / "v3"], ids=["v1", "v3"])
+def test_a_stored_predictor_gives_its_stored_mask(folder):
     image = min((V1 / "images").rglob("*.png"))
-    dinocli.predict(image, model=V1 / "masks.safetensors", out="out", precision="fp32")
-    stored = np.array(Image.open(V1 / "masks.png"))
+    dinocli.predict(image, model=folder / "masks.safetensors", out="out", precision="fp32")
+    stored = np.array(Image.open(folder / "masks.png"))
     assert np.mean(np.array(Image.open(f"out/{image.name}")) == stored) > 0.98 and 0.1 < stored.mean() < 0.9

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor
 
 from dinocli.api.arguments import Given, Models, PathLike, model_names
 from dinocli.data.decode.decoding import ALWAYS_TOLERATED, TooManyBadFiles
@@ -18,11 +18,11 @@ from dinocli.data.stacks import with_frames
 from dinocli.data.tables import add_lines
 from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.embedding.rows import Row, Schema
-from dinocli.errors import UserError, as_tuples, log
+from dinocli.errors import UserError, as_tuples, first_line, log
 from dinocli.files import STANDARD_OUTPUT, Output, output
 from dinocli.options import Options
 from dinocli.weights.loading import as_model
-from dinocli.weights.model import Model, SavedHead, tensors_of
+from dinocli.weights.model import Model, SavedHead
 from dinocli.weights.native import save_predictor
 
 COMMANDS = {"classes": "predict", "masks": "predict", "anomalies": "anomalies"}
@@ -39,7 +39,9 @@ def open_saving(
     return output("save", Path(save), overwrite, inputs)
 
 
-def save_to(out: Output, embedder: Embedder, task: str, head: nn.Module, settings: dict[str, Any]) -> None:
+def save_to(
+    out: Output, embedder: Embedder, task: str, tensors: dict[str, Tensor], settings: dict[str, Any]
+) -> None:
     """How the images were read becomes the model's own preprocessing."""
     model, decoding, frame, tiling = (
         embedder.model,
@@ -68,7 +70,17 @@ def save_to(out: Output, embedder: Embedder, task: str, head: nn.Module, setting
         "min_tissue": tiling.min_tissue,
         "keep_blank": tiling.keeps_blank,
     }
-    save_predictor(saved, SavedHead(task, asdict(features), reading, settings, tensors_of(head)), out.staged)
+    save_predictor(saved, SavedHead(task, asdict(features), reading, settings, tensors), out.staged)
+
+
+@contextmanager
+def refusing_damage(model: Model) -> Iterator[None]:
+    """Encloses the code that first reads a predictor's settings and tensors."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"{model.name} is damaged ({cause}). Save the predictor again.") from error
 
 
 def saved_model(model: Models, command: str) -> Model:
@@ -76,7 +88,9 @@ def saved_model(model: Models, command: str) -> Model:
     loaded = next(map(as_model, model_names(model)), None)
     if loaded is None or loaded.saved_head is None:
         raise UserError(f"Give {_SOURCES[command]}, or as the model a file from dino {command} --save.")
-    if (other := COMMANDS[loaded.saved_head.task]) != command:
+    with refusing_damage(loaded):
+        other = COMMANDS[loaded.saved_head.task]
+    if other != command:
         raise UserError(f"{loaded.name} was saved by dino {other}. Use that, or give {_SOURCES[command]}.")
     return loaded
 
@@ -85,19 +99,30 @@ def saved_embedder(model: Model, options: Options, sets: Sequence[ImageSet] = ()
     """Reads images as the examples were read. Classes and masks may still be given other tiles."""
     head = model.saved_head
     assert head is not None
-    fixed = "size pool fit layer range bands"
+    fixed = "size pool fit layer bands"
+    if model.preprocessing.range or options.range == "auto":
+        fixed += " range"
     if head.task == "anomalies":
         fixed += " tile tile_overlap tile_scale tile_mpp min_tissue keep_blank"
-    source = _SOURCES[COMMANDS[head.task]]
+    with refusing_damage(model):
+        source = _SOURCES[COMMANDS[head.task]]
+        reading: dict[str, Any] = head.reading | ({"full_decode": True} if options.full_decode else {})
+        if options.tile is not None or options.min_tissue is not None or options.keep_blank:
+            reading = {"full_decode": reading["full_decode"]}
     options.refuse(fixed, f"is fixed in {model.name}. For another, learn again with {source}.")
-    reading: dict[str, Any] = head.reading | ({"full_decode": True} if options.full_decode else {})
-    if options.tile is not None or options.min_tissue is not None or options.keep_blank:
-        reading = {"full_decode": reading["full_decode"]}
-    decoding = with_range(model.preprocessing.applied_to(replace(options, **reading).decoding), sets)
+    with refusing_damage(model):
+        decoding = model.preprocessing.applied_to(replace(options, **reading).decoding)
+        features = FeatureSpec(**{name: as_tuples(value) for name, value in head.features.items()})
+    if model.preprocessing.range:
+        decoding = with_range(decoding, sets)  # which refuses images on another scale
+    else:  # a range that is given is for images of more bits than the examples had
+        decoding = replace(
+            decoding, deep_only=decoding.deep_only or bool(options.range), guesses_no_range=True
+        )
     if head.task == "anomalies":
         decoding = replace(decoding, tiling=replace(decoding.tiling, is_inherited=False))
-    features = FeatureSpec(**{name: as_tuples(value) for name, value in head.features.items()})
-    return Embedder(model, features, options.hardware, decoding, options.batch_size)
+    with refusing_damage(model):
+        return Embedder(model, features, options.hardware, decoding, options.batch_size)
 
 
 def check_something_to_do(given: Given | None, save: PathLike | None, **outputs: object) -> None:
@@ -129,14 +154,12 @@ def streamed_rows(
 ) -> Iterator[Row]:
     """Answers each path on standard input as it arrives. A bad one gets a row with the reason."""
     limits, seen, bad = embedder.decoding, 0, 0
-    embedder.decoding = replace(limits, max_bad_share=1)  # it applies to the whole stream
+    # The share of bad files applies to the whole stream.
+    embedder.decoding = replace(limits, max_bad_share=1, guesses_no_range=True)
 
     def rows_for(images: ImageSet) -> list[Row]:
         try:
-            frames = with_frames(images)
-            if not embedder.decoding.range:
-                embedder.decoding = with_range(embedder.decoding, [frames])
-            return list(answer(frames))
+            return list(answer(with_frames(images)))
         except UserError as error:
             if limits.strict:
                 raise

@@ -14,6 +14,7 @@ from PIL import Image
 
 from dinocli.data.finding import find_images, has_table, refuse_unused_columns
 from dinocli.data.image_set import ImageSet, InMemory
+from dinocli.data.labels_file import newest_download
 from dinocli.embedding.embeddings import Labelled
 from dinocli.embedding.rows import (
     Row,
@@ -45,7 +46,7 @@ def path_names(paths: PathLike | Sequence[PathLike]) -> list[str]:
 def examples_named(examples: PathLike | None) -> list[str]:
     if len(names := path_names(examples or [])) > 1:
         raise UserError("The examples are one folder, table or file. Join them in a table.")
-    return names
+    return list(map(newest_download, names))
 
 
 def model_names(models: Models) -> list[Named]:

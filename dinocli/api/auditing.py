@@ -28,9 +28,10 @@ from dinocli.api.arguments import (
 from dinocli.api.classifier import Classifier, example_rows, rows_named
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, Indices
-from dinocli.data.names import JUNK, TRAIN, role_of
+from dinocli.data.labels_file import has_no_labels, left_out_in
+from dinocli.data.names import JUNK, TRAIN, role_of, why_not_classes
 from dinocli.embedding.cache import FeatureCache, feature_cache
-from dinocli.embedding.copies import find_copies
+from dinocli.embedding.copies import find_copies, true_copies
 from dinocli.embedding.embeddings import Labelled, Selection, gathered
 from dinocli.embedding.neighbors import copy_groups
 from dinocli.embedding.rows import Row, every_row, holds_embeddings, rows_output, schema_of, write_rows
@@ -51,8 +52,8 @@ COLUMNS = {
     "label": str,
     "likelier_label": str,
 } | dict.fromkeys(("closeness", "contrast", "sharpness", "off_topic", "label_doubt"), float)
-_DROPPED = ("unreadable", JUNK, "blank", "copy", "copy across splits", "copy with another label")
-_TO_LOOK_AT = ("blurred", "off-topic", "wrong label")
+_DROPPED = ("unreadable", "left out", JUNK, "blank", "copy", "copy across splits", "copy with another label")
+_TO_LOOK_AT = ("near copy", "blurred", "off-topic", "wrong label")
 _SECTIONS = {
     "blank": "Blank",
     "blurred": "Blurred",
@@ -61,6 +62,8 @@ _SECTIONS = {
     "copy with another label": "Copies with different labels",
     "copy across splits": "Copies across splits",
     "copy": "Copies",
+    "near copy": "Near copies, which are kept",
+    "left out": "Left out by you",
 }
 
 
@@ -94,14 +97,15 @@ def audit(
             rows_output("keep", Path(keep), overwrite, inputs, is_default) if keep else nullcontext()
         )
         page_file = stack.enter_context(open_page(page, overwrite, inputs, given.is_in_memory))
-        items, earlier = given.images(for_labels=True), [open_labelled(each, Columns()) for each in sources]
+        items = given.images(for_labels=True)
+        earlier = [open_labelled(each, Columns()) for each in sources if not has_no_labels(each, Columns())]
         protect([file, kept, page_file], [items, *earlier])
         embedder = embedder_for(chosen, model_names(model), [items])
         assert embedder is not None
         items = _with_labels_of(earlier, own := embedder.cut(items))
         cache = stack.enter_context(feature_cache(embedder, items))
         assert cache is not None
-        found = _Findings(items, cache, chosen)
+        found = _Findings(items, left_out_in(sources[0], Columns()) if sources else {}, cache, chosen)
         rows = deliver_rows(lambda _: found.rows(), schema_of(items, COLUMNS), items, out, file, chosen)
         if kept:
             found.write_kept(kept)
@@ -146,7 +150,9 @@ def _figure(value: float) -> float | None:
 class _Findings:
     """Its arrays have a place for each image that could be read."""
 
-    def __init__(self, items: ImageSet, cache: FeatureCache, options: Options) -> None:
+    def __init__(
+        self, items: ImageSet, left_out: dict[str, bool], cache: FeatureCache, options: Options
+    ) -> None:
         embedder, read = cache.embedder, list[Indices]()
         self._items, self._bad_files = items, BadFiles(len(items), embedder.decoding)
         with options.progress("Embedding", len(items)) as advance:
@@ -158,30 +164,42 @@ class _Findings:
         self._images = images = items.take(self._rows)
         with options.progress("Measuring", len(images)) as advance:
             self._pixels = PixelFlaws.of(images, embedder.decoding, advance)
-        is_junk = images.labels.recoded([JUNK]) == 0
-        usable = np.flatnonzero(~self._pixels.is_blank & ~is_junk)
+        is_out, is_wanted = np.zeros((2, len(images)), bool)  # as a person decided
+        choices = list(left_out.values())
+        for at, place in rows_named(images, list(left_out)).items():
+            is_out[at], is_wanted[at] = choices[place], not choices[place]
+        is_junk = (images.labels.recoded([JUNK]) == 0) & ~is_out & ~is_wanted
+        is_blank = self._pixels.is_blank & ~is_out & ~is_wanted & ~is_junk
+        usable = np.flatnonzero(~(self._pixels.is_blank | is_junk | is_out))
         with options.progress("Comparing", len(usable)) as advance:
             copies = find_copies([Selection(embedded, usable)], options.hardware.device, advance)
         self._closeness, self._originals = np.full(len(images), math.nan), dict[int, int]()
         self._closeness[usable] = copies.closeness
+        is_copy, is_near, is_across, is_at_odds = np.zeros((4, len(images)), bool)
         for group in copy_groups(copies):
-            first, *rest = sorted(usable[group].tolist(), key=self._reasons_to_keep, reverse=True)
-            self._originals |= dict.fromkeys(rest, first)
-        is_copy, is_across, is_at_odds = np.zeros((3, len(images)), bool)
+            ranked = sorted(usable[group].tolist(), key=self._reasons_to_keep, reverse=True)
+            confirmed = true_copies(images, ranked, embedder.decoding)
+            for at in ranked[1:]:
+                if not is_wanted[at]:
+                    self._originals[at], is_near[at] = confirmed.get(at, ranked[0]), at not in confirmed
         for copy, original in self._originals.items():
+            if is_near[copy]:
+                continue
             is_copy[copy], is_across[copy] = True, images.splits[copy] != images.splits[original]
             is_at_odds[copy] = len({images.labels[copy], images.labels[original]} - {None}) > 1
-        self._is_kept = ~(self._pixels.is_blank | is_junk | is_copy)
+        self._is_kept = ~(is_blank | is_junk | is_out | is_copy)
         self._off_topic, is_stray = off_topic(embedded.vectors, np.flatnonzero(self._is_kept))
         del embedded
         self._doubt, self._likelier = np.full(len(images), math.nan), dict[int, str]()
         self._check_labels(np.flatnonzero(self._is_kept & (images.labels.codes >= 0)), cache, options)
         self._kinds = {
+            "left out": is_out,
             JUNK: is_junk,
-            "blank": self._pixels.is_blank & ~is_junk,
+            "blank": is_blank,
             "copy": is_copy & ~is_across & ~is_at_odds,
             "copy across splits": is_across & ~is_at_odds,
             "copy with another label": is_at_odds,
+            "near copy": is_near,
             "blurred": self._pixels.is_blurred & self._is_kept,
             "off-topic": is_stray & self._is_kept,
             "wrong label": np.isin(np.arange(len(images)), list(self._likelier)),
@@ -197,7 +215,7 @@ class _Findings:
     def _check_labels(self, rows: Indices, cache: FeatureCache, options: Options) -> None:
         """Each label is judged by a classifier that has not seen it."""
         images = self._images
-        if len(images.labels.take(rows).counts()) < 2:
+        if len(images.labels.take(rows).counts()) < 2 or why_not_classes(images.labels):
             return
         taught = example_rows(images.labels, rows)
         with options.progress("Embedding", len(taught)) as advance:
@@ -268,21 +286,27 @@ class _Findings:
             "off-topic": -self._off_topic,
             "wrong label": -self._doubt,
         }
+
+        def card(at: int, note: str) -> Card:
+            return Card.of(images, at, note)._replace(is_left_out=not self._is_kept[at])
+
         for section, kind in enumerate(_SECTIONS):
             copies = defaultdict(list)
             for at in np.flatnonzero(self._kinds[kind]).tolist():
-                if at in self._originals:
+                if "copy" in kind:
                     copies[self._originals[at]].append(at)
                     continue
                 likelier = self._likelier.get(at) if kind == "wrong label" else None
-                note = f"looks like {likelier}" if likelier else "left out" if kind == "blank" else ""
+                note = f"looks like {likelier}" if likelier else ""
                 rank = ranks[kind][at] if kind in ranks else 0
-                shortlist.add(section, rank, Card.of(images, at, note))
+                shortlist.add(section, rank, card(at, note))
             for original, others in copies.items():
-                for at, fate in [(original, "kept"), *((each, "its copy, left out") for each in others)]:
+                for at, fate in [(original, "the original"), *((each, f"its {kind}") for each in others)]:
                     note = ", ".join(filter(None, (fate, images.splits[at])))
-                    shortlist.add(section, 0, Card.of(images, at, note))
+                    shortlist.add(section, 0, card(at, note)._replace(is_original=at == original))
         unreadable = [*map(os.path.basename, [*self._bad_files.reasons, *self._items.uncut])]
         lines = [line, *([f"These cannot be read: {abbreviate(unreadable, 20)}."] if unreadable else [])]
-        lines.append("To leave out more: mark junk, save, and audit with --examples labels.csv --overwrite.")
+        lines.append(
+            "J leaves an image out, and K keeps it. Then save, and audit again with that table as --examples."
+        )
         return Page("Audit", lines, shortlist.sections(), earlier, side_by_side=True, own=own, source=source)

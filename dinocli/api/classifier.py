@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.api.answering import save_to
+from dinocli.api.answering import refusing_damage, save_to
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, Indices, InMemory, file_and_box
 from dinocli.data.loader import fixed_sample
@@ -25,13 +25,15 @@ from dinocli.embedding.cache import FeatureCache
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.embedding.embeddings import SAME_PICTURE_COSINE, Embedded, Labelled, Selection, is_taught
-from dinocli.embedding.journal import Journal, checksums, image_journal, still_unreadable
+from dinocli.embedding.journal import Journal, image_journal, still_unreadable
+from dinocli.embedding.kept import checksums
 from dinocli.embedding.rows import Row, every_row, schema_of
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.splits import check_references, rows_in_role
 from dinocli.files import Output
 from dinocli.heads.classes import FITTING_STEPS, MOST_EXAMPLES, ClassHead, fit_classes, is_suspect
 from dinocli.options import Advance, DecodeOptions, Options, ProgressBar
+from dinocli.weights.model import tensors_of
 
 COLUMNS = {
     "label": str,
@@ -225,12 +227,21 @@ class Classifier:
     def saved(cls, embedder: Embedder) -> "Classifier":
         saved = embedder.model.saved_head
         assert saved is not None
-        classes, facts = (saved.settings[key] for key in ("classes", "facts"))
-        return cls(embedder, ClassHead.restored(saved.tensors), classes, facts)
+        with refusing_damage(embedder.model):
+            head, classes = ClassHead.restored(saved.tensors), saved.settings["classes"]
+            if head(torch.zeros(1, *embedder.shape)).probabilities.shape[1] != len(classes):
+                raise ValueError("its classes do not fit its weights")
+            return cls(embedder, head, classes, saved.settings["facts"])
 
     def save(self, out: Output) -> None:
         assert self.embedder is not None
-        save_to(out, self.embedder, "classes", self.head, {"classes": self.classes, "facts": self.facts})
+        save_to(
+            out,
+            self.embedder,
+            "classes",
+            tensors_of(self.head),
+            {"classes": self.classes, "facts": self.facts},
+        )
 
     def suspects(self) -> list[dict[str, Any]]:
         """The examples whose labels the other examples contradict, the clearest first."""
@@ -268,11 +279,9 @@ class Classifier:
             return Journal(None, None, int, len(images))
         key = checksums(self.head)
         if isinstance(images, Embedded):
-            return Journal(
-                work / "journal", key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images)
-            )
+            return Journal(work, key, lambda row: zlib.crc32(images.vectors[row].tobytes()), len(images))
         assert self.embedder is not None
-        return image_journal(work / "journal", self.embedder, images, key)
+        return image_journal(work, self.embedder, images, key)
 
     def _answers(self, rows: list[int], vectors: Tensor, places: dict[int, int]) -> Answers:
         """An example gets its own label."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from dinocli.api.answering import saved_embedder
 from dinocli.api.classifier import Classifier
 from dinocli.api.detector import Detector
 from dinocli.api.segmenter import Segmenter
+from dinocli.data.annotations.mask_values import Mask
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import Resizer
@@ -108,9 +109,10 @@ def _verdict_text(detector: Detector, threshold: float, noise: float) -> str:
         }}"""
 
 
-def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[Tensor]:
+def _sample(embedder: Embedder, images: ImageSet, count: int, side: float = math.inf) -> Iterator[Tensor]:
+    """A JPEG may come reduced, down to `side`."""
     sample = sample_of_tiles(images, embedder.decoding, count)
-    found = (decode(sample, row, embedder.decoding, math.inf, DecodeIssues()) for row in range(len(sample)))
+    found = (decode(sample, row, embedder.decoding, side, DecodeIssues()) for row in range(len(sample)))
     readable = (pixels for pixels in found if pixels is not None)
     if (first := next(readable, None)) is None:
         raise UserError(
@@ -120,11 +122,18 @@ def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[Tensor
     yield from readable
 
 
-def _to_check(embedder: Embedder, images: ImageSet) -> Iterator[Tensor]:
+def _to_check(embedder: Embedder, images: ImageSet, side: float = math.inf) -> Iterator[Tensor]:
     """Every fourth is cut to another shape, since a graph may go wrong only there."""
-    for number, pixels in enumerate(_sample(embedder, images, _CHECKED)):
-        height, width = (math.ceil(side * 2 / 3) for side in pixels.shape[:2])
+    for number, pixels in enumerate(_sample(embedder, images, _CHECKED, side)):
+        height, width = (math.ceil(each * 2 / 3) for each in pixels.shape[:2])
         yield {1: pixels[:height], 5: pixels[:, :width]}.get(number % 8, pixels).contiguous()
+
+
+class _Check(NamedTuple):
+    """Of the graph on one image."""
+
+    difference: float  # from the predictor in fp32, which shows a fault of the graph itself
+    agreement: float  # with the command as it runs by default: 1 or 0, or a mask's share of pixels
 
 
 def _for_export(embedder: Embedder, calibration: ImageSet | None) -> Embedder:
@@ -141,9 +150,8 @@ def _answers(session: Any, name: str, pixels: Tensor) -> Any:
 
 
 def _export_classifier(
-    classifier: Classifier, path: Path, calibration: ImageSet | None, images: ImageSet | None
-) -> list[tuple[float, bool]]:
-    """Returns each image's difference from the command, and whether the decision is the same."""
+    classifier: Classifier, usual: Embedder, path: Path, calibration: ImageSet | None, images: ImageSet | None
+) -> list[_Check]:
     embedder = classifier.embedder
     assert embedder is not None
     frame, model = embedder.frame, embedder.model
@@ -156,10 +164,15 @@ def _export_classifier(
     if images is None:
         return []
     session, found = onnx.open_session(path), []
-    for pixels in _to_check(embedder, images):
-        ours = classifier.head(torch.from_numpy(embedder(frame(pixels)[None]))).probabilities[0].numpy()
-        theirs = _answers(session, "probabilities", pixels)
-        found.append((float(np.abs(ours - theirs).max()), bool(ours.argmax() == theirs.argmax())))
+    as_read = _to_check(usual, images, frame.decoded_side)
+    for pixels, reduced in zip(_to_check(embedder, images), as_read, strict=True):
+        exact = classifier.head(torch.from_numpy(embedder(frame(pixels)[None]))).probabilities[0].numpy()
+        command = classifier.head(torch.from_numpy(usual(frame(reduced)[None])))
+        theirs, unfamiliar = (_answers(session, name, pixels) for name in ("probabilities", "unfamiliar"))
+        is_same = (
+            int(command.probabilities.argmax()) == theirs.argmax() and bool(command.unfamiliar) == unfamiliar
+        )
+        found.append(_Check(float(np.abs(exact - theirs).max()), int(is_same)))
     return found
 
 
@@ -175,8 +188,8 @@ def _traced_for_any_shape(graph: nn.Module, embedder: Embedder) -> tuple[Any, Re
 
 
 def _export_segmenter(
-    segmenter: Segmenter, path: Path, calibration: ImageSet | None, images: ImageSet | None
-) -> list[tuple[float, bool]]:
+    segmenter: Segmenter, usual: Embedder, path: Path, calibration: ImageSet | None, images: ImageSet | None
+) -> list[_Check]:
     embedder = segmenter.embedder
     traced, sizing = _traced_for_any_shape(
         _MaskGraph(segmenter, _for_export(embedder, calibration)), embedder
@@ -185,18 +198,23 @@ def _export_segmenter(
     onnx.save_with_raw_input(embedder.model, traced, path, sizing, notes, _mask_text(list(segmenter.names)))
     if images is None:
         return []
-    session, found = onnx.open_session(path), []
-    for pixels in _to_check(embedder, images):
+
+    def mask(by: Segmenter, pixels: Tensor) -> Mask:
         size = pixels.shape[1], pixels.shape[0]
-        votes = Votes((0, 0, *size), segmenter.probabilities(pixels, patch_grid(embedder, pixels)))
-        ours = joined(size, mask_blocks(size, [votes], list(segmenter.names)))
-        found.append((share := float(np.mean(ours != _answers(session, "mask", pixels))), not share))
+        votes = Votes((0, 0, *size), by.probabilities(pixels, patch_grid(by.embedder, pixels)))
+        return joined(size, mask_blocks(size, [votes], list(by.names)))
+
+    session, command, found = onnx.open_session(path), Segmenter.saved(usual), []
+    for pixels in _to_check(embedder, images):
+        theirs = _answers(session, "mask", pixels)
+        exact, default = (float(np.mean(mask(each, pixels) == theirs)) for each in (segmenter, command))
+        found.append(_Check(1 - exact, default))
     return found
 
 
 def _export_detector(
-    detector: Detector, path: Path, calibration: ImageSet | None, images: ImageSet | None
-) -> list[tuple[float, bool]]:
+    detector: Detector, usual: Embedder, path: Path, calibration: ImageSet | None, images: ImageSet | None
+) -> list[_Check]:
     embedder, threshold, model = detector.embedder, detector.cut_off, detector.embedder.model
     if threshold is None:
         raise UserError(
@@ -214,21 +232,28 @@ def _export_detector(
             model, traced, path, sizing, notes, _verdict_text(detector, threshold, noise)
         )
 
-    def scores(sample: Iterator[Tensor]) -> list[tuple[float, float]]:
-        session, head = onnx.open_session(path), detector.head
-        return [
-            (head.score(head(patch_grid(embedder, each))), float(_answers(session, "score", each)))
-            for each in sample
-        ]
+    def score(by: Detector, pixels: Tensor) -> float:
+        return by.head.score(by.head(patch_grid(by.embedder, pixels)))
 
     write(0)
     if calibration:
-        pairs = scores(_sample(embedder, calibration, _FOR_THE_THRESHOLD))
-        write(float(np.median([theirs**2 - ours**2 for ours, theirs in pairs])))
-    return [
-        (abs(theirs - ours) / max(ours, 1), (ours > threshold) == (theirs > threshold))
-        for ours, theirs in (scores(_to_check(embedder, images)) if images else ())
-    ]
+        session = onnx.open_session(path)
+        sample = _sample(embedder, calibration, _FOR_THE_THRESHOLD)
+        write(
+            float(
+                np.median(
+                    [_answers(session, "score", each) ** 2 - score(detector, each) ** 2 for each in sample]
+                )
+            )
+        )
+    if images is None:
+        return []
+    session, command, found = onnx.open_session(path), Detector.saved(usual), []
+    for pixels in _to_check(embedder, images):
+        exact, theirs = score(detector, pixels), float(_answers(session, "score", pixels))
+        is_same = (score(command, pixels) > threshold) == (theirs > threshold)
+        found.append(_Check(abs(theirs - exact) / max(exact, 1), int(is_same)))
+    return found
 
 
 @torch.no_grad()
@@ -238,6 +263,7 @@ def export_predictor(
     """With `calibration`, the blocks are in int8. The graph is kept only if it agrees on `images`."""
     assert model.saved_head is not None
     embedder = saved_embedder(model, Options(device="cpu", precision="fp32"), [images])
+    usual = saved_embedder(model, Options(), [images])
     task = model.saved_head.task
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"The graph takes 8-bit pixels. First {steps}.")
@@ -245,11 +271,11 @@ def export_predictor(
         optional_module("onnxruntime", "Exporting in int8")
     checked = images if find_spec("onnxruntime") else None
     if task == "classes":
-        found = _export_classifier(Classifier.saved(embedder), staged, calibration, checked)
+        found = _export_classifier(Classifier.saved(embedder), usual, staged, calibration, checked)
     elif task == "masks":
-        found = _export_segmenter(Segmenter.saved(embedder), staged, calibration, checked)
+        found = _export_segmenter(Segmenter.saved(embedder), usual, staged, calibration, checked)
     else:
-        found = _export_detector(Detector.saved(embedder), staged, calibration, checked)
+        found = _export_detector(Detector.saved(embedder), usual, staged, calibration, checked)
     differences = [difference for difference, _ in found]
     if found and not np.mean(differences) <= (_TOLERANCE_IN_INT8 if calibration else _TOLERANCE):
         raise DinoError(
@@ -258,7 +284,7 @@ def export_predictor(
         )
     agreement: dict[str, float] = {"same_decisions": sum(same for _, same in found)}
     if task == "masks" and found:
-        agreement = {"same_pixels": 1 - float(np.mean(differences))}
+        agreement = {"same_pixels": float(np.mean([each.agreement for each in found]))}
     return {
         "model": model.name,
         "format": "onnx",

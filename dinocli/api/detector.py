@@ -12,9 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dinocli.api.answering import (
-    save_to,
-)
+from dinocli.api.answering import refusing_damage, save_to
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Box, ImageSet
 from dinocli.data.tiles import for_stitching, into_tiles
@@ -39,6 +37,7 @@ from dinocli.options import Advance, Options, ProgressBar
 from dinocli.reports.heat_maps import LONGEST_MAP, PictureFolder, heat_map, heat_of
 from dinocli.reports.labelling import Card, Shortlist
 from dinocli.weights.loading import Named
+from dinocli.weights.model import tensors_of
 
 COLUMNS = {
     "score": float,
@@ -93,14 +92,15 @@ class Detector:
         saved = embedder.model.saved_head
         assert saved is not None
         settings = saved.settings
-        head = AnomalyHead(saved.tensors, math.prod(embedder.grid)).to(embedder.hardware.device)
-        return cls(
-            embedder, head, settings["threshold"] and Threshold(**settings["threshold"]), settings["normal"]
-        )
+        with refusing_damage(embedder.model):
+            head = AnomalyHead(saved.tensors, math.prod(embedder.grid)).on(embedder.hardware.device)
+            head(torch.zeros(1, 1, len(embedder.features.blocks) * embedder.model.width))
+            threshold = settings["threshold"] and Threshold(**settings["threshold"])
+            return cls(embedder, head, threshold, settings["normal"])
 
     def save(self, out: Output) -> None:
         settings = {"threshold": self.threshold and asdict(self.threshold), "normal": self.learned_from}
-        save_to(out, self.embedder, "anomalies", self.head, settings)
+        save_to(out, self.embedder, "anomalies", tensors_of(self.head), settings)
 
     @property
     def cut_off(self) -> float | None:
@@ -155,7 +155,7 @@ class Detector:
             cut_off,
             keeps_all,
         )
-        journal = image_journal(work and work / "journal", self.embedder, images, key)
+        journal = image_journal(work, self.embedder, images, key)
         for rows, tiles in journalled_patches(
             journal, self.embedder, images, bad_files, advance, scored, maps.has if maps else None
         ):

@@ -40,6 +40,7 @@ from dinocli.data.finding import (
     refuse_unused_columns,
 )
 from dinocli.data.image_set import Column, ImageSet, row_schema
+from dinocli.data.labels_file import newest_download
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.rows import Row, stream_rows
@@ -53,7 +54,7 @@ from dinocli.heads.anomalies import (
 )
 from dinocli.options import Advance, Columns, Options
 from dinocli.reports.heat_maps import PictureFolder
-from dinocli.reports.labelling import MOST_CARDS, Page, Shortlist, open_page
+from dinocli.reports.labelling import MOST_CARDS, Page, Section, Shortlist, open_page
 
 
 @torch_settings_restored()
@@ -105,7 +106,7 @@ def anomalies(
         shown = stack.enter_context(open_page(page, overwrite, inputs, bool(given and given.is_in_memory)))
         refuse_unused_columns(inputs, chosen.columns)
         found = _queries(given, has_table(sources)) if given and not streams else None
-        good = find_normal_images(sources[0], chosen.columns) if normal else None
+        good = find_normal_images(newest_download(sources[0]), chosen.columns) if normal else None
         bad = _faulty_images(sources[-1], chosen.columns) if faulty else None
         sets, targets = (
             list(filter(None, (good, found, bad))),
@@ -144,9 +145,9 @@ def anomalies(
 
             rows = deliver_rows(answers, detector.schema(tiles), tiles, out, file, chosen)
             if shown and worst:
-                lines = [tally.in_words(detector, {}), "The worst come first, each beside its heat map."]
-                earlier = [_as(VERDICTS[0], good), _as(VERDICTS[1], bad)]
-                Page("Anomalies", lines, worst.sections(), list(filter(None, earlier)), VERDICTS).write(
+                earlier = list(filter(None, [_as(VERDICTS[0], good), _as(VERDICTS[1], bad)]))
+                measured = judge.result(detector.cut_off) if judge else None
+                _page(detector, tally, worst, earlier, measured).write(
                     shown, embedder.decoding, chosen.progress
                 )
     if saving:
@@ -159,9 +160,40 @@ def anomalies(
         | {"judged": judged, "saved": str(saving.path) if saving else None}
         | written_to(file, shown)
     )
-    for line in [tally.in_words(detector, folders), *(judgement_in_words(judged) if judged else ())]:
+    for line in [
+        tally.in_words(detector, folders, with_expectation=not judged),
+        *(judgement_in_words(judged) if judged else ()),
+    ]:
         log.info(line)
     return summary if rows is None else {"scores": rows, **summary}
+
+
+def _page(
+    detector: Detector,
+    tally: "_Tally",
+    worst: Shortlist,
+    earlier: list[ImageSet],
+    judged: dict[str, Any] | None,
+) -> Page:
+    sections, cut_off = worst.sections(), detector.cut_off
+    lines = [tally.in_words(detector, {}, with_expectation=not judged)]
+    if cut_off is not None:
+        cards = sections[0].cards
+        sections = [
+            Section(f"Flagged: above {cut_off:g}", [card for card in cards if card.guess == VERDICTS[1]]),
+            Section(f"Passed: {cut_off:g} or less", [card for card in cards if card.guess != VERDICTS[1]]),
+        ]
+        if judged:
+            in_use = judged["thresholds"][0]
+            lines.append(
+                f"It flags {in_use['false_alarms']:,} of the {counted(judged['sound'], 'sound image')}, and "
+                f"misses {in_use['misses']:,} of the {judged['faulty']:,} faulty."
+            )
+    lines.append(
+        "The worst come first, each beside its heat map. Label the false alarms good, save, and run again "
+        "with the saved table as --normal. To move the line instead, give --threshold."
+    )
+    return Page("Anomalies", lines, sections, earlier, VERDICTS, has_heat_maps=True)
 
 
 def _as(label: str, images: ImageSet | None) -> ImageSet | None:
@@ -279,7 +311,7 @@ class _Tally:
             "false_alarms": threshold and threshold.false_alarms,
         }
 
-    def in_words(self, detector: Detector, folders: dict[str, Path]) -> str:
+    def in_words(self, detector: Detector, folders: dict[str, Path], with_expectation: bool) -> str:
         threshold, is_cut = detector.threshold, self._rows > self._files
         files, sentences = counted(self._files, "file" if is_cut else "image"), []
         if self._files:
@@ -288,7 +320,7 @@ class _Tally:
                 f"Flagged {self._flagged_files:,} of {files}{tiles}." if threshold else f"Scored {files}."
             )
         if threshold:
-            rate = threshold.false_alarms
+            rate = threshold.false_alarms if with_expectation else None
             share = "" if rate is None else f", which about {rate:.1%} of normal files exceed"
             sentences.append(f"The threshold is {threshold.score:g}{share}.")
         sentences += [f"{self._bad:,} more could not be checked."] if self._bad else []

@@ -46,7 +46,7 @@ from dinocli.files import Output
 from dinocli.hardware import torch_settings_restored
 from dinocli.heads.calibration import FEWEST_TO_CALIBRATE, Counts
 from dinocli.heads.spreading import MOST_UNLABELLED
-from dinocli.options import Advance, Options
+from dinocli.options import Advance, Columns, Options
 from dinocli.reports.geojson import check_tiles, is_geojson
 from dinocli.reports.labelling import Card, Page, Shortlist, open_page
 
@@ -147,7 +147,7 @@ def predict(
                 tally.write_counts(table)
             if page_file:
                 decoding = decoding_of(items, embedder)
-                tally.page(promise, suspects, labelled, next(iter(sources), None)).write(
+                tally.page(promise, suspects, labelled, next(iter(sources), None), chosen.columns).write(
                     page_file, decoding, chosen.progress
                 )
     if saving:
@@ -275,7 +275,12 @@ class _Tally:
         return "\n".join([f"Estimated counts{intervals}:", *lines])
 
     def page(
-        self, promise: str, suspects: list[dict[str, Any]], labelled: list[Labelled], source: str | None
+        self,
+        promise: str,
+        suspects: list[dict[str, Any]],
+        labelled: list[Labelled],
+        source: str | None,
+        columns: Columns,
     ) -> Page:
         shortlist, classes, counts = self._shortlist, self._classifier.classes, self._count_in_words()
         assert shortlist is not None
@@ -283,7 +288,15 @@ class _Tally:
             shortlist.add(0, rank, Card(each["path"], f"looks like {each['likelier_label']}"))
         shortlist.titles[2:] = [f"{name}: about {counts[name]}" for name in classes]
         lines = [promise, "Each class starts with its most doubtful guesses. Correct them, or accept them."]
-        return Page("Predicted classes", lines, shortlist.sections(), labelled, classes, source=source)
+        return Page(
+            "Predicted classes",
+            lines,
+            shortlist.sections(),
+            labelled,
+            classes,
+            source=source,
+            columns=columns,
+        )
 
 
 def _stream(classifier: Classifier, tally: _Tally) -> None:

@@ -8,7 +8,6 @@ from dinocli.api.arguments import Given, PathLike, Pixels
 from dinocli.api.classifier import Classifier
 from dinocli.api.detector import Detector
 from dinocli.api.segmenter import Segmenter
-from dinocli.data.ranges import with_range
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.rows import Row
 from dinocli.errors import UserError
@@ -32,7 +31,8 @@ class Predictor(Model):
             "masks": Segmenter,
             "anomalies": Detector,
         }
-        return kinds[self.saved_head.task].saved(saved_embedder(self, Options(strict=True)))
+        embedder = saved_embedder(self, Options(strict=True))
+        return kinds[self.saved_head.task].saved(embedder)
 
     def __getstate__(self) -> dict[str, Any]:
         """The answerer holds packed weights, which cannot be copied."""
@@ -42,17 +42,15 @@ class Predictor(Model):
     def predict(self, image: PathLike | Pixels) -> Row:
         """The row that the command gives for a path, a PIL image or an array.
 
-        For masks, it has `mask`, an array of class numbers, and their names as `classes`.
+        For masks, it has `mask`, an array of class numbers, their names as `classes`, and `unfamiliar`.
         """
         answerer = self._answerer
         embedder, images = answerer.embedder, Given(image, {}).images()
         assert embedder is not None
-        if not embedder.decoding.range:
-            embedder.decoding = with_range(embedder.decoding, [images])
+        if isinstance(answerer, Segmenter):
+            return {"path": images.path(0), **answerer.answer(answerer.cut(images, silent=True))}
         decoding = embedder.decoding if isinstance(answerer, Classifier) else for_stitching(embedder.decoding)
         images = into_tiles(images, decoding, silent=True)
-        if isinstance(answerer, Segmenter):
-            return {"path": images.path(0), "mask": answerer.mask(images), "classes": answerer.names}
         if len(images) > 1:
             function = "anomalies" if isinstance(answerer, Detector) else "predict"
             raise UserError(

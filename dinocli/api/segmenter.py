@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,26 +13,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinocli.api.answering import save_to
+from dinocli.api.answering import refusing_damage, save_to
+from dinocli.api.query_scale import ExampleScale, at_the_examples_scale
 from dinocli.data.annotations.mask_set import MaskSet, annotation_files
 from dinocli.data.annotations.mask_values import UNMARKED, Mask
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Box, ImageSet, Indices
-from dinocli.data.preprocessing import resize
-from dinocli.data.tiles import bare_glass
+from dinocli.data.preprocessing import note_lost_detail, resize
+from dinocli.data.tiles import bare_glass, for_stitching, into_tiles
 from dinocli.embedding.embedder import Embedder
-from dinocli.embedding.journal import digest, settings_of, stamp_of
+from dinocli.embedding.kept import KeptWork, digest, settings_of, stamp_of
 from dinocli.embedding.patches import Patches, patch_grid, patch_grids
 from dinocli.embedding.setup import mixed_patch_embedder
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.iou import ious, overlap
-from dinocli.files import Output
-from dinocli.heads.masks import MaskHead, View, Votes, blocks_to_mix, fit_masks, joined, mask_blocks
+from dinocli.files import Output, file_stamp
+from dinocli.heads.masks import (
+    ExamplePatches,
+    MaskHead,
+    View,
+    Votes,
+    blocks_to_mix,
+    fit_masks,
+    joined,
+    mask_blocks,
+)
 from dinocli.options import Advance, Options, ProgressBar
 from dinocli.reports.measurements import Scale, scale_of
 from dinocli.weights.loading import Named
 from dinocli.weights.model import tensors_of
-from dinocli.weights.native import read_tensors, write_tensors
 
 _BYTES_OF_VIEWS = 2**30
 _TURNS = ((False, 0), (True, 0), (True, 2), (False, 1))  # a mirror or not, and then quarter turns
@@ -71,15 +80,15 @@ def _chosen(examples: MaskSet, most: int) -> Indices:
 
 def _views(
     examples: MaskSet, embedder: Embedder, progress: ProgressBar
-) -> tuple[list[list[View]], list[int], int]:
-    """Each chosen tile's views, the unturned first; its file; and the number that could not be read."""
+) -> tuple[list[list[View]], list[tuple[int, Box]], int]:
+    """Each chosen tile's views, the unturned first; its file and box; and how many could not be read."""
     model, blocks = embedder.model, embedder.features.blocks
     numbers = len(blocks) * model.width + (model.arch.channels + 1) * model.patch_size**2
     room = max(_BYTES_OF_VIEWS // (2 * numbers * math.prod(embedder.grid)), _FOLDS)
     tiles = examples.tiles.take(rows := _chosen(examples, room))
     places = torch.full((UNMARKED + 1,), UNMARKED, dtype=torch.uint8)
     places[examples.classes] = torch.arange(len(examples.classes), dtype=torch.uint8)
-    found, files, bad_files = [], [], BadFiles(len(tiles), embedder.decoding)
+    found, seen, bad_files = [], [], BadFiles(len(tiles), embedder.decoding)
     with progress("Reading the examples", len(tiles)) as advance:
         for tile in patch_grids(embedder, tiles, advance, bad_files):
             file, views = examples.tiles.file_of(int(rows[tile.row])), list[View]()
@@ -94,10 +103,10 @@ def _views(
                 views.append(View(pixels.half(), grid.half(), places[targets.long()]))
             if views := [view for view in views if (view.targets != UNMARKED).any()]:
                 found.append(views)
-                files.append(file)
+                seen.append((file, tile.box))
     if not found:
         raise UserError("None of the examples that can be read has a marked pixel.")
-    return found, files, len(bad_files.reasons) + len(examples.tiles.uncut)
+    return found, seen, len(bad_files.reasons) + len(examples.tiles.uncut)
 
 
 def _layout_cosines(planes: Iterable[Tensor]) -> Tensor:
@@ -138,9 +147,10 @@ def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embed
     return total
 
 
-def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> tuple[MaskHead, dict[str, Any]]:
+def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> "Segmenter":
     """Short runs without a part of the examples each give the IoUs. The last goes on with all of them."""
-    (tiles, files, skipped), count = _views(examples, embedder, progress), len(examples.classes)
+    tiles, seen, skipped = _views(examples, embedder, progress)
+    files, count = [file for file, _ in seen], len(examples.classes)
     has_class = np.stack(
         [np.bincount(views[0].targets.ravel(), minlength=UNMARKED)[:count] > 0 for views in tiles]
     )
@@ -175,7 +185,7 @@ def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> tup
         own = (views[0] for views, has in zip(tiles, has_class, strict=True) if (has & ~is_tested).any())
         scores = np.where(is_tested, held_out, ious(_overlaps(head, own, np.ones(count, bool), embedder)))
     names = list(examples.names.values())
-    return head, {
+    facts = {
         "examples": len(set(files)),
         "skipped_examples": skipped,
         "iou": {
@@ -184,6 +194,9 @@ def _fitted(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> tup
         },
         "not_learned": [name for name, each in zip(names, scores, strict=True) if not each >= _LEARNED],
     }
+    patches = ExamplePatches.of([views[0].grid for views in tiles], embedder.model.width)
+    scale = ExampleScale.of(examples.images, seen, embedder.decoding)
+    return Segmenter(embedder, head, examples.names, facts, patches, scale)
 
 
 def quality_in_words(facts: dict[str, Any]) -> str:
@@ -211,26 +224,35 @@ class Segmenter:
     head: MaskHead
     names: dict[int, str]  # by their numbers in a mask
     facts: dict[str, Any]  # how it was learned and tested, as `predict` reports it
+    patches: ExamplePatches | None  # a predictor before version 3 has neither
+    scale: ExampleScale | None
 
     @classmethod
     def learned(cls, examples: MaskSet, embedder: Embedder, progress: ProgressBar, work: Path) -> "Segmenter":
         """It is kept in `work`, so that a command that was stopped does not learn again."""
-        images, kept = examples.images, work / "head.safetensors"
+        images, kept = examples.images, KeptWork(work / "head.sqlite")
         stamps = [stamp_of(images, row) for row in range(len(images))]
-        times = [path.stat().st_mtime_ns for path in annotation_files(images)]
-        key = digest([settings_of(embedder), stamps, times, examples.pixels.tolist(), examples.names])
-        if kept.exists() and (stored := read_tensors(kept))[0]["key"] == key:
-            return cls._restored(embedder, stored[1], json.loads(stored[0]["settings"]))
-        head, facts = _fitted(examples, embedder, progress)
-        learned = cls(embedder, head, examples.names, facts)
-        write_tensors(kept, tensors_of(head), {"key": key, "settings": json.dumps(learned._settings)})
+        stamps += map(file_stamp, annotation_files(images))
+        key = digest([settings_of(embedder), stamps, examples.pixels.tolist(), examples.names])
+        if (settings := kept.get([f"{key} settings"])) and (tensors := kept.tensors(key)):
+            return cls._restored(embedder, tensors, json.loads(*settings.values()))
+        learned = _fitted(examples, embedder, progress)
+        kept.put_tensors(key, learned._tensors)
+        kept.put({f"{key} settings": json.dumps(learned._settings).encode()})
         return learned
 
     @classmethod
     def saved(cls, embedder: Embedder) -> "Segmenter":
         saved = embedder.model.saved_head
         assert saved is not None
-        return cls._restored(embedder, saved.tensors, saved.settings)
+        with refusing_damage(embedder.model):
+            segmenter = cls._restored(embedder, saved.tensors, saved.settings)
+            quality_in_words(segmenter.facts)
+            pixels = torch.zeros(8, 8, embedder.model.arch.channels, dtype=torch.uint8)
+            grid = torch.zeros(2, 2, len(embedder.features.blocks) * embedder.model.width)
+            segmenter.probabilities(pixels, grid)
+            segmenter.distance(grid)
+        return segmenter
 
     @classmethod
     def _restored(
@@ -239,15 +261,27 @@ class Segmenter:
         names, model = names_of(settings), embedder.model
         with torch.device("meta"):
             head = MaskHead(len(tensors["mean"]), model.arch.channels, len(names), model.patch_size)
-        head.load_state_dict(tensors, assign=True)
-        return cls(embedder, head.to(embedder.hardware.device).eval(), names, settings["facts"])
+        head.load_state_dict({name: tensors[name] for name in head.state_dict()}, assign=True)
+        patches, scale = None, None
+        if "scale" in settings:
+            patches = ExamplePatches(tensors["patches"], tensors["unfamiliar_from"])
+            scale = ExampleScale(**settings["scale"])
+        return cls(
+            embedder, head.to(embedder.hardware.device).eval(), names, settings["facts"], patches, scale
+        )
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return tensors_of(self.head) | (tensors_of(self.patches) if self.patches else {})
 
     @property
     def _settings(self) -> dict[str, Any]:
-        return {"classes": self.names, "facts": self.facts}
+        return {"classes": self.names, "facts": self.facts} | (
+            {"scale": asdict(self.scale)} if self.scale else {}
+        )
 
     def save(self, out: Output) -> None:
-        save_to(out, self.embedder, "masks", self.head, self._settings)
+        save_to(out, self.embedder, "masks", self._tensors, self._settings)
 
     def report(self) -> None:
         log.info(quality_in_words(self.facts))
@@ -261,6 +295,22 @@ class Segmenter:
         return self.head.probabilities(
             _network_input(self.embedder, pixels, grid), grid, self.embedder.hardware
         )
+
+    def distance(self, grid: Tensor) -> float:
+        return self.patches.distance(grid) if self.patches else math.nan
+
+    def is_unfamiliar(self, distances: Sequence[float]) -> bool | None:
+        return self.patches.is_unfamiliar(distances) if self.patches else None
+
+    def cut(self, images: ImageSet, silent: bool = False) -> ImageSet:
+        """Into the tiles that were asked for or stored, or else as the examples' scale needs."""
+        decoding = for_stitching(self.embedder.decoding)
+        images = into_tiles(images, decoding, silent=silent)
+        if self.scale and self.patches and not images.tiles and decoding.tiling.size is None:
+            images = at_the_examples_scale(images, self.scale, self.embedder, self.patches.mismatch)
+        if not silent:
+            note_lost_detail(images, decoding, self.embedder.frame)
+        return images
 
     def _void(self, tile: Patches, scale: Scale) -> Tensor | None:
         void, pixels = tile.nodata, tile.pixels
@@ -283,9 +333,18 @@ class Segmenter:
         )
         return mask_blocks(size, votes, list(self.names))
 
-    def mask(self, tiles: ImageSet) -> Mask:
+    def answer(self, tiles: ImageSet) -> dict[str, Any]:
+        """For one file."""
         if tiles.file_of(0) != tiles.file_of(len(tiles) - 1):
             raise UserError("That is several images. dinocli.predict writes a mask for each.")
         first = next(rest := patch_grids(self.embedder, tiles, lambda _: None))
+        distances = []
+
+        def measured() -> Iterator[Patches]:
+            for tile in chain([first], rest):
+                distances.append(self.distance(tile.grid))
+                yield tile
+
         scale = scale_of(tiles, 0, self.embedder.decoding)
-        return joined(first.file_size, self.blocks(first.file_size, chain([first], rest), scale))
+        mask = joined(first.file_size, self.blocks(first.file_size, measured(), scale))
+        return {"mask": mask, "classes": self.names, "unfamiliar": self.is_unfamiliar(distances)}

@@ -22,8 +22,9 @@ from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import Box, ImageSet, InMemory
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.embedding.formats import csv_writer, open_text
-from dinocli.embedding.journal import checksums, image_journal, journalled_patches
-from dinocli.embedding.patches import Mosaic, Patches, cut_for_stitching
+from dinocli.embedding.journal import image_journal, journalled_patches
+from dinocli.embedding.kept import checksums
+from dinocli.embedding.patches import Mosaic, Patches
 from dinocli.embedding.rows import Row, from_folder
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, output
@@ -99,7 +100,13 @@ def predict_masks(
         segmenter.report()
         if saving:
             segmenter.save(saving)
-        summary: dict[str, Any] = {"images": 0, "skipped_files": 0, "folder": None, "pixels": {}}
+        summary: dict[str, Any] = {
+            "images": 0,
+            "unfamiliar": 0,
+            "skipped_files": 0,
+            "folder": None,
+            "pixels": {},
+        }
         if images and folder:
             summary = _Folder(segmenter, images, names, folder, shapes).filled(options.progress)
     if saving:
@@ -145,8 +152,11 @@ class _Folder:
             for count, side in zip(small.shape, size[::-1], strict=True)
         )
 
+        distances = []
+
         def previewed() -> Iterator[Patches]:
             for tile in chain([first], tiles):
+                distances.append(segmenter.distance(tile.grid))
                 if mosaic:
                     mosaic.show(tile)
                 yield tile
@@ -177,7 +187,8 @@ class _Folder:
                         {key: row[key] for key in ("class", "pixels", "area", "unit")},
                     )
         pixels = {name: int(counts[number]) for number, name in segmenter.names.items()}
-        return mask.name, list(area_rows(pixels, scale)), mosaic is not None
+        verdict = {"unfamiliar": segmenter.is_unfamiliar(distances)}
+        return mask.name, [row | verdict for row in area_rows(pixels, scale)], mosaic is not None
 
     def _is_there(self, file: int) -> bool:
         mask = self._out.staged / self._names[file]
@@ -186,12 +197,12 @@ class _Folder:
 
     def filled(self, progress: ProgressBar) -> dict[str, Any]:
         segmenter, out, embedder = self._segmenter, self._out, self._segmenter.embedder
-        tiles = cut_for_stitching(embedder, self._images)
+        tiles = segmenter.cut(self._images)
         key = checksums(segmenter.head)
-        kept = None if isinstance(self._images, InMemory) else out.work / "journal"  # arrays may have changed
+        kept = None if isinstance(self._images, InMemory) else out.work  # arrays may have changed
         journal = image_journal(kept, embedder, tiles, key, segmenter.names, self._names)
         bad_files, written = BadFiles(len(tiles), embedder.decoding), list[str]()
-        pixels = np.zeros(len(segmenter.names), np.int64)
+        pixels, unfamiliar = np.zeros(len(segmenter.names), np.int64), []
         with (
             csv_writer(out.staged / AREAS, AREA_COLUMNS) as areas,
             csv_writer(out.staged / OBJECTS, OBJECT_COLUMNS) as objects,
@@ -212,7 +223,10 @@ class _Folder:
                 with open_text(out.work / f"{file}.jsonl", "r") as lines:
                     write(OBJECT_COLUMNS, file, map(json.loads, lines))
                 written.append(name)
-                pixels += [row["pixels"] for row in rows]
+                if rows[0]["unfamiliar"]:
+                    unfamiliar.append(self._images.path(file))
+                else:
+                    pixels += [row["pixels"] for row in rows]
                 if is_shown:
                     with Image.open(out.work / f"{file}.png") as picture:
                         self._shown.append(picture.copy())
@@ -224,8 +238,14 @@ class _Folder:
         out.mark([*written, SHEET, AREAS, OBJECTS, NAMES_FILE])
         if self._outlines:
             self._outlines.mark(f"{Path(name).stem}.geojson" for name in written)
+        if unfamiliar:
+            log.warning(
+                f"{counted(len(unfamiliar), 'image is', 'images are')} unlike every example "
+                f"({abbreviate(unfamiliar)}), and not counted. The IoU says nothing of such a mask."
+            )
         return {
             "images": len(written),
+            "unfamiliar": len(unfamiliar),
             "skipped_files": len(bad_files.reasons) + len(tiles.uncut),
             "folder": str(out.path),
             "pixels": dict(

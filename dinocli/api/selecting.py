@@ -8,6 +8,7 @@ import torch
 from dinocli.api.arguments import Given, Images, Models, PathLike, examples_named, model_names, protect
 from dinocli.api.classifier import examples_of, joined, unlabelled_of
 from dinocli.data.image_set import ImageSet
+from dinocli.data.labels_file import has_no_labels, left_out_in
 from dinocli.data.loader import fixed_sample
 from dinocli.data.names import TEST, TRAIN, VALIDATION, rows_of
 from dinocli.embedding.cache import feature_cache
@@ -43,7 +44,11 @@ def select(
     with ExitStack() as stack:
         out = stack.enter_context(open_page(page, overwrite, [*given.paths, *sources], given.is_in_memory))
         items = given.unlabelled(sources, with_groups=bool(page and given.options.group_column))
-        earlier = [open_labelled(source, given.options.columns) for source in sources]
+        earlier = [
+            open_labelled(source, given.options.columns)
+            for source in sources
+            if not has_no_labels(source, given.options.columns)
+        ]
         protect([out], sets := [*earlier, items])
         embedder = embedder_for(given.options, model_names(model), sets)
         if embedder and isinstance(items, ImageSet):
@@ -55,6 +60,10 @@ def select(
         # Held-out and unreadable rows of the table are labelled too.
         labelled = [each.name(row) for each in earlier for row in range(len(each)) if each.labels[row]]
         labelled += known.names() if known else []
+        for source in sources:
+            labelled += [
+                name for name, is_out in left_out_in(source, given.options.columns).items() if is_out
+            ]
         held = [*rows_of(items.splits, VALIDATION), *rows_of(items.splits, TEST)]
         if held and len(rows_of(items.splits, TRAIN)):
             log.info(f"Left out the {counted(len(held), 'image')} of the held-out splits.")
@@ -70,10 +79,15 @@ def select(
         picks, in_order = _picked(known, found, n)
         if out:
             cards = [Card.of(found.source, int(found.rows[at])) for at in in_order]
-            lines = ["Like images stand together. Leave out any that you are not sure of."]
+            lines = ["Like images stand together. Skip any that you are not sure of."]
             decoding = decoding_of(items, embedder)
             shown = Page(
-                "Images to label", lines, [Section("", cards)], earlier, source=next(iter(sources), None)
+                "Images to label",
+                lines,
+                [Section("", cards)],
+                earlier,
+                source=next(iter(sources), None),
+                columns=given.options.columns,
             )
             shown.write(out, decoding, progress)
     if out:

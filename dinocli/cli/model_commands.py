@@ -156,6 +156,7 @@ def _predictor_facts(head: "SavedHead") -> dict[str, object]:
 
 def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
+    from dinocli.api.answering import refusing_damage
     from dinocli.data.taught import TAUGHT, taught_in
     from dinocli.errors import counted, shown
     from dinocli.model.vit.transformer import Architecture
@@ -170,9 +171,11 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     if isinstance(arch, Architecture):
         details = f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
         details += "" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"
+    with refusing_damage(loaded):
+        of_the_predictor = _predictor_facts(head) if head else {}
     facts: dict[str, object] = {
         "File": loaded.source,
-        **(_predictor_facts(head) if head else {}),
+        **of_the_predictor,
         "Step": loaded.step is not None and f"{loaded.step:,}",
         "Verdict": loaded.verdict and loaded.verdict["text"],
         "Backbone": arch.describe(),

@@ -1,6 +1,5 @@
 """Listing the images in zip, tar and Parquet files."""
 
-import json
 import os
 import re
 import zipfile
@@ -35,6 +34,7 @@ from dinocli.data.names import (
 from dinocli.data.shards import archive_in, parquet_position, read_member, sample_key, tar_samples
 from dinocli.data.tables import column_roles
 from dinocli.errors import UserError, abbreviate, counted, log, optional_module
+from dinocli.files import parse_json
 from dinocli.options import Columns
 
 _MASK_FIELDS = ("mask", "seg", "segmentation", "label", "gt")
@@ -201,7 +201,7 @@ def parquet_rows(path: str, columns: Columns, findings: Findings) -> Iterator[tu
     """Each row's position, label, split and group."""
     with _opened(path) as file:
         schema, pictures = file.schema_arrow, _image_columns(file)
-        info = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+        info = parse_json((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
         # A class label is a number, which the file's metadata names; -1 is no label.
         classes = {
             name: dict(enumerate(feature["names"]))

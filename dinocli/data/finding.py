@@ -17,8 +17,9 @@ import numpy as np
 from dinocli.data.archives import ARCHIVES, add_archive, archive_splits, is_archive, with_members
 from dinocli.data.decode.dicom import is_instrument_file
 from dinocli.data.image_set import Column, Findings, ImageSet, ImageSetBuilder, Indices, file_and_box
-from dinocli.data.layout import SplitFiles, annotated, may_list_splits
+from dinocli.data.layout import SplitFiles, annotated, may_list_labels, may_list_splits
 from dinocli.data.names import (
+    JUNK,
     TRAIN,
     UNLABELLED,
     Listing,
@@ -30,6 +31,7 @@ from dinocli.data.names import (
     refuse_typos,
     role_of,
     rows_of,
+    with_recordings,
     without_masks,
 )
 from dinocli.data.shards import expand_braces
@@ -103,8 +105,8 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
     side, closed = SplitFiles(lambda name: Path(root + name).read_bytes()), []
 
     def is_wanted(name: str) -> bool:
-        if may_list_splits(name) and os.path.isfile(root + name):
-            side.names.append(name)
+        if (may_list_splits(name) or may_list_labels(name)) and os.path.isfile(root + name):
+            side.add(name)
         return is_instrument_file(root + name)
 
     def files() -> Iterator[str]:
@@ -138,6 +140,19 @@ _COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _NO_NAMES = Columns()
 _GIVE_SPLITS = "To follow a split, give a table with `path` and `split` columns."
 _SOUND = ("good", "ok", "normal", "pass", "passed", "sound", "free", "defectfree", "nodefect")
+_FAULTY = (
+    JUNK,
+    "faulty",
+    "bad",
+    "defect",
+    "defective",
+    "ng",
+    "nok",
+    "fail",
+    "failed",
+    "anomalous",
+    "anomaly",
+)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -245,7 +260,8 @@ def find_images(
         _say(findings, uses_groups=True)
     if not for_labels:
         return images
-    images = replace(images, labels=cleaned(images.labels, abbreviate(sources)))
+    images = replace(images, labels=cleaned(images.labels, abbreviate(sources), images.path))
+    images = with_recordings(images, abbreviate(sources))
     say_how_understood(abbreviate(sources), images.labels, images.splits, images.groups)
     for warning in dict.fromkeys(findings.warnings):
         log.warning(warning)
@@ -275,19 +291,25 @@ def is_sound(label: str) -> bool:
 
 
 def find_normal_images(source: str, columns: Columns) -> ImageSet:
-    """The training images, and of several classes only one that is named as sound."""
+    """The training images. Where any has a verdict, only those that were called sound."""
     images = find_training_images([source], columns, uses_groups=True)
     classes = images.labels.counts()
     sound = list(filter(is_sound, classes))
-    if sound and len(sound) < len(classes):
-        log.info(
-            f"Of {source}, only {abbreviate(sound)} is normal, without "
-            f"{abbreviate(sorted({*classes} - {*sound}))}."
+    rows = np.flatnonzero(images.labels.recoded(sound) >= 0)
+    if sound and len(rows) < len(images):
+        unlabelled = int((images.labels.codes < 0).sum())
+        others = sorted({*classes} - {*sound})
+        others += [f"{counted(unlabelled, 'image')} with no label"] if unlabelled else []
+        log.info(f"Of {source}, only {abbreviate(sound)} is normal, without {abbreviate(others)}.")
+        images = images.take(rows)
+    elif faulty := [name for name in classes if plain_name(name) in _FAULTY]:
+        raise UserError(
+            f"{source} has images labelled {abbreviate(faulty)}, and none labelled good. Label the normal "
+            "ones good, or give only those."
         )
-        return images.take(np.flatnonzero(images.labels.recoded(sound) >= 0))
-    if len(classes) > 1:
+    elif len(classes) > 1 and not sound:
         log.warning(f"All of {abbreviate(classes)} are taken as normal.")
-    return images
+    return with_recordings(images, source)
 
 
 def find_training_images(

@@ -1,6 +1,5 @@
 """A set of images: its paths, labels, splits, groups and tiles, in flat arrays that workers share."""
 
-import json
 import math
 import os
 import re
@@ -18,6 +17,7 @@ from PIL import Image, ImageOps
 
 from dinocli.data.shards import ROW_BITS, holds_files, read_member
 from dinocli.errors import UserError, log
+from dinocli.files import parse_json
 from dinocli.options import Columns
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom, in a file's full-resolution pixels
@@ -70,7 +70,7 @@ class Places:
         """Parses what `record` wrote, as lists or as JSON text. None if `box` holds no tiles' boxes."""
 
         def listed(value: Any) -> Any:
-            return json.loads(value) if value and isinstance(value, str) else value
+            return parse_json(value) if value and isinstance(value, str) else value
 
         try:
             rows = [(listed(each["box"]), listed(each.get("map_box")), each.get("crs")) for each in records]
@@ -329,6 +329,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)  # about the labels
     unclear_groups: list[str] = field(default_factory=list)  # refused where groups count
     unclear_splits: list[str] = field(default_factory=list)  # refused in training
+    # By name: whether a person left an image out or kept it, with its label, split and group.
+    left_out: dict[str, tuple[bool, tuple[Annotation, ...]]] = field(default_factory=dict)
 
 
 @dataclass
@@ -368,7 +370,7 @@ class ImageSetBuilder:
     def build(self) -> ImageSet:
         ends = np.frombuffer(self._ends, np.int64)
         containers, labels, splits, groups = (column.build() for column in self._columns)
-        spans = np.lib.stride_tricks.sliding_window_view(ends, 2)
+        spans = np.lib.stride_tricks.sliding_window_view(ends, 2) if len(self) else np.empty((0, 2), np.int64)
         return ImageSet(
             self._text, spans, containers, np.frombuffer(self._members, np.int64), labels, splits, groups
         )

@@ -1,6 +1,5 @@
 """Labels, splits and groups, from a folder's subfolders and its side files."""
 
-import json
 import posixpath
 import re
 from collections import defaultdict
@@ -28,6 +27,7 @@ from dinocli.data.names import (
 )
 from dinocli.data.tables import Table, column_roles
 from dinocli.errors import UserError, abbreviate, counted
+from dinocli.files import parse_json
 from dinocli.options import SUBJECT_FOLDER, Columns
 
 _TEXT, _TABLES, _BINARY = ("txt", "lst", "list", "json", "jsonl"), ("csv", "tsv"), ("mat", "xlsx", "xls")
@@ -54,6 +54,17 @@ def may_list_splits(name: str) -> bool:
     is_own = re.search(r"(?<!\d)(?!(?:19|20)\d\d\D)\d{3}", base)  # but COCO's lists end in a year
     return (
         kind in _TEXT + _TABLES + _BINARY and not is_own and bool(_roles(name) or _SPLIT_WORDS & _words(name))
+    )
+
+
+def may_list_labels(name: str) -> bool:
+    """A list within a held-out split's folder, or one that is named after such a split."""
+    *folders, base = name.split("/")
+    roles = _roles(name) | {role_of(split_in_name(folder) or "") for folder in folders}
+    return (
+        extension(base) in ("txt", *_TABLES)
+        and not re.search(r"\d{3}", base)
+        and bool(roles & {VALIDATION, TEST})
     )
 
 
@@ -125,7 +136,48 @@ def _in_lines(lines: list[str], role: str | None, images: _Images, numbered: dic
 @dataclass
 class SplitFiles:
     read: Callable[[str], bytes]
-    names: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # that may list splits
+    label_lists: list[str] = field(default_factory=list)
+
+    def add(self, name: str) -> None:
+        if may_list_splits(name):
+            self.names.append(name)
+        if may_list_labels(name):
+            self.label_lists.append(name)
+
+    def labels(
+        self, paths: Sequence[str], classes: set[str], source: str, findings: Findings
+    ) -> dict[str, str]:
+        """The labels of held-out images that lie in no class's folder, from a list that names the classes."""
+        images = _Images(paths)
+        known = {name.lstrip("0") if name.isdecimal() else name: name for name in classes}
+        found: dict[str, str] = {}
+        for name in self.label_lists:
+            columns: dict[int, dict[str, str | None]] = defaultdict(dict)
+            for line in self._lines(name):
+                cells = re.split(r"\s*[,;\t]\s*" if re.search(r"[,;\t]", line) else r"\s+", line.strip())
+                cells = [cell.strip('"') for cell in cells]
+                first = next((cell for cell in cells if is_image(cell)), cells[0])
+                for path in images.find(first):
+                    for at, cell in enumerate(cells):
+                        if cell != first:
+                            columns[at][path] = known.get(cell.lstrip("0") if cell.isdecimal() else cell)
+            # A box's corner may be a class's number too, but only the labels name many classes and no others.
+            fitting = [column for column in columns.values() if None not in column.values()]
+            fitting.sort(key=lambda column: -len({*column.values()}))
+            if fitting and all(
+                each == fitting[0] or len({*each.values()}) < len({*fitting[0].values()}) for each in fitting
+            ):
+                found |= {path: label for path, label in fitting[0].items() if label}
+                findings.notices.append(
+                    f"In {source}, {name} gives the labels of {counted(len(fitting[0]), 'image')}."
+                )
+            elif any(len({*column.values()} - {None}) > 1 for column in columns.values()):
+                findings.warnings.append(
+                    f"In {source}, no one column of {name} has only the training classes' names, so its "
+                    "images have no label. To score them, give a table with `path`, `label` and `split`."
+                )
+        return found
 
     def _lines(self, name: str) -> list[str]:
         return self.read(name).decode("utf-8-sig", "surrogateescape").splitlines()
@@ -134,7 +186,7 @@ class SplitFiles:
         kind, roles, lines = extension(name), _roles(name), self._lines(name)
         role = min(roles) if len(roles) == 1 else None
         if kind.startswith("json"):
-            values = map(json.loads, filter(None, lines) if kind == "jsonl" else ["".join(lines)])
+            values = map(parse_json, filter(None, lines) if kind == "jsonl" else ["".join(lines)])
             return list(_in_json(list(values), role))
         if kind in _TABLES and (entries := list(_in_table(name, lines))):
             return entries
@@ -159,7 +211,7 @@ class SplitFiles:
         for name in (name for name in self.names if posixpath.basename(name) != _INDEX):
             try:
                 entries = [] if extension(name) in _BINARY else self._entries(name, images)
-            except (ValueError, UserError):  # it is not what its extension says
+            except (ValueError, RecursionError, UserError):  # it is not what its extension says
                 entries = []
             matches = [(path, split) for written, split in entries for path in images.find(written)]
             for path, split in matches:
@@ -347,6 +399,20 @@ def annotated(
     listed = {}
     if side.names and not {role_of(split or "") for _, split in places.values()} - {TRAIN, None}:
         listed = side.splits([path for _, path in listing.paths()], source, findings)
+    labels = {}
+    flat = {
+        at
+        for at, (label, split) in places.items()
+        if not label and role_of(split or "") in (VALIDATION, TEST)
+    }
+    if flat and side.label_lists:
+        classes = {label for label, _ in places.values() if label}
+        labels = side.labels([path for at, path in listing.paths() if at in flat], classes, source, findings)
     for folder, path in listing.paths():
         label, split = places[folder]
-        yield path, label, listed.get(path, split), subjects.get(folder) or original_of(path)
+        yield (
+            path,
+            labels.get(path, label),
+            listed.get(path, split),
+            subjects.get(folder) or original_of(path),
+        )

@@ -1,16 +1,17 @@
 """What names say: a file's format, a split's role, a label's spelling, and which pictures are masks."""
 
 import difflib
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
-from dinocli.data.image_set import Column, Indices
+from dinocli.data.image_set import Column, ImageSet, Indices
 from dinocli.errors import UserError, abbreviate, counted, log
 
 SLIDE_EXTENSIONS = frozenset(("svs", "ndpi", "scn", "mrxs", "bif"))
@@ -123,7 +124,7 @@ def refuse_typos(splits: Column, source: str) -> None:
 
 
 _NO_LABEL = re.compile(r"#?n/a|n\.a\.?|<na>|nan|null|\?+|-+|-1|na|unlabell?ed|unsorted|to ?do|tbd|")
-JUNK = "junk"  # the label that pages give to images of no use
+JUNK = "junk"  # a class of images of no use, which `audit` leaves out
 _UNSURE = ("none",)  # as often the class of parts with no defect
 _CASE_MATTERS = re.compile(r"\w|(?:(\w)\1)+", re.IGNORECASE)  # letters, and genotypes such as AaBb
 
@@ -140,10 +141,35 @@ def _spelling(label: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", joined)  # `1 12` is not `11 2`
 
 
+def _class_keys(names: Iterable[str]) -> dict[str, str]:
+    """A key that the spellings of one class share.
+
+    The T of `T cell` keeps its case, which `Tcell` cannot show. So that joins the one class that it may be.
+    """
+    keys = {name: _spelling(name) for name in names}
+    cased = defaultdict(set)
+    for key in keys.values():
+        if key != key.casefold():
+            cased[key.casefold()].add(key)
+    for name, key in keys.items():
+        words = re.split(r"[\s_]+", name.strip())
+        if len(cased.get(key, ())) == 1 and not any(map(_CASE_MATTERS.fullmatch, words)):
+            keys[name] = min(cased[key])
+    return keys
+
+
+_GENOTYPES = re.compile(r"wt|wild.?type|het(erozygous)?|homo?(zygous)?|ko|knock.?out|mut(ant)?|flox(ed)?")
+_STILL_TO_DO = re.compile(r"unsorted|to ?do|tbd|unlabell?ed")
+
+
 def _is_among_its_kind(label: str, others: list[str]) -> bool:
     """Whether it is like the others, as `?` is among signs, `-1` beside `1`, or `NA` among codes."""
     if label == "-1":
         return set(others) <= {"0", "1", "+1"} or any(re.fullmatch(r"-[0-9]+", each) for each in others)
+    if label.lower() == "null":
+        return any(_GENOTYPES.fullmatch(each.lower()) for each in others)
+    if _STILL_TO_DO.fullmatch(label.lower()):
+        return any(each.lower() in (label.lower().removeprefix("un"), "done") for each in others)
     if label.lower() == "na":
         return 2 * sum(len(each) == 2 and each.isalpha() for each in others) > len(others) > 2
     return bool(re.fullmatch(r"[?-]+", label)) and any(re.fullmatch(r"[^\w\s?-]+", each) for each in others)
@@ -159,17 +185,25 @@ def _blanks(names: Iterable[str]) -> set[str]:
     }
 
 
+def _names_its_folder(labels: Column, name: str, path_of: Callable[[int], str]) -> bool:
+    """No program writes a missing value as a folder, so `null/` and `NA/` were named by a person."""
+    first = int(np.argmax(labels.codes == labels.names.index(name)))
+    return name in re.split(r"[/\\]", path_of(first))[:-1] and not _STILL_TO_DO.fullmatch(name.lower())
+
+
 def renamed(labels: Column, names: dict[str, str | None]) -> Column:
     merged = Column.of(names.get(name, name) for name in labels.names)
     return Column(np.append(merged.codes, np.int32(-1))[labels.codes], merged.names)
 
 
-def cleaned(labels: Column, source: str) -> Column:
+def cleaned(labels: Column, source: str, path_of: Callable[[int], str]) -> Column:
     """Each class under its commonest spelling."""
     counts = labels.counts()
-    blanks, spellings = _blanks(counts), dict[str, list[str]]()
-    for name in sorted(counts.keys() - blanks, key=lambda name: (name != name.strip(), -counts[name], name)):
-        spellings.setdefault(_spelling(name), []).append(name)
+    blanks = {name for name in _blanks(counts) if not _names_its_folder(labels, name, path_of)}
+    names = sorted(counts.keys() - blanks, key=lambda name: (name != name.strip(), -counts[name], name))
+    spellings: dict[str, list[str]] = {}
+    for name, key in _class_keys(names).items():
+        spellings.setdefault(key, []).append(name)
     if blanks:
         images = counted(sum(map(counts.__getitem__, blanks)), "image")
         log.info(
@@ -186,11 +220,70 @@ def cleaned(labels: Column, source: str) -> Column:
 
 def spelled_as(labels: Column, classes: Iterable[str], source: str) -> Column:
     """Give the labels another set's spelling of the classes that they share."""
-    theirs = {_spelling(name): name for name in classes}
-    names = {name: same for name in labels.counts() if (same := theirs.get(_spelling(name), name)) != name}
+    classes = list(classes)
+    keys = _class_keys([*classes, *labels.counts()])
+    theirs = {keys[name]: name for name in classes}
+    names = {name: same for name in labels.counts() if (same := theirs.get(keys[name], name)) != name}
     if names:
         log.info(f"In {source}, took {abbreviate(f'`{name}` as `{same}`' for name, same in names.items())}.")
     return renamed(labels, dict(names))
+
+
+_DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
+_WHOLE = re.compile(r"[-+]?[0-9]+")
+_MOST_LEVELS = 10  # of a dose or a grade, each of which has several images
+
+
+def why_not_classes(labels: Column) -> str | None:
+    """Says what the labels are, if they are quantities or tags."""
+    counts = labels.counts()
+    decimals = list(filter(_DECIMAL.fullmatch, counts))
+    numbers = len(decimals) + sum(bool(_WHOLE.fullmatch(name)) for name in counts)
+    is_spread = len(counts) > _MOST_LEVELS or 2 < len(counts) > sum(counts.values()) / 2
+    if decimals and numbers > 0.9 * len(counts) and is_spread:
+        return (
+            f"its labels are numbers ({abbreviate(decimals)}), and dino predicts only classes. Sort them "
+            "into a few ranges, such as low and high"
+        )
+    for name in counts:
+        parts = [part.strip(" '\"[]") for part in re.split(r"[|;,+]", name)]
+        if len(parts) > 1 and all(parts) and ("|" in name or name[0] == "[" or counts.keys() >= {*parts}):
+            return (
+                f"an image has several labels (`{name}`), and dino predicts one class for each. Make a "
+                "column of yes and no for each label, and name one with --label-column"
+            )
+    return None
+
+
+# The number of a frame, a slice or a tile, after the name of what it was cut from.
+_NUMBERED_PART = re.compile(
+    r"([^/\\]*?[^\W_])(?:[-_. ]+(?:frame|frm|slice|tile|patch)|(?<=\d)frame|[._](?:mp4|avi|mov|mkv))"
+    r"[-_. ]*\d+(?:_\d+)?(?:_\w+\.rf\.[0-9a-f]+)?\.\w+",
+    re.IGNORECASE,
+)
+_MAY_NUMBER_PARTS = re.compile(rb"(?i)(frame|frm|slice|tile|patch|mp4|avi|mov|mkv)[-_. ]*\d")
+
+
+def with_recordings(images: ImageSet, source: str) -> ImageSet:
+    """Makes `recording07` the group of `recording07_frame3.jpg`, where some class has several such names.
+
+    One name for each class, as in `door_frame1.jpg` beside `window_frame1.jpg`, only repeats the label.
+    """
+    if not _MAY_NUMBER_PARTS.search(images.text):
+        return images
+    recordings: list[str | None] = []
+    for row, path in enumerate(images.paths()):
+        match = _NUMBERED_PART.fullmatch(os.path.basename(path))
+        is_free = images.groups[row] in (None, original_of(path))
+        recordings.append(match[1] if match and is_free else None)
+    pairs = {(images.labels[row], name) for row, name in enumerate(recordings) if name}
+    if len(pairs) == len({label for label, _ in pairs}):
+        return images
+    names = abbreviate(sorted({name for _, name in pairs}))
+    log.info(f"In {source}, the numbered images of one recording or slide ({names}) are a group.")
+    return replace(
+        images, groups=Column.of(name or images.groups[row] for row, name in enumerate(recordings))
+    )
 
 
 Folder = tuple[str, ...]
@@ -202,7 +295,47 @@ _MASK_WORD = (
 )
 _IMAGE_FOLDER = re.compile(rf"(.*?)(?:{_IMAGE_WORD})(tr|ts)?")
 _MASK_FOLDER = re.compile(rf"(.*?)(?:{_MASK_WORD})(tr|ts)?")
-_MASK_ENDING = re.compile(r"[-_. ](?:mask|seg|segmentation|gt|label)(?:[-_]\d+)?\.\w+(?=\0)", re.IGNORECASE)
+# What people, Roboflow, Cellpose and ilastik add to an image's stem. The second kind is no mask of classes.
+_MASK_ENDING = r"[-_. ](?:(?:cp_)?masks?|seg|(?:simple )?segmentation|gt|labels?)(?:[-_]\d+)?"
+_BY_PRODUCT_ENDING = r"_(?:(?:cp_)?(?:flows|outlines)|cp_output|probabilities|uncertainty|object predictions)"
+_MASK_NAME = re.compile(rf"(.+?){_MASK_ENDING}", re.IGNORECASE | re.DOTALL)
+_BY_PRODUCT_NAME = re.compile(rf"(.+?){_BY_PRODUCT_ENDING}", re.IGNORECASE | re.DOTALL)
+_MAY_HAVE_MASKS = re.compile(rf"(?:{_MASK_ENDING}|{_BY_PRODUCT_ENDING})\.\w+\0", re.IGNORECASE)
+
+
+def _stem(name: str) -> str:
+    return unicodedata.normalize("NFC", name.rpartition(".")[0])
+
+
+def _stems_of_an_image(name: str) -> list[str]:
+    """What its annotation may be named after, the likeliest first."""
+    stem = _stem(name)
+    return [stem, unicodedata.normalize("NFC", name), re.sub(r"(\.ome|_sat|_image|_img)$", "", stem)]
+
+
+def annotations_by_image(images: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:
+    """For each image's name, the files that are named as its mask or its outlines. Most have one or none."""
+    plain = defaultdict(list)
+    ended = defaultdict(list)
+    for name in files:
+        plain[_stem(name)].append(name)
+        if match := _MASK_NAME.fullmatch(_stem(name)):
+            ended[match[1]].append(name)
+    found = {}
+    for image in images:
+        candidates = (plain.get(stem, []) + ended.get(stem, []) for stem in _stems_of_an_image(image))
+        found[image] = next(filter(None, candidates), [])
+    return found
+
+
+def masks_among(names: Collection[str]) -> tuple[set[str], set[str]]:
+    """Of one folder's files: the masks of others among them, and tools' other pictures of those."""
+    stems = {stem for name in names for stem in _stems_of_an_image(name)}
+    masks, by_products = (
+        {name for name in names if (match := pattern.fullmatch(_stem(name))) and match[1] in stems}
+        for pattern in (_MASK_NAME, _BY_PRODUCT_NAME)
+    )
+    return masks, by_products
 
 
 @dataclass(frozen=True)
@@ -268,13 +401,9 @@ def _mask_folders(names: set[str]) -> Iterator[str]:
 
 def _mask_files(folder: Folder, names: str) -> Iterator[str]:
     """`case1_mask.png` beside `case1.jpg`."""
-    if not _MASK_ENDING.search(names):
-        return
-    stems = {name.rpartition(".")[0] for name in names.split("\0")}
-    for match in _MASK_ENDING.finditer(names):
-        stem = names[names.rindex("\0", 0, match.start()) + 1 : match.start()]
-        if stem and stems & {stem, f"{stem}_sat", f"{stem}_image", f"{stem}_img"}:
-            yield "/".join((*folder, stem + match[0]))
+    if _MAY_HAVE_MASKS.search(names):
+        for name in set.union(*masks_among(names[1:-1].split("\0"))):
+            yield "/".join((*folder, name))
 
 
 def without_masks(listing: Listing, source: str) -> Listing:

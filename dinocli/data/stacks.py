@@ -18,6 +18,7 @@ from dinocli.errors import counted, log
 from dinocli.options import DecodeOptions
 
 _MOST_BANDS_GUESSED, _MOST_FILES_KEPT = 32, 1024
+_MOST_PLANES = 1_000_000  # in one OME-TIFF
 _THUMBNAIL = 1 / 16  # of the largest image's pixels
 _MICRONS_IN_A_UNIT = {2: 25_400, 3: 10_000}  # the tags' inch and centimetre
 _FINEST_MPP, _COARSEST_MPP = 0.01, 20  # the 72 dpi that writers fill in are coarser
@@ -97,8 +98,13 @@ def images_in(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
 
 
 def _all_images(tiff: Any, options: DecodeOptions) -> list[TiffImage]:
-    found, images = _data_series(tiff), []
     stated = re.findall(r"<(?:\w+:)?Pixels\b[^>]*", tiff.ome_metadata or "")
+    # Checked first, because tifffile lists every plane that is stated, whether or not it is there.
+    planes = sum(math.prod(map(int, re.findall(r"\bSize[CZT]=.(\d+)", pixels))) for pixels in stated)
+    if planes > _MOST_PLANES:
+        raise ValueError(f"it states {planes:,} planes, and the limit is {_MOST_PLANES:,}")
+    found = _data_series(tiff)
+    images = []
     for number, series in found:
         own = list(_images_of(series, number, options))
         mpp = _microns_per_pixel(series.keyframe, stated[number] if number < len(stated) else "")

@@ -33,10 +33,11 @@ from dinocli.data.names import (
 )
 from dinocli.data.shards import archive_in
 from dinocli.data.stacks import file_in
-from dinocli.errors import UserError, abbreviate
+from dinocli.errors import UserError, abbreviate, counted
 from dinocli.files import read_text
 from dinocli.options import Columns, is_subject, plain_name
 
+LEAVE_OUT = "leave_out"  # a column of yes and no, which a page writes
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_A_HEADER = 30
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -156,10 +157,10 @@ def column_roles(
     source: str, header: Sequence[str], rows: Rows, named: dict[str, int], findings: Findings
 ) -> ColumnRoles:
     """`named` has the columns that were found by their names, or given."""
-    places, unused = (
-        dict(named),
-        [at for at, heading in enumerate(header) if heading and at not in named.values()],
-    )
+    places = dict(named)
+    unused = [
+        at for at, name in enumerate(header) if name not in ("", LEAVE_OUT) and at not in named.values()
+    ]
     values = _values(rows, [*unused, *(at for role, at in named.items() if role == "split")])
     binary = [
         at
@@ -265,6 +266,10 @@ def _table(path: str, text: str, columns: Columns) -> Table:
     return Table(io.StringIO(text), path, known)
 
 
+def table_in(path: str, columns: Columns) -> Table:
+    return _table(path, read_text(Path(path)), columns)
+
+
 def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
     """The table's folder. If its images are not there, the one subfolder or the working folder that has them.
 
@@ -275,7 +280,7 @@ def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
         return sum(os.path.isfile(_holder_of(_locate(each, folder))) for each in written)
 
     folder = os.path.dirname(path)
-    if hits(folder):
+    if hits(folder) or not written:
         return folder
     names = (
         name
@@ -328,4 +333,12 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         tile = {"box", "error"} <= {*header} and Places.of([{"box": cells[header.index("box")]}])
         label, split, group = roles.read(cells)
         name = tile_name(_locate(written, folder), tile.box(0) if tile else None)
+        if LEAVE_OUT in header and (cell := cells[header.index(LEAVE_OUT)]):
+            if (is_left_out := truth_of(cell)) is None:
+                raise UserError(f"{path}, line {line}: `{LEAVE_OUT}` is yes, no or empty, not `{cell}`.")
+            images.findings.left_out[name] = is_left_out, (label, split, group)
+            if is_left_out:
+                continue
         images.add(name, label, split, group or original_of(written))
+    if count := sum(is_out for is_out, _ in images.findings.left_out.values()):
+        images.findings.notices.append(f"{path} leaves out {counted(count, 'image')}.")

@@ -137,6 +137,7 @@ class _Cutter:
     cut: Cut
     options: DecodeOptions
     keeps_small: bool
+    sides: Sequence[int]  # of each file's tiles, if they differ
     blanks: int = 0
     small: list[int] = field(default_factory=list)  # files that were taken whole
     named: int = 0  # rows that gave their own box
@@ -157,6 +158,10 @@ class _Cutter:
         side, step = (
             round(each / float(self.cut.scales[file])) for each in (size, size - (tiling.overlap or 0))
         )
+        if self.sides:
+            side = self.sides[file] or max(width, height) + 1
+            step = side - side // 4
+            self.cut.scales[file] = min(size / side, 1) if self.sides[file] else 1
         checked(scene.read((0, 0, 1, 1), 1), self.options)
         boxes = np.array([named or (0, 0, width, height)], np.int64)
         if named and not (named[0] < named[2] <= width and named[1] < named[3] <= height):
@@ -215,11 +220,16 @@ def _names_boxes(images: ImageSet) -> bool:
 
 
 def into_tiles(
-    images: ImageSet, options: DecodeOptions, keeps_small: bool = False, silent: bool = False
+    images: ImageSet,
+    options: DecodeOptions,
+    keeps_small: bool = False,
+    silent: bool = False,
+    sides: Sequence[int] = (),
 ) -> ImageSet:
     """The set as it is, unless there is a tile size or a path names a box.
 
-    With `keeps_small`, a file that is too small for a tile is one itself, as examples often are.
+    With `keeps_small`, a file that is too small for a tile is one itself, as examples often are. `sides`
+    gives each file its own side of tiles, in its own pixels, or 0 to take it whole.
     """
     tiling, images = options.tiling, with_pages_as_bands(images, options, silent)
     if tiling.is_given and not tiling.size:
@@ -237,7 +247,7 @@ def into_tiles(
         np.zeros(count, bool),
     )
     cutter, bad_files = (
-        _Cutter(cut, options, keeps_small or tiling.is_inherited),
+        _Cutter(cut, options, keeps_small or tiling.is_inherited, sides),
         BadFiles(count, options, silent),
     )
     total = 0

@@ -6,6 +6,7 @@ Where the pixels cannot be read, it is judged on the features.
 """
 
 import hashlib
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -246,3 +247,46 @@ def find_copies(
     least = least[: len(usual)]
     least = torch.where(least.isnan(), distances[:, 0] / usual[:, 0].clamp(min=_ROUNDING), least)
     return Copies(identical, identical[np.concatenate(pairs)], 1 - least.clamp(0, 1).numpy())
+
+
+# In grey levels, averaged over a small square: the most by which compression and resizing change a picture.
+_SQUARE, _MOST_CHANGE, _ROUNDING_CHANGE = 4, 16, 2
+_STANDS_OUT = 8  # times the picture's usual change. A spot does, and compression's noise does not.
+_MOST_COMPARED = 4
+
+
+def _shrunk(planes: Tensor, sides: Sequence[int]) -> Tensor:
+    return F.interpolate(planes.contiguous(), list(sides), mode="bicubic", antialias=True).float()
+
+
+def _is_same_picture(one: Tensor, other: Tensor) -> bool:
+    """Whether they agree everywhere, once they are turned alike and brought to one size and brightness."""
+    small, large = (each.permute(2, 0, 1)[None] for each in sorted((one, other), key=Tensor.numel))
+    wanted, given = (_shrunk(each, [_SIDE] * 2) for each in (small, large))
+    turn = int(torch.stack([(each - wanted).var() for each in _turns(given)]).argmin())
+    turned = (large.flip(-1) if turn >= 4 else large).rot90(turn % 4, (-2, -1))
+    change = _shrunk(turned, small.shape[2:])
+    gain = (wanted.mean() / given.mean().clamp(min=1)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+    change = change.mul_(gain).clamp_(max=255).sub_(small)
+    local = F.avg_pool2d(change, _SQUARE, ceil_mode=True).abs()
+    usual = float(local.square().mean().sqrt())
+    return float(local.max()) <= min(_ROUNDING_CHANGE + _STANDS_OUT * usual, _MOST_CHANGE)
+
+
+def true_copies(images: ImageSet, rows: Sequence[int], decoding: DecodeOptions) -> dict[int, int]:
+    """Of a group of copies, those whose full pixels show nothing that an earlier one lacks, with that one."""
+    originals: dict[int, int] = {}
+    by_digest: dict[bytes, int] = {}
+    distinct: dict[int, Tensor] = {}
+    for row in rows:
+        if (pixels := decode(images, row, decoding, math.inf, DecodeIssues())) is None:
+            continue
+        digest = hashlib.sha256(pixels.contiguous().numpy().data).digest()
+        if digest not in by_digest:
+            alike = (each for each, theirs in distinct.items() if _is_same_picture(pixels, theirs))
+            by_digest[digest] = next(alike, row)
+        if by_digest[digest] != row:
+            originals[row] = by_digest[digest]
+        elif len(distinct) < _MOST_COMPARED:
+            distinct[row] = pixels
+    return originals

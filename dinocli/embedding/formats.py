@@ -34,7 +34,7 @@ from dinocli.data.tables import Table, guard_cell, unguard_cell
 from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import Embedded, differences
 from dinocli.errors import UserError, optional_module
-from dinocli.files import check_version, read_text
+from dinocli.files import check_version, parse_json, read_text
 from dinocli.options import Columns
 
 VERSION = 2
@@ -79,7 +79,7 @@ def read_header(text: str | bytes | None, name: object) -> dict[str, Any]:
     """Fields of `Embedded`."""
     if text is None:
         return {}
-    header = dict(json.loads(text))
+    header = dict(parse_json(text))
     check_version(str(name), header.pop("format_version"), VERSION)
     return {"skipped_files": header.pop("skipped_files", 0), "made_with": header}
 
@@ -199,7 +199,7 @@ def parse_jsonl(lines: Iterable[str], name: str) -> Embedded:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    yield number, dict(json.loads(line))
+                    yield number, dict(parse_json(line))
             except (ValueError, TypeError) as error:
                 raise UserError(
                     f"{name}, line {number}: this is not a JSON object, as dino embed writes them."
@@ -353,7 +353,7 @@ def read_npy(path: Path) -> Embedded:
     paths = _numbered(path, len(vectors))
     if paths_file.exists():
         with open_text(paths_file, "r") as file:
-            paths = [json.loads(line) if line.startswith('"') else line for line in file.read().splitlines()]
+            paths = [parse_json(line) if line.startswith('"') else line for line in file.read().splitlines()]
     table: dict[str, Any] = {}
     if labels_file.exists():
         with open_text(labels_file, "r") as file:

@@ -1,109 +1,79 @@
 """What a command has finished, kept beside its output, so that the same command goes on after a stop."""
 
-import hashlib
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
-from dinocli import __version__, distributed
+from dinocli import distributed
 from dinocli.data.decode.decoding import BadFiles, DecodeIssues, decode
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.embedding.embedder import Embedder, Vectors
-from dinocli.embedding.embeddings import provenance
+from dinocli.embedding.kept import KeptWork, digest, settings_of, stamp_of
 from dinocli.embedding.patches import Patches, patch_grids
 from dinocli.errors import log
 from dinocli.options import Advance
-from dinocli.weights.model import tensors_of
 
 _BYTES_AT_ONCE = 2**22
-_NO_EFFECT_ON_RESULTS = ("model", "workers", "strict", "max_bad_share")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
-
-
-def checksums(head: nn.Module) -> list[int]:
-    return [zlib.crc32(each.numpy().tobytes()) for each in tensors_of(head).values()]
-
-
-def settings_of(embedder: Embedder) -> dict[str, Any]:
-    """All that decides an image's features."""
-    settings = provenance(embedder) | asdict(embedder.decoding)
-    settings |= {"precision": embedder.hardware.precision, "version": __version__}
-    return {key: value for key, value in settings.items() if key not in _NO_EFFECT_ON_RESULTS}
-
-
-def stamp_of(images: ImageSet, row: int) -> object:
-    """Changes when the image does."""
-    try:
-        status = os.stat(images.file(row))
-    except OSError:
-        return images.name(row)
-    return images.name(row), status.st_size, status.st_mtime_ns
+_ENTRIES_AT_ONCE = 1024
 
 
 class Journal:
-    """A line for each finished run of rows. It counts while the settings and those rows' stamps are the same.
+    """An entry for each finished run of rows, which counts while the settings and their stamps are the same.
 
-    With no path, nothing is kept.
+    With no folder, nothing is kept.
     """
 
     def __init__(
-        self, path: Path | None, settings: object, stamp: Callable[[int], object], rows: int
+        self, work: Path | None, settings: object, stamp: Callable[[int], object], rows: int
     ) -> None:
-        self._path, self._settings, self._stamp, self._rows = path, digest(settings), stamp, rows
+        self._kept = KeptWork(work and work / "journal.sqlite")
+        self._settings, self._stamp, self._rows = digest(settings), stamp, rows
+        self._entries = 0
         self.done = 0
 
     def _key(self, end: int) -> str:
         return digest([self._settings, *map(self._stamp, range(self.done, end))])
 
+    def _stored(self) -> Iterator[Any]:
+        for first in count(0, _ENTRIES_AT_ONCE):
+            numbers = [str(first + each) for each in range(_ENTRIES_AT_ONCE)]
+            found = self._kept.get(numbers)
+            for number in numbers:
+                if number not in found:
+                    return
+                yield json.loads(found[number])
+
     def replay(self, is_still_valid: Callable[[range, Any], bool]) -> Iterator[tuple[range, Any]]:
         """The entries, up to the first that no longer counts. That and the rest are dropped."""
-        if self._path is None or not self._path.exists():
-            return
-        with self._path.open("rb+") as file:
-            size = 0
-            for line in file:
-                try:
-                    end, key, entry = json.loads(line)
-                except ValueError:  # the stop came while it was written
-                    break
-                rows = range(self.done, end)
-                if (
-                    not line.endswith(b"\n")
-                    or end > self._rows
-                    or key != self._key(end)
-                    or not is_still_valid(rows, entry)
-                ):
-                    break
-                self.done, size = end, size + len(line)
-                yield rows, entry
-            had_more = file.seek(0, os.SEEK_END) > size
-            file.truncate(size)
+        for end, key, entry in self._stored():
+            rows = range(self.done, end)
+            if end > self._rows or key != self._key(end) or not is_still_valid(rows, entry):
+                break
+            self.done = end
+            self._entries += 1
+            yield rows, entry
+        self._kept.keep_first(self._entries)
         if self.done:
             log.info(f"Resuming: {self.done:,} of {self._rows:,} were done before.")
-        elif had_more:
+        elif self._kept.exists:
             log.info("Starting again, because the model, the options or the images changed since the stop.")
 
     def append(self, end: int, entry: object) -> None:
-        if self._path is not None:
-            with self._path.open("a", encoding="ascii") as file:
-                file.write(json.dumps([end, self._key(end), entry]) + "\n")
+        if self._kept.path:
+            self._kept.put({str(self._entries): json.dumps([end, self._key(end), entry]).encode()})
         self.done = end
+        self._entries += 1
 
 
-def image_journal(path: Path | None, embedder: Embedder, images: ImageSet, *more: object) -> Journal:
-    return Journal(path, [settings_of(embedder), more], lambda row: stamp_of(images, row), len(images))
+def image_journal(work: Path | None, embedder: Embedder, images: ImageSet, *more: object) -> Journal:
+    return Journal(work, [settings_of(embedder), more], lambda row: stamp_of(images, row), len(images))
 
 
 def still_unreadable(embedder: Embedder, images: ImageSet, rows: Iterable[int], bad_files: BadFiles) -> bool:
@@ -154,19 +124,19 @@ class VectorFile:
     """Embeddings as float32 rows, from `offset` on, so that a format's header can go before them."""
 
     path: Path
-    journal: Path
+    work: Path
     offset: int = 0
 
     def fill(self, embedder: Embedder, images: ImageSet, bad_files: BadFiles, advance: Advance) -> Indices:
         """Embeds the images that it lacks. Returns the rows that it holds."""
-        journal, kept = image_journal(self.journal, embedder, images), np.zeros(len(images), bool)
+        journal, kept = image_journal(self.work, embedder, images), np.zeros(len(images), bool)
         row_bytes = 4 * int(np.prod(embedder.shape))
         self.path.touch()
         with self.path.open("rb+") as file:
             file.seek(self.offset)
 
             def is_still_valid(rows: range, entry: Any) -> bool:
-                read, checksum = entry  # a power cut can keep a journal's line and lose its vectors
+                read, checksum = entry  # a power cut can keep a journal's entry and lose its vectors
                 is_whole = zlib.crc32(file.read(len(read) * row_bytes)) == checksum
                 return is_whole and still_unreadable(embedder, images, sorted({*rows} - {*read}), bad_files)
 

@@ -93,7 +93,7 @@ def write_embeddings(out: Output, embedder: Embedder, images: ImageSet, advance:
     """Goes on from where an earlier command stopped. Returns the number of rows."""
     form, shape = format_of(out.path), embedder.shape
     place, offset = (out.staged, form.offset(shape)) if form.offset else (out.work / "vectors", 0)
-    store = VectorFile(place, out.work / "journal", offset)
+    store = VectorFile(place, out.work, offset)
     rows = store.fill(embedder, images, BadFiles(len(images), embedder.decoding), advance)
     form.write(out.staged, Content(images, shape, provenance(embedder), store.batches(rows, shape), rows))
     return len(rows)

@@ -60,7 +60,7 @@ def open_labelled(name: str, columns: Columns) -> Labelled:
 
 
 def _with_clean_labels(embedded: Embedded, name: str) -> Embedded:
-    embedded = replace(embedded, labels=cleaned(embedded.labels, name))
+    embedded = replace(embedded, labels=cleaned(embedded.labels, name, embedded.name))
     if name != PIPE:  # the command before has said it
         say_how_understood(name, embedded.labels, embedded.splits, embedded.groups)
     refuse_two_labels(embedded, name)

@@ -1,7 +1,9 @@
 """Judging an anomaly detector on images that are known to be sound or faulty."""
 
 import math
+import os
 from array import array
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import numpy.typing as npt
 from dinocli.data.annotations.mask_files import MaskFile
 from dinocli.data.finding import is_sound
 from dinocli.data.image_set import Column, ImageSet
+from dinocli.data.names import JUNK, annotations_by_image, is_image, masks_among
 from dinocli.embedding.patches import Stitched
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import OUTPUT_MARKER
-from dinocli.heads.anomalies import best_cut
+from dinocli.heads.anomalies import best_cut, cut_above
 from dinocli.options import DecodeOptions
 
 _MASK_FOLDERS, _LEVELS_UP = ("masks", "ground_truth"), 3
@@ -35,9 +38,22 @@ def _kinds(images: ImageSet) -> Column:
     return Column.of(Path(path).absolute().parent.name for path in images.paths())
 
 
-def _mask_of(image: Path, folder: Path) -> Path | None:
-    places, names = (folder / image.parent.name, folder), (f"{image.stem}.png", f"{image.stem}_mask.png")
-    return next((place / name for place in places for name in names if (place / name).is_file()), None)
+def _pictures_in(folder: Path) -> list[str]:
+    return sorted(filter(is_image, os.listdir(folder))) if folder.is_dir() else []
+
+
+def _masks_in(folder: Path | None, faulty: dict[int, Path]) -> dict[int, Path]:
+    """Those in the folder, or in its subfolder of an image's class. With none, those beside the images."""
+    by_class: dict[Path, dict[int, str]] = defaultdict(dict)
+    for file, image in faulty.items():
+        by_class[image.absolute().parent][file] = image.name
+    found: dict[int, Path] = {}
+    for parent, names in by_class.items():
+        for place in (folder, folder / parent.name) if folder else (parent,):
+            pictures = _pictures_in(place)
+            named = annotations_by_image(names.values(), pictures if folder else masks_among(pictures)[0])
+            found |= {file: place / named[name][0] for file, name in names.items() if len(named[name]) == 1}
+    return found
 
 
 def _faults_in(path: Path) -> npt.NDArray[np.bool_]:
@@ -49,17 +65,23 @@ def _find_masks(faulty: dict[int, Path], given: Path | None) -> dict[int, Path]:
     """From the folder that was given, or from one near the images that has a mask for each faulty one."""
     first = next(iter(faulty.values())).absolute()
     near = [parent / name for parent in first.parents[:_LEVELS_UP] for name in _MASK_FOLDERS]
-    for folder in (
-        [given] if given else [each for each in near if each.is_dir() and not (each / OUTPUT_MARKER).exists()]
-    ):
-        found = {file: mask for file, image in faulty.items() if (mask := _mask_of(image, folder))}
+    near = [each for each in near if each.is_dir() and not (each / OUTPUT_MARKER).exists()]
+    faults = []
+    for folder in [given] if given else [*near, None]:
+        found = _masks_in(folder, faulty)
         if len(set(found.values())) == len(faulty):
-            log.info(f"The true masks are those in {folder}.")
+            log.info(f"The true masks are those {f'in {folder}' if folder else 'beside the images'}.")
             return found
-        if given:
-            lacking = [str(image) for file, image in faulty.items() if file not in found]
-            cause = f"has no mask for {abbreviate(lacking)}" if lacking else "has one mask for several images"
-            raise UserError(f"{folder} {cause}. Name each CLASS/STEM.png, STEM.png or STEM_mask.png.")
+        lacking = [str(image) for file, image in faulty.items() if file not in found]
+        cause = f"has no mask for {abbreviate(lacking)}" if lacking else "has one mask for several images"
+        if folder or found:
+            faults.append(
+                f"{folder or first.parent} {cause}. Name each CLASS/STEM.png, STEM.png or STEM_mask.png."
+            )
+    if given:
+        raise UserError(faults[0])
+    if faults:
+        log.warning(f"The pixels are not judged: {faults[0]}")
     return {}
 
 
@@ -70,7 +92,10 @@ class Judge:
         """`images` are whole files. Those that the threshold was fitted to are left out."""
         kinds = _kinds(images)
         good = [name for name in kinds.counts() if is_sound(name)]
-        is_known, is_good = (kinds.codes >= 0) & ~is_left_out, kinds.recoded(good) >= 0
+        is_known, is_good = (
+            (kinds.codes >= 0) & (kinds.recoded([JUNK]) < 0) & ~is_left_out,
+            kinds.recoded(good) >= 0,
+        )
         self._is_faulty = np.where(is_known, ~is_good, -1)
         self.can_judge = bool((self._is_faulty == 0).any() and (self._is_faulty == 1).any())
         self._scores, self._pixels = (array("d"), array("d")), np.zeros((2, _BINS), np.int64)
@@ -83,8 +108,8 @@ class Judge:
                 )
             return
         log.info(
-            f"Judging by {abbreviate(good)} as sound, and {abbreviate(sorted({*kinds.counts()} - {*good}))} "
-            "as faulty."
+            f"Judging by {abbreviate(good)} as sound, and "
+            f"{abbreviate(sorted({*kinds.counts()} - {*good, JUNK}))} as faulty."
         )
         faulty = {file: Path(images.path(file)) for file in np.flatnonzero(self._is_faulty == 1).tolist()}
         self.masks = _find_masks(faulty, masks)
@@ -128,7 +153,7 @@ class Judge:
             "in use": threshold,
             "no misses": round(float(below + faulty.min()) / 2, 5),
             "balanced": best_cut(sound, faulty),
-            "no false alarms": float(sound.max()),
+            "no false alarms": cut_above(float(sound.max()), levels.tolist()),
         }
         rows = [
             {

@@ -11,7 +11,7 @@ import torch
 from dinocli.data.decode.dicom import comparable, key_file
 from dinocli.data.image_set import Column, ImageSet, Indices
 from dinocli.data.loader import fixed_sample
-from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of
+from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of, why_not_classes
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import SAME_PICTURE_COSINE, Barrier, Embedded, Labelled, Selection
@@ -72,6 +72,8 @@ def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
 
 
 def check_references(labels: Column, name: str) -> None:
+    if reason := why_not_classes(labels):
+        raise UserError(f"{name}: {reason}.")
     if len(classes := labels.counts()) == 1:
         raise UserError(
             f"{name}: the labelled images have one class, {abbreviate(classes)}, so any model would name it "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from dinocli.embedding.patches import Stitched
 
 FALSE_ALARMS = 0.05
 FEWEST_NORMAL = 5  # with which one normal image in six is flagged
+_ROUNDING_SHARE = 0.02  # by which bf16 may move a score
 _WORST_SHARE = 1 / 256  # four patches at 448 px
 
 
@@ -56,6 +58,13 @@ class AnomalyHead(nn.Module):
         self.keys = nn.Buffer(self._keys(self.patches.float()), persistent=False)
         self.worst = math.ceil(_WORST_SHARE * area)
 
+    def on(self, device: torch.device) -> "AnomalyHead":
+        """The held-out scores stay on the host, since Apple's GPU has no float64."""
+        for name, buffer in self.named_buffers():
+            if name != "held_out":
+                setattr(self, name, buffer.to(device))
+        return self
+
     def _keys(self, patches: Tensor) -> Tensor:
         return F.normalize((patches - self.mean) @ self.axes, dim=1)
 
@@ -83,7 +92,7 @@ class AnomalyHead(nn.Module):
         if not (scores := sorted(self.held_out.tolist())):
             return None
         above = max(math.floor(false_alarms * (len(scores) + 1)), 1)
-        return Threshold(scores[-above], above / (len(scores) + 1))
+        return Threshold(cut_above(scores[-above], scores), above / (len(scores) + 1))
 
     def threshold_at(self, score: float) -> Threshold:
         count, above = len(self.held_out), int((self.held_out >= score).sum())
@@ -93,10 +102,17 @@ class AnomalyHead(nn.Module):
         return self.threshold_at(best_cut(self.held_out.cpu().numpy(), np.array(faulty)))
 
 
+def cut_above(score: float, scores: Sequence[float]) -> float:
+    """A threshold that lets this score pass on any machine, and flags the next higher one."""
+    higher = min((each for each in scores if each > score), default=None)
+    cut = (score + higher) / 2 if higher else score + max(_ROUNDING_SHARE * score, 1e-4)
+    return round(float(cut), 5)
+
+
 def best_cut(sound: npt.NDArray[np.float64], faulty: npt.NDArray[np.float64]) -> float:
     """The middle of the gap with the least sum of the shares missed and falsely flagged (Youden's J)."""
     scores = np.unique(np.concatenate([sound, faulty]))
-    cuts = np.append((scores[:-1] + scores[1:]) / 2, scores[-1])
+    cuts = np.append((scores[:-1] + scores[1:]) / 2, cut_above(scores[-1], ()))
     passed, missed = (np.searchsorted(np.sort(each), cuts, "right") / len(each) for each in (sound, faulty))
     return round(float(cuts[::-1][np.argmax((passed - missed)[::-1])]), 5)  # of equals, the highest
 

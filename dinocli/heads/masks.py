@@ -20,6 +20,10 @@ BLOCK = 512
 _HIDDEN, _CHANNELS, _DROPPED = 64, 16, 0.2
 _CROPS, _CROP_SIDE, _LOOSE_PATCHES = 6, 8, 128  # in a step; the side is in patches
 _RATE, _DECAY = 6e-3, 0.05
+_PATCHES_KEPT, _EXAMPLES_TRIED = 2048, 32
+# On four sets, new images were at most 0.06 further than the furthest example, and other sets' at least 0.11.
+_MARGIN = 0.1
+_USUAL_DISTANCE = 0.3  # stands in where there is one example
 
 
 def blocks_to_mix(depth: int) -> tuple[tuple[int, ...], ...]:
@@ -90,6 +94,48 @@ class MaskHead(nn.Module):
         with _autocast(hardware):
             logits: Tensor = self(pixels[None].to(self.mean), grid[None].to(self.mean))[0]
         return logits.softmax(0).cpu()
+
+
+class ExamplePatches(nn.Module):
+    """A sample of the examples' last features, which tells how unlike them an image is."""
+
+    patches: Tensor
+    unfamiliar_from: Tensor
+
+    def __init__(self, patches: Tensor, unfamiliar_from: Tensor) -> None:
+        super().__init__()
+        self.patches, self.unfamiliar_from = nn.Buffer(patches), nn.Buffer(unfamiliar_from)
+
+    @classmethod
+    def of(cls, grids: Sequence[Tensor], width: int) -> "ExamplePatches":
+        """An image is unfamiliar if it is clearly further from the examples than any is from the others."""
+        rng, share = np.random.default_rng(0), max(_PATCHES_KEPT // len(grids), 1)
+        rows = [grid.flatten(0, 1)[:, -width:] for grid in grids]
+        kept = [F.normalize(each[rng.permutation(len(each))[:share]].float()) for each in rows]
+        tried = rng.permutation(len(grids))[:_EXAMPLES_TRIED].tolist() if len(grids) > 1 else []
+        held_out = (_distance(grids[at], torch.cat(kept[:at] + kept[at + 1 :])) for at in tried)
+        return cls(torch.cat(kept).half(), torch.tensor(max(held_out, default=_USUAL_DISTANCE) + _MARGIN))
+
+    def distance(self, grid: Tensor) -> float:
+        return _distance(grid, self.patches.float())
+
+    def mismatch(self, grid: Tensor) -> float:
+        """Also counts what the examples show and the grid lacks, or a close-up of bare ground would fit."""
+        cosines = _cosines(grid, self.patches.float())
+        return 1 - float(cosines.amax(1).mean() + cosines.amax(0).mean()) / 2
+
+    def is_unfamiliar(self, distances: Sequence[float]) -> bool:
+        """By the most familiar quarter of a file's tiles, since much of a slide may be bare."""
+        return bool(np.quantile(distances, 0.25) > float(self.unfamiliar_from))
+
+
+def _cosines(grid: Tensor, patches: Tensor) -> Tensor:
+    """Of a quarter of the grid, which is enough for a mean."""
+    return F.normalize(grid[::2, ::2, -patches.shape[1] :].flatten(0, 1).float()) @ patches.T
+
+
+def _distance(grid: Tensor, patches: Tensor) -> float:
+    return 1 - float(_cosines(grid, patches).amax(1).mean())
 
 
 def _autocast(hardware: Hardware) -> torch.autocast:

@@ -18,12 +18,12 @@ from dinocli.data.loader import fixed_sample
 from dinocli.embedding.copies import find_copies
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Embedded, Selection
-from dinocli.embedding.journal import digest, settings_of, stamp_of, still_unreadable
+from dinocli.embedding.journal import still_unreadable
+from dinocli.embedding.kept import KeptWork, digest, settings_of, stamp_of
 from dinocli.embedding.patches import patch_grid, patch_grids
 from dinocli.errors import log
 from dinocli.heads.anomalies import FEWEST_NORMAL, AnomalyHead, lengths
 from dinocli.options import Advance, ProgressBar
-from dinocli.weights.native import read_tensors, write_tensors
 
 CAPACITY = 2**14  # 25 MB for ViT-S, and all the patches of 16 images at 448 px
 _SEARCH_WIDTH, _PATCHES_AT_ONCE = 128, 1024
@@ -129,7 +129,8 @@ class Normal:
     def __init__(
         self, images: ImageSet, embedder: Embedder, progress: ProgressBar, work: Path | None
     ) -> None:
-        self.images, self._embedder, self._saved = images, embedder, work and work / "normal.safetensors"
+        self.images, self._embedder = images, embedder
+        self._kept = KeptWork(work and work / "normal.sqlite")
         self.key = digest([settings_of(embedder), [stamp_of(images, row) for row in range(len(images))]])
         self._files = np.unique(list(map(images.file_of, range(len(images)))), return_inverse=True)[1]
         files = int(self._files.max()) + 1
@@ -160,14 +161,11 @@ class Normal:
         self.head.held_out = self._done["scores"]
 
     def _resume(self) -> None:
-        if not self._saved or not self._saved.exists():
+        if not (state := self._kept.tensors(self.key)):
             return
-        metadata, state = read_tensors(self._saved)
         rows = state["rows"].tolist()
         skipped = sorted({*range(len(self.images) if "done.turns" in state else rows[-1])} - {*rows})
-        if metadata["key"] == self.key and still_unreadable(
-            self._embedder, self.images, skipped, self._bad_files
-        ):
+        if still_unreadable(self._embedder, self.images, skipped, self._bad_files):
 
             def part(prefix: str) -> dict[str, Tensor]:
                 return {
@@ -181,7 +179,7 @@ class Normal:
             log.info(f"Resuming: {rows[-1] + 1:,} of {len(self.images):,} normal images were read before.")
 
     def _save(self, is_due: bool = False) -> None:
-        if self._saved and (is_due or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES):
+        if self._kept.path and (is_due or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES):
             parts: dict[str, Mapping[Any, Tensor]] = {
                 "bank": self._bank.columns,
                 "grid": self._grids,
@@ -191,7 +189,7 @@ class Normal:
                 f"{part}.{name}": each.cpu() for part, named in parts.items() for name, each in named.items()
             }
             state |= {"rows": torch.tensor(self.rows), "means": torch.stack(self._means)}
-            write_tensors(self._saved, state, {"key": self.key})
+            self._kept.put_tensors(self.key, state)
             self._saved_at = time.monotonic()
 
     def _read(self, advance: Advance) -> None:

@@ -6,10 +6,11 @@ const COLOURS = "#1f5fa8 #b02a30 #2b7a2b #6a3d9a #b35c00 #0a7f86 #b5308a #6b4226
 const STORE = "dino-labels-" + data.id;
 const earlier = new Map(data.earlier.map((row) => [row.path, row]));
 
-// Each step is a list of [path, label]. The labels are the earlier ones with every step replayed, so undo drops a step.
-let work = { steps: [], added: [], saved: "[]" };
+// All the pages that save one table share this, so an old page never saves without a newer one's labels.
+// A step has `changes` to rows, the time when it was `saved`, and perhaps the names of a `renamed` class.
+let work = { steps: [], undone: [], classes: [], isSaved: true };
 let remembers = true;
-let labels = new Map();
+let rows = new Map();
 let classes = [];
 const cards = [];
 const selected = new Set();
@@ -31,55 +32,79 @@ function withStorage(action) {
 }
 
 function colour(name) {
-  return name === data.junk ? "#666" : COLOURS[classes.indexOf(name) % COLOURS.length];
+  return COLOURS[classes.indexOf(name) % COLOURS.length];
+}
+
+// A step that was saved before this page's table was read is in that table, where it may have been corrected.
+function isLive(step) {
+  return !step.saved || step.saved > data.since;
+}
+
+function nameNow(name) {
+  return work.steps.filter(isLive).reduce((now, { renamed }) => (renamed?.from === now ? renamed.to : now), name);
+}
+
+function isLeftOut(card) {
+  const choice = rows.get(card.path)?.leave_out;
+  return choice ? choice === "yes" : card.isLeftOut;
+}
+
+// A double click is one click, or it would label the next image too.
+function onSingleClick(button, action) {
+  button.onclick = (event) => event.detail < 2 && action();
+  return button;
+}
+
+function classButtons(name, at, count) {
+  const key = at < KEYS.length ? [element("kbd", "", KEYS[at].toUpperCase()), " "] : [];
+  const button = element("button", "give", ...key, name, " ", element("small", "", count));
+  button.style.setProperty("--colour", colour(name));
+  const isNeeded = count || data.classes.map(nameNow).includes(name);
+  const tool = element("button", "tool", isNeeded ? "✎" : "×");
+  tool.title = isNeeded ? "Rename this class" : "Remove this class";
+  const remove = () => {
+    work.classes = classes.filter((each) => each !== name);
+    changed();
+  };
+  return element(
+    "span",
+    "pair",
+    onSingleClick(button, () => label(name)),
+    onSingleClick(tool, isNeeded ? () => rename(name) : remove),
+  );
 }
 
 function render() {
-  labels = new Map([...data.earlier.map((row) => [row.path, row.label]), ...work.steps.flat()]);
-  const used = [...labels.values()].filter((label) => label && label !== data.junk); // undo can bring one back
-  classes = [...new Set([...data.classes, ...work.added, ...used])];
+  rows = new Map(earlier);
+  for (const change of work.steps.filter(isLive).flatMap((step) => step.changes)) {
+    rows.set(change.path, { ...rows.get(change.path), ...change });
+  }
   const counts = new Map();
-  for (const label of labels.values()) counts.set(label, (counts.get(label) ?? 0) + 1);
-  $("classes").replaceChildren(
-    ...classes.flatMap((name, at) => {
-      const key = at < KEYS.length ? [element("kbd", "", KEYS[at].toUpperCase()), " "] : [];
-      const button = element("button", "", ...key, name, " ", element("small", "", counts.get(name) ?? 0));
-      button.style.setProperty("--colour", colour(name));
-      button.onclick = () => give(() => name);
-      if (counts.get(name) || !work.added.includes(name)) return [button];
-      const remove = Object.assign(element("button", "", "×"), { title: "Remove this class" });
-      remove.onclick = () => {
-        work.added = work.added.filter((each) => each !== name);
-        changed();
-      };
-      return [button, remove];
-    }),
-  );
-  $("junk").querySelector("small").textContent = counts.get(data.junk) ?? "";
+  for (const { label } of rows.values()) if (label) counts.set(label, (counts.get(label) ?? 0) + 1);
+  classes = [...new Set([...work.classes, ...data.classes.map(nameNow), ...counts.keys()])];
+  $("classes").replaceChildren(...classes.map((name, at) => classButtons(name, at, counts.get(name) ?? 0)));
   cards.forEach((card, at) => {
-    const label = labels.get(card.path);
-    const states = { labelled: label, junk: label === data.junk, selected: selected.has(at), current: at === current };
+    const label = rows.get(card.path)?.label;
+    const states = { labelled: label, out: isLeftOut(card), selected: selected.has(at), current: at === current };
     card.figure.className = Object.keys(states).filter((name) => states[name]).join(" ");
     card.figure.style.setProperty("--colour", colour(label));
-    card.figure.querySelector(".class").textContent = label || (card.guess ? card.guess + "?" : "");
+    const text = label || (card.guess ? nameNow(card.guess) + "?" : card.own);
+    card.figure.querySelector(".class").textContent = isLeftOut(card) ? "left out" : (text ?? "");
   });
   const shown = [...new Set(cards.map((card) => card.path))];
   $("status").textContent = [
-    `${shown.filter((path) => labels.get(path)).length} of ${shown.length} labelled`,
+    `${shown.filter((path) => rows.get(path)?.label).length} of ${shown.length} labelled`,
     selected.size && `${selected.size} selected`,
-    isUnsaved() && (remembers ? "not saved yet" : "not saved, and this browser will not remember it"),
+    !work.isSaved && (remembers ? "not saved yet" : "not saved, and this browser will not remember it"),
   ].filter(Boolean).join(" · ");
-  $("undo").disabled = !work.steps.length;
+  $("undo").disabled = !work.steps.some(isLive);
+  $("redo").disabled = !work.undone.length;
   if (!$("enlarged").hidden) {
     const large = cards[current].figure.cloneNode(true);
     large.querySelector(".name").textContent = cards[current].path;
     $("enlarged").style.setProperty("--header", document.querySelector("header").offsetHeight + "px");
     $("enlarged").replaceChildren(large);
   }
-}
-
-function isUnsaved() {
-  return JSON.stringify(work.steps) !== work.saved;
 }
 
 function changed() {
@@ -92,19 +117,71 @@ function moveTo(at) {
   cards[current]?.figure.scrollIntoView({ block: "nearest" });
 }
 
-function give(labelOf) {
-  const places = selected.size ? [...selected] : cards.length ? [current] : [];
-  const step = places.map((at) => [cards[at].path, labelOf(cards[at])]).filter(([, label]) => label !== null);
-  if (step.length) work.steps.push(step);
+function apply(step) {
+  const { from, to } = step.renamed ?? {};
+  work.classes = [...new Set(classes.map((name) => (name === from ? to : name)))];
+  work.steps.push(step);
+  work.isSaved = false;
+}
+
+// Only what can be seen is changed: the enlarged image, or else the selection, or else the outlined image.
+function give(cellsOf) {
+  const isOfSelection = selected.size && $("enlarged").hidden;
+  const places = isOfSelection ? [...selected] : cards.length ? [current] : [];
+  const changes = places.flatMap((at) => {
+    const { path, split, group } = earlier.get(cards[at].path) ?? cards[at];
+    const cells = cellsOf(cards[at]);
+    return cells ? [{ path, split, group, ...cells }] : [];
+  });
+  if (changes.length) {
+    apply({ changes });
+    work.undone = [];
+  }
   moveTo(Math.max(...places) + 1);
-  selected.clear();
+  if (isOfSelection) selected.clear();
+  changed();
+}
+
+// A label takes back a drop, since it would count for nothing otherwise.
+function label(name) {
+  give((card) => ({ label: name, ...(isLeftOut(card) && { leave_out: "no" }) }));
+}
+
+function known(typed) {
+  return classes.find((name) => name.toLowerCase() === typed.toLowerCase());
+}
+
+function rename(from) {
+  const typed = prompt("The new name of this class, for all its images", from)?.trim();
+  if (!typed || typed === from) return;
+  const to = known(typed) === from ? typed : (known(typed) ?? typed);
+  const changes = [...rows.values()].filter((row) => row.label === from).map((row) => ({ ...row, label: to }));
+  apply({ changes, renamed: { from, to, before: classes } });
+  work.undone = [];
+  changed();
+}
+
+function showStep(step) {
+  const at = cards.findIndex((card) => card.path === step.changes[0]?.path);
+  if (at >= 0) moveTo(at);
   changed();
 }
 
 function undo() {
-  const step = work.steps.pop();
-  if (step) moveTo(cards.findIndex((card) => card.path === step[0][0]));
-  changed();
+  const at = work.steps.findLastIndex(isLive);
+  if (at < 0) return;
+  const [step] = work.steps.splice(at, 1);
+  work.undone.push({ ...step, saved: undefined });
+  work.classes = step.renamed?.before ?? work.classes;
+  work.isSaved = false;
+  showStep(step);
+}
+
+function redo() {
+  const step = work.undone.pop();
+  if (!step) return;
+  apply(step);
+  showStep(step);
 }
 
 function toggle(at) {
@@ -112,7 +189,6 @@ function toggle(at) {
 }
 
 function enlarge(isOpen) {
-  selected.clear(); // or a key would label images that cannot be seen
   $("enlarged").hidden = !isOpen || !cards.length;
   render();
 }
@@ -135,18 +211,20 @@ function cell(text) {
 }
 
 function save() {
-  const known = new Map([...cards.map((card) => [card.path, card]), ...earlier]);
-  const rows = [...labels]
-    .filter(([path, label]) => label || earlier.has(path))
-    .map(([path, label]) => ({ ...known.get(path), label }));
-  const columns = ["path", "label", ...["split", "group"].filter((name) => rows.some((row) => row[name]))];
-  const lines = [columns, ...rows.map((row) => columns.map((name) => cell(row[name] ?? "")))];
+  // A row stays even if its label was taken back, so that each download has all the rows of the one before.
+  const blank = (work.savedPaths ?? []).filter((path) => !rows.has(path) && work.savedAt > data.since);
+  const place = (row) => (row.label ? classes.indexOf(row.label) : classes.length);
+  const sorted = [...rows.values(), ...blank.map((path) => ({ path }))].sort((one, other) => place(one) - place(other));
+  const columns = ["path", "label", ...["split", "group", "leave_out"].filter((name) => sorted.some((row) => row[name]))];
+  const lines = [columns, ...sorted.map((row) => columns.map((name) => cell(row[name] ?? "")))];
   const text = "\ufeff" + lines.map((cells) => cells.join(",") + "\r\n").join(""); // Excel needs the mark
   const link = element("a", "");
   link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
   link.download = data.table;
+  Object.assign(work, { savedAt: Date.now(), isSaved: true });
+  work.savedPaths = sorted.map((row) => row.path).filter((path) => !earlier.has(path));
+  for (const step of work.steps) step.saved ??= work.savedAt;
   link.click();
-  work.saved = JSON.stringify(work.steps);
   changed();
 }
 
@@ -174,9 +252,9 @@ function addCard(card) {
 for (const section of data.sections) {
   const first = cards.length;
   const figures = section.cards.map(addCard);
-  const all = element("button", "", "Select all");
+  const all = element("button", "", section.cards.some((card) => card.isOriginal) ? "Select the copies" : "Select all");
   all.onclick = () => {
-    figures.forEach((_, at) => selected.add(first + at));
+    section.cards.forEach((card, at) => card.isOriginal || selected.add(first + at));
     render();
   };
   const heading = section.title ? [element("h2", "", section.title, all)] : [];
@@ -184,33 +262,39 @@ for (const section of data.sections) {
 }
 
 const actions = {
-  junk: () => give(() => data.junk),
-  accept: () => give((card) => (labels.get(card.path) ? null : card.guess)), // never over a person's label
-  clear: () => give(() => ""),
+  drop: () => give(() => ({ leave_out: "yes" })),
+  keep: () => give(() => ({ leave_out: "no" })),
+  // Never over a person's label, or on an image that was left out.
+  accept: () => give((card) => card.guess && !rows.get(card.path)?.label && !isLeftOut(card) && { label: nameNow(card.guess) }),
+  clear: () => give((card) => rows.get(card.path)?.label && { label: "" }),
   undo,
+  redo,
   save,
 };
-for (const [id, action] of Object.entries(actions)) $(id).onclick = action;
+for (const [id, action] of Object.entries(actions)) {
+  if (action === undo || action === redo) $(id).onclick = action;
+  else onSingleClick($(id), action);
+}
 $("accept").hidden = !cards.some((card) => card.guess);
 $("enlarged").onclick = () => enlarge(false);
 $("size").oninput = () => document.documentElement.style.setProperty("--side", $("size").value + "px");
-$("size").onchange = () => $("size").blur();
+$("size").onpointerup = () => setTimeout(() => $("size").blur());
+// The box keeps the focus, or the next name would run as shortcuts.
 $("add").onsubmit = (event) => {
   event.preventDefault();
   const typed = $("name").value.trim();
-  if (!typed) return;
-  const known = [...classes, data.junk].find((name) => name.toLowerCase() === typed.toLowerCase());
-  if (!known) work.added.push(typed);
+  if (!typed) return $("name").blur();
+  const name = known(typed) ?? typed;
+  work.classes = classes = [...new Set([...classes, name])];
   $("name").value = "";
-  $("name").blur();
-  if (selected.size) give(() => known ?? typed);
+  if (selected.size) label(name);
   else changed();
 };
 
 const keys = {
-  j: actions.junk,
+  j: actions.drop,
+  k: actions.keep,
   a: actions.accept,
-  z: undo,
   delete: actions.clear,
   backspace: actions.clear,
   arrowleft: () => moveTo(current - 1),
@@ -219,21 +303,34 @@ const keys = {
   arrowdown: () => moveTo(nearestInRow(1)),
   " ": () => $("enlarged").hidden && toggle(current),
   enter: () => enlarge($("enlarged").hidden),
-  escape: () => enlarge(false),
+  escape: () => ($("enlarged").hidden ? selected.clear() : enlarge(false)),
 };
+function actionFor(event, key) {
+  if (key === "z") return event.shiftKey ? redo : undo;
+  if (event.ctrlKey || event.metaKey) return { y: redo, s: save }[key];
+  const name = key.length === 1 && classes[KEYS.indexOf(key)];
+  return name ? () => label(name) : keys[key];
+}
+
 function onKey(event) {
   const key = event.key.toLowerCase();
-  const name = key.length === 1 && classes[KEYS.indexOf(key)];
-  const isPressingButton = event.target.matches("button") && ["enter", " "].includes(key);
-  const action = event.ctrlKey || event.metaKey ? { z: undo, s: save }[key] : name ? () => give(() => name) : keys[key];
-  if (!action || !cards.length || event.altKey || event.target.matches("input") || isPressingButton) return;
+  if (event.target === $("name")) return void (key === "escape" && $("name").blur());
+  const isArrow = key.startsWith("arrow");
+  const isForTheControl = event.target === $("size") ? isArrow : event.target.matches("button") && ["enter", " "].includes(key);
+  const action = actionFor(event, key);
+  if (!action || !cards.length || event.altKey || isForTheControl) return;
   event.preventDefault();
+  if (event.repeat && !isArrow) return; // a key that is held down would label image after image
   action();
   render();
 }
 // A clicked button would keep the focus, and take Enter and Space for itself.
-document.onmousedown = (event) => event.target.closest("button") && event.preventDefault();
-window.onbeforeunload = (event) => void (!remembers && isUnsaved() && event.preventDefault());
+document.onmousedown = (event) => {
+  if (!event.target.closest("button")) return;
+  event.preventDefault();
+  if (!event.target.closest("form")) $("name").blur();
+};
+window.onbeforeunload = (event) => void (!remembers && !work.isSaved && event.preventDefault());
 
 function restore() {
   withStorage(() => (work = JSON.parse(localStorage.getItem(STORE)) ?? work));

@@ -2,26 +2,38 @@
 
 import heapq
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice, zip_longest
+from itertools import chain, count, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
-from dinocli.data.finding import find_images, images_named
-from dinocli.data.image_set import COLUMNS, ImageSet, file_and_box
-from dinocli.data.names import JUNK, TRAIN, role_of
+from dinocli.data.finding import images_named
+from dinocli.data.image_set import COLUMNS, ImageSet, ImageSetBuilder, file_and_box
+from dinocli.data.labels_file import holds_only_a_pages_columns, is_table, listed_in, newest_download
+from dinocli.data.names import TRAIN, role_of
 from dinocli.data.stacks import file_in
+from dinocli.data.tables import LEAVE_OUT
 from dinocli.embedding.embeddings import Labelled
-from dinocli.embedding.journal import digest
+from dinocli.embedding.kept import digest
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.files import Output, output
-from dinocli.options import DecodeOptions, ProgressBar
-from dinocli.reports.sheets import as_picture, data_uri, default_bands, over_grey, scaled, template
+from dinocli.options import Columns, DecodeOptions, ProgressBar
+from dinocli.reports.sheets import (
+    as_picture,
+    data_uri,
+    default_bands,
+    in_heat_colours,
+    over_grey,
+    scaled,
+    template,
+)
 
 MOST_CARDS = 500
 _TABLE = "labels.csv"
@@ -36,6 +48,8 @@ class Card(NamedTuple):
     group: str | None = None
     split: str | None = None
     overlay: Callable[[], Image.Image] | None = None  # shown over a grey copy, beside the image
+    is_left_out: bool = False  # unless a person keeps it
+    is_original: bool = False  # of the copies beside it, so "Select all" passes over it
 
     @classmethod
     def of(cls, items: Labelled, row: int, note: str = "", guess: str | None = None) -> "Card":
@@ -121,6 +135,26 @@ def _is_text(name: str) -> bool:
     return not any("\ud800" <= each <= "\udfff" for each in name)
 
 
+class _Table(NamedTuple):
+    sets: Sequence[Labelled]
+    left_out: dict[str, dict[str, str]]  # the cells of each row that says yes or no
+    saved: float  # when; 0 for a folder
+
+    @classmethod
+    def read(cls, path: str) -> "_Table":
+        listed = listed_in(path, Columns())
+        return cls([listed.build()], _choices(listed), os.path.getmtime(path))
+
+
+def _choices(listed: ImageSetBuilder) -> dict[str, dict[str, str]]:
+    """An image that is left out keeps its label, for the day that it is taken back."""
+    return {
+        name: {LEAVE_OUT: "yes" if is_out else "no"}
+        | {role: cell for role, cell in zip(COLUMNS, cells, strict=True) if cell}
+        for name, (is_out, cells) in listed.findings.left_out.items()
+    }
+
+
 @dataclass
 class Page:
     title: str
@@ -129,8 +163,10 @@ class Page:
     earlier: Sequence[Labelled] = ()  # the examples, whose labels Save writes again
     classes: Sequence[str] = ()  # beside those of `earlier`
     side_by_side: bool = False
-    own: Labelled | None = None  # the set's own labels, which all others correct
+    own: Labelled | None = None  # the set's own labels, which are shown and not saved
     source: str | None = None  # of the examples
+    columns: Columns = field(default_factory=Columns)  # of the source
+    has_heat_maps: bool = False
     _folder: Path = field(init=False)
 
     def _path(self, name: str) -> str:
@@ -141,50 +177,58 @@ class Page:
         """A file is the group of its tiles and frames anyway, under whichever path it is read."""
         return None if group in (file_and_box(name)[0], file_in(name)) else group
 
-    def _labelled(self, cards: list[Card], page: Path) -> tuple[list[Labelled], str]:
-        """The sets whose labels Save writes, with corrections last, and the name of its table.
+    def _tables(self, cards: list[Card], page: Path) -> tuple[list[_Table], str]:
+        """The tables whose labels Save writes, with corrections last, and the name under which it does.
 
-        That must lose nothing of a `labels.csv` beside the page. But one of other images stays out of a page
+        That name is free, or its table is written again in full. A table of other images stays out of a page
         that will be mailed.
         """
-        sets, table = [*filter(None, [self.own]), *self.earlier], self._folder / _TABLE
-        if not table.exists():
-            return sets, _TABLE
-        with suppress(UserError):
-            beside = find_images([str(table)], for_labels=False)
-            ours = chain((card.name for card in cards), *(map(each.name, range(len(each))) for each in sets))
-            if _folders(beside.paths()) & _folders(ours):
-                is_older = (
-                    self.source
-                    and os.path.isfile(self.source)
-                    and os.path.getmtime(self.source) > table.stat().st_mtime
+        left_out, saved = {}, 0.0
+        if self.source and is_table(self.source):
+            left_out, saved = _choices(listed_in(self.source, self.columns)), os.path.getmtime(self.source)
+        tables = [_Table(self.earlier, left_out, saved)]
+        names = (map(each.name, range(len(each))) for each in [*self.earlier, *filter(None, [self.own])])
+        ours = _folders(chain((card.name for card in cards), left_out, *names))
+        numbered = (f"{page.stem}-labels-{number}.csv" for number in count(2))
+        for name in chain([_TABLE, f"{page.stem}-{_TABLE}"], numbered):
+            if not os.path.lexists(path := str(self._folder / name)):
+                break
+            with suppress(UserError):
+                beside = _Table.read(path := newest_download(path))
+                theirs = _folders(
+                    chain(beside.left_out, *(map(each.name, range(len(each))) for each in beside.sets))
                 )
-                sets.insert(len(sets) - len(self.earlier) * bool(is_older), beside)
-                return sets, _TABLE
-        name = f"{page.stem}-{_TABLE}"
-        log.info(
-            f"The {_TABLE} beside the page is of other images, or cannot be read. So the page saves {name}."
-        )
-        return sets, name
+                if not theirs or theirs & ours:
+                    tables.append(beside)
+                    if holds_only_a_pages_columns(path):
+                        break
+        if name != _TABLE:
+            log.info(f"The page saves {name}, because it could not keep all that {_TABLE} holds.")
+        return sorted(tables, key=lambda table: table.saved), name
 
-    def _rows(self, sets: list[Labelled]) -> list[dict[str, Any]]:
+    def _rows(self, tables: list[_Table]) -> list[dict[str, Any]]:
         rows = dict[str, dict[str, Any]]()
-        for items in sets:
-            for row in range(len(items) if items.labels.used else 0):
-                if _is_text(name := items.name(row)):
-                    empty = {"path": (path := self._path(name)), "label": "", "split": None, "group": None}
-                    cells = items.labels[row], items.splits[row], self._group(name, items.groups[row])
-                    rows.setdefault(path, empty).update(
-                        each for each in zip(COLUMNS, cells, strict=True) if each[1]
-                    )
+
+        def row_of(name: str) -> dict[str, Any]:
+            path = self._path(name)
+            return rows.setdefault(path, {"path": path, "label": "", "split": None, "group": None})
+
+        for table in tables:
+            for items in table.sets:
+                for row in range(len(items) if items.labels.used or table.saved else 0):
+                    if _is_text(name := items.name(row)):
+                        cells = items.labels[row], items.splits[row], self._group(name, items.groups[row])
+                        row_of(name).update(each for each in zip(COLUMNS, cells, strict=True) if each[1])
+            for name, choice in table.left_out.items():
+                row_of(name).update(choice)
         return list(rows.values())
 
     def _read(
         self, cards: Iterable[Card], decoding: DecodeOptions, progress: ProgressBar
     ) -> dict[str, list[str]]:
         overlays = {card.name: card.overlay for card in cards}
-        count = len(overlays) + sum(map(bool, overlays.values()))
-        most_bytes, found = _BYTES_FOR_PICTURES / min(max(count, 1), MOST_CARDS), {}
+        pictures_in_all = len(overlays) + sum(map(bool, overlays.values()))
+        most_bytes, found = _BYTES_FOR_PICTURES / min(max(pictures_in_all, 1), MOST_CARDS), {}
         with progress("Drawing the page", len(overlays)) as advance:
             for images, options in images_named(sorted(overlays), decoding):
                 for row in range(len(images)):
@@ -207,8 +251,11 @@ class Page:
             log.warning(f"The page lacks {abbreviate(unnamed)}, because a table cannot hold such a name.")
         read = self._read((card for card in cards if _is_text(card.name)), decoding, progress)
         places = {uri: at for at, uri in enumerate(dict.fromkeys(u for own in read.values() for u in own))}
-        sets, table = self._labelled(cards, out.path)
-        earlier = self._rows(sets)
+        tables, table = self._tables(cards, out.path)
+        earlier = self._rows(tables)
+        own_labels = (
+            {self.own.name(row): self.own.labels[row] for row in range(len(self.own))} if self.own else {}
+        )
         # Where there are splits, only the train split gives examples. A held-out image stays held out.
         roles = {
             role_of(name): name
@@ -224,16 +271,27 @@ class Page:
                 "path": self._path(card.name),
                 "note": card.note,
                 "guess": card.guess,
+                "own": own_labels.get(card.name),
+                "isLeftOut": card.is_left_out,
+                "isOriginal": card.is_original,
                 "split": card.split if role_of(card.split or "") else train,
                 "group": self._group(card.name, card.group),
                 "pictures": [places[uri] for uri in read[card.name]],
             }
 
-        classes = [*self.classes, *sorted(row["label"] for row in earlier)]
+        # Save sorts its rows by class, so this order gives each class the key that it had.
+        classes = [
+            *(row["label"] for row in earlier),
+            *self.classes,
+            *(self.own.labels.counts() if self.own else ()),
+        ]
         data = {
             "table": table,
-            "junk": JUNK,
-            "classes": [name for name in dict.fromkeys(classes) if name not in ("", JUNK)],
+            # The browser keeps the work under this, for all the pages that save this table.
+            "id": digest([str(self._folder), table]),
+            # Work that was saved before this time is in `earlier`, or was deleted on purpose.
+            "since": 1000 * (tables[-1].saved or time.time()),
+            "classes": [name for name in dict.fromkeys(classes) if name],
             "earlier": earlier,
             "sections": [
                 {"title": title, "cards": [described(card) for card in own if read.get(card.name)]}
@@ -242,9 +300,12 @@ class Page:
             ],
             "pictures": list(places),
         }
-        # The browser keeps the work under this, so another page never takes it.
-        data["id"] = digest([str(self._folder), data])
         text = template("labelling.html.jinja").render(
-            title=self.title, lines=self.lines, side_by_side=self.side_by_side, data=data
+            title=self.title,
+            lines=self.lines,
+            side_by_side=self.side_by_side,
+            data=data,
+            colour_key=self.has_heat_maps
+            and data_uri(in_heat_colours(torch.linspace(0, 1, 160).expand(14, -1))),
         )
         out.staged.write_text(text, encoding="utf-8")

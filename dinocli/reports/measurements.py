@@ -22,7 +22,7 @@ from dinocli.embedding.rows import Row
 from dinocli.errors import log, optional_module
 from dinocli.options import DecodeOptions
 
-AREA_COLUMNS = ("path", "class", "pixels", "percent", "area", "unit")
+AREA_COLUMNS = ("path", "class", "pixels", "percent", "area", "unit", "unfamiliar")
 OBJECT_COLUMNS = (
     "path",
     "class",

@@ -15,7 +15,7 @@ import torch
 from dinocli import distributed
 from dinocli.data.finding import RUN_MARKER
 from dinocli.errors import DinoError, UserError, log
-from dinocli.files import LOCK, PARTIAL_PREFIX, atomic_write, check_version, read_text, write_text
+from dinocli.files import LOCK, PARTIAL_PREFIX, atomic_write, check_version, parse_json, read_text, write_text
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, Row
 from dinocli.training.plan import Plan
@@ -62,7 +62,7 @@ class RunFolder:
         if not self.record_file.exists():
             return None
         try:
-            record = dict(json.loads(read_text(self.record_file)))
+            record = dict(parse_json(read_text(self.record_file)))
         except (ValueError, TypeError) as error:
             raise UserError(
                 f"{self.record_file} is damaged. Restore it, or start again with --overwrite."

@@ -1,6 +1,5 @@
 """Loading other programs' models, from folders or single files, with their preprocessing."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError, as_tuples, log, shown
-from dinocli.files import read_text
+from dinocli.files import parse_json, read_text
 from dinocli.model.backbone import Backbone
 from dinocli.model.timm_network import TimmArchitecture, create
 from dinocli.model.vit.layers import ROTARY_BASE
@@ -194,7 +193,7 @@ _TIMM_ARGUMENTS = re.compile(
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(read_text(path)))
+        return dict(parse_json(read_text(path)))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON object ({error}).") from error
 
@@ -299,7 +298,7 @@ def load_file(path: Path) -> Model:
     content = read_tensors(path)[1] if path.suffix.lower() == ".safetensors" else unpickle(path)
     tensors, source = backbone_in(dict(tensors_in(content)), str(path)), str(path)
     if note := getattr(content, "_metadata", {}).get(NOTE):  # our own export
-        header = json.loads(note["header"])
+        header = parse_json(note["header"])
         backbone = backbone_from(Architecture(**header["architecture"]), tensors, source)
         return Model(
             backbone, preprocessing_from(header["preprocessing"]), source, None, header.get("origin")

@@ -132,6 +132,8 @@ def check_tensors(
 
 
 def backbone_from(arch: BackboneSpec, tensors: Mapping[str, Tensor], source: str) -> Backbone:
+    if arch.depth > len(tensors):  # building that many blocks first could take hours
+        raise UserError(f"{source} states {arch.depth:,} blocks, and holds only {len(tensors):,} tensors.")
     backbone = arch.empty()
     expected = backbone.state_dict()
     check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in expected.items()}, source)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dinocli.errors import DinoError, UserError
-from dinocli.files import atomic_write, check_version
+from dinocli.files import atomic_write, check_version, parse_json
 from dinocli.model.backbone import BackboneSpec
 from dinocli.model.timm_network import TimmArchitecture
 from dinocli.model.vit.transformer import Architecture
@@ -52,7 +52,7 @@ def load_container(path: Path, versions: Mapping[str, int]) -> tuple[dict[str, A
     """`versions` has the newest of each format that will do."""
     metadata, tensors = read_tensors(path)
     try:
-        header = json.loads(metadata[_KEY])
+        header = parse_json(metadata[_KEY])
         found, found_version = header["format"], header["format_version"]
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} was not written by dino.") from error
@@ -74,7 +74,7 @@ def is_ours(path: Path) -> bool:
 
 
 WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
-PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 2, "head."
+PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 3, "head."
 BEST, LAST = "best.safetensors", "last.safetensors"
 
 
@@ -111,7 +111,7 @@ def load_weights(path: Path) -> Model:
                 **header["head"],
                 tensors={name.removeprefix(_HEAD): tensors.pop(name).clone() for name in names},
             )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} has a damaged header ({error}).") from error
     backbone = backbone_from(arch, tensors, str(path))
     model = Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dinocli.data.preprocessing import Resizer
 from dinocli.errors import UserError, optional_module
+from dinocli.files import parse_json
 from dinocli.model.vit.int8 import OnnxInt8Linear
 from dinocli.weights.model import (
     Model,
@@ -104,7 +105,7 @@ def load_onnx(path: Path) -> Model:
         )
     if _HEADER not in notes:
         raise UserError(f"{path} was not written by dino export. Give the weights that it was made from.")
-    header = json.loads(notes[_HEADER])
+    header = parse_json(notes[_HEADER])
     arch = architecture_from(header["architecture"])
     tensors = {
         each.name.removeprefix(_PREFIX): torch.tensor(onnx.numpy_helper.to_array(each))

@@ -118,3 +118,18 @@ def test_mistakes_are_named(dino, images, weights):
         ((images, "--page", "page.txt"), "ends in .html"),
     ]:
         assert message in dino("audit", *arguments, "-m", weights, status=2).stderr
+
+
+def test_a_part_with_a_spot_is_no_copy_of_the_part_without(weights):
+    for seed in range(12):
+        save(picture(seed, (256, 256)), Path(f"d/{seed:02}.png"))
+    spotted = picture(0, (256, 256))
+    spotted.paste("black", (100, 100, 103, 103))
+    save(spotted, Path("d/spotted.png"))
+    save(picture(1, (256, 256)).resize((160, 160)).rotate(90), Path("d/turned.jpg"), quality=80)
+    rows = [row for row in dinocli.audit("d", weights)["rows"] if row["copy_of"]]
+    found = {row["findings"].split(";")[0]: (row["keep"], {row["path"], row["copy_of"]}) for row in rows}
+    assert found == {
+        "near copy": (True, {"d/00.png", "d/spotted.png"}),
+        "copy": (False, {"d/01.png", "d/turned.jpg"}),
+    }

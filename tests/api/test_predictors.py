@@ -16,7 +16,9 @@ import torch
 from PIL import Image
 
 import dinocli
+from dinocli.api import deploying
 from dinocli.data.preprocessing import Preprocessing
+from dinocli.errors import UserError
 from dinocli.weights.native import save_weights
 from tests.helpers import ROOT, json_lines, picture, random_model, save, write_classes
 from tests.support.plates import mark_of, plate, write_plates
@@ -209,3 +211,64 @@ def test_the_threshold_holds_in_int8(dino, weights, monkeypatch, capsys):
         "dino export --int8"
         in dino("anomalies", "test", "-m", "p.safetensors", "--precision", "int8", status=2).stderr
     )
+
+
+def test_an_answer_does_not_depend_on_the_images_before_it(dino, weights):
+    learn(dino, "anomalies", weights)
+    grey = np.asarray(plate(50).convert("L"), np.uint16)
+    for name, values in {"sound": grey * 257, "dark": grey * 16, "bright": grey * 450}.items():
+        Image.fromarray(values).save(f"{name}.png")
+    last = [
+        json_lines(dino("anomalies", "-", "-m", "p.safetensors", input=f"{first}sound.png\n").stdout)[-1]
+        for first in ("", "dark.png\n", "bright.png\n")
+    ]
+    assert last[0] == last[1] == last[2] and last[0]["score"]
+    with pytest.raises(UserError, match="--range"):  # it may be dark, or have 12 bits
+        dinocli.load_model("p.safetensors").predict("dark.png")
+
+
+def test_thresholds_lie_between_scores(weights):
+    write_plates(".", normal=8, each=3)
+    found = dinocli.anomalies("test", "good", weights, size=32, save="p.safetensors")
+    held_out = dinocli.load_model("p.safetensors").saved_head.tensors["held_out"].tolist()
+    scores = [*held_out, *(row["score"] for row in found["scores"])]
+    cuts = [row["threshold"] for row in found["judged"]["thresholds"]]
+    assert len(cuts) == 4 and all(abs(cut - score) > 1e-5 for cut in cuts for score in scores)
+
+
+def test_an_export_is_checked_against_the_default_precision(dino, weights, monkeypatch):
+    learn(dino, "anomalies", weights)
+    saved_embedder = deploying.saved_embedder
+
+    def rough_by_default(model, options, sets):
+        embedder = saved_embedder(model, options, sets)
+        if options.precision != "fp32":
+            embedder.normalised = lambda pixels: 9 * torch.randn(len(pixels), 3, *pixels.shape[1:3])
+        return embedder
+
+    monkeypatch.setattr(deploying, "saved_embedder", rough_by_default)
+    agreement = dinocli.export("p.safetensors", "onnx", "p.onnx", check_on="test")["agreement"]
+    assert agreement["same_decisions"] < agreement["images"]
+
+
+@pytest.mark.parametrize("task", ["classes", "anomalies", "masks"])
+def test_no_predictor_sends_float64_to_the_device(task, monkeypatch):
+    """Apple's GPU has none."""
+    moved, to = [], torch.Tensor.to
+
+    def watched(tensor, *given, **named):
+        result = to(tensor, *given, **named)
+        if any(isinstance(each, torch.device) for each in (*given, *named.values())):
+            moved.append(result.dtype)
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    dinocli.load_model(ROOT / f"tests/formats/v1/{task}.safetensors").predict(picture(0))
+    assert moved and torch.float64 not in moved
+
+
+def test_true_masks_that_do_not_fit_the_images_are_named(weights, caplog):
+    write_plates(".", normal=8, each=3)
+    Path("masks/100.png").rename("masks/100_fault.png")
+    assert dinocli.anomalies("test", "good", weights, size=32)["judged"]["pixel_auroc"] is None
+    assert "has no mask for" in caplog.text

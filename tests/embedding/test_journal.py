@@ -80,7 +80,7 @@ def test_embed_goes_on_once_a_run_of_bad_files_is_mended(embed, model):
     assert_same("e.npz", "unbroken.npz")
 
 
-@pytest.mark.parametrize("change", ["option", "model", "image", "list", "lost vectors", "half a line"])
+@pytest.mark.parametrize("change", ["option", "model", "image", "list", "lost vectors", "half a journal"])
 def test_nothing_stale_is_kept(dino, model, change):
     write_classes(Path("d"), 12)
     save_weights(random_model(), Path("m.safetensors"))
@@ -98,8 +98,8 @@ def test_nothing_stale_is_kept(dino, model, change):
     elif change == "lost vectors":
         os.truncate(partial / "new/e.npz", 1000)
     else:
-        (journal,) = partial.glob("*/journal")
-        os.truncate(journal, journal.stat().st_size - 5)
+        (journal,) = partial.glob("*/journal.sqlite")
+        os.truncate(journal, journal.stat().st_size - 500)
     dino(*command, "-o", "e.npz")
     dino(*command, "-o", "unbroken.npz")
     assert_same("e.npz", "unbroken.npz")
@@ -109,9 +109,8 @@ def test_an_npz_is_written_in_place(embed, monkeypatch):
     sizes, write = [], np.save
 
     def measured(*arguments):
-        sizes.append(
-            sum(path.stat().st_size for path in Path().glob(".dino-partial-*/**/*") if path.is_file())
-        )
+        files = (path for path in Path().glob(".dino-partial-*/**/*") if path.is_file())
+        sizes.append(sum(path.stat().st_size for path in files if path.name != "journal.sqlite"))
         write(*arguments)
 
     monkeypatch.setattr(np, "save", measured)  # the last member is written with it
@@ -163,3 +162,30 @@ def test_predict_goes_on_past_its_sample_without_a_cache(dino, images, weights, 
     )
     assert Path("r.csv").read_text() == Path("whole.csv").read_text()
     assert Path("counts.csv").read_text() == Path("whole-counts.csv").read_text()
+
+
+def test_a_file_that_was_replaced_by_one_of_its_size_and_time_is_read_again(embed, model):
+    save(picture(0), Path("d/blue/0.bmp")), save(picture(1), Path("other.bmp"))
+    os.utime("d/blue/0.bmp", (1e9, 1e9)), os.utime("other.bmp", (1e9, 1e9))
+    model.stop_at = 20
+    embed("-o", "e.npz", status=130)
+    os.replace("other.bmp", "d/blue/0.bmp")
+    embed("-o", "e.npz")
+    embed("-o", "unbroken.npz")
+    assert_same("e.npz", "unbroken.npz")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's list of mapped files")
+def test_a_resume_maps_no_file_of_kept_work(dino, images, weights, model, monkeypatch):
+    """Windows cannot replace or delete a file that is mapped."""
+    monkeypatch.setattr("dinocli.heads.normal._SECONDS_BETWEEN_SAVES", 0)
+    words, model.stop_at = ["anomalies", images, "--normal", images, "--size", 16, "-m", weights], 32
+    dino(*words, "-o", "r.csv", status=130)
+    maps, normalised = [], Embedder.normalised
+    monkeypatch.setattr(
+        Embedder,
+        "normalised",
+        lambda *given: maps.append(Path("/proc/self/maps").read_text()) or normalised(*given),
+    )
+    assert "Resuming" in dino(*words, "-o", "r.csv").stderr
+    assert maps and not any(".dino-partial-" in each for each in maps)

@@ -1,7 +1,5 @@
-import csv
 import json
 import os
-import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -11,48 +9,14 @@ import pytest
 import tifffile
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.ui import WebDriverWait
 
 import dinocli
 from dinocli.reports.labelling import Card, Shortlist
 from tests.helpers import RAMP, dicom, save, scene, write_classes
+from tests.support.pages import Person, cards_of, data_of
 from tests.support.plates import write_plates
 
 HOSTILE_FILE, HOSTILE_CLASS = "=<img src=x onerror=alert(1)>, é.png", '=</script>"a,b"'
-
-
-def data_of(page):
-    return json.loads(re.search(r'"application/json">(.*?)</script>', Path(page).read_text("utf-8"))[1])
-
-
-def cards_of(page):
-    return [card for section in data_of(page)["sections"] for card in section["cards"]]
-
-
-class Person:
-    def __init__(self, browser, page):
-        self.browser = browser
-        browser.get(Path(page).resolve().as_uri())
-        self.wait()
-
-    def wait(self):
-        WebDriverWait(self.browser, 30, 0.02).until(lambda _: not self.all("body[inert]"))
-
-    def all(self, selector):
-        return self.browser.find_elements("css selector", selector)
-
-    def shown(self):
-        return [each.text for each in self.all("#sections .class")]
-
-    def press(self, *keys):
-        ActionChains(self.browser).send_keys(*keys).perform()
-
-    def saved(self):
-        file = Path("downloads/labels.csv")
-        self.all("#save")[0].click()
-        WebDriverWait(self.browser, 30, 0.05).until(lambda _: file.exists() and file.stat().st_size)
-        with open(shutil.move(file, "labels.csv"), newline="", encoding="utf-8-sig") as text:
-            return {row["path"]: row["label"] for row in csv.DictReader(text)}
 
 
 def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
@@ -65,13 +29,13 @@ def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
     assert HOSTILE_FILE in browser.execute_script("return document.body.innerText")
     figures[0].click()
     ActionChains(browser).key_down(Keys.SHIFT).click(figures[2]).key_up(Keys.SHIFT).perform()
-    person.all("#name")[0].send_keys(HOSTILE_CLASS, Keys.ENTER)
+    person.add(HOSTILE_CLASS)
     person.press("j")
-    assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
+    assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "left out"]
     for _ in range(20):  # storage that is read too early is empty in one load of six, on a busy machine
         browser.refresh()
         person.wait()
-        assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "junk"]
+        assert person.shown() == [HOSTILE_CLASS, HOSTILE_CLASS, "left out"]
     person.press("z", Keys.ENTER)
     assert person.shown() == [HOSTILE_CLASS] * 3 and person.all("#enlarged img")[0].size["width"] > 150
     first = person.saved()
@@ -80,12 +44,12 @@ def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
     sources.append("d/blue")
     picks = dinocli.select(sources, 2, weights, examples="labels.csv", page="two.html")
     person = Person(browser, "two.html")
-    person.all("#name")[0].send_keys("blue", Keys.ENTER)
+    person.add("blue")
     person.press("2")
-    person.all("#name")[0].send_keys("typo", Keys.ENTER)
+    person.add("typo")
     person.all("#classes button")[-1].click()
     assert "typo" not in person.all("#classes")[0].get_attribute("textContent")
-    person.all("#classes button")[1].click()
+    person.all("#classes .give")[1].click()
     assert person.saved() == first | dict.fromkeys(picks, "blue")
 
     summary = dinocli.predict([*sources, "d/green"], "labels.csv", weights, page="three.html")
@@ -93,7 +57,7 @@ def test_two_rounds_and_a_correction_in_a_browser(browser, weights):
     person, cards = Person(browser, "three.html"), cards_of("three.html")
     assert person.shown() == [card["guess"] + "?" for card in cards] and len(cards) == 4
     person.press("a", "j")
-    wanted = {cards[0]["path"]: cards[0]["guess"].replace("=", "'="), cards[1]["path"]: "junk"}
+    wanted = {cards[0]["path"]: cards[0]["guess"].replace("=", "'="), cards[1]["path"]: ""}
     assert person.saved() == first | dict.fromkeys(picks, "blue") | wanted
 
     assert browser.get_log("browser") == []
@@ -180,9 +144,8 @@ def test_corrections_outrank_a_sets_own_labels(weights):
     write_classes(Path("d/train"), 1), write_classes(Path("d/val"), 1, seed=1)
     Path("labels.csv").write_text("path,label\nd/train/red/00.png,junk\nd/train/blue/00.png,\n")
     rows = dinocli.audit("d", weights, examples="labels.csv", page="p.html")["rows"]
-    for found in rows[:3], data_of("p.html")["earlier"][:3]:
-        assert [row["label"] for row in found] == ["blue", "green", "junk"]
-    assert {row["split"] for row in found} == {"train"}
+    assert [row["label"] for row in rows[:3]] == ["blue", "green", "junk"]
+    assert [row["label"] for row in data_of("p.html")["earlier"]] == ["junk", ""]
 
 
 def test_sections_share_a_full_page_evenly_and_keep_their_first():

@@ -2,9 +2,9 @@
 
 import os
 import re
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +14,22 @@ from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
 from dinocli.data.names import (
     TIFF_EXTENSIONS,
     TRAIN,
+    annotations_by_image,
     extension,
     is_clutter,
     is_image,
+    masks_among,
     original_of,
     query_role,
     role_of,
     rows_of,
+    with_recordings,
 )
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import read_text
 
 IMAGES, MASKS, _LABELS = "images", "masks", "labels"
 _BESIDE_IMAGES, _JSON = (MASKS, _LABELS, "annotations"), ("json", "geojson")
-# What Roboflow, Cellpose and ilastik add to a stem.
-_ENDING = re.compile(r"(_mask|(_cp)?_masks|_Simple Segmentation|_Labels)$")
 _YOLO_LINE = re.compile(r"\s*($|[0-9]+([ \t]+[-+.0-9e]+){4})")
 _MOST_JSON_TRIED = 8
 _MOST_WITHOUT_A_FILE = 3  # for each image with one. More are likelier to be unfinished than empty.
@@ -44,14 +45,17 @@ class _Found:
 
     def add(self, images: list[Path], files: list[Path], split: str | None, is_needed: bool) -> None:
         """Pairs them by stem. If a file is not needed, an image without one has no outline."""
-        by_stem, used = _by_stem(files), set()
-        for stem, image in _by_stem(images).items():
-            file = next(
-                filter(
-                    None, map(by_stem.get, (stem, _stem(image) + image.suffix, stem.removesuffix(".ome")))
-                ),
-                None,
-            )
+        _refuse_one_stem(images)
+        named = annotations_by_image((image.name for image in images), (file.name for file in files))
+        by_name = {file.name: file for file in files}
+        used = set()
+        for image in images:
+            own = [by_name[name] for name in named[image.name]]
+            if len(own) > 1:
+                raise UserError(
+                    f"{own[0]} and {own[1]} have one stem, and masks are matched by it. Rename one."
+                )
+            file = own[0] if own else None
             used.add(file)
             if file or not is_needed:
                 self.pairs.append((image, file, split))
@@ -76,20 +80,15 @@ def _files(folder: Path, *kinds: str) -> list[Path]:
     return [path for path in _entries(folder) if extension(path.name) in kinds and path.is_file()]
 
 
-def _stem(path: Path) -> str:
-    return _ENDING.sub("", unicodedata.normalize("NFC", path.stem))
-
-
 def _folder(root: Path, name: str) -> Path:
     return next((each for each in (root / name, root / name.title()) if each.is_dir()), root / name)
 
 
-def _by_stem(paths: list[Path]) -> dict[str, Path]:
+def _refuse_one_stem(images: list[Path]) -> None:
     found: dict[str, Path] = {}
-    for path in paths:
-        if (other := found.setdefault(_stem(path), path)) != path:
+    for path in images:
+        if (other := found.setdefault(path.stem, path)) != path:
             raise UserError(f"{other} and {path} have one stem, and masks are matched by it. Rename one.")
-    return found
 
 
 def _split(name: str) -> str:
@@ -120,8 +119,9 @@ def _add_coco(found: _Found, path: Path, split: str | None) -> None:
 
 def _add_outlines(found: _Found, images: list[Path], files: list[Path], split: str | None) -> bool:
     """From JSON files: one for each image, or one map layer for all."""
-    stems = {name for image in images for name in (_stem(image), image.name, image.stem.removesuffix(".ome"))}
-    own = [file for file in files if _stem(file) in stems]
+    named = annotations_by_image((image.name for image in images), (file.name for file in files))
+    wanted = set(chain.from_iterable(named.values()))
+    own = [file for file in files if file.name in wanted]
     if any(_kind(file) in (LABELME, GEOJSON) for file in own[:_MOST_JSON_TRIED]):
         found.add(images, own, split, is_needed=False)
         return True
@@ -142,20 +142,16 @@ def _is_within(folder: Path, name: str) -> bool:
 def _add_folder(found: _Found, folder: Path, others: list[Path], split: str | None) -> None:
     """The images in `folder`, whose annotations are among them or in one of `others`."""
     images = _pictures(folder)
-    stems = {image.stem for image in images}
     for other in others if images else ():
         texts = [path for path in _files(other, "txt") if path.name != "classes.txt"]
         if texts and _is_within(other, _LABELS) and _YOLO_LINE.match(read_text(texts[0])):
             return found.add(images, texts, split, is_needed=False)
         if _is_within(folder, IMAGES) and (masks := _pictures(other)):
             return found.add(images, masks, split, is_needed=True)
-    named = [
-        each
-        for each in images
-        if _ENDING.search(each.stem) and extension(each.name) in {"png", *TIFF_EXTENSIONS}
-    ]
-    if masks := [each for each in named if _ENDING.sub("", each.stem) in stems]:
-        return found.add(sorted({*images} - {*masks}), masks, split, is_needed=True)
+    mask_names, by_products = masks_among([image.name for image in images])
+    if mask_names:
+        rest = [each for each in images if each.name not in mask_names and each.name not in by_products]
+        return found.add(rest, [each for each in images if each.name in mask_names], split, is_needed=True)
     for other in [*others, folder, *[folder.parent] * (folder.name == IMAGES)] if images else ():
         if _add_outlines(found, images, _files(other, *_JSON), split):
             break
@@ -251,7 +247,9 @@ def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
     pairs, images = [pair for pair in found.pairs if pair[0] not in left_out], ImageSetBuilder()
     for image, _, split in pairs:
         images.add(os.fspath(image), split=split, group=original_of(image.name))
-    return replace(images.build(), masks=Column.of(str(file or "") for _, file, _ in pairs))
+    return replace(
+        with_recordings(images.build(), source), masks=Column.of(str(file or "") for _, file, _ in pairs)
+    )
 
 
 def with_masks(images: ImageSet, source: str) -> ImageSet:

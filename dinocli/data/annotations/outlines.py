@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import math
 import os
 from collections import defaultdict
@@ -21,13 +20,23 @@ from PIL import Image
 from dinocli.data.decode.raster import Values
 from dinocli.data.image_set import Box, Georeference
 from dinocli.errors import UserError, abbreviate
-from dinocli.files import read_text
+from dinocli.files import file_stamp, parse_json, read_text
 from dinocli.options import plain_name
 
 Geometry = dict[str, Any]  # as in GeoJSON
 COCO, LABELME, GEOJSON = "COCO", "LabelMe", "GeoJSON"
 _CLASS_KEYS = ("classification", "classname", "class", "label", "category", "classid")
+_LARGEST_UNCHECKED = 2**13
+_FURTHEST_POINT = 2**30  # the rasteriser counts in 32 bits
 _STROKE = 10  # LabelMe's own export draws lines and points so wide
+
+
+def _check_stated_size(stated: tuple[int, int], actual: tuple[int, int]) -> None:
+    """Other differences are named later. Drawing on so large a canvas would run for hours first."""
+    if min(stated) < 1 or max(stated) > max(*actual, _LARGEST_UNCHECKED):
+        raise ValueError(
+            f"it states {stated[0]:,} × {stated[1]:,} pixels, and the image has {actual[0]:,} × {actual[1]:,}"
+        )
 
 
 def _area(geometry: Geometry) -> float:
@@ -69,22 +78,27 @@ class Drawing:
 def _parsing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError, OSError, yaml.YAMLError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        AttributeError,
+        RecursionError,
+        OSError,
+        yaml.YAMLError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"Cannot read the outlines in {path}: {cause}.") from error
 
 
 @lru_cache(4)
 def _cached_json(path: Path, stamp: object) -> Any:
-    return json.loads(read_text(path))
-
-
-def _stamp(path: Path) -> object:
-    return path.absolute(), path.stat().st_mtime_ns, path.stat().st_size
+    return parse_json(read_text(path))
 
 
 def _json(path: Path) -> Any:
-    return _cached_json(path, _stamp(path))
+    return _cached_json(path, file_stamp(path))
 
 
 def kind_of(path: Path) -> str | None:
@@ -159,10 +173,11 @@ class Coco:
     def has_outlines(self) -> bool:
         return any(each.get("segmentation") for own in self.annotations.values() for each in own)
 
-    def drawing(self, image: Path) -> Drawing:
+    def drawing(self, image: Path, size: tuple[int, int]) -> Drawing:
         record = self.images[Path(os.path.abspath(image))]
         numbers = {name: number for number, name in self.names.items() if isinstance(number, int)}
         drawing = Drawing(int(record["width"]), int(record["height"]), numbers=numbers)
+        _check_stated_size((drawing.width, drawing.height), size)
         for each in self.annotations.get(record["id"], ()):
             if (segmentation := each.get("segmentation")) in (None, [], [[]]):
                 raise ValueError(f"{image.name} has a box without an outline, and masks need outlines")
@@ -193,7 +208,7 @@ def _cached_coco(path: Path, stamp: object) -> Coco:
 
 def read_coco(path: Path) -> Coco:
     with _parsing(path):
-        return _cached_coco(path, _stamp(path))
+        return _cached_coco(path, file_stamp(path))
 
 
 def _disc(centre: Values, radius: float) -> list[Geometry]:
@@ -320,7 +335,7 @@ def read_drawing(path: Path, image: Path, width: int, height: int, place: Georef
         if path.suffix.lower() == ".txt":
             drawing = _yolo(path, width, height)
         elif (kind := kind_of(path)) == COCO:
-            drawing = read_coco(path).drawing(image)
+            drawing = read_coco(path).drawing(image, (width, height))
         elif kind == GEOJSON:
             drawing = _geojson(_json(path), width, height, place)
         else:
@@ -331,6 +346,9 @@ def read_drawing(path: Path, image: Path, width: int, height: int, place: Georef
             drawing = Drawing(
                 content.get("imageWidth") or width, content.get("imageHeight") or height, shapes
             )
+            _check_stated_size((drawing.width, drawing.height), (width, height))
         if not np.isfinite(drawing.bounds).all():
             raise ValueError("a point is not a number")
+        if (np.abs(drawing.bounds) > _FURTHEST_POINT).any():
+            raise ValueError("a point lies over a billion pixels from the image")
     return drawing

@@ -27,6 +27,7 @@ from dinocli.data.decode.raster import (
     WholeScene,
     check_size,
     own_settings,
+    refuse_unknown_range,
     thinned,
     to_8_bits,
     upright,
@@ -157,12 +158,16 @@ def read_raster(
     """The file's own values, or a tile's. None if it is bad."""
     with reading(images.name(row), issues):
         if tiles := images.tiles:
-            return checked(read_tile(tiles.cut, images.file_of(row), tiles.places.box(row), options), options)
-        with ExitStack() as stack:
-            scene = open_image(images, row, options, side, stack)
-            raster = scene.whole()
-            raster.remarks |= {"pages": PAGES} if scene.hides_frames else {}
-            return checked(raster, options)
+            raster = read_tile(tiles.cut, images.file_of(row), tiles.places.box(row), options)
+        else:
+            with ExitStack() as stack:
+                scene = open_image(images, row, options, side, stack)
+                raster = scene.whole()
+                raster.remarks |= {"pages": PAGES} if scene.hides_frames else {}
+        checked(raster, options)
+        if options.guesses_no_range:
+            refuse_unknown_range(raster, options, is_whole=not tiles)
+        return raster
     return None
 
 

@@ -1,5 +1,6 @@
 """Reading ordinary pictures through Pillow, and NumPy's arrays."""
 
+import io
 import math
 import struct
 from importlib.util import find_spec
@@ -23,6 +24,8 @@ def read_picture(
     try:
         return _read(file, start, options, side, page)
     except (OSError, ValueError, SyntaxError) as error:
+        if start.startswith(b"\xff\xd8") and (raster := _with_end_marker(file, start, options, side)):
+            return raster
         if not start.startswith(_PNG_START):
             raise
         # Pillow gives up on a bad text or profile chunk, where libpng checks only what the pixels need.
@@ -30,6 +33,23 @@ def read_picture(
             return _read_png(file, start, options, 1, {"metadata": _FAULTY})
         except Exception:
             raise error from None
+
+
+def _with_end_marker(file: BinaryIO, start: bytes, options: DecodeOptions, side: float) -> Raster | None:
+    """A JPEG that lacks only its last two bytes, as some cameras write it. None if it lacks pixels too.
+
+    libjpeg fills in missing pixels without a word. They are missing if more data would change the picture.
+    """
+    file.seek(0)
+    content = file.read().removesuffix(b"\xff")
+    try:
+        closed, padded = (
+            _read(io.BytesIO(content + more + b"\xff\xd9"), start, options, side, None)
+            for more in (b"", bytes(range(0x55, 0x95)))
+        )
+    except (OSError, ValueError, SyntaxError):
+        return None
+    return closed if np.array_equal(closed.values, padded.values) else None
 
 
 def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float, page: int | None) -> Raster:

@@ -210,6 +210,21 @@ def to_8_bits(raster: Raster, options: DecodeOptions) -> npt.NDArray[np.uint8]:
     return pixels
 
 
+def refuse_unknown_range(raster: Raster, options: DecodeOptions, is_whole: bool) -> None:
+    """Values in the lowest quarter of their type may be a dark picture, or a bright one of fewer bits.
+
+    A tile cannot speak for its file.
+    """
+    if raster.values.dtype == np.uint8 or options.range or options.deep_only or raster.window:
+        return
+    top = np.nanmax(measurements(raster, options), initial=0)
+    if not (is_whole and 1 / 4 < top / full_scale(raster.values) <= 1.05):
+        raise Unreadable(
+            f"it has more than 8 bits, with values up to {top:g}, and the examples had 8. Say which values "
+            "mean black and white, as in --range 0 4095"
+        )
+
+
 def _remark_on_the_scale(raster: Raster, options: DecodeOptions) -> None:
     """One range serves a set, so a single file may fall outside it."""
     (black, white), values = _ends(raster, options), measurements(raster, options)
