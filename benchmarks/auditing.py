@@ -80,7 +80,11 @@ def report(folder, other, out, with_peer):
         csv.writer(file).writerows([("path", "label"), *(row[:2] for row in rows)])
     found, truth = dinocli.audit(table)["rows"], np.array([row[2] for row in rows])
     originals = {row["copy_of"] for row in found}
-    kinds = [(row["findings"] or "").split("; ") + ["copy"] * (row["path"] in originals) for row in found]
+    kinds = [
+        (row["findings"] or "").replace("near copy", "copy").split("; ")
+        + ["copy"] * (row["path"] in originals)
+        for row in found
+    ]
     ours = {
         "copy": [row["closeness"] or 0 for row in found],
         "off-topic": [row["off_topic"] for row in found],

@@ -1,11 +1,12 @@
 """Seeing a query at the examples' scale: whole, or in tiles that show as much as an example did."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from statistics import mean, median
+from statistics import median
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -17,11 +18,13 @@ from dinocli.data.tiles import into_tiles, is_blank
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import patch_grid
 from dinocli.errors import abbreviate, counted, log
+from dinocli.heads.masks import MaskHead
 from dinocli.options import DecodeOptions, Tiling
 from dinocli.reports.measurements import scale_of
 
 _LIKE_SIDES = 1.5  # a query up to so many times as wide as the largest example is taken whole
 _TILES_TRIED = 4
+_WHOLE_FROM = 0.4  # of the way from the tiles to the whole. Wider views of six sets reached 0.24.
 _SPOTS = [(x / 6, y / 6) for x in (3, 1, 5, 2, 4) for y in (3, 5, 1, 4, 2)]  # the middle first
 _PLAIN_PICTURES = ("jpg", "jpeg", "png", "bmp", "webp")
 
@@ -69,9 +72,22 @@ def _some_tiles(scene: Scene, side: int, decoding: DecodeOptions) -> list[Tensor
     return tiles
 
 
-def _tile_side(
-    images: ImageSet, file: int, scale: ExampleScale, embedder: Embedder, distance: Callable[[Tensor], float]
-) -> int:
+def _fits_better_whole(whole: Tensor, tiles: list[Tensor], embedder: Embedder, head: MaskHead) -> bool:
+    """The whole and its tiles differ only in scale. The examples' place on the line between shows theirs.
+
+    It is judged on the mean of the earliest features, which follow texture more than content.
+    """
+    early = slice(embedder.model.width)
+    of_whole, *of_tiles = (
+        ((patch_grid(embedder, each).mean((0, 1)) - head.mean.cpu()) / head.std.cpu())[early]
+        for each in (whole, *tiles)
+    )
+    start = torch.stack(of_tiles).mean(0)
+    line = of_whole - start
+    return bool(-start @ line > _WHOLE_FROM * line @ line)
+
+
+def _tile_side(images: ImageSet, file: int, scale: ExampleScale, embedder: Embedder, head: MaskHead) -> int:
     """In the file's own pixels. It is 0 for a file that is taken whole, or cannot be read."""
     decoding = embedder.decoding
     with reading("", DecodeIssues()), ExitStack() as stack:
@@ -83,22 +99,20 @@ def _tile_side(
             return 0 if is_alike else min(math.ceil(side), width, height)
         if math.sqrt(width * height) <= _LIKE_SIDES * scale.largest:
             return 0
-        # It may show more than an example, or as much with more pixels. The likelier looks more like them.
+        # It may show more than an example, or as much with more pixels.
         side = min(round(scale.usual), width, height)
         whole = decode(images, file, decoding, embedder.frame.height, DecodeIssues())
         if whole is None:  # it is too large to be read whole
             return side
         tiles = _some_tiles(open_image(images, file, decoding, math.inf, stack), side, decoding)
-        of_whole, *of_tiles = (distance(patch_grid(embedder, each)) for each in (whole, *tiles))
-        return 0 if of_tiles and of_whole < mean(of_tiles) else side
+        return 0 if tiles and _fits_better_whole(whole, tiles, embedder, head) else side
     return 0
 
 
 def at_the_examples_scale(
-    images: ImageSet, scale: ExampleScale, embedder: Embedder, distance: Callable[[Tensor], float]
+    images: ImageSet, scale: ExampleScale, embedder: Embedder, head: MaskHead
 ) -> ImageSet:
-    """`distance` says how unlike the examples a grid of patches is."""
-    sides = [_tile_side(images, file, scale, embedder, distance) for file in range(len(images))]
+    sides = [_tile_side(images, file, scale, embedder, head) for file in range(len(images))]
     if not (cut := [images.path(file) for file, side in enumerate(sides) if side]):
         return images
     log.info(

@@ -306,8 +306,8 @@ class Segmenter:
         """Into the tiles that were asked for or stored, or else as the examples' scale needs."""
         decoding = for_stitching(self.embedder.decoding)
         images = into_tiles(images, decoding, silent=silent)
-        if self.scale and self.patches and not images.tiles and decoding.tiling.size is None:
-            images = at_the_examples_scale(images, self.scale, self.embedder, self.patches.mismatch)
+        if self.scale and not images.tiles and decoding.tiling.size is None:
+            images = at_the_examples_scale(images, self.scale, self.embedder, self.head)
         if not silent:
             note_lost_detail(images, decoding, self.embedder.frame)
         return images

@@ -119,23 +119,15 @@ class ExamplePatches(nn.Module):
     def distance(self, grid: Tensor) -> float:
         return _distance(grid, self.patches.float())
 
-    def mismatch(self, grid: Tensor) -> float:
-        """Also counts what the examples show and the grid lacks, or a close-up of bare ground would fit."""
-        cosines = _cosines(grid, self.patches.float())
-        return 1 - float(cosines.amax(1).mean() + cosines.amax(0).mean()) / 2
-
     def is_unfamiliar(self, distances: Sequence[float]) -> bool:
         """By the most familiar quarter of a file's tiles, since much of a slide may be bare."""
         return bool(np.quantile(distances, 0.25) > float(self.unfamiliar_from))
 
 
-def _cosines(grid: Tensor, patches: Tensor) -> Tensor:
-    """Of a quarter of the grid, which is enough for a mean."""
-    return F.normalize(grid[::2, ::2, -patches.shape[1] :].flatten(0, 1).float()) @ patches.T
-
-
 def _distance(grid: Tensor, patches: Tensor) -> float:
-    return 1 - float(_cosines(grid, patches).amax(1).mean())
+    """One minus the mean cosine with the nearest of `patches`, over a quarter of the grid."""
+    own = F.normalize(grid[::2, ::2, -patches.shape[1] :].flatten(0, 1).float())
+    return 1 - float((own @ patches.T).amax(1).mean())
 
 
 def _autocast(hardware: Hardware) -> torch.autocast:
