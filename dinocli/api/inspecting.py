@@ -40,7 +40,7 @@ from dinocli.data.finding import (
     refuse_unused_columns,
 )
 from dinocli.data.image_set import Column, ImageSet, row_schema
-from dinocli.data.labels_file import newest_download
+from dinocli.data.labels_file import is_table, newest_download
 from dinocli.data.stacks import with_pages_as_bands
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.embedding.rows import Row, stream_rows
@@ -215,6 +215,10 @@ def _faulty_images(source: str, columns: Columns) -> ImageSet:
         raise UserError(
             f"--faulty {source} holds the sound images of {abbreviate(sound)}. Give only faulty ones."
         )
+    labelled = np.flatnonzero(images.labels.codes >= 0)
+    if is_table(source) and 0 < len(labelled) < len(images):
+        log.info(f"Of {source}, only the {len(labelled):,} with a label are faulty.")
+        return images.take(labelled)
     return images
 
 

@@ -256,6 +256,8 @@ def find_images(
 ) -> ImageSet:
     listed = _listed(sources, columns)
     images, findings = with_frames(with_members(listed.build())), listed.findings
+    if count := sum(is_out for is_out, _ in findings.left_out.values()):
+        log.info(f"{abbreviate(sources)} leaves out {counted(count, 'image')}.")
     if for_labels or uses_groups:
         _say(findings, uses_groups=True)
     if not for_labels:

@@ -33,7 +33,7 @@ from dinocli.data.names import (
 )
 from dinocli.data.shards import archive_in
 from dinocli.data.stacks import file_in
-from dinocli.errors import UserError, abbreviate, counted
+from dinocli.errors import UserError, abbreviate
 from dinocli.files import read_text
 from dinocli.options import Columns, is_subject, plain_name
 
@@ -340,5 +340,3 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
             if is_left_out:
                 continue
         images.add(name, label, split, group or original_of(written))
-    if count := sum(is_out for is_out, _ in images.findings.left_out.values()):
-        images.findings.notices.append(f"{path} leaves out {counted(count, 'image')}.")

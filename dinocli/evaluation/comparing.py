@@ -12,6 +12,7 @@ import numpy as np
 from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
+from dinocli.data.labels_file import newest_download
 from dinocli.data.names import cleaned, spelled_as
 from dinocli.data.taught import taught_in
 from dinocli.embedding.embedder import Embedder
@@ -55,7 +56,7 @@ def open_labelled(name: str, columns: Columns) -> Labelled:
         raise UserError(f"{name} is labelled by masks, which only knn-eval, predict and train take.")
     if holds_embeddings(name):
         return _with_clean_labels(read_embeddings(Path(name)), name)
-    refuse_two_labels(images := find_images([name], columns), name)
+    refuse_two_labels(images := find_images([newest_download(name)], columns), name)
     return images
 
 

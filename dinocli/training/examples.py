@@ -7,6 +7,7 @@ import numpy as np
 from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, places_among
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
+from dinocli.data.labels_file import newest_download
 from dinocli.data.loader import fixed_sample
 from dinocli.data.taught import as_record, digests_of, taught_in
 from dinocli.errors import UserError, abbreviate, counted, log
@@ -22,7 +23,7 @@ def find_examples(source: str, columns: Columns) -> ImageSet:
     """The rows that `predict` would take as examples, in its order."""
     if is_mask_set(source):
         raise UserError(f"{source} has masks, and training takes only examples of classes. Leave it out.")
-    found = find_images([source], columns)
+    found = find_images([newest_download(source)], columns)
     refuse_two_labels(found, source)
     rows = rows_in_role(found, source, as_queries=False)
     check_references(found.labels.take(rows), source)

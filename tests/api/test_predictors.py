@@ -272,3 +272,10 @@ def test_true_masks_that_do_not_fit_the_images_are_named(weights, caplog):
     Path("masks/100.png").rename("masks/100_fault.png")
     assert dinocli.anomalies("test", "good", weights, size=32)["judged"]["pixel_auroc"] is None
     assert "has no mask for" in caplog.text
+
+
+def test_an_image_with_no_label_is_not_faulty(weights, caplog):
+    write_plates(".", normal=8, each=3)
+    Path("bad.csv").write_text("path,label\ntest/bad/100.png,scratch\ntest/good/200.png,\n")
+    dinocli.anomalies("test", "good", weights, faulty="bad.csv", size=32)
+    assert "of the 1 faulty example that set it" in caplog.text

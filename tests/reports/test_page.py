@@ -45,6 +45,14 @@ def test_a_browser_shows_it_with_no_error_and_no_request(images, browser):
         {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False},
     )
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+    # However narrow the screen, no number in the table breaks into two lines.
+    browser.execute_script("document.body.style.width = '120px'")
+    lines = """return [...document.querySelectorAll('td')].map((cell) => {
+        const range = new Range();
+        range.selectNodeContents(cell);
+        return new Set([...range.getClientRects()].map((box) => box.top)).size;
+    })"""
+    assert max(browser.execute_script(lines)) == 1
 
 
 def test_a_killed_run_has_a_report_whose_size_does_not_grow_with_its_length(dino, images):

@@ -166,7 +166,8 @@ def read_raster(
                 raster.remarks |= {"pages": PAGES} if scene.hides_frames else {}
         checked(raster, options)
         if options.guesses_no_range:
-            refuse_unknown_range(raster, options, is_whole=not tiles)
+            is_whole = not tiles or tiles.places.box(row) == (0, 0, *tiles.cut.sizes[images.file_of(row)])
+            refuse_unknown_range(raster, options, is_whole)
         return raster
     return None
 
