@@ -18,7 +18,7 @@ from dinocli.data.tiles import into_tiles, is_blank
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import patch_grid
 from dinocli.errors import abbreviate, counted, log
-from dinocli.heads.masks import MaskHead
+from dinocli.heads.masks import ExamplePatches, MaskHead
 from dinocli.options import DecodeOptions, Tiling
 from dinocli.reports.measurements import scale_of
 
@@ -72,22 +72,27 @@ def _some_tiles(scene: Scene, side: int, decoding: DecodeOptions) -> list[Tensor
     return tiles
 
 
-def _fits_better_whole(whole: Tensor, tiles: list[Tensor], embedder: Embedder, head: MaskHead) -> bool:
+def _fits_better_whole(whole: Tensor, tiles: list[Tensor], head: MaskHead, width: int) -> bool:
     """The whole and its tiles differ only in scale. The examples' place on the line between shows theirs.
 
-    It is judged on the mean of the earliest features, which follow texture more than content.
+    It is judged on the mean of the grids' earliest features, which follow texture more than content.
     """
-    early = slice(embedder.model.width)
     of_whole, *of_tiles = (
-        ((patch_grid(embedder, each).mean((0, 1)) - head.mean.cpu()) / head.std.cpu())[early]
-        for each in (whole, *tiles)
+        ((grid.mean((0, 1)) - head.mean.cpu()) / head.std.cpu())[:width] for grid in (whole, *tiles)
     )
     start = torch.stack(of_tiles).mean(0)
     line = of_whole - start
     return bool(-start @ line > _WHOLE_FROM * line @ line)
 
 
-def _tile_side(images: ImageSet, file: int, scale: ExampleScale, embedder: Embedder, head: MaskHead) -> int:
+def _tile_side(
+    images: ImageSet,
+    file: int,
+    scale: ExampleScale,
+    embedder: Embedder,
+    head: MaskHead,
+    patches: ExamplePatches,
+) -> int:
     """In the file's own pixels. It is 0 for a file that is taken whole, or cannot be read."""
     decoding = embedder.decoding
     with reading("", DecodeIssues()), ExitStack() as stack:
@@ -101,18 +106,27 @@ def _tile_side(images: ImageSet, file: int, scale: ExampleScale, embedder: Embed
             return 0
         # It may show more than an example, or as much with more pixels.
         side = min(round(scale.usual), width, height)
-        whole = decode(images, file, decoding, embedder.frame.height, DecodeIssues())
-        if whole is None:  # it is too large to be read whole
+        if scale_of(images, file, decoding).slide_mpp:  # a whole slide is never one field of view
             return side
-        tiles = _some_tiles(open_image(images, file, decoding, math.inf, stack), side, decoding)
-        return 0 if tiles and _fits_better_whole(whole, tiles, embedder, head) else side
+        pixels = decode(images, file, decoding, embedder.frame.height, DecodeIssues())
+        if pixels is None:  # it is too large to be read whole
+            return side
+        whole = patch_grid(embedder, pixels)
+        scene = open_image(images, file, decoding, math.inf, stack)
+        tiles = [patch_grid(embedder, each) for each in _some_tiles(scene, side, decoding)]
+        if not tiles or (
+            patches.is_unfamiliar([patches.distance(whole)])
+            and not patches.is_unfamiliar(list(map(patches.distance, tiles)))
+        ):
+            return side
+        return 0 if _fits_better_whole(whole, tiles, head, embedder.model.width) else side
     return 0
 
 
 def at_the_examples_scale(
-    images: ImageSet, scale: ExampleScale, embedder: Embedder, head: MaskHead
+    images: ImageSet, scale: ExampleScale, embedder: Embedder, head: MaskHead, patches: ExamplePatches
 ) -> ImageSet:
-    sides = [_tile_side(images, file, scale, embedder, head) for file in range(len(images))]
+    sides = [_tile_side(images, file, scale, embedder, head, patches) for file in range(len(images))]
     if not (cut := [images.path(file) for file, side in enumerate(sides) if side]):
         return images
     log.info(

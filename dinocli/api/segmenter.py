@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,7 @@ STEPS, _PATCHES_FOR_STEPS = 500, 10 * 32 * 32  # for ten images; the steps go wi
 _FEWEST_STEPS, _MOST_STEPS = 0.3, 5  # times as many
 _FOLDS, _SHARE_FOR_A_FOLD, _ENOUGH_FOR_ONE_FOLD = 3, 0.4, 60
 _SAME_OBJECT = 0.45  # other exposures of a part had 0.5 to 0.8, and other images of five sets 0.4 at most
+_BARE = 5  # grey levels of standard deviation, under which a tile shows nothing
 _LEARNED = 10  # percent of IoU
 
 
@@ -218,6 +219,13 @@ def names_of(settings: dict[str, Any]) -> dict[int, str]:
     return {int(number): name for number, name in settings["classes"].items()}
 
 
+class Likeness(NamedTuple):
+    """Of a tile to the examples."""
+
+    distance: float
+    is_bare: bool
+
+
 @dataclass
 class Segmenter:
     embedder: Embedder
@@ -251,7 +259,8 @@ class Segmenter:
             pixels = torch.zeros(8, 8, embedder.model.arch.channels, dtype=torch.uint8)
             grid = torch.zeros(2, 2, len(embedder.features.blocks) * embedder.model.width)
             segmenter.probabilities(pixels, grid)
-            segmenter.distance(grid)
+            if segmenter.patches:
+                segmenter.patches.distance(grid)
         return segmenter
 
     @classmethod
@@ -296,18 +305,21 @@ class Segmenter:
             _network_input(self.embedder, pixels, grid), grid, self.embedder.hardware
         )
 
-    def distance(self, grid: Tensor) -> float:
-        return self.patches.distance(grid) if self.patches else math.nan
+    def likeness(self, tile: Patches) -> Likeness:
+        distance = self.patches.distance(tile.grid) if self.patches else math.nan
+        return Likeness(distance, float(tile.pixels[::4, ::4].float().std(correction=0)) < _BARE)
 
-    def is_unfamiliar(self, distances: Sequence[float]) -> bool | None:
-        return self.patches.is_unfamiliar(distances) if self.patches else None
+    def is_unfamiliar(self, tiles: Sequence[Likeness]) -> bool | None:
+        """Bare tiles count only if there are no others, since most of a slide may be glass."""
+        judged = [each for each in tiles if not each.is_bare] or tiles
+        return self.patches.is_unfamiliar([each.distance for each in judged]) if self.patches else None
 
     def cut(self, images: ImageSet, silent: bool = False) -> ImageSet:
         """Into the tiles that were asked for or stored, or else as the examples' scale needs."""
         decoding = for_stitching(self.embedder.decoding)
         images = into_tiles(images, decoding, silent=silent)
-        if self.scale and not images.tiles and decoding.tiling.size is None:
-            images = at_the_examples_scale(images, self.scale, self.embedder, self.head)
+        if self.scale and self.patches and not images.tiles and decoding.tiling.size is None:
+            images = at_the_examples_scale(images, self.scale, self.embedder, self.head, self.patches)
         if not silent:
             note_lost_detail(images, decoding, self.embedder.frame)
         return images
@@ -338,13 +350,13 @@ class Segmenter:
         if tiles.file_of(0) != tiles.file_of(len(tiles) - 1):
             raise UserError("That is several images. dinocli.predict writes a mask for each.")
         first = next(rest := patch_grids(self.embedder, tiles, lambda _: None))
-        distances = []
+        likenesses = []
 
         def measured() -> Iterator[Patches]:
             for tile in chain([first], rest):
-                distances.append(self.distance(tile.grid))
+                likenesses.append(self.likeness(tile))
                 yield tile
 
         scale = scale_of(tiles, 0, self.embedder.decoding)
         mask = joined(first.file_size, self.blocks(first.file_size, measured(), scale))
-        return {"mask": mask, "classes": self.names, "unfamiliar": self.is_unfamiliar(distances)}
+        return {"mask": mask, "classes": self.names, "unfamiliar": self.is_unfamiliar(likenesses)}

@@ -152,11 +152,11 @@ class _Folder:
             for count, side in zip(small.shape, size[::-1], strict=True)
         )
 
-        distances = []
+        likenesses = []
 
         def previewed() -> Iterator[Patches]:
             for tile in chain([first], tiles):
-                distances.append(segmenter.distance(tile.grid))
+                likenesses.append(segmenter.likeness(tile))
                 if mosaic:
                     mosaic.show(tile)
                 yield tile
@@ -187,7 +187,7 @@ class _Folder:
                         {key: row[key] for key in ("class", "pixels", "area", "unit")},
                     )
         pixels = {name: int(counts[number]) for number, name in segmenter.names.items()}
-        verdict = {"unfamiliar": segmenter.is_unfamiliar(distances)}
+        verdict = {"unfamiliar": segmenter.is_unfamiliar(likenesses)}
         return mask.name, [row | verdict for row in area_rows(pixels, scale)], mosaic is not None
 
     def _is_there(self, file: int) -> bool:

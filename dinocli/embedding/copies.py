@@ -250,7 +250,7 @@ def find_copies(
 
 
 # In grey levels, averaged over a small square: the most by which compression and resizing change a picture.
-_SQUARE, _MOST_CHANGE, _ROUNDING_CHANGE = 4, 16, 2
+_SQUARE, _MOST_CHANGE, _ROUNDING_CHANGE = 4, 16, 6
 _STANDS_OUT = 8  # times the picture's usual change. A spot does, and compression's noise does not.
 _MOST_COMPARED = 4
 
@@ -268,7 +268,7 @@ def _is_same_picture(one: Tensor, other: Tensor) -> bool:
     change = _shrunk(turned, small.shape[2:])
     gain = (wanted.mean() / given.mean().clamp(min=1)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
     change = change.mul_(gain).clamp_(max=255).sub_(small)
-    local = F.avg_pool2d(change, _SQUARE, ceil_mode=True).abs()
+    local = F.avg_pool2d(change, min(_SQUARE, *change.shape[2:]), stride=1).abs_()
     usual = float(local.square().mean().sqrt())
     return float(local.max()) <= min(_ROUNDING_CHANGE + _STANDS_OUT * usual, _MOST_CHANGE)
 

@@ -120,7 +120,7 @@ class ExamplePatches(nn.Module):
         return _distance(grid, self.patches.float())
 
     def is_unfamiliar(self, distances: Sequence[float]) -> bool:
-        """By the most familiar quarter of a file's tiles, since much of a slide may be bare."""
+        """By the most familiar quarter of a file's tiles, since a slide shows more than its examples do."""
         return bool(np.quantile(distances, 0.25) > float(self.unfamiliar_from))
 
 

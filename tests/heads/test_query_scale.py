@@ -66,6 +66,16 @@ def test_the_same_view_with_more_pixels_is_taken_whole(saved, caplog):
     assert "into tiles" not in caplog.text and iou(mask[::4, ::4], truth) > 0.6
 
 
+def test_a_slide_is_never_taken_whole(saved, caplog, monkeypatch):
+    monkeypatch.setattr("dinocli.api.query_scale._fits_better_whole", lambda *_: True)
+    predictor = dinocli.load_model(saved)
+    predictor.saved_head.settings["scale"].update(physical=None, unit=None)  # as from PNG files
+    pixels = field(9, 64)[0].repeat(4, 0).repeat(4, 1)
+    tifffile.imwrite("slide.tif", pixels, tile=(64, 64), resolution=(2e4, 2e4), resolutionunit="CENTIMETER")
+    predictor.predict("slide.tif")
+    assert "into tiles" in caplog.text
+
+
 def test_microns_decide_where_they_are_known(saved, caplog):
     pixels, _ = field(9, 256)
     write_with_microns("coarse.tif", pixels[2::4, 2::4], 2)
@@ -85,3 +95,10 @@ def test_an_image_unlike_the_examples_is_flagged_and_not_counted(saved):
     }
     assert summary["unfamiliar"] == 1 and summary["pixels"]["1"] == pytest.approx(10, abs=3)
     assert dinocli.load_model(saved).predict("new/other.png")["unfamiliar"] is True
+
+
+def test_bare_ground_does_not_make_a_wide_view_unfamiliar(saved):
+    pixels = np.full((384, 384, 3), 240, np.uint8)
+    pixels[:128, :128] = field(9, 128)[0]
+    write_with_microns("mostly-bare.tif", pixels, 0.5)
+    assert dinocli.load_model(saved).predict("mostly-bare.tif")["unfamiliar"] is False
