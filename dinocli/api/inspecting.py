@@ -135,7 +135,7 @@ def anomalies(
             raise UserError("--regions needs a threshold. Give more normal images, or set --threshold.")
         if saving:
             detector.save(saving)
-        tally, rows = _Tally(), None
+        tally, rows, judged = _Tally(), None, None
         if found:
             tiles = detector.cut(found)
             worst = Shortlist([""], MOST_CARDS // 2) if shown else None  # each has two pictures
@@ -144,17 +144,16 @@ def anomalies(
                 return map(tally, detector.rows(tiles, advance, work, judge, worst=worst, **pictures))
 
             rows = deliver_rows(answers, detector.schema(tiles), tiles, out, file, chosen)
+            judged = judge.result(detector.cut_off) if judge else None
             if shown and worst:
                 earlier = list(filter(None, [_as(VERDICTS[0], good), _as(VERDICTS[1], bad)]))
-                measured = judge.result(detector.cut_off) if judge else None
-                _page(detector, tally, worst, earlier, measured).write(
+                _page(detector, tally, worst, earlier, judged).write(
                     shown, embedder.decoding, chosen.progress
                 )
     if saving:
         log.info(f"Saved the detector as {saving.path}.")
     if streams:  # only now, so that the saved file and the folder of maps are in their places
         _stream(detector, tally, folders)
-    judged = judge.result(detector.cut_off) if judge else None
     summary = (
         tally.summary(detector)
         | {"judged": judged, "saved": str(saving.path) if saving else None}

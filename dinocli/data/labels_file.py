@@ -53,7 +53,7 @@ def newest_download(source: str) -> str:
     numbered = re.compile(rf"{re.escape(path.stem)} ?\([0-9]+\)")
     alike = path.parent.glob(f"{glob.escape(path.stem)}*){path.suffix}")
     newest = max([path, *(each for each in alike if numbered.fullmatch(each.stem))], key=os.path.getmtime)
-    if newest.read_bytes() == path.read_bytes():
+    if newest == path or newest.read_bytes() == path.read_bytes():
         return source
     if not _paths_in(source) <= _paths_in(str(newest)) or not holds_only_a_pages_columns(source):
         raise UserError(

@@ -21,6 +21,7 @@ from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import images_named
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import map_in_order
+from dinocli.data.preprocessing import resize
 from dinocli.embedding.embeddings import Embedded, Selection, nearest, unit_vectors
 from dinocli.errors import counted, log
 from dinocli.options import Advance, DecodeOptions
@@ -39,6 +40,10 @@ _ROWS_AT_ONCE = 64
 
 
 _SIDE, _ROWS_IN_A_TASK = 32, 256
+
+
+def _digest(pixels: Tensor) -> bytes:
+    return hashlib.sha256(pixels.contiguous().numpy().data).digest()
 
 
 class Thumbnail(NamedTuple):
@@ -62,7 +67,7 @@ class _ThumbnailReader:
         if max(pixels.shape[:2]) > 16 * _SIDE:  # still in 8 bits, since it may be huge
             planes = F.interpolate(planes, [8 * _SIDE] * 2, mode="bilinear", antialias=True)
         small = F.interpolate(planes.to(torch.float32), [_SIDE] * 2, mode="bicubic", antialias=True)
-        digest = hashlib.sha256(pixels.contiguous().numpy().data).digest()
+        digest = _digest(pixels)
         return Thumbnail(small[0].half().numpy(), digest, max(pixels.shape[:2]) < 2 * _SIDE)
 
 
@@ -255,20 +260,20 @@ _STANDS_OUT = 8  # times the picture's usual change. A spot does, and compressio
 _MOST_COMPARED = 4
 
 
-def _shrunk(planes: Tensor, sides: Sequence[int]) -> Tensor:
-    return F.interpolate(planes.contiguous(), list(sides), mode="bicubic", antialias=True).float()
+def _planes(pixels: Tensor, height: int, width: int) -> Tensor:
+    return resize(pixels, height, width).permute(2, 0, 1).float()
 
 
 def _is_same_picture(one: Tensor, other: Tensor) -> bool:
     """Whether they agree everywhere, once they are turned alike and brought to one size and brightness."""
-    small, large = (each.permute(2, 0, 1)[None] for each in sorted((one, other), key=Tensor.numel))
-    wanted, given = (_shrunk(each, [_SIDE] * 2) for each in (small, large))
+    small, large = sorted((one, other), key=Tensor.numel)
+    wanted, given = (_planes(each, _SIDE, _SIDE) for each in (small, large))
     turn = int(torch.stack([(each - wanted).var() for each in _turns(given)]).argmin())
-    turned = (large.flip(-1) if turn >= 4 else large).rot90(turn % 4, (-2, -1))
-    change = _shrunk(turned, small.shape[2:])
+    turned = (large.flip(1) if turn >= 4 else large).rot90(turn % 4)
+    change = _planes(turned.contiguous(), *small.shape[:2])
     gain = (wanted.mean() / given.mean().clamp(min=1)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
-    change = change.mul_(gain).clamp_(max=255).sub_(small)
-    local = F.avg_pool2d(change, min(_SQUARE, *change.shape[2:]), stride=1).abs_()
+    change = change.mul_(gain).clamp_(max=255).sub_(small.permute(2, 0, 1))
+    local = F.avg_pool2d(change, min(_SQUARE, *small.shape[:2]), stride=1).abs_()
     usual = float(local.square().mean().sqrt())
     return float(local.max()) <= min(_ROUNDING_CHANGE + _STANDS_OUT * usual, _MOST_CHANGE)
 
@@ -281,7 +286,7 @@ def true_copies(images: ImageSet, rows: Sequence[int], decoding: DecodeOptions) 
     for row in rows:
         if (pixels := decode(images, row, decoding, math.inf, DecodeIssues())) is None:
             continue
-        digest = hashlib.sha256(pixels.contiguous().numpy().data).digest()
+        digest = _digest(pixels)
         if digest not in by_digest:
             alike = (each for each, theirs in distinct.items() if _is_same_picture(pixels, theirs))
             by_digest[digest] = next(alike, row)

@@ -253,9 +253,10 @@ class Page:
         places = {uri: at for at, uri in enumerate(dict.fromkeys(u for own in read.values() for u in own))}
         tables, table = self._tables(cards, out.path)
         earlier = self._rows(tables)
-        own_labels = (
-            {self.own.name(row): self.own.labels[row] for row in range(len(self.own))} if self.own else {}
-        )
+        own_labels = {}
+        if self.own:
+            names = map(self.own.name, range(len(self.own)))
+            own_labels = {name: self.own.labels[row] for row, name in enumerate(names) if name in read}
         # Where there are splits, only the train split gives examples. A held-out image stays held out.
         roles = {
             role_of(name): name
