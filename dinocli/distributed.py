@@ -190,3 +190,17 @@ def own_part(tensor: Any) -> Tensor:
     """This rank's part of a sharded tensor, or the tensor itself."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
+
+
+def gather_full(tensor: Any) -> Tensor:
+    """Gather a sharded tensor. All ranks must call this in the same order."""
+    full: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    return full
+
+
+def rows_held(tensor: Tensor, full: Tensor) -> Tensor:
+    """The rows of `full` that correspond to this rank's part of `tensor`."""
+    if not is_sharded(tensor):
+        return full
+    rows = -(-len(full) // world_size())
+    return full[rows * rank() : rows * (rank() + 1)]

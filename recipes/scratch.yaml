@@ -3,9 +3,7 @@ method: coding_rate
 data: {mean: auto, std: auto}
 model: {arch: auto, patch_size: auto, stem: 32, attention_init: mimetic, layerscale: null, drop_path: 0}
 crops:
-  global: {size: auto, scale: [0.4, 1.0], blur: 0, solarize: 0}
-  jitter: {brightness: 0.2, contrast: 0.2, saturation: 0.1, hue: 0.05}
-  greyscale: 0.05
+  global: {size: auto, scale: [0.3, 1.0], blur: 0, solarize: 0}
 optimizer:
   muon: true
   lr: {peak: auto, rule: scratch, warmup: 5%}

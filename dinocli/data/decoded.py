@@ -181,6 +181,12 @@ class DecodedImages:
                 _squeeze_into(staged[place], torch.from_numpy(image))
                 self._keep(rows, staged, [_Decoded(place, rows[place], image.shape[:2])], issues)
 
+    def replace(self, images: ImageSet) -> None:
+        """Give the slots to as many other images. The memory stays in place, as a CUDA graph needs."""
+        self.images = images
+        self._decoder = _Decoder(images, self._decoder.decoding, self.shrink)
+        self._is_kept[:] = False
+
     def batches(self, wanted: Iterable[Indices], batch_size: int) -> Generator[DecodedBatch, None, None]:
         """One for each array of rows. No array may be longer than `batch_size`."""
         wanted = iter(wanted)

@@ -203,7 +203,7 @@ class Embedder:
         if pool == "layers":
             parts = [
                 part.float()
-                for cls, patches in reversed(backbone.tokens_at(pixels, self._depths))
+                for cls, patches in reversed([*backbone.forward_intermediates(pixels, self._depths)])
                 for part in (cls, patches.mean(1), patches.amax(1), patches.amin(1))
             ]
             return torch.cat(parts, dim=1)

@@ -195,13 +195,14 @@ class Backbone(nn.Module):
     def cls_tokens(self, pixels: Tensor) -> Tensor:
         return self.tokens(pixels).cls
 
-    def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
-        """Yield the normed tokens after so many blocks. The last of `depths` is the whole depth."""
-        yield self.tokens(pixels)
+    def forward_intermediates(
+        self, pixels: Tensor, depths: Sequence[int], hardware: Hardware | None = None
+    ) -> Iterator[Tokens]:
+        """Yield the normed tokens after each of these blocks. Only a ViT gives more than its last.
 
-    def tokens_at(self, pixels: Tensor, depths: Sequence[int]) -> list[Tokens]:
-        """The normed tokens after each of these blocks, in inference. Only a ViT gives more than its last."""
-        return [self.tokens(pixels)]
+        With `hardware`, the blocks run by the fastest implementation for it, which cannot be exported.
+        """
+        yield self.tokens(pixels)
 
     def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
         """The normed patches after each group of blocks, averaged within a group and then joined."""

@@ -85,16 +85,41 @@ def with_examples(images: ImageSet, examples: ImageSet, holds_out: bool) -> Imag
     return joined.build()
 
 
+def examples_among(count: int, examples: int, others: int) -> int:
+    """How many of `count` places go to examples. They come first, but leave room for other images."""
+    return min(examples, max(int(_MOST_SHARE_OF_THE_BANK * count), count - others))
+
+
 def rows_to_use(classes: Indices, count: int) -> Indices:
     """A sample that takes the examples first, and evenly by class. `classes` is -1 for the other images."""
-    examples, others = np.flatnonzero(classes >= 0), np.flatnonzero(classes < 0)
+    examples = np.flatnonzero(classes >= 0)
+    others = np.flatnonzero(classes < 0)
     places = np.empty(len(examples))  # in a shuffled order of each class
-    room = max(int(_MOST_SHARE_OF_THE_BANK * count), count - len(others))
     for code in np.unique(classes[examples]):
         own = classes[examples] == code
         places[own] = np.random.default_rng(0).permutation(int(own.sum()))
-    examples = examples[places.argsort(kind="stable")[:room]]
+    examples = examples[places.argsort(kind="stable")[: examples_among(count, len(examples), len(others))]]
     return np.union1d(examples, others[fixed_sample(len(others), count - len(examples))])
+
+
+def rows_of_round(classes: Indices, count: int, number: int) -> Indices:
+    """The next `count` images of one fixed shuffle, which starts again once all have had their turn."""
+    examples = np.flatnonzero(classes >= 0)
+    others = np.flatnonzero(classes < 0)
+    room = examples_among(count, len(examples), len(others))
+    turns = [
+        np.random.default_rng(0).permutation(rows)[(number * size + np.arange(size)) % len(rows)]
+        for rows, size in ((examples, room), (others, count - room))
+        if size
+    ]
+    return np.sort(np.concatenate(turns))
+
+
+def rounds_to_use_all(images: int, examples: int, count: int) -> int:
+    """How many rounds `rows_of_round` needs to give every image, of which some are examples, a turn."""
+    others = images - examples
+    room = examples_among(count, examples, others)
+    return max(-(-total // size) for total, size in ((examples, room), (others, count - room)) if size)
 
 
 def with_examples_repeated(classes: Indices, share: float) -> Indices:

@@ -20,7 +20,6 @@ from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, Row
 from dinocli.training.plan import Plan
 from dinocli.training.recipe.keys import RETIRED_KEY, flatten, to_yaml
-from dinocli.training.step import fill, whole
 from dinocli.training.verdict import CHECKS_IN_A_ROW, Progress
 from dinocli.weights.model import check_tensors
 from dinocli.weights.native import BEST, LAST, Damaged, checkpoints_in, read_checkpoint, write_checkpoint
@@ -130,7 +129,7 @@ _OUTCOMES = "outcomes."
 
 def save_checkpoint(folder: Path, learner: Learner, progress: Progress) -> None:
     """The file is the same for any number of ranks. They all help to gather it, and the first writes."""
-    joined = ((name, whole(tensor)) for name, tensor in learner.state().items())
+    joined = ((name, distributed.gather_full(tensor)) for name, tensor in learner.state().items())
     tensors = {name: tensor.cpu().contiguous() for name, tensor in joined if distributed.is_main()}
     if not distributed.is_main():
         return
@@ -166,7 +165,7 @@ def restore_newest(folder: Path, learner: Learner) -> Progress:
         live = learner.state()
         check_tensors(tensors, {name: tuple(tensor.shape) for name, tensor in live.items()}, str(path))
         for name, tensor in live.items():
-            fill(tensor, tensors[name])
+            distributed.own_part(tensor).detach().copy_(distributed.rows_held(tensor, tensors[name]))
         state = state if "scaler" in state else _from_version_1(state)
         learner.optimizer.loss_scale.load_state_dict(state.pop("scaler"))
         return Progress(**state, outcomes=outcomes)

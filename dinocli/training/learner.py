@@ -20,7 +20,7 @@ from dinocli.training.inputs import PackedInputs, StepInputs, step_inputs
 from dinocli.training.methods.base import Network
 from dinocli.training.optimizer import Optimizer
 from dinocli.training.plan import Plan, StepKind
-from dinocli.training.step import Encoder, Gradients, compute_gradients, place, whole
+from dinocli.training.step import Encoder, Gradients, compute_gradients, place
 from dinocli.weights.model import backbone_from
 
 # The host queues so many steps beyond the one that the device works on. More would only hold memory.
@@ -61,12 +61,14 @@ class Learner:
         """The live tensors, by their names in a checkpoint."""
         return self.student.state_dict(prefix="student.") | self.teacher.state() | self.optimizer.state()
 
-    def result(self) -> Backbone:
-        """Whole. With sharded blocks, every rank must ask for it."""
-        backbone = self.teacher.result()
+    def result(self, backbone: Backbone | None = None) -> Backbone:
+        """The trained backbone, or another of the run's, in one piece. With FSDP, every rank must ask."""
+        backbone = backbone or self.teacher.result()
         if not self.execution.sharded:
             return backbone
-        tensors = {name: whole(tensor).cpu() for name, tensor in backbone.state_dict().items()}
+        tensors = {
+            name: distributed.gather_full(tensor).cpu() for name, tensor in backbone.state_dict().items()
+        }
         return backbone_from(backbone.arch, tensors, "the trained model")
 
     def inputs(self, batch: Batch) -> PackedInputs:

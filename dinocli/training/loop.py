@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -15,7 +15,6 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.loader import WorkerDied
 from dinocli.errors import Stopped, UserError
 from dinocli.launching import stop_signals
-from dinocli.training.batches import Batch
 from dinocli.training.budget import MOST_STEPS_UNLOGGED
 from dinocli.training.folder import RunFolder, save_checkpoint
 from dinocli.training.graphs import Figures
@@ -66,8 +65,10 @@ class Loop:
         plan, progress, first_step = self._plan, self._progress, self._progress.step
         for listener in self._listeners:
             listener.started(plan, progress.step)
-        batches = plan.training_batches(progress.step)
-        with deferred_stop() as self._stop, closing(batches):
+        if (rounds := self._learner.teacher.rounds_done) > 1:
+            plan.turn_to_round(rounds - 1)
+        with deferred_stop() as self._stop, ExitStack() as self._reading:
+            self._restart_batches()
             try:
                 while True:
                     self._prepare_if_due()
@@ -79,7 +80,7 @@ class Loop:
                     if progress.step == plan.steps:
                         break
                     self._check_for_stop()
-                    self._step(batches)
+                    self._step()
             except (_Interrupted, WorkerDied, UserError) as error:
                 self._save_before_leaving(error)
                 raise
@@ -87,6 +88,11 @@ class Loop:
                 self._write_last()
         self._bad_files.report()
         self._health.check_trained()
+
+    def _restart_batches(self) -> None:
+        """Drops the batches that were read ahead. The new ones are not read until a step asks."""
+        self._reading.close()
+        self._batches = self._reading.enter_context(closing(self._plan.training_batches(self._progress.step)))
 
     def _is_due(self, every: int) -> bool:
         step, course = self._progress.step, self._plan.schedule.course
@@ -107,6 +113,9 @@ class Loop:
         report = self._reporter(lambda listener, done, total: listener.preparing(done, total))
         passes = ImagePasses(self._learner, self._bad_files, report)
         if step < self._plan.steps and not teacher.is_ready(step):
+            if teacher.rounds_done and self._plan.draws_anew:
+                self._plan.turn_to_round(teacher.rounds_done)
+                self._restart_batches()
             teacher.prepare(passes)
         elif step == self._plan.steps and not self._progress.is_evaluated:
             teacher.finish(self._learner.student.backbone, passes)
@@ -144,11 +153,11 @@ class Loop:
             model.verdict = stored_verdict(self._plan, self._progress, "last")
         self._write(model, self._folder.last)
 
-    def _step(self, batches: Iterator[Batch]) -> None:
+    def _step(self) -> None:
         plan = self._plan
         number = self._progress.step + 1
         start = time.monotonic()
-        batch = next(batches)
+        batch = next(self._batches)
         waited = time.monotonic() - start
         self._bad_files.add_from_all_ranks(batch.issues)
         is_logged = number in (1, plan.schedule.course.total(batch.step)) or number % plan.cadence.log == 0

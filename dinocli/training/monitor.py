@@ -234,8 +234,8 @@ class Monitor:
     def evaluate(self, model: Model, advance: Callable[[int], None]) -> Evaluation:
         embedder = self.embedder(model)
         plan = self._plan
-        picked = fixed_sample(len(plan.used_images), RANK_SAMPLE)
-        sample = plan.used_images.take(picked)
+        picked = fixed_sample(len(plan.decoded.images), RANK_SAMPLE)
+        sample = plan.decoded.images.take(picked)
         batches = whole_images(
             plan.decoded, picked, embedder.frame, embedder.batch_size, self._bad_training_files
         )

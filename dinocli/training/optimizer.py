@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from dinocli import distributed
-from dinocli.distributed import own_part
+from dinocli.distributed import gather_full, own_part, rows_held
 from dinocli.training.methods.base import Network
 from dinocli.training.plan import Plan
 from dinocli.training.recipe.schedules import Duration
@@ -41,20 +41,22 @@ class Muon:
         self.momenta = {name: torch.zeros_like(each) for name, each in parameters.items()}
 
     def step(self, rates: Mapping[str, Tensor], finite: Tensor) -> None:
-        """Where `finite` is false, nothing changes."""
+        """Overwrites the gradients with Nesterov's look-ahead. Where `finite` is false, no state changes."""
         by_shape: dict[torch.Size, dict[str, Tensor]] = defaultdict(dict)
         share = finite * (1 - _MOMENTUM)
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
-                gradient = torch.where(finite, parameter.grad, 0)
-                momentum = self.momenta[name].lerp_(gradient, share)
-                by_shape[parameter.shape][name] = gradient.lerp_(momentum, _MOMENTUM).flatten(1)
+                gradient = own_part(parameter.grad).masked_fill_(~finite, 0)
+                gradient.lerp_(own_part(self.momenta[name]).lerp_(gradient, share), _MOMENTUM)
+                by_shape[parameter.shape][name] = parameter.grad
         for shape, ahead in by_shape.items():
-            directions = orthogonalised(torch.stack(list(ahead.values())), self._dtype)
+            matrices = torch.stack([gather_full(each).flatten(1) for each in ahead.values()])
+            directions = orthogonalised(matrices, self._dtype)
             length = _ROOT_MEAN_SQUARE * max(directions.shape[1:]) ** 0.5
             scales = torch.stack([rates[name] for name in ahead]) * (finite * length)
             changes = (directions * scales[:, None, None]).reshape(-1, *shape)
-            torch._foreach_sub_([self._parameters[name] for name in ahead], changes.unbind())
+            parameters = [self._parameters[name] for name in ahead]
+            torch._foreach_sub_(list(map(own_part, parameters)), list(map(rows_held, parameters, changes)))
 
 
 # Those of torch's GradScaler.

@@ -19,6 +19,7 @@ from dinocli.data.loader import ImageOrder, Stream, fixed_sample, generator
 from dinocli.data.preprocessing import fitted_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec, ready_for_inference
 from dinocli.errors import DinoError
+from dinocli.model.backbone import Backbone
 from dinocli.training.augment import ViewSpec
 from dinocli.training.batches import training_batches
 from dinocli.training.learner import Learner
@@ -34,7 +35,9 @@ class ImagePasses(Passes):
     advance: Callable[[int, int], None]  # with the images done, and their number
 
     def over_views(self, view: ViewSpec, number: int, read: Read) -> Tensor:
-        plan, execution, images = self.learner.plan, self.learner.execution, self.learner.plan.used_images
+        plan = self.learner.plan
+        execution = self.learner.execution
+        images = plan.decoded.images
         backbone = ready_for_inference(
             Model(self.learner.result(), plan.preprocessing), plan.hardware
         ).backbone
@@ -66,30 +69,32 @@ class ImagePasses(Passes):
             )
         return features
 
-    def over_whole_images(self, read: Read, size: int | None = None) -> Tensor:
+    def over_whole_images(
+        self, read: Read, size: int | None = None, backbone: Backbone | None = None
+    ) -> Tensor:
         plan = self.learner.plan
         if size:
-            model = Model(self.learner.result(), replace(plan.preprocessing, size=size))
+            model = Model(self.learner.result(backbone), replace(plan.preprocessing, size=size))
         else:
             assert plan.start is not None  # a run's first checkpoint comes after its first preparation
             model = plan.start.reference_model
-        return self._read(model, np.arange(len(plan.used_images)), read)[0]
+        return self._read(model, np.arange(len(plan.decoded.images)), read)[0]
 
     def classes(self) -> Tensor:
         plan = self.learner.plan
-        return torch.from_numpy(plan.classes_of(plan.used_images))
+        return torch.from_numpy(plan.classes_of(plan.decoded.images))
 
     def mean_before_offset(self, images: int) -> Tensor:
         plan, backbone = self.learner.plan, copy.deepcopy(self.learner.result())
         backbone.offset.detach().zero_()
-        sample = fixed_sample(len(plan.used_images), images)
+        sample = fixed_sample(len(plan.decoded.images), images)
         features, count = self._read(Model(backbone, plan.preprocessing), sample, read_cls)
         return features.sum(0) / max(count, 1)
 
     def _read(self, model: Model, ids: Indices, read: Read) -> tuple[Tensor, int]:
         """Return the rows, with 0 for a bad file, and the number of good files."""
         plan = self.learner.plan
-        images = plan.used_images.take(ids)
+        images = plan.decoded.images.take(ids)
         embedder = _Reader(model, read, plan)
         if model.size <= plan.shrink.least_side:
             batches = whole_images(plan.decoded, ids, embedder.frame, embedder.batch_size, self.bad_files)

@@ -21,7 +21,7 @@ from dinocli.model.backbone import ModelSpec
 from dinocli.options import DecodeOptions
 from dinocli.training.augment import BatchSpec, ViewSpec
 from dinocli.training.batches import Batch, training_batches
-from dinocli.training.examples import rows_to_use, with_examples_repeated
+from dinocli.training.examples import rows_of_round, rows_to_use, with_examples_repeated
 from dinocli.training.methods.base import Method, Network
 from dinocli.training.recipe.keys import changed, flatten
 from dinocli.training.recipe.schedules import Schedule
@@ -182,7 +182,24 @@ class Plan:
 
     @cached_property
     def decoded(self) -> DecodedImages:
-        return DecodedImages(self.used_images, self.decoding, self.shrink, self.hardware.device)
+        """The images that the steps draw from now. `turn_to_round` replaces them."""
+        return DecodedImages(self._images_of_round(0), self.decoding, self.shrink, self.hardware.device)
+
+    @property
+    def draws_anew(self) -> bool:
+        """Whether each of the teacher's rounds has its own sample of the images."""
+        return self.method.images_in_a_round(len(self.used_images)) < len(self.used_images)
+
+    def _images_of_round(self, number: int) -> ImageSet:
+        used = self.used_images
+        if not self.draws_anew:
+            return used
+        count = self.method.images_in_a_round(len(used))
+        return used.take(rows_of_round(self.classes_of(used), count, number))
+
+    def turn_to_round(self, number: int) -> None:
+        if self.draws_anew:
+            self.decoded.replace(self._images_of_round(number))
 
     @cached_property
     def examples(self) -> ImageSet:
@@ -223,9 +240,10 @@ class Plan:
 
     def training_batches(self, first_step: int = 0) -> Generator[Batch, None, None]:
         """This rank's share of each."""
-        images, share, one_pass = self.used_images, distributed.share_of(self.batches.size), None
+        one_pass = None
         if self.recipe.data.examples:
-            one_pass = with_examples_repeated(self.classes_of(images), self.method.example_share)
+            one_pass = with_examples_repeated(self.classes_of(self.decoded.images), self.method.example_share)
+        share = distributed.share_of(self.batches.size)
         return training_batches(self.decoded, self.batches, first_step, share, one_pass)
 
     def fresh_network(self) -> Network:

@@ -196,6 +196,7 @@ class Planner:
             self.small_size or size,
             self.quarter_turns,
             len(inputs.images),
+            int((inputs.images.labels.codes >= 0).sum()) if recipe.data.examples else 0,
             len(inputs.images.labels.names) if recipe.data.examples else 0,
             batch_size,
             course,

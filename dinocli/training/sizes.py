@@ -238,7 +238,7 @@ def batch_sizes(recipe: Recipe, images: int, hardware: Hardware) -> list[int]:
     else:
         wanted = [policy.usual_batch << n for n in range((_LARGEST_BATCH // policy.usual_batch).bit_length())]
     most = min(max(images // _BATCHES_IN_A_PASS, policy.usual_batch), images)
-    for in_bank in (recipe.refine.images, recipe.distill.images):
+    for in_bank in (recipe.refine.images, recipe.refine.bank_size or "auto", recipe.distill.images):
         most = most if in_bank == "auto" else min(most, in_bank)
     ranks = distributed.world_size()
     return sorted({max(min(size, most) // ranks, 1) * ranks for size in wanted})

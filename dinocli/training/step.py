@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dinocli import distributed
-from dinocli.distributed import GradientSum, is_sharded, own_part
+from dinocli.distributed import GradientSum
 from dinocli.hardware import Execution
 from dinocli.model.backbone import Backbone, Runner, Tokens, Wanted
 from dinocli.training.augment import Crops, ViewSpec
@@ -190,17 +190,3 @@ def place(network: Network, execution: Execution) -> Network:
         for block in network.backbone.blocks:
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
     return network.to_empty(device=device) if is_empty else network.to(device)
-
-
-def whole(tensor: Any) -> Tensor:
-    """Gathers a sharded tensor. All ranks must call it, in the same order."""
-    joined: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
-    return joined
-
-
-def fill(tensor: Tensor, values: Tensor) -> None:
-    """Set a tensor, or this rank's part of it, from the whole."""
-    if is_sharded(tensor):
-        rows = -(-len(values) // distributed.world_size())
-        values = values[rows * distributed.rank() : rows * (distributed.rank() + 1)]
-    own_part(tensor).detach().copy_(values)

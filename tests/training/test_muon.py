@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dinocli.errors import UserError
 from dinocli.hardware import Hardware
 from dinocli.training.learner import Learner
 from dinocli.training.optimizer import Muon
@@ -60,8 +59,3 @@ def test_a_step_reads_nothing_back_from_the_device(images):
         replace(batch, pixels=batch.pixels.to("meta"))
     )
     assert figures.values.is_meta
-
-
-def test_sharded_blocks_are_refused(images):
-    with pytest.raises(UserError, match="whole matrices"):
-        make_plan(images, "optimizer.muon=true", "train.parallel=fsdp")

@@ -364,31 +364,24 @@ class VisionTransformer(Backbone):
         out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device))
         return out
 
-    def tokens_after(self, pixels: Tensor, depths: Sequence[int], hardware: Hardware) -> Iterator[Tokens]:
-        x, blocks = self.to_tokens(pixels), self.all_blocks
+    def forward_intermediates(
+        self, pixels: Tensor, depths: Sequence[int], hardware: Hardware | None = None
+    ) -> Iterator[Tokens]:
+        x = self.to_tokens(pixels)
+        angles = self._angles(pixels)
         for first, last in pairwise([0, *depths]):
-            x = choose_stack(blocks[first:last], Execution(hardware), x.shape[1])(
-                x, [None] * 2 * (last - first), self._angles(pixels)
+            blocks = self.all_blocks[first:last]
+            stack = (
+                choose_stack(blocks, Execution(hardware), x.shape[1]) if hardware else AutogradBlocks(blocks)
             )
-            normed = self.norm(x)
-            yield Tokens(normed[:, 0], normed[:, self.arch.prefix :])
-
-    def tokens_at(self, pixels: Tensor, depths: Sequence[int]) -> list[Tokens]:
-        x, angles, found = self.to_tokens(pixels), self._angles(pixels), []
-        for number, block in enumerate(self.all_blocks[: depths[-1]], 1):
-            x = block(x, angles=angles)
-            if number in depths:
-                found.append(Tokens(self.norm(x[:, 0]), self.norm(x[:, self.arch.prefix :])))
-        return found
+            x = stack(x, [None] * 2 * len(blocks), angles)
+            yield Tokens(self.norm(x[:, 0]), self.norm(x[:, self.arch.prefix :]))
 
     def mixed_patches(self, pixels: Tensor, blocks: Sequence[Sequence[int]]) -> Tensor:
-        wanted = sorted({*chain(*blocks)})
-        after = {
-            number: each.patches for number, each in zip(wanted, self.tokens_at(pixels, wanted), strict=True)
-        }
-        return torch.cat(
-            [reduce(torch.add, [after[each] for each in group]) / len(group) for group in blocks], 2
-        )
+        depths = sorted({*chain(*blocks)})
+        after = dict(zip(depths, self.forward_intermediates(pixels, depths), strict=True))
+        means = [reduce(torch.add, [after[each].patches for each in group]) / len(group) for group in blocks]
+        return torch.cat(means, 2)
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""

@@ -23,31 +23,34 @@ from dinocli.training.methods.base import (
 from dinocli.training.recipe.keys import Resolver
 
 _FEWEST_CHOSEN = 512  # a guess; fewer images are soon learned by heart
-# Filling refine's bank takes 2 views × 8 vectors × width floats an image: 400 MB for ViT-S at the cap.
-_MOST_CHOSEN, _MOST_IMAGES = 2**14, 2**16
+_MOST_CHOSEN, _MOST_IN_A_BANK = 2**14, 2**16  # every step compares its images with the whole bank
 _FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
 # Spare directions and passes for the randomised PCA (Halko, Martinsson and Tropp 2011).
-_OVERSAMPLING, _POWER_ITERATIONS = 32, 3
+_OVERSAMPLING, POWER_ITERATIONS = 32, 3
 
 
-def bank_images(resolver: Resolver, given: Any, affordable: int, context: MethodContext) -> int:
-    """Resolves the `images` key of the method's own section."""
-    method, batch = resolver.recipe.method, context.batch_size
-    automatic = max(min(max(affordable, _FEWEST_CHOSEN), _MOST_CHOSEN), batch)
-    images: int = resolver.auto(f"{method}.images", given, min(automatic, context.images))
-    if not max(_FEWEST_IMAGES, batch) <= images <= _MOST_IMAGES:
+def bank_images(
+    resolver: Resolver, given: Any, affordable: int, context: MethodContext, bank_size: int | None = None
+) -> int:
+    """Resolve the method's `images` key. With a `bank_size` they take turns, so there may be any number."""
+    method = resolver.recipe.method
+    automatic = max(affordable if bank_size else min(affordable, _MOST_CHOSEN), _FEWEST_CHOSEN)
+    automatic = min(max(automatic, context.batch_size), context.images)
+    images: int = resolver.auto(f"{method}.images", given, automatic)
+    key, in_bank = ("bank_size", bank_size) if bank_size and bank_size < images else ("images", images)
+    if not max(_FEWEST_IMAGES, context.batch_size) <= in_bank <= _MOST_IN_A_BANK:
         raise UserError(
-            f"{method} takes {_FEWEST_IMAGES} to {_MOST_IMAGES:,} images, and no fewer than "
-            f"train.batch_size. {method}.images comes to {images:,}."
+            f"{method} takes {_FEWEST_IMAGES} to {_MOST_IN_A_BANK:,} images at a time, and no fewer than "
+            f"train.batch_size. {method}.{key} comes to {in_bank:,}."
         )
     return images
 
 
-def principal_components(rows: Tensor, count: int) -> Tensor:
+def principal_components(rows: Tensor, count: int, iterations: int = POWER_ITERATIONS) -> Tensor:
     """[rows, count] scores of rows that are centred already. The same for the same rows."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        axes = torch.svd_lowrank(rows, min(count + _OVERSAMPLING, *rows.shape), _POWER_ITERATIONS)[2]
+        axes = torch.svd_lowrank(rows, min(count + _OVERSAMPLING, *rows.shape), iterations)[2]
     return rows @ axes[:, :count]
 
 
@@ -76,6 +79,10 @@ class Bank(Teacher[BankTargets]):
         # The student's CLS token, once centred, goes through the rotation to meet the bank.
         self.rotation = self.vectors.new_zeros(student.backbone.arch.width, shape[1])
         self._rounds_done = np.zeros((), np.int64)  # on the host, where the loop asks for it at every step
+
+    @property
+    def rounds_done(self) -> int:
+        return int(self._rounds_done)
 
     def _fill(self, vectors: Tensor, cls: Tensor) -> None:
         """Begins a round. `cls` is the student's token for each image."""

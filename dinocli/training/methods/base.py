@@ -48,7 +48,8 @@ class MethodContext:
     small_size: int  # the side that a run of this length can afford in most steps
     quarter_turns: bool
     images: int
-    classes: int  # of `data.examples`, or 0
+    examples: int  # among those images
+    classes: int  # of the examples, or 0
     batch_size: int
     course: StepBudget
     start_flops: float  # for an image of `Passes.over_whole_images` from the start
@@ -64,17 +65,19 @@ def read_cls(backbone: Backbone, pixels: Tensor, hardware: Hardware) -> Tensor:
 
 
 class Passes(ABC):
-    """Passes over the run's images. The rows follow `Batch.ids`, and every rank gets them all."""
+    """Passes over the round's images. The rows follow `Batch.ids`, and every rank gets them all."""
 
     @abstractmethod
     def over_views(self, view: ViewSpec, number: int, read: Read) -> Tensor:
         """[images, crops, numbers] from the model as it is now. Each `number` draws other crops."""
 
     @abstractmethod
-    def over_whole_images(self, read: Read, size: int | None = None) -> Tensor:
-        """[images, numbers] from the model as it is now, or without a size from `Start.reference_model`.
+    def over_whole_images(
+        self, read: Read, size: int | None = None, backbone: Backbone | None = None
+    ) -> Tensor:
+        """[images, numbers] from `backbone`, which by default is the student as it is now.
 
-        A bad file's row is 0.
+        Without a size, they are from `Start.reference_model`. A bad file's row is 0.
         """
 
     @abstractmethod
@@ -105,6 +108,11 @@ class Teacher(ABC, Generic[T]):
 
     def __init__(self, student: Network) -> None:
         self.student = student
+
+    @property
+    def rounds_done(self) -> int:
+        """How often `prepare` has run."""
+        return 0
 
     def is_ready(self, step: int) -> bool:
         return True
@@ -201,6 +209,10 @@ class Method(ABC, Generic[T]):
 
     def images_used(self, images: int) -> int:
         return images
+
+    def images_in_a_round(self, used: int) -> int:
+        """If this is fewer than are used, each round takes the next so many, and memory stays bounded."""
+        return used
 
     def preparation_flops(self, model: ModelSpec) -> float:
         """The cost of all that the teacher prepares in the run."""

@@ -95,12 +95,6 @@ def check_recipe(recipe: Recipe) -> None:
             f"method={recipe.method} learns from no labels. Use the recipe refine, or drop data.examples.",
             "data.examples",
         )
-    if recipe.optimizer.muon and recipe.train.parallel == "fsdp":
-        raise Conflict(
-            "optimizer.muon needs whole matrices, and train.parallel=fsdp cuts them up.",
-            "optimizer.muon",
-            "train.parallel",
-        )
     if recipe.model.arch.startswith("timm/") and not policy_of(recipe).has_teacher:
         raise Conflict(
             f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"

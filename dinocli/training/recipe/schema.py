@@ -258,7 +258,11 @@ class Loss(Section):
 
 class Refine(Section):
     images: v.AutoCount = "auto"
-    """How many of the images are used. Auto is as many as the run can pass over six times, up to 16,384."""
+    """How many of the images are used. Auto is as many as the run can pass over six times."""
+    bank_size: v.MaybeCount = None
+    """The most images in one round. With more, each round takes the next so many. Null is all of them."""
+    readout: Literal["plain", "rich"] = "plain"
+    """Rich also reads the patches' centre and extremes and a harder view, and whitens the result."""
     small_size: v.MaybeAutoSmall = None
     """The side of the crops in most steps. Auto is half the model's in a short run. Null is the model's."""
     full_size_every: v.Small = 8
@@ -266,7 +270,7 @@ class Refine(Section):
     whole_view: v.Flag = False
     """In the first round, each whole image at the starting model's size is one more view."""
     rounds: v.AutoSmall = "auto"
-    """How often the readout is solved. Auto is 1 to 5, as the length allows."""
+    """How often the readout is solved. Auto is as often as the length allows."""
     components: v.Small = 800
     """Principal components that the readout chooses from."""
     directions: v.Small = 128

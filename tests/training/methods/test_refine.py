@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
 import tifffile
 import torch
 import torch.nn.functional as F
@@ -24,10 +25,11 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.errors import UserError
 from dinocli.hardware import Hardware
 from dinocli.options import DecodeOptions
+from dinocli.training.examples import rounds_to_use_all, rows_of_round
 from dinocli.training.learner import Learner
 from dinocli.training.listeners import Listener, read_metrics
 from dinocli.training.methods.bank import nearest_rotation
-from dinocli.training.methods.refine import read_layers, solve_readout
+from dinocli.training.methods.readout import READOUTS
 from dinocli.training.passes import ImagePasses
 from dinocli.training.planner import Inputs, fresh_planner
 from dinocli.training.recipe.recipe_files import load_recipe
@@ -72,8 +74,9 @@ def unbroken(images, weights, tmp_path_factory):
     return start(images, weights, folder).train(), folder
 
 
-@given(st.integers(0, 2**31))
-def test_the_readout_solves_the_generalised_eigenproblem(seed):
+@pytest.mark.parametrize("name", READOUTS)
+@given(seed=st.integers(0, 2**31))
+def test_the_readout_solves_the_generalised_eigenproblem(name, seed):
     rng = np.random.default_rng(seed)
     features = (rng.normal(size=(60, 1, 10)) * np.arange(10) + rng.normal(size=(60, 2, 10))) @ rng.normal(
         size=(10, 10)
@@ -83,10 +86,10 @@ def test_the_readout_solves_the_generalised_eigenproblem(seed):
     differences = standard[:, 0] - standard[:, 1]
     within = differences.T @ differences / 60
     within += 0.3 * np.trace(within) / 10 * np.eye(10)
-    theirs = F.normalize(
-        torch.from_numpy(means @ scipy.linalg.eigh(means.T @ means, within)[1][:, -3:]), dim=1
-    )
-    ours = solve_readout(torch.tensor(features, dtype=torch.float32), 10, 3, 0.3).double()
+    variances, axes = scipy.linalg.eigh(means.T @ means, within)
+    axes = axes / np.sqrt(variances) if name == "rich" else axes
+    theirs = F.normalize(torch.from_numpy(means @ axes[:, -3:]), dim=1)
+    ours = READOUTS[name].solve(torch.tensor(features, dtype=torch.float32), 10, 3, 0.3).double()
     torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=0.02, rtol=0)
 
 
@@ -94,7 +97,7 @@ def test_the_readout_finds_a_faint_difference_that_views_agree_on():
     torch.manual_seed(0)
     classes, features = torch.arange(200) % 2 * 2.0 - 1, 5 * torch.randn(200, 2, 20)
     features[..., 0] = features[..., 1] + 0.5 * classes[:, None]  # only their difference shows the class
-    assert (solve_readout(features, 20, 1, 0.001)[:, 0] * classes).mean().abs() == 1
+    assert (READOUTS["rich"].solve(features, 20, 1, 0.001)[:, 0] * classes).mean().abs() == 1
 
 
 def test_the_rotation_is_scipys():
@@ -106,11 +109,14 @@ def test_the_rotation_is_scipys():
 def test_the_layers_read_are_those_of_the_model_cut_short():
     backbone, pixels = random_model(depth=6, registers=1).backbone, torch.randn(3, 3, 16, 16)
     with torch.no_grad():
-        ours, expected = read_layers(backbone, pixels, Hardware(torch.device("cpu"), "fp32")), []
+        ours = READOUTS["rich"].read(backbone, pixels, Hardware(torch.device("cpu"), "fp32"))
+        along = scipy.stats.norm.pdf([-0.75, -0.25, 0.25, 0.75], scale=0.35)
+        weights = torch.tensor(np.outer(along, along).ravel() / along.sum() ** 2, dtype=torch.float32)
+        expected = []
         for depth in (6, 5, 3, 2):
             del backbone.blocks[depth:]
             cls, patches = plain.tokens(backbone, pixels)
-            expected[:0] = [patches.mean(1), cls]
+            expected[:0] = [weights @ patches, patches.amax(1), patches.amin(1), patches.mean(1), cls]
     torch.testing.assert_close(ours, torch.cat(expected, dim=1), atol=1e-5, rtol=1e-4)
 
 
@@ -277,7 +283,7 @@ def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, se
     recipe = make_plan(images, "model.init=m.safetensors", "train.steps=100", recipe="refine").recipe
     assert (recipe.refine.small_size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
     assert (recipe.crops.global_.size, recipe.model.frozen_blocks) == (64, 3)
-    assert recipe.optimizer.lr.peak == pytest.approx(1e-4 * (1 - keep) / 0.7, rel=1e-3)
+    assert recipe.optimizer.lr.peak == pytest.approx(4e-4 * (1 - keep) / 0.7, rel=1e-3)
 
 
 def lit_from_one_side(always_above):
@@ -329,13 +335,61 @@ def test_the_result_is_centred_and_otherwise_the_same(images, weights):
     np.testing.assert_allclose(found[0], found[1] - found[1].mean(0), atol=1e-4)
 
 
-def test_the_bank_is_capped_however_many_images_there_are(images, weights):
+@pytest.mark.parametrize(("more", "used"), [([], 10**6), (["refine.rounds=3"], 3 * 4096)])
+def test_a_long_run_uses_a_million_images_through_a_small_bank(images, weights, more, used):
     few = find_images([str(images)])
     inputs = Inputs(Hardware(torch.device("cpu"), "fp32"), DecodeOptions(0), few.take(np.arange(10**6) % 36))
-    plan = fresh_planner(load_recipe("refine", [f"model.init={weights}", "train.steps=1e5"]), inputs).plan()
-    assert (
-        len(plan.used_images) == plan.method.bank.images == 16_384 > next(plan.training_batches()).ids.max()
-    )
+    recipe = load_recipe("refine", [f"model.init={weights}", "train.steps=2e5", *more])
+    plan = fresh_planner(recipe, inputs).plan()
+    assert len(plan.used_images) == used <= plan.method.bank.rounds * 4096
+    assert len(plan.decoded.images) == len(Learner(plan).teacher.vectors) == 4096
+
+
+@given(st.integers(8, 200), st.integers(0, 200), st.integers(8, 200))
+def test_every_image_has_a_turn_within_the_rounds_that_are_planned(others, examples, count):
+    classes = np.concatenate([np.full(others, -1), np.arange(examples) % 3])
+    count = min(count, len(classes))
+    rounds = rounds_to_use_all(len(classes), examples, count)
+    drawn = [rows_of_round(classes, count, number) for number in range(rounds)]
+    assert all(len(set(rows)) == count for rows in drawn)
+    assert len(set(np.concatenate(drawn))) == len(classes) > len({row for rows in drawn[:-1] for row in rows})
+
+
+IN_TURNS = "refine={bank_size: 12, rounds: 3}"
+
+
+def test_each_round_trains_on_its_own_images_with_their_own_targets(images, weights, monkeypatch):
+    def watched(learner, batch, **more):
+        shown = learner.plan.decoded.images
+        trained_on.update(map(shown.path, batch.ids))
+        if batch.step == 8:
+            last_round.extend([list(shown.paths()), learner.teacher.vectors[:, -32:].clone()])
+        return start_step(learner, batch, **more)
+
+    start_step = Learner.start_step
+    trained_on = set()
+    last_round = []
+    monkeypatch.setattr(Learner, "start_step", watched)
+    start(images, weights, "run", IN_TURNS, "crops.global.size=16", labels=False).train()
+    assert len(trained_on) == 36
+    paths, kept = last_round
+    starting = torch.from_numpy(dinocli.embed(paths, weights, precision="fp32").embeddings)
+    torch.testing.assert_close(kept, 0.3**0.5 * F.normalize(starting - starting.mean(0)), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("stop", [StopInLook(8), Crash(7)])
+def test_a_run_whose_images_take_turns_resumes_to_the_same_bits(images, weights, stop):
+    settings = IN_TURNS, "refine.anchor=0", "train.checkpoint_every=3"
+    start(images, weights, "unbroken", *settings).train()
+    with pytest.raises((Crash, KeyboardInterrupt)):
+        start(images, weights, "run", *settings).train([stop])
+    start(images, weights, "run", *settings).train()
+    assert outcome("run") == outcome("unbroken")
+
+
+def test_more_images_than_the_rounds_can_take_are_refused(images, weights):
+    with pytest.raises(UserError, match="36 images take 3 rounds of 12"):
+        start(images, weights, "run", "refine={images: 36, bank_size: 12}").train()
 
 
 def test_bad_files_and_new_bands_train(images, weights, caplog):

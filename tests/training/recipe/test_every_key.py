@@ -59,6 +59,7 @@ OTHER_VALUES = {
     "model.frozen_blocks": 1,
     "crops.quarter_turns": True,
     "refine.images": 33,
+    "refine.bank_size": 34,
     "refine.keep": 0.4,
     "refine.small_size": 4,
     "distill.images": 33,
