@@ -13,7 +13,7 @@ from statistics import fmean, median
 
 import dinocli
 from benchmarks.tools import alternate, run_measured
-from dinocli.api.answering import COMMANDS
+from dinocli.api.answering import task_of
 from dinocli.data.finding import find_images
 
 DINO, EXAMPLE = [sys.executable, "-m", "dinocli"], Path(__file__).parent.parent / "examples/onnx_predictor.py"
@@ -85,5 +85,5 @@ if __name__ == "__main__":
     what, predictor, *sources = sys.argv[1:]
     paths = [str(Path(path).absolute()) for path in find_images(sources, for_labels=False).paths()]
     with tempfile.TemporaryDirectory() as folder:
-        name = COMMANDS[dinocli.load_model(predictor).saved_head.task]
+        name = task_of(dinocli.load_model(predictor)).command
         {"agreement": agreement, "speed": speed}[what](predictor, name, paths, Path(folder))

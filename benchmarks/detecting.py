@@ -17,13 +17,13 @@ from sklearn.metrics import roc_auc_score
 from torchvision.transforms import v2
 
 from dinocli import DEFAULT_MODEL, load_model
-from dinocli.api.detector import Detector, embedder_to_learn_with
 from dinocli.data.finding import find_images
 from dinocli.embedding.embeddings import top_cosines
 from dinocli.embedding.patches import patch_embedder, patch_grids
 from dinocli.heads.anomalies import FALSE_ALARMS
 from dinocli.launching import keep_freed_memory
 from dinocli.options import Options
+from dinocli.tasks.anomaly_detection import AnomalyDetector, embedder_to_learn_with
 
 FEW, DRAWS, OPTIONS = 8, 3, Options()
 
@@ -47,7 +47,7 @@ def dino(model, queries, normal_sets):
     embedder = embedder_to_learn_with([model], OPTIONS, [])
     asked = grids(embedder, *queries)
     for normal in normal_sets:
-        head = Detector.learned(normal, embedder, OPTIONS.progress).head
+        head = AnomalyDetector.fit(normal, embedder, OPTIONS.progress).head
         yield [head.score(head(grid)) for grid in asked], head.threshold_for(FALSE_ALARMS)
 
 

@@ -30,7 +30,7 @@ from benchmarks.training import run_peer
 from dinocli.data import decoded
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
-from dinocli.data.preprocessing import Preprocessing, fitted_batches
+from dinocli.data.preprocessing import Preprocessing, resized_batches
 from dinocli.embedding.embedder import NOT_FINITE, Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware, marker
 from dinocli.model.vit.transformer import Architecture
@@ -158,7 +158,7 @@ class Bench:
         size = min(embedder.batch_size, len(images) // 4)
 
         def loaded():
-            return fitted_batches(
+            return resized_batches(
                 images, embedder.frame, embedder.decoding, size, BadFiles(len(images), embedder.decoding)
             )
 

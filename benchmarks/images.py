@@ -20,7 +20,7 @@ import dinocli
 from benchmarks.tools import alternate
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.finding import find_images
-from dinocli.data.preprocessing import fitted_batches
+from dinocli.data.preprocessing import resized_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec
 from dinocli.hardware import choose_hardware
 from dinocli.launching import keep_freed_memory
@@ -143,7 +143,7 @@ def jpeg(folder, paths):
 
         def load(full):
             decoding = DecodeOptions(0, full_decode=full)
-            return list(fitted_batches(images, frame, decoding, 8, BadFiles(8, decoding)))
+            return list(resized_batches(images, frame, decoding, 8, BadFiles(8, decoding)))
 
         torch.set_num_threads(1)
         seconds = alternate({full: lambda full=full: load(full) for full in (False, True)}, 3)

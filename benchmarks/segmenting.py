@@ -20,7 +20,6 @@ from scipy import ndimage
 from sklearn.metrics import confusion_matrix
 
 from benchmarks.tools import alternate
-from dinocli.api.segmenter import Segmenter, embedder_to_learn_with
 from dinocli.data.annotations.mask_layouts import find_mask_set
 from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.embedding.patches import patch_embedder, patch_grids
@@ -30,6 +29,7 @@ from dinocli.launching import keep_freed_memory
 from dinocli.options import Options
 from dinocli.reports.measurements import Scale, objects_in
 from dinocli.reports.overlays import save_mask
+from dinocli.tasks.segmentation import Segmenter, embedder_to_learn_with
 
 OPTIONS, DRAWS, SCRIBBLED = Options(), 3, 0.02
 WAYS = ["few", "vote", "scribbles", "all", "speed"]
@@ -73,7 +73,7 @@ def mean_iou(test, guesses):
 
 def learned(examples, embedder):
     with tempfile.TemporaryDirectory() as work:
-        return Segmenter.learned(examples, embedder, OPTIONS.progress, Path(work))
+        return Segmenter.fit(examples, embedder, OPTIONS.progress, Path(work))
 
 
 def voting(examples, embedder):

@@ -8,10 +8,9 @@ from dinocli.errors import DinoError
 if TYPE_CHECKING:
     from dinocli.api.auditing import audit
     from dinocli.api.features import embed, neighbors
-    from dinocli.api.inspecting import anomalies
     from dinocli.api.listing_recipes import recipes
     from dinocli.api.models import export, info, load_model
-    from dinocli.api.predicting import predict
+    from dinocli.api.predicting import anomalies, predict
     from dinocli.api.runs import report, train, visualize
     from dinocli.api.scoring import knn_eval, linear_eval
     from dinocli.api.selecting import select
@@ -39,10 +38,9 @@ __all__ = [
 _MODULES = {
     "auditing": ("audit",),
     "features": ("embed", "neighbors"),
-    "inspecting": ("anomalies",),
     "listing_recipes": ("recipes",),
     "models": ("export", "info", "load_model"),
-    "predicting": ("predict",),
+    "predicting": ("anomalies", "predict"),
     "runs": ("report", "train", "visualize"),
     "scoring": ("knn_eval", "linear_eval"),
     "selecting": ("select",),

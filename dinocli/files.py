@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,14 @@ def file_stamp(path: str | Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def real_paths(names: Iterable[str]) -> Iterator[str]:
+    """One spelling for each file, through any link. Each folder is resolved once, which makes it quick."""
+    real_folder = lru_cache(os.path.realpath)
+    for name in names:
+        folder, file = os.path.split(name)
+        yield os.path.realpath(name) if os.path.islink(name) else os.path.join(real_folder(folder), file)
 
 
 def read_text(path: Path) -> str:

@@ -144,6 +144,8 @@ class Columns:
         own, *others = [plain_name(given)] if given else _USUAL_NAMES[role].split()
         if role == "group" and not given:
             others = [name for name in names if is_subject(name)]
+        if role == "label" and not given and not {*others} & {*names}:
+            others = ["tags"]
         taken = {plain_name(name) for name in asdict(self).values() if name and not given}
         wanted = {own} if own in names and own not in taken else set(others) - taken
         return [at for at, name in enumerate(names) if name in wanted]

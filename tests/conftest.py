@@ -48,8 +48,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def short_fit(monkeypatch):
     """The head for masks learns plain colours in a few steps."""
-    monkeypatch.setattr("dinocli.api.segmenter.STEPS", 120)
-    monkeypatch.setattr("dinocli.api.segmenter._SHARE_FOR_A_FOLD", 0.05)
+    monkeypatch.setattr("dinocli.evaluation.mask_fitting.STEPS", 120)
+    monkeypatch.setattr("dinocli.evaluation.mask_fitting._SHARE_FOR_A_FOLD", 0.05)
 
 
 @pytest.fixture(scope="session")

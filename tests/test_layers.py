@@ -7,12 +7,13 @@ import sys
 
 import pytest
 
+from dinocli.tasks import TASKS
 from dinocli.training.methods import POLICIES
 from tests.helpers import ROOT
 
 LAYERS = (
     "errors files launching distributed hardware options data model weights "
-    "embedding heads evaluation training reports api cli __main__"
+    "embedding heads evaluation training reports tasks api cli __main__"
 )
 SOURCES = sorted(path for path in (ROOT / "dinocli").rglob("*.py") if path != ROOT / "dinocli/__init__.py")
 
@@ -62,9 +63,23 @@ def test_the_engine_and_the_loop_name_no_method(name):
 def test_predicting_imports_nothing_of_training():
     code = "import sys, dinocli; dinocli.predict; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "dinocli.heads.classes" in modules and "dinocli.training" not in modules
+    assert "dinocli.api.answering" in modules and "dinocli.training" not in modules
 
 
 def test_no_two_modules_have_one_name():
     names = [path.name for path in SOURCES if path.name != "__init__.py"]
     assert len(names) == len(set(names))
+
+
+def test_only_the_tasks_test_a_tasks_name():
+    tests = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Compare) and layer_of(path) != "tasks"
+        for part in ast.walk(node)
+        if isinstance(part, ast.Constant)
+        and part.value in TASKS
+        and re.search("task|kind", ast.unparse(node))
+    ]
+    assert not tests

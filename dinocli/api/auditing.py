@@ -13,10 +13,7 @@ import numpy as np
 import torch
 
 from dinocli.api.arguments import (
-    Given,
-    Images,
     Models,
-    PathLike,
     check_different,
     deliver_rows,
     examples_named,
@@ -25,17 +22,18 @@ from dinocli.api.arguments import (
     protect,
     written_to,
 )
-from dinocli.api.classifier import Classifier, example_rows, rows_named
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, Indices
+from dinocli.data.label_values import why_not_classes
 from dinocli.data.labels_file import has_no_labels, left_out_in
-from dinocli.data.names import JUNK, TRAIN, role_of, why_not_classes
+from dinocli.data.names import JUNK, TRAIN, role_of
 from dinocli.embedding.cache import FeatureCache, feature_cache
 from dinocli.embedding.copies import find_copies, true_copies
 from dinocli.embedding.embeddings import Labelled, Selection, gathered
 from dinocli.embedding.neighbors import copy_groups
 from dinocli.embedding.rows import Row, every_row, holds_embeddings, rows_output, schema_of, write_rows
 from dinocli.embedding.setup import embedder_for
+from dinocli.embedding.sources import Images, ImagesArgument, PathLike
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.comparing import open_labelled
 from dinocli.evaluation.flaws import PixelFlaws, off_topic
@@ -44,6 +42,8 @@ from dinocli.hardware import torch_settings_restored
 from dinocli.heads.classes import is_suspect
 from dinocli.options import Columns, Options
 from dinocli.reports.labelling import Card, Page, Shortlist, open_page
+from dinocli.tasks.classification import Classifier
+from dinocli.tasks.example_features import example_rows, rows_named
 
 COLUMNS = {
     "findings": str,
@@ -83,7 +83,7 @@ def audit(
 
     Without `out`, the rows are in the summary as `rows`. `keep` is a table of the images to go on with.
     """
-    given, sources = Given(images, {"max_bad_share": 1} | options), examples_named(examples)
+    given, sources = ImagesArgument(images, {"max_bad_share": 1} | options), examples_named(examples)
     chosen, inputs = given.options, [*given.paths, *sources]
     if files := list(filter(holds_embeddings, inputs)):
         raise UserError(f"{files[0]} holds embeddings, and audit needs the images themselves.")
@@ -206,7 +206,7 @@ class _Findings:
         }
 
     def _reasons_to_keep(self, at: int) -> tuple[bool, bool, int, int]:
-        """A held-out one keeps scores the same. A larger file has lost less. Copies get longer names."""
+        """The sort key for which copy to keep: held out, labelled, a larger file, and a shorter name."""
         images = self._images
         is_held_out = role_of(images.splits[at] or TRAIN) not in (TRAIN, None)
         size = os.path.getsize(file) if (file := images.file(at)) else 0
@@ -220,21 +220,23 @@ class _Findings:
         taught = example_rows(images.labels, rows)
         with options.progress("Embedding", len(taught)) as advance:
             examples = cache.embed_all(images.take(taught), advance)
-        classifier = Classifier.learned(
+        classifier = Classifier.fit(
             Selection(examples, np.arange(len(taught))), None, cache.embedder, options
         )
-        chances, rest = classifier.held_out, np.setdiff1d(rows, taught)
+        assert classifier.fitted is not None
+        chances = classifier.fitted.held_out
+        rest = np.setdiff1d(rows, taught)
         if len(rest):
             with options.progress("Checking the other labels", len(rest)) as advance:
                 batches = cache.stream(
                     images.take(rest), advance, BadFiles(len(rest), cache.embedder.decoding)
                 )
-                more = [classifier.head(torch.tensor(vectors)).probabilities for _, vectors in batches]
+                more = [classifier.head(torch.tensor(vectors)).values for _, vectors in batches]
             chances, rows = torch.cat([chances, *more]), np.concatenate([taught, rest])
-        labels = torch.from_numpy(images.labels.take(rows).recoded(classifier.classes))
+        labels = torch.from_numpy(images.labels.take(rows).recoded(classifier.names))
         self._doubt[rows] = 1 - chances.gather(1, labels[:, None])[:, 0].numpy()
         for at in is_suspect(chances, labels).nonzero()[:, 0].tolist():
-            self._likelier[int(rows[at])] = classifier.classes[chances[at].argmax()]
+            self._likelier[int(rows[at])] = classifier.names[chances[at].argmax()]
 
     def _answer(self, at: int) -> Row:
         original = self._originals.get(at)

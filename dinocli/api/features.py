@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, overload
 import numpy.typing as npt
 
 from dinocli import distributed
-from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names, written_to
+from dinocli.api.arguments import Models, model_names, written_to
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import ImageSet, tile_name
 from dinocli.embedding.embedder import Embedder, Vectors
@@ -29,6 +29,7 @@ from dinocli.embedding.rows import (
     write_embeddings,
 )
 from dinocli.embedding.setup import load_embedders, refuse_without_images
+from dinocli.embedding.sources import Images, ImagesArgument, PathLike, path_names
 from dinocli.errors import UserError, counted, log
 from dinocli.files import STANDARD_OUTPUT, DefaultName, output
 from dinocli.hardware import torch_settings_restored
@@ -65,7 +66,7 @@ def embed(
     **options: Any,
 ) -> Embeddings | None:
     """The images' features, which are returned or written to `out`. Unreadable files are left out."""
-    given, is_file = Given(images, options), out is not None and os.fspath(out) != STANDARD_OUTPUT
+    given, is_file = ImagesArgument(images, options), out is not None and os.fspath(out) != STANDARD_OUTPUT
     with ExitStack() as stack:
         file = None
         if out and is_file and not own_rank():
@@ -129,7 +130,7 @@ def neighbors(
     With `duplicates`, it gives groups of copies instead, or with a number groups at that cosine or more.
     `page` shows the first of them.
     """
-    given, (name,) = Given(queries, options), path_names(embeddings)
+    given, (name,) = ImagesArgument(queries, options), path_names(embeddings)
     has_queries = given.is_in_memory or bool(given.paths)
     if duplicates and (has_queries or k):
         raise UserError("--duplicates looks within one file, so it takes no QUERY or -k.")
@@ -161,7 +162,9 @@ def _duplicates(collection: Embedded, cosine: float | None, options: Options) ->
     return ({"paths": paths} for paths in groups)
 
 
-def _queries(given: Given, from_file: bool, model: Models, collection: Embedded, name: str) -> Embedded:
+def _queries(
+    given: ImagesArgument, from_file: bool, model: Models, collection: Embedded, name: str
+) -> Embedded:
     if from_file:
         asked = read_embeddings(Path(given.paths[0]))
         check_alike(collection.made_with, asked.made_with, name, given.paths[0])

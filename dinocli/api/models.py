@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli import DEFAULT_MODEL
-from dinocli.api.arguments import PathLike, model_names
+from dinocli.api.arguments import model_names
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet
 from dinocli.data.tiles import sample_of_tiles
 from dinocli.embedding.embedder import Embedder, FeatureSpec, check_side
 from dinocli.embedding.setup import decodings_for
+from dinocli.embedding.sources import PathLike
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import Output, output
 from dinocli.hardware import choose_hardware, torch_settings_restored

@@ -3,16 +3,12 @@
 from functools import cached_property
 from typing import Any
 
-from dinocli.api.answering import saved_embedder
-from dinocli.api.arguments import Given, PathLike, Pixels
-from dinocli.api.classifier import Classifier
-from dinocli.api.detector import Detector
-from dinocli.api.segmenter import Segmenter
-from dinocli.data.tiles import for_stitching, into_tiles
+from dinocli.api.answering import saved_embedder, task_of
 from dinocli.embedding.rows import Row
-from dinocli.errors import UserError
+from dinocli.embedding.sources import ImagesArgument, PathLike, Pixels
 from dinocli.hardware import torch_settings_restored
 from dinocli.options import Options
+from dinocli.tasks.task import Task
 from dinocli.weights.model import Model
 
 
@@ -21,22 +17,16 @@ class Predictor(Model):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.backbone, model.preprocessing, model.source, model.step, model.origin)
-        self.name, self.saved_head = model.name, model.saved_head
+        self.name = model.name
+        self.saved_head = model.saved_head
 
     @cached_property
-    def _answerer(self) -> Classifier | Segmenter | Detector:
-        assert self.saved_head is not None
-        kinds: dict[str, type[Classifier | Segmenter | Detector]] = {
-            "classes": Classifier,
-            "masks": Segmenter,
-            "anomalies": Detector,
-        }
-        embedder = saved_embedder(self, Options(strict=True))
-        return kinds[self.saved_head.task].saved(embedder)
+    def _task(self) -> Task:
+        return task_of(self).saved(saved_embedder(self, Options(strict=True)))
 
     def __getstate__(self) -> dict[str, Any]:
-        """The answerer holds packed weights, which cannot be copied."""
-        return {name: value for name, value in vars(self).items() if name != "_answerer"}
+        """The task holds packed weights, which cannot be copied."""
+        return {name: value for name, value in vars(self).items() if name != "_task"}
 
     @torch_settings_restored()
     def predict(self, image: PathLike | Pixels) -> Row:
@@ -44,17 +34,4 @@ class Predictor(Model):
 
         For masks, it has `mask`, an array of class numbers, their names as `classes`, and `unfamiliar`.
         """
-        answerer = self._answerer
-        embedder, images = answerer.embedder, Given(image, {}).images()
-        assert embedder is not None
-        if isinstance(answerer, Segmenter):
-            return {"path": images.path(0), **answerer.answer(answerer.cut(images, silent=True))}
-        decoding = embedder.decoding if isinstance(answerer, Classifier) else for_stitching(embedder.decoding)
-        images = into_tiles(images, decoding, silent=True)
-        if len(images) > 1:
-            function = "anomalies" if isinstance(answerer, Detector) else "predict"
-            raise UserError(
-                f"That is {len(images):,} images or tiles. dinocli.{function} gives a row for each."
-            )
-        (row,) = answerer.rows(images)
-        return row
+        return self._task.predict_one(ImagesArgument(image, {}).images())

@@ -11,11 +11,12 @@ import numpy as np
 from PIL import Image
 
 from dinocli import distributed
-from dinocli.api.arguments import Given, Images, Models, PathLike, model_names, path_names
+from dinocli.api.arguments import Models, model_names
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet
 from dinocli.embedding.patches import cut_for_stitching, patch_embedder
 from dinocli.embedding.setup import load_embedders
+from dinocli.embedding.sources import Images, ImagesArgument, PathLike, path_names
 from dinocli.errors import UserError, log
 from dinocli.files import mark_as_ours, output
 from dinocli.hardware import torch_settings_restored
@@ -112,7 +113,7 @@ def visualize(
     **options: Any,
 ) -> None:
     """Draws "pca" or "attention" maps of the models, or the "crops" of a recipe. `size` is the long side."""
-    given, path = Given(images, options), Path(out)
+    given, path = ImagesArgument(images, options), Path(out)
     foreign: dict[str, list[object]] = {
         "pca": [recipe, overrides],
         "attention": [recipe, overrides, foreground],

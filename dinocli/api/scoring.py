@@ -5,23 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from dinocli.api.arguments import Models, PathLike, model_names, path_names
+from dinocli.api.arguments import Models, model_names
 from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, one_side
 from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.preprocessing import note_lost_detail
 from dinocli.embedding.setup import load_patch_embedders
+from dinocli.embedding.sources import PathLike, path_names
 from dinocli.errors import UserError
 from dinocli.evaluation.comparing import Sets, compare
 from dinocli.evaluation.iou import MaskSplit, ious, mean_iou, miou_change
 from dinocli.evaluation.scores import (
     NEIGHBOURS,
     TEMPERATURE,
+    NumberScores,
     Scores,
     check_temperature,
     fits_needed,
-    knn_rankings,
-    linear_ranking,
+    knn_scores,
+    linear_scores,
     usable_k,
 )
 from dinocli.evaluation.splits import LEAVE_ONE_OUT, EvalSplit
@@ -41,6 +43,7 @@ def knn_eval(
     k: int | Sequence[int] = (),
     temperature: float | None = None,
     unmarked: int | None = None,
+    task: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Scores each model by a nearest-neighbour vote, on labels or masks. No `reference` reads a pipe."""
@@ -52,6 +55,8 @@ def knn_eval(
     if min(ks, default=1) < 1 or (has_masks and len(ks) > 1):
         raise UserError("k must be 1 or more, and masks are scored with one k at a time.")
     if has_masks:
+        if task:
+            raise UserError("--task is for labels, and this set has masks.")
         refuse_unused_columns([], settings.columns)
         k = ks[0] if ks else PATCH_NEIGHBOURS
         return {"temperature": used, **_score_masks(sources, names, k, used, unmarked, settings)}
@@ -60,30 +65,33 @@ def knn_eval(
     asked: Sequence[int | None] = ks or [None]
     usable: dict[int | None, int] = {}
 
-    def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
+    def vote(split: EvalSplit) -> list[tuple[dict[str, Any], Scores | NumberScores]]:
         usable.update({k: usable_k(k, split) for k in asked if k not in usable})
         with settings.progress("Searching", len(split.queries)) as advance:
-            rankings = knn_rankings(
-                split, list(usable.values()), settings.hardware.device, used, advance, not ks
-            )
-        return [({"k": k or NEIGHBOURS}, Scores.of(split, rankings[each])) for k, each in usable.items()]
+            scores = knn_scores(split, list(usable.values()), settings.hardware.device, used, advance, not ks)
+        return [({"k": k or NEIGHBOURS}, scores[each]) for k, each in usable.items()]
 
-    return {"temperature": used, **compare(Sets(sources, settings.columns), names, settings, vote)}
+    return {"temperature": used, **compare(Sets(sources, settings.columns, task), names, settings, vote)}
 
 
 @torch_settings_restored()
 def linear_eval(
-    reference: PathLike, query: PathLike | None = None, *, models: Models = None, **options: Any
+    reference: PathLike,
+    query: PathLike | None = None,
+    *,
+    models: Models = None,
+    task: str | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Scores each model by logistic regression on its features."""
+    """Scores each model by logistic regression on its features, or by ridge regression for numbers."""
     settings = Options(**options)
 
-    def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores]]:
+    def probe(split: EvalSplit) -> list[tuple[dict[str, Any], Scores | NumberScores]]:
         with settings.progress("Fitting", fits_needed(split)) as advance:
-            ranking, c = linear_ranking(split, settings.hardware.device, advance)
-        return [({"C": c}, Scores.of(split, ranking))]
+            scores, c = linear_scores(split, settings.hardware.device, advance)
+        return [({"C": c}, scores)]
 
-    sets = Sets(path_names([reference, query] if query else [reference]), settings.columns)
+    sets = Sets(path_names([reference, query] if query else [reference]), settings.columns, task)
     result = compare(sets, model_names(models), settings, probe)
     if result["protocol"] == LEAVE_ONE_OUT:
         result["protocol"] = f"{FOLDS}-fold cross-validation"

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from dinocli.api.arguments import Given, Images, Models, PathLike, examples_named, model_names, protect
-from dinocli.api.classifier import examples_of, joined, unlabelled_of
+from dinocli.api.answering import task_to_fit
+from dinocli.api.arguments import Models, examples_named, model_names, protect
 from dinocli.data.image_set import ImageSet
 from dinocli.data.labels_file import has_no_labels, left_out_in
 from dinocli.data.loader import fixed_sample
@@ -14,12 +14,16 @@ from dinocli.data.names import TEST, TRAIN, VALIDATION, rows_of
 from dinocli.embedding.cache import feature_cache
 from dinocli.embedding.embeddings import Selection, decoding_of
 from dinocli.embedding.setup import embedder_for
+from dinocli.embedding.sources import Images, ImagesArgument, PathLike
 from dinocli.errors import UserError, counted, log
-from dinocli.evaluation.comparing import open_labelled
 from dinocli.hardware import torch_settings_restored
-from dinocli.heads.picking import MOST_PICKS, herded, like_ones_together, uncertainty
+from dinocli.heads.picking import MOST_PICKS, herded, like_ones_together
 from dinocli.heads.spreading import MOST_SPREAD, MOST_UNLABELLED, Sample
 from dinocli.reports.labelling import Card, Page, Section, open_page
+from dinocli.tasks.classification import Classifier
+from dinocli.tasks.example_features import examples_of, joined, unlabelled_of
+from dinocli.tasks.pooled import PooledTask
+from dinocli.tasks.task import Request
 
 
 @torch_settings_restored()
@@ -29,6 +33,7 @@ def select(
     model: Models = None,
     *,
     examples: PathLike | None = None,
+    task: str | None = None,
     page: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
@@ -37,18 +42,17 @@ def select(
 
     They are typical of many others, and with `examples` also uncertain. `page` shows them for labelling.
     """
-    given, sources = Given(images, options), examples_named(examples)
+    given, sources = ImagesArgument(images, options), examples_named(examples)
     progress = given.options.progress
     if not 1 <= n <= MOST_PICKS:
         raise UserError(f"-n is from 1 to {MOST_PICKS:,}.")
     with ExitStack() as stack:
         out = stack.enter_context(open_page(page, overwrite, [*given.paths, *sources], given.is_in_memory))
         items = given.unlabelled(sources, with_groups=bool(page and given.options.group_column))
-        earlier = [
-            open_labelled(source, given.options.columns)
-            for source in sources
-            if not has_no_labels(source, given.options.columns)
-        ]
+        is_begun = bool(sources) and not has_no_labels(sources[0], given.options.columns)
+        request = Request(given, sources[0] if is_begun else None, [], given.options, None, None, False, {})
+        earlier = [request.labelled] if is_begun else []
+        kind = _task(request, task)
         protect([out], sets := [*earlier, items])
         embedder = embedder_for(given.options, model_names(model), sets)
         if embedder and isinstance(items, ImageSet):
@@ -76,7 +80,7 @@ def select(
             raise UserError("Every image that can be read has a label, so none is left to pick.")
         if len(found) < n:
             log.info(f"Only {counted(len(found), 'image is', 'images are')} left to pick.")
-        picks, in_order = _picked(known, found, n)
+        picks, in_order = _picked(kind, known, found, n)
         if out:
             cards = [Card.of(found.source, int(found.rows[at])) for at in in_order]
             lines = ["Like images stand together. Skip any that you are not sure of."]
@@ -88,6 +92,7 @@ def select(
                 earlier,
                 source=next(iter(sources), None),
                 columns=given.options.columns,
+                entry=kind.entry,
             )
             shown.write(out, decoding, progress)
     if out:
@@ -95,14 +100,22 @@ def select(
     return [found.source.name(int(found.rows[at])) for at in picks]
 
 
-def _picked(known: Selection | None, found: Selection, n: int) -> tuple[list[int], list[int]]:
+def _task(request: Request, name: str | None) -> type[PooledTask]:
+    kind = task_to_fit("predict", request, name) if request.examples or name else Classifier
+    if not issubclass(kind, PooledTask):
+        raise UserError(f"select is for labels of whole images or tiles, and not for {kind.name}.")
+    return kind
+
+
+def _picked(
+    kind: type[PooledTask], known: Selection | None, found: Selection, n: int
+) -> tuple[list[int], list[int]]:
     """Places in `found`: by use, and with like ones together."""
-    labels = torch.zeros(0, dtype=torch.int64)
     if known:
         known = Selection(known.source, known.rows[fixed_sample(len(known), MOST_SPREAD)])
-        labels = torch.from_numpy(known.labels.recoded(list(known.labels.counts())))
     sample = Sample(joined(known, found) if known else joined(found, None), found.source.width)
-    picks = herded(sample, len(labels), uncertainty(sample, labels), n)
-    return [row - len(labels) for row in picks], [
-        row - len(labels) for row in like_ones_together(sample, picks)
-    ]
+    first = len(known or ())
+    picks = herded(
+        sample, first, kind.uncertainty(sample, known.labels) if known else torch.ones(len(sample)), n
+    )
+    return [row - first for row in picks], [row - first for row in like_ones_together(sample, picks)]

@@ -37,6 +37,16 @@ _Unmarked = Annotated[
         show_default="255, beside class numbers",
     ),
 ]
+_Task = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND", help="classes, numbers, tags or masks.", show_default="what the examples hold"
+    ),
+]
+_ScoredTask = Annotated[
+    str | None,
+    typer.Option(metavar="KIND", help="classes or numbers.", show_default="numbers for varied decimals"),
+]
 _Save = Annotated[
     Path | None,
     typer.Option(
@@ -58,6 +68,7 @@ def predict(
         ),
     ] = None,
     model: flags.OneModel = None,
+    task: _Task = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -70,11 +81,14 @@ def predict(
     ] = None,
     counts: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write each class's count for each group, slide or folder."),
+        typer.Option(metavar="FILE", help="Write each class's or tag's count for each group or folder."),
     ] = None,
     page: flags.Page = None,
     outlines: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write each mask's objects here as GeoJSON.")
+    ] = None,
+    regions: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="In a stream, write each image's mask here.")
     ] = None,
     unmarked: _Unmarked = None,
     save: _Save = None,
@@ -82,7 +96,7 @@ def predict(
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
-    """Label images, or outline what is in them, after a few examples."""
+    """Give images classes, numbers, tags or masks, after a few examples."""
     destination = flags.rows_destination(output, "predictions.csv", options, as_json) if images else output
     summary = dinocli.predict(
         images or None,
@@ -92,6 +106,8 @@ def predict(
         counts=counts,
         page=page,
         outlines=outlines,
+        regions=regions,
+        task=task,
         unmarked=unmarked,
         save=save,
         overwrite=overwrite,
@@ -178,12 +194,15 @@ def select(
         str | None,
         typer.Option(metavar="LABELLED", help="The labels so far. It picks what they leave unclear."),
     ] = None,
+    task: _Task = None,
     page: flags.Page = None,
     overwrite: flags.Overwrite = False,
     **options: Any,
 ) -> None:
     """Pick the images most worth labelling next."""
-    paths = dinocli.select(images, count, model, examples=examples, page=page, overwrite=overwrite, **options)
+    paths = dinocli.select(
+        images, count, model, examples=examples, task=task, page=page, overwrite=overwrite, **options
+    )
     for path in [] if page and sys.stdout.isatty() else paths:
         if "\n" in path or "\r" in path:
             log.warning(f"Left out {path}, because a line cannot hold its name.")
@@ -237,6 +256,8 @@ def audit(
 
 _SHOWN, _MASK_CLASSES_SHOWN = 5, 30
 _FIGURES = {"top1": "Top-1", "top5": "Top-5", "mean_class_accuracy": "Class mean", "miou": "mIoU"}
+_FIGURES |= {"r2": "R² (%)", "mae": "Mean error", "rmse": "RMSE"}
+_IN_THE_LABELS_UNIT = ("mae", "rmse")
 Entry = dict[str, Any]
 
 
@@ -247,7 +268,12 @@ def _scores(models: list[Entry], setting: str) -> Table:
         height, width = entry["size"] or ("", "")
         about = [printable(entry["model"]), str(height) if height == width else f"{height}×{width}"]
         for result in entry["results"]:
-            first, *rest = ("–" if result[key] is None else f"{result[key]:.2f}" for key in shown)
+            first, *rest = (
+                "–"
+                if result[key] is None
+                else format(result[key], ".4g" if key in _IN_THE_LABELS_UNIT else ".2f")
+                for key in shown
+            )
             table.add_row(*about, f"{result[setting]:g}", Text(first, "bold"), *rest)
             about = ["", ""]
     return table
@@ -267,10 +293,11 @@ def _weakest(models: list[Entry]) -> Table:
 
 def _confusions(models: list[Entry]) -> Table:
     several = len(models) > 1
-    table = plain_table(["Model"] * several + ["Commonest confusions", "Taken for"], ["Queries"])
+    headings = ["Commonest confusions", "Taken for"]
+    table = plain_table(["Model", *headings] if several else headings, ["Queries"])
     for entry in models:
         for index, pair in enumerate(entry.get("confusions", [])[: 3 if several else _SHOWN]):
-            owner = ["" if index else printable(entry["model"])] * several
+            owner = ["" if index else printable(entry["model"])] if several else []
             table.add_row(
                 *owner, printable(pair["label"]), printable(pair["predicted"]), f"{pair['count']:,}"
             )
@@ -283,7 +310,8 @@ def show_scores(result: dict[str, Any], setting: str) -> None:
     models = result["models"]
     counts = f"{counted(result['queries'], 'query', 'queries')}, {counted(result['references'], 'reference')}"
     grouped = "; no votes within a group" if result.get("groups") else ""
-    out.print(f"{counts}, {counted(result['classes'], 'class', 'classes')} ({result['protocol']}{grouped})")
+    labels = counted(result["classes"], "class", "classes") if result["classes"] else "numbers as labels"
+    out.print(f"{counts}, {labels} ({result['protocol']}{grouped})")
     out.print("", _scores(models, setting))
     for entry in models:
         if change := entry.get("versus_first"):
@@ -292,8 +320,10 @@ def show_scores(result: dict[str, Any], setting: str) -> None:
                 (change["result"], VERDICT_COLOURS[change["result"]]),
                 f", {change['points']:+.1f} points ({interval_in_words(change, '95% interval ')})",
             )
-            out.print(*[""] * (entry is models[1]), line, sep="\n", soft_wrap=True)
-    for table in (_weakest(models), _confusions(models)):
+            if entry is models[1]:
+                out.print()
+            out.print(line, soft_wrap=True)
+    for table in (_weakest(models), _confusions(models)) if result["classes"] else ():
         if table.row_count:
             out.print("", table)
 
@@ -324,12 +354,20 @@ def knn_eval(
         typer.Option(metavar="T", help="A vote weighs exp(cosine / T).", show_default="0.07; 0.02 for masks"),
     ] = None,
     unmarked: _Unmarked = None,
+    task: _ScoredTask = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Score features by a nearest-neighbour vote on labelled images, or on images with masks."""
     result = dinocli.knn_eval(
-        reference, query, models=models, k=ks or (), temperature=temperature, unmarked=unmarked, **options
+        reference,
+        query,
+        models=models,
+        k=ks or (),
+        temperature=temperature,
+        unmarked=unmarked,
+        task=task,
+        **options,
     )
     if as_json:
         print_json(result)
@@ -350,11 +388,12 @@ def linear_eval(
         ),
     ] = None,
     models: flags.Models = None,
+    task: _ScoredTask = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
-    """Score features by logistic regression on labelled images."""
-    result = dinocli.linear_eval(reference, query, models=models, **options)
+    """Score features by a linear probe on labelled images."""
+    result = dinocli.linear_eval(reference, query, models=models, task=task, **options)
     if as_json:
         print_json(result)
     else:

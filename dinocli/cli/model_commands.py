@@ -5,19 +5,16 @@ import time
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import dinocli
 from dinocli.cli import flags
 from dinocli.cli.console import facts_table, out, print_json, printable
-from dinocli.errors import abbreviate, counted, log, millions
+from dinocli.errors import counted, log, millions
 from dinocli.launching import own_rank
 from dinocli.options import Options
-
-if TYPE_CHECKING:
-    from dinocli.weights.model import SavedHead
 
 
 def train(
@@ -124,39 +121,8 @@ def recipes(
     sys.stdout.write(found)
 
 
-def _predictor_facts(head: "SavedHead") -> dict[str, object]:
-    from dinocli.api.predicting import expectation_in_words
-
-    settings, (height, width) = head.settings, head.features["size"]
-    if head.task == "classes":
-        return {
-            "Predictor": f"for dino predict, at {height} × {width} px",
-            "Classes": abbreviate(settings["classes"], 30),
-            "Accuracy": expectation_in_words(settings["facts"], is_saved=True),
-        }
-    if head.task == "masks":
-        from dinocli.api.segmenter import names_of, quality_in_words
-
-        return {
-            "Predictor": f"for dino predict, of masks, at the area of {height} × {width} px",
-            "Classes": abbreviate((f"{number}: {name}" for number, name in names_of(settings).items()), 30),
-            "Quality": quality_in_words(settings["facts"]),
-        }
-    threshold, held_out = settings["threshold"] or {}, head.tensors["held_out"]
-    rate = threshold.get("false_alarms")
-    return {
-        "Predictor": f"for dino anomalies, at the area of {height} × {width} px",
-        "Normal images": f"{settings['normal']:,}",
-        "Their scores": len(held_out)
-        and f"{held_out.min():g} to {held_out.max():g}, on {len(held_out)} held out",
-        "Threshold": str(threshold.get("score", "none"))
-        + (f", with about {rate:.1%} false alarms" if rate else ""),
-    }
-
-
 def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
-    from dinocli.api.answering import refusing_damage
     from dinocli.data.taught import TAUGHT, taught_in
     from dinocli.errors import counted, shown
     from dinocli.model.vit.transformer import Architecture
@@ -171,8 +137,13 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     if isinstance(arch, Architecture):
         details = f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
         details += "" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"
-    with refusing_damage(loaded):
-        of_the_predictor = _predictor_facts(head) if head else {}
+    of_the_predictor = {}
+    if head:
+        from dinocli.api.answering import task_of
+        from dinocli.tasks.task import refusing_damage
+
+        with refusing_damage(loaded):
+            of_the_predictor = task_of(loaded).describe(head)
     facts: dict[str, object] = {
         "File": loaded.source,
         **of_the_predictor,

@@ -122,7 +122,7 @@ def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str
     exported = "model.onnx" if form == "onnx" else form
     start: list[object] = []
     # The starting model is compared as it is, where options can give it the same pixels.
-    if policy_of(recipe).has_teacher:
+    if policy_of(recipe).distills:
         start = ["--model", recipe.distill.teacher]
     elif (
         recipe.model.init
@@ -135,7 +135,7 @@ def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str
             recipe.model.init,
         ]
     if not _is_worth_using(summary):
-        has_start = start and not policy_of(recipe).has_teacher
+        has_start = start and not policy_of(recipe).distills
         return [command("dino", "embed", *data.train, *start)] if has_start else []
     return [
         *(
@@ -244,7 +244,7 @@ class Display(Listener):
         self.has_started, self._plan, self._latest = True, plan, {"step": step}
         earlier = read_metrics(RunFolder(self._folder).metrics)  # a resumed run's history
         self._losses = [row["loss"] for row in earlier if row.get("loss") is not None]
-        self._score = "miou" if plan.scores_masks else "knn_top1"
+        self._score = plan.score
         self._scores = [row[self._score] for row in earlier if self._score in row]
         if mode.quiet:
             return

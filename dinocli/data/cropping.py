@@ -146,7 +146,7 @@ def framed_on_the_device(batch: DecodedBatch, frame: Resizer) -> Tensor:
 def whole_images(
     decoded: DecodedImages, rows: Indices, frame: Resizer, batch_size: int, bad_files: BadFiles
 ) -> Generator[tuple[Indices, Tensor], None, None]:
-    """As `fitted_batches`, from images that are decoded once. It gives places in `rows`."""
+    """As `resized_batches`, from images that are decoded once. It gives places in `rows`."""
     frame = frame.uncropped() if decoded.images.tiles else frame
     batch_size = min(batch_size, len(rows))
     rounds = range(0, len(rows), batch_size * distributed.world_size())

@@ -9,7 +9,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,8 @@ import numpy as np
 from dinocli.data.archives import ARCHIVES, add_archive, archive_splits, is_archive, with_members
 from dinocli.data.decode.dicom import is_instrument_file
 from dinocli.data.image_set import Column, Findings, ImageSet, ImageSetBuilder, Indices, file_and_box
+from dinocli.data.label_values import labels_in_words
+from dinocli.data.labels_file import is_table
 from dinocli.data.layout import SplitFiles, annotated, may_list_labels, may_list_splits
 from dinocli.data.names import (
     JUNK,
@@ -39,7 +40,7 @@ from dinocli.data.stacks import file_in, with_frames
 from dinocli.data.tables import add_lines, add_list, add_table
 from dinocli.data.tiles import into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
-from dinocli.files import OUTPUT_MARKER, marked_files
+from dinocli.files import OUTPUT_MARKER, marked_files, real_paths
 from dinocli.options import Columns, DecodeOptions, Tiling, plain_name
 
 # A folder that holds this file is one of our runs, whose pictures are not data.
@@ -139,7 +140,7 @@ _READERS = {"txt": add_list, "csv": add_table, "tsv": add_table}
 _COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _NO_NAMES = Columns()
 _GIVE_SPLITS = "To follow a split, give a table with `path` and `split` columns."
-_SOUND = ("good", "ok", "normal", "pass", "passed", "sound", "free", "defectfree", "nodefect")
+_NORMAL = ("good", "ok", "normal", "pass", "passed", "sound", "free", "defectfree", "nodefect")
 _FAULTY = (
     JUNK,
     "faulty",
@@ -232,14 +233,13 @@ def refuse_unused_columns(sources: Sequence[str], columns: Columns, place: str =
 
 
 def say_how_understood(source: str, labels: Column, splits: Column, groups: Column) -> None:
-    classes, parts = labels.counts(), splits.counts()
-    if not classes and not parts:
+    parts = splits.counts()
+    if not labels.used and not parts:
         return
     facts = [counted(len(labels.codes), "image")]
     if parts:
         facts[0] += f" ({abbreviate((f'{name} {count:,}' for name, count in parts.items()), 5)})"
-    named = abbreviate((f"{name} {count:,}" for name, count in classes.items()), 4)
-    facts.append(f"{counted(len(classes), 'class', 'classes')} ({named})" if classes else "no labels")
+    facts.append(labels_in_words(labels))
     facts += [counted(len(groups.counts()), "group")] if groups.used else []
     log.info(f"{source}: {', '.join(facts)}.")
 
@@ -288,15 +288,15 @@ def images_named(names: Iterable[str], decoding: DecodeOptions) -> Iterator[tupl
             yield images, options
 
 
-def is_sound(label: str) -> bool:
-    return plain_name(label) in _SOUND
+def is_normal(label: str) -> bool:
+    return plain_name(label) in _NORMAL
 
 
 def find_normal_images(source: str, columns: Columns) -> ImageSet:
     """The training images. Where any has a verdict, only those that were called sound."""
     images = find_training_images([source], columns, uses_groups=True)
     classes = images.labels.counts()
-    sound = list(filter(is_sound, classes))
+    sound = list(filter(is_normal, classes))
     rows = np.flatnonzero(images.labels.recoded(sound) >= 0)
     if sound and len(rows) < len(images):
         unlabelled = int((images.labels.codes < 0).sum())
@@ -312,6 +312,19 @@ def find_normal_images(source: str, columns: Columns) -> ImageSet:
     elif len(classes) > 1 and not sound:
         log.warning(f"All of {abbreviate(classes)} are taken as normal.")
     return with_recordings(images, source)
+
+
+def find_faulty_images(source: str, columns: Columns) -> ImageSet:
+    images = find_images([source], Columns(columns.path), for_labels=False)
+    if sound := list(filter(is_normal, images.labels.counts())):
+        raise UserError(
+            f"--faulty {source} holds the sound images of {abbreviate(sound)}. Give only faulty ones."
+        )
+    labelled = np.flatnonzero(images.labels.codes >= 0)
+    if is_table(source) and 0 < len(labelled) < len(images):
+        log.info(f"Of {source}, only the {len(labelled):,} with a label are faulty.")
+        return images.take(labelled)
+    return images
 
 
 def find_training_images(
@@ -363,9 +376,8 @@ def _whole(path: str) -> bytes:
 
 def places_among(images: ImageSet, others: ImageSet) -> Indices:
     """Find each image's first row in `others` with its file or with the same bytes, or -1."""
-    own_paths, other_paths = (
-        list(map(lru_cache(None)(os.path.realpath), each.paths())) for each in (images, others)
-    )
+    own_paths = list(real_paths(images.paths()))
+    other_paths = list(real_paths(others.paths()))
     rows = {path: row for row, path in reversed(list(enumerate(other_paths)))}
     ours, theirs = {*own_paths} - rows.keys(), {*rows}
     tests: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _whole]

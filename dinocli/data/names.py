@@ -141,7 +141,7 @@ def _spelling(label: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", joined)  # `1 12` is not `11 2`
 
 
-def _class_keys(names: Iterable[str]) -> dict[str, str]:
+def class_keys(names: Iterable[str]) -> dict[str, str]:
     """A key that the spellings of one class share.
 
     The T of `T cell` keeps its case, which `Tcell` cannot show. So that joins the one class that it may be.
@@ -165,7 +165,7 @@ _STILL_TO_DO = re.compile(r"unsorted|to ?do|tbd|unlabell?ed")
 def _is_among_its_kind(label: str, others: list[str]) -> bool:
     """Whether it is like the others, as `?` is among signs, `-1` beside `1`, or `NA` among codes."""
     if label == "-1":
-        return set(others) <= {"0", "1", "+1"} or any(re.fullmatch(r"-[0-9]+", each) for each in others)
+        return set(others) <= {"0", "1", "+1"} or any(re.fullmatch(r"-[0-9.,]+", each) for each in others)
     if label.lower() == "null":
         return any(_GENOTYPES.fullmatch(each.lower()) for each in others)
     if _STILL_TO_DO.fullmatch(label.lower()):
@@ -202,7 +202,7 @@ def cleaned(labels: Column, source: str, path_of: Callable[[int], str]) -> Colum
     blanks = {name for name in _blanks(counts) if not _names_its_folder(labels, name, path_of)}
     names = sorted(counts.keys() - blanks, key=lambda name: (name != name.strip(), -counts[name], name))
     spellings: dict[str, list[str]] = {}
-    for name, key in _class_keys(names).items():
+    for name, key in class_keys(names).items():
         spellings.setdefault(key, []).append(name)
     if blanks:
         images = counted(sum(map(counts.__getitem__, blanks)), "image")
@@ -221,38 +221,12 @@ def cleaned(labels: Column, source: str, path_of: Callable[[int], str]) -> Colum
 def spelled_as(labels: Column, classes: Iterable[str], source: str) -> Column:
     """Give the labels another set's spelling of the classes that they share."""
     classes = list(classes)
-    keys = _class_keys([*classes, *labels.counts()])
+    keys = class_keys([*classes, *labels.counts()])
     theirs = {keys[name]: name for name in classes}
     names = {name: same for name in labels.counts() if (same := theirs.get(keys[name], name)) != name}
     if names:
         log.info(f"In {source}, took {abbreviate(f'`{name}` as `{same}`' for name, same in names.items())}.")
     return renamed(labels, dict(names))
-
-
-_DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
-_WHOLE = re.compile(r"[-+]?[0-9]+")
-_MOST_LEVELS = 10  # of a dose or a grade, each of which has several images
-
-
-def why_not_classes(labels: Column) -> str | None:
-    """Says what the labels are, if they are quantities or tags."""
-    counts = labels.counts()
-    decimals = list(filter(_DECIMAL.fullmatch, counts))
-    numbers = len(decimals) + sum(bool(_WHOLE.fullmatch(name)) for name in counts)
-    is_spread = len(counts) > _MOST_LEVELS or 2 < len(counts) > sum(counts.values()) / 2
-    if decimals and numbers > 0.9 * len(counts) and is_spread:
-        return (
-            f"its labels are numbers ({abbreviate(decimals)}), and dino predicts only classes. Sort them "
-            "into a few ranges, such as low and high"
-        )
-    for name in counts:
-        parts = [part.strip(" '\"[]") for part in re.split(r"[|;,+]", name)]
-        if len(parts) > 1 and all(parts) and ("|" in name or name[0] == "[" or counts.keys() >= {*parts}):
-            return (
-                f"an image has several labels (`{name}`), and dino predicts one class for each. Make a "
-                "column of yes and no for each label, and name one with --label-column"
-            )
-    return None
 
 
 # The number of a frame, a slice or a tile, after the name of what it was cut from.

@@ -191,7 +191,7 @@ class _Fitter:
         return rows, issues
 
 
-def fitted_batches(
+def resized_batches(
     images: ImageSet,
     frame: Resizer,
     decoding: DecodeOptions,

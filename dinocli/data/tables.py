@@ -19,6 +19,7 @@ from dinocli.data.image_set import (
     file_and_box,
     tile_name,
 )
+from dinocli.data.label_values import NO_TAG, TAG_SEPARATOR
 from dinocli.data.names import (
     TEST,
     TRAIN,
@@ -107,15 +108,22 @@ Rows = Callable[[], Iterable[Sequence[str]]]
 @dataclass(frozen=True)
 class ColumnRoles:
     places: dict[str, int]  # of the columns that hold a label, a split or a group as text
-    one_hot: dict[int, str]  # each column's class
+    one_hot: dict[int, str]  # each column's class or tag
     flags: dict[int, str]  # each column's split
+    has_tags: bool  # some rows tick several of `one_hot`
 
     def read(self, cells: Sequence[str]) -> tuple[Annotation, Annotation, Annotation]:
         """A row's label, split and group."""
         found = {role: cells[at] for role, at in self.places.items()}
-        label = next((name for at, name in self.one_hot.items() if truth_of(cells[at])), found.get("label"))
+        label = self._ticked(cells) if self.one_hot else found.get("label")
         split = self._flagged(cells) if self.flags else found.get("split", "").lower()
         return label, split, found.get("group")
+
+    def _ticked(self, cells: Sequence[str]) -> Annotation:
+        """Among tags, a row of zeros has no tag, and a row of empty cells has no label."""
+        if ticked := [name for at, name in self.one_hot.items() if truth_of(cells[at])]:
+            return TAG_SEPARATOR.join(ticked)
+        return NO_TAG if self.has_tags and any(cells[at] for at in self.one_hot) else None
 
     def _flagged(self, cells: Sequence[str]) -> str:
         """The split that a row's flags give. With none set, it is the split that has no column."""
@@ -173,13 +181,7 @@ def column_roles(
     one_hot = {at: header[at] for at in binary if at in unused and (at not in flags or role_of(header[at]))}
     if "label" in places or len(one_hot) < 2 or one_hot.keys() <= flags.keys():
         one_hot = {}
-    elif any(sum(bool(truth_of(cells[at])) for at in one_hot) > 1 for cells in rows()):
-        findings.warnings.append(
-            f"Some rows of {source} tick several of {abbreviate(one_hot.values())}. An image can have one "
-            "label, "
-            "so these columns are not used."
-        )
-        one_hot = {}
+    has_tags = bool(one_hot) and any(sum(bool(truth_of(cells[at])) for at in one_hot) > 1 for cells in rows())
     flags = {at: role for at, role in flags.items() if at not in one_hot and places.get("split", at) == at}
 
     if flags:
@@ -206,9 +208,10 @@ def column_roles(
 
     said = [f"`{header[at]}` is the {role}" for role, at in places.items() if header[at].lower() != role]
     said += [f"`{header[at]}` marks the {role} split" for at, role in flags.items()]
-    said += [f"the columns {abbreviate(one_hot.values())} are the classes"] if one_hot else []
+    if one_hot:
+        said.append(f"the columns {abbreviate(one_hot.values())} are the {'tags' if has_tags else 'classes'}")
     findings.notices += [f"In {source}, {', '.join(said)}."] if said else []
-    return ColumnRoles(places, one_hot, flags)
+    return ColumnRoles(places, one_hot, flags, has_tags)
 
 
 _ROWS_TRIED = 100

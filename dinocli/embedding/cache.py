@@ -11,7 +11,7 @@ import platformdirs
 
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet, Indices, InMemory
-from dinocli.data.preprocessing import fitted_batches
+from dinocli.data.preprocessing import resized_batches
 from dinocli.embedding.embedder import NOT_FINITE, Embedder, Vectors
 from dinocli.embedding.embeddings import Embedded, gathered
 from dinocli.embedding.kept import KeptWork, digest, settings_of, stamp_of
@@ -53,7 +53,7 @@ class FeatureCache:
             part = images.take(missing)
             # The rest of the set probably lacks the same share.
             embedder.expect((len(images) - int(rows[0])) * len(missing) // len(rows))
-            batches = fitted_batches(part, embedder.frame, embedder.decoding, embedder.batch_size, bad_files)
+            batches = resized_batches(part, embedder.frame, embedder.decoding, embedder.batch_size, bad_files)
             with closing(batches):
                 for places, vectors in embedder.embed_batches(batches, part, NOT_FINITE):
                     new = missing[places].tolist()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dinocli import distributed
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import ImageSet, Indices
-from dinocli.data.preprocessing import FITS, fitted_batches, note_lost_detail, to_unit_range
+from dinocli.data.preprocessing import FITS, note_lost_detail, resized_batches, to_unit_range
 from dinocli.data.tiles import into_tiles
 from dinocli.errors import DinoError, UserError, first_line, log, nearest_multiples
 from dinocli.hardware import (
@@ -223,7 +223,7 @@ class Embedder:
         bad_files, done = bad_files or BadFiles(len(images), self.decoding), start
         self.expect(len(images) - start)
         with closing(
-            fitted_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
+            resized_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
         ) as batches:
             for rows, vectors in self.embed_batches(batches, images, NOT_FINITE):
                 yield rows, vectors

@@ -205,7 +205,7 @@ def decoding_of(items: Labelled, embedder: Embedder | None) -> DecodeOptions:
     return embedder.decoding
 
 
-def is_taught(items: Labelled, rows: Indices, taught: set[str]) -> npt.NDArray[np.bool_]:
+def was_seen_in_training(items: Labelled, rows: Indices, taught: set[str]) -> npt.NDArray[np.bool_]:
     """Whether each row, or another of its group, is among the examples that a model was trained on.
 
     An embedding file's paths are tried from the working folder. An image that is not there may be one.

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -365,40 +365,50 @@ def read_npy(path: Path) -> Embedded:
 
 
 _KEY = b"dinocli"
-_NUMBERS_IN_A_GROUP = 2**21
+_NUMBERS_IN_A_GROUP, _ROWS_IN_A_GROUP = 2**21, 2**14
 
 
-def arrow_fields(schema: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def write_parquet_rows(
+    path: Path,
+    schema: Mapping[str, Any],
+    rows: Iterable[Mapping[str, Any]],
+    metadata: dict[bytes, str] | None = None,
+) -> None:
+    """`schema` has each column's Python type, or the shape of its float32 arrays."""
     arrow = optional_module("pyarrow", "Parquet")
-    kinds: dict[Any, Any] = {str: arrow.string(), float: arrow.float64(), bool: arrow.bool_()}
-    kinds |= {list[int]: arrow.list_(arrow.int64()), list[float]: arrow.list_(arrow.float64())}
-    kinds |= {int: arrow.int64(), list[list[int]]: arrow.list_(kinds[list[int]])}
-    return [(name, kinds[kind]) for name, kind in schema.items()]
+    parquet = optional_module("pyarrow.parquet", "Parquet")
+    scalars = {str: arrow.string(), float: arrow.float64(), bool: arrow.bool_(), int: arrow.int64()}
 
+    def arrow_type(kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return arrow.list_(arrow_type(kind[1:]), kind[0]) if kind else arrow.float32()
+        return scalars[kind] if kind in scalars else arrow.list_(arrow_type(*get_args(kind)))
 
-def arrow_columns(schema: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
-    def valid(value: Any) -> Any:
-        return os.fsencode(value).decode("utf-8", "backslashreplace") if isinstance(value, str) else value
+    def column(kind: Any, values: list[Any]) -> Any:
+        if kind is str:  # Parquet takes only UTF-8, and a file's name may not be
+            return [each and os.fsencode(each).decode("utf-8", "backslashreplace") for each in values]
+        if not isinstance(kind, tuple):
+            return values
+        nested = arrow.array(np.stack(values).ravel())
+        for size in reversed(kind):
+            nested = arrow.FixedSizeListArray.from_arrays(nested, size)
+        return nested
 
-    return [[valid(row[name]) for row in rows] for name in schema]
+    fields = arrow.schema([(name, arrow_type(kind)) for name, kind in schema.items()], metadata)
+    numbers = sum(math.prod(kind) for kind in schema.values() if isinstance(kind, tuple))
+    in_a_group = min(max(_NUMBERS_IN_A_GROUP // max(numbers, 1), 1), _ROWS_IN_A_GROUP)
+    texts = [name for name, kind in schema.items() if kind is str]
+    left = iter(rows)
+    with parquet.ParquetWriter(path, fields, use_dictionary=texts) as writer:
+        while group := list(islice(left, in_a_group)):
+            columns = [column(kind, [row[name] for row in group]) for name, kind in schema.items()]
+            writer.write_table(arrow.table(columns, schema=fields))
 
 
 def write_parquet(path: Path, content: Content) -> None:
-    arrow, parquet = (optional_module(name, "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    kind = arrow.float32()
-    for size in reversed(content.shape):
-        kind = arrow.list_(kind, size)
-    schema = arrow.schema(
-        [*arrow_fields(content.schema), ("embedding", kind)], {_KEY: json.dumps(content.header())}
-    )
-    records = content.records()
-    with parquet.ParquetWriter(path, schema, use_dictionary=list(content.columns)) as writer:
-        while group := list(islice(records, max(1, _NUMBERS_IN_A_GROUP // math.prod(content.shape)))):
-            values = arrow.array(np.stack([vector for _, vector in group]).ravel())
-            for size in reversed(content.shape):
-                values = arrow.FixedSizeListArray.from_arrays(values, size)
-            texts = arrow_columns(content.schema, [record for record, _ in group])
-            writer.write_table(arrow.table([*texts, values], schema=schema))
+    rows = (record | {"embedding": vector} for record, vector in content.records())
+    schema = {**content.schema, "embedding": tuple(content.shape)}
+    write_parquet_rows(path, schema, rows, {_KEY: json.dumps(content.header())})
 
 
 def is_embedding_parquet(path: Path) -> bool:

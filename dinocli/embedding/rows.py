@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -16,8 +15,6 @@ from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Embedded, Labelled, provenance
 from dinocli.embedding.formats import (
     Content,
-    arrow_columns,
-    arrow_fields,
     companions,
     csv_writer,
     is_embedding_csv,
@@ -36,6 +33,7 @@ from dinocli.embedding.formats import (
     write_npy,
     write_npz,
     write_parquet,
+    write_parquet_rows,
 )
 from dinocli.embedding.journal import VectorFile
 from dinocli.errors import DinoError, UserError, optional_module
@@ -131,7 +129,7 @@ def checked(embedded: Embedded, name: str) -> Embedded:
 
 Row = dict[str, Any]
 Schema = Mapping[str, Any]  # each column's Python type
-_SUFFIXES, _ROWS_IN_A_GROUP = (".csv", ".parquet", ".jsonl"), 2**14
+_SUFFIXES = (".csv", ".parquet", ".jsonl")
 _PATH_COLUMNS = ("path", "nearest", "copy_of")
 
 
@@ -184,17 +182,9 @@ def stream_rows(file: IO[str], rows: Iterable[Row]) -> None:
         file.flush()
 
 
-def _write_parquet(path: Path, schema: Schema, rows: Iterable[Row]) -> None:
-    arrow, parquet = (optional_module(name, "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    left = iter(rows)
-    with parquet.ParquetWriter(path, arrow.schema(arrow_fields(schema))) as writer:
-        while group := list(islice(left, _ROWS_IN_A_GROUP)):
-            writer.write_table(arrow.table(arrow_columns(schema, group), schema=writer.schema))
-
-
 def write_rows(out: Output, schema: Schema, rows: Iterable[Row], are_files: bool = True) -> None:
     if out.path.suffix.lower() == ".parquet":
-        _write_parquet(out.staged, schema, rows)
+        write_parquet_rows(out.staged, schema, rows)
         return
     if out.path.suffix.lower() == ".jsonl":
         with open_text(out.staged, "w") as file:

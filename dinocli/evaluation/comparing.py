@@ -12,6 +12,7 @@ import numpy as np
 from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
+from dinocli.data.label_values import numbers_of
 from dinocli.data.labels_file import newest_download
 from dinocli.data.names import cleaned, spelled_as
 from dinocli.data.taught import taught_in
@@ -23,18 +24,19 @@ from dinocli.embedding.embeddings import (
     Selection,
     check_alike,
     embed_all,
-    is_taught,
+    was_seen_in_training,
 )
 from dinocli.embedding.formats import parse_jsonl
 from dinocli.embedding.rows import checked, holds_embeddings, read_embeddings
 from dinocli.embedding.setup import load_embedders, refuse_without_images
 from dinocli.errors import UserError, log
 from dinocli.evaluation.intervals import paired_change
-from dinocli.evaluation.scores import Scores, largest_class
+from dinocli.evaluation.scores import NumberScores, Scores, largest_class
 from dinocli.evaluation.splits import (
     EvalSplit,
     check_references,
     copies_in,
+    is_regression,
     make_split,
     refuse_two_labels,
     rows_in_role,
@@ -81,11 +83,14 @@ def _from_pipe() -> Embedded:
 class Sets:
     """Read and checked once, then embedded by each model in turn."""
 
-    def __init__(self, names: Sequence[str], columns: Columns) -> None:
+    def __init__(self, names: Sequence[str], columns: Columns, task: str | None = None) -> None:
         refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
         self.names = list(names) or [PIPE]
         self._items = [open_labelled(name, columns) for name in names] or [_from_pipe()]
-        if len(self._items) > 1:
+        self.is_regression = is_regression(self._items[0].labels, task, self.names[0])
+        if len(self._items) > 1 and self.is_regression:
+            numbers_of(self._items[1].labels, self.names[1])  # refuses a label that is no number
+        elif len(self._items) > 1:
             labels = spelled_as(self._items[1].labels, self._items[0].labels.counts(), self.names[1])
             self._items[1] = replace(self._items[1], labels=labels)
         for index, (name, items) in enumerate(zip(self.names, self._items, strict=True)):
@@ -111,7 +116,7 @@ class Sets:
         """Takes the label from each query that a model learned from, so that it is not scored."""
         items, name = self._items[-1], self.names[-1]
         queries = rows_in_role(items, name, as_queries=True)
-        left_out = queries[is_taught(items, queries, taught)]
+        left_out = queries[was_seen_in_training(items, queries, taught)]
         if not len(left_out):
             return
         doubt = ", or their files are not here to check" if isinstance(items, Embedded) else ""
@@ -141,18 +146,18 @@ class Sets:
                     items = embed_all(embedder, items, advance)
             embedded.append(items)
         if len(embedded) == 1:
-            return single_set_split(embedded[0], self.names[0])
+            return single_set_split(embedded[0], self.names[0], self.is_regression)
         if not self.images:  # images were checked when their model was chosen
             check_alike(embedded[0].made_with, embedded[1].made_with, *self.names)
         references, queries = (
             Selection(items, rows_in_role(items, name, as_queries))
             for items, name, as_queries in zip(embedded, self.names, (False, True), strict=True)
         )
-        return make_split(references, queries, "two sets")
+        return make_split(references, queries, "two sets", self.is_regression)
 
 
 # For each setting of a classifier, such as k: that setting, and how it scored.
-Classifier = Callable[[EvalSplit], list[tuple[dict[str, Any], Scores]]]
+Classifier = Callable[[EvalSplit], list[tuple[dict[str, Any], Scores | NumberScores]]]
 
 
 def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Classifier) -> dict[str, Any]:
@@ -191,20 +196,20 @@ def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Cla
             "size": made_with.get("size"),
             "pool": made_with.get("pool"),
             "results": [setting | each.summary() for setting, each in outcomes],
-            "per_class": scores.per_class(),
-            "confusions": scores.confusions(),
         }
-        warn_unless_above_guessing(entry["model"], scores.summary()["top1"], largest_class(scores.truth))
-        if entries and len(baseline.hits) == len(scores.hits):
-            change = paired_change(baseline.hits, scores.hits, split.query_units)
+        if isinstance(scores, Scores):
+            entry |= {"per_class": scores.per_class(), "confusions": scores.confusions()}
+            warn_unless_above_guessing(entry["model"], scores.summary()["top1"], largest_class(scores.truth))
+        if entries and len(baseline.truth) == len(scores.truth):
+            change = paired_change(baseline.outcomes, scores.outcomes, split.query_units)
             entry["versus_first"] = {"result": change.verdict, **asdict(change)}
         entries.append(entry)
     sources = {id(side.source): side.source.skipped_files for side in (split.references, split.queries)}
     return {
         "references": len(split.references),
         "queries": len(split.queries),
-        "classes": len(split.classes),
-        "largest_class": largest_class(split.query_classes),
+        "classes": None if split.is_regression else len(split.classes),
+        "largest_class": None if split.is_regression else largest_class(split.query_classes),
         "protocol": split.description,
         "groups": split.queries.groups.used,
         "copies": int((split.copies[0] >= 0).sum()),

@@ -1,4 +1,4 @@
-"""Judging an anomaly detector on images that are known to be sound or faulty."""
+"""Judging an anomaly detector on images that are known to be normal or to have a defect."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.annotations.mask_files import MaskFile
-from dinocli.data.finding import is_sound
+from dinocli.data.finding import is_normal
 from dinocli.data.image_set import Column, ImageSet
 from dinocli.data.names import JUNK, annotations_by_image, is_image, masks_among
 from dinocli.embedding.patches import Stitched
@@ -26,9 +26,9 @@ _BINS, _BINS_PER_E, _MOST_PIXELS = 2**14, 1000, 2**22
 Counts = npt.NDArray[np.int64]
 
 
-def auroc(sound: Counts, faulty: Counts) -> float:
+def auroc(normal: Counts, anomalous: Counts) -> float:
     """In percent, from the counts at each score, lowest first. A tie counts half."""
-    return float(100 * (faulty / faulty.sum()) @ (sound.cumsum() - sound / 2) / sound.sum())
+    return float(100 * (anomalous / anomalous.sum()) @ (normal.cumsum() - normal / 2) / normal.sum())
 
 
 def _kinds(images: ImageSet) -> Column:
@@ -42,10 +42,10 @@ def _pictures_in(folder: Path) -> list[str]:
     return sorted(filter(is_image, os.listdir(folder))) if folder.is_dir() else []
 
 
-def _masks_in(folder: Path | None, faulty: dict[int, Path]) -> dict[int, Path]:
+def _masks_in(folder: Path | None, anomalous: dict[int, Path]) -> dict[int, Path]:
     """Those in the folder, or in its subfolder of an image's class. With none, those beside the images."""
     by_class: dict[Path, dict[int, str]] = defaultdict(dict)
-    for file, image in faulty.items():
+    for file, image in anomalous.items():
         by_class[image.absolute().parent][file] = image.name
     found: dict[int, Path] = {}
     for parent, names in by_class.items():
@@ -61,18 +61,18 @@ def _faults_in(path: Path) -> npt.NDArray[np.bool_]:
     return np.asarray(file.read((0, 0, file.width, file.height)) > 0)
 
 
-def _find_masks(faulty: dict[int, Path], given: Path | None) -> dict[int, Path]:
+def _find_masks(anomalous: dict[int, Path], given: Path | None) -> dict[int, Path]:
     """From the folder that was given, or from one near the images that has a mask for each faulty one."""
-    first = next(iter(faulty.values())).absolute()
+    first = next(iter(anomalous.values())).absolute()
     near = [parent / name for parent in first.parents[:_LEVELS_UP] for name in _MASK_FOLDERS]
     near = [each for each in near if each.is_dir() and not (each / OUTPUT_MARKER).exists()]
     faults = []
     for folder in [given] if given else [*near, None]:
-        found = _masks_in(folder, faulty)
-        if len(set(found.values())) == len(faulty):
+        found = _masks_in(folder, anomalous)
+        if len(set(found.values())) == len(anomalous):
             log.info(f"The true masks are those {f'in {folder}' if folder else 'beside the images'}.")
             return found
-        lacking = [str(image) for file, image in faulty.items() if file not in found]
+        lacking = [str(image) for file, image in anomalous.items() if file not in found]
         cause = f"has no mask for {abbreviate(lacking)}" if lacking else "has one mask for several images"
         if folder or found:
             faults.append(
@@ -85,19 +85,19 @@ def _find_masks(faulty: dict[int, Path], given: Path | None) -> dict[int, Path]:
     return {}
 
 
-class Judge:
+class AnomalyMetrics:
     """Collects a score for each file, and with masks for each pixel."""
 
     def __init__(self, images: ImageSet, is_left_out: npt.NDArray[np.bool_], masks: Path | None) -> None:
         """`images` are whole files. Those that the threshold was fitted to are left out."""
         kinds = _kinds(images)
-        good = [name for name in kinds.counts() if is_sound(name)]
+        good = [name for name in kinds.counts() if is_normal(name)]
         is_known, is_good = (
             (kinds.codes >= 0) & (kinds.recoded([JUNK]) < 0) & ~is_left_out,
             kinds.recoded(good) >= 0,
         )
-        self._is_faulty = np.where(is_known, ~is_good, -1)
-        self.can_judge = bool((self._is_faulty == 0).any() and (self._is_faulty == 1).any())
+        self._is_anomalous = np.where(is_known, ~is_good, -1)
+        self.can_judge = bool((self._is_anomalous == 0).any() and (self._is_anomalous == 1).any())
         self._scores, self._pixels = (array("d"), array("d")), np.zeros((2, _BINS), np.int64)
         self.masks: dict[int, Path] = {}
         self._are_masks_named = masks is not None
@@ -108,17 +108,19 @@ class Judge:
                 )
             return
         log.info(
-            f"Judging by {abbreviate(good)} as sound, and "
-            f"{abbreviate(sorted({*kinds.counts()} - {*good, JUNK}))} as faulty."
+            f"Judging by {abbreviate(good)} as normal, and "
+            f"{abbreviate(sorted({*kinds.counts()} - {*good, JUNK}))} as defects."
         )
-        faulty = {file: Path(images.path(file)) for file in np.flatnonzero(self._is_faulty == 1).tolist()}
-        self.masks = _find_masks(faulty, masks)
+        anomalous = {
+            file: Path(images.path(file)) for file in np.flatnonzero(self._is_anomalous == 1).tolist()
+        }
+        self.masks = _find_masks(anomalous, masks)
 
     def add(self, file: int, score: float, distances: Stitched) -> None:
         """`distances` has all the file's tiles if there are masks."""
-        if not self.can_judge or self._is_faulty[file] < 0:
+        if not self.can_judge or self._is_anomalous[file] < 0:
             return
-        self._scores[self._is_faulty[file]].append(score)
+        self._scores[self._is_anomalous[file]].append(score)
         try:
             if self.masks:
                 self._add_pixels(file, distances)
@@ -143,31 +145,33 @@ class Judge:
         self._pixels += np.bincount((bins + _BINS * truth).ravel(), minlength=2 * _BINS).reshape(2, _BINS)
 
     def result(self, threshold: float | None) -> dict[str, Any] | None:
-        sound, faulty = map(np.array, self._scores)
-        if not len(sound) or not len(faulty):
+        normal, anomalous = map(np.array, self._scores)
+        if not len(normal) or not len(anomalous):
             return None
-        levels = np.unique(np.concatenate([sound, faulty]))
-        counts = (np.bincount(levels.searchsorted(each), minlength=len(levels)) for each in (sound, faulty))
-        below = levels[levels < faulty.min()].max(initial=0)
+        levels = np.unique(np.concatenate([normal, anomalous]))
+        counts = (
+            np.bincount(levels.searchsorted(each), minlength=len(levels)) for each in (normal, anomalous)
+        )
+        below = levels[levels < anomalous.min()].max(initial=0)
         cuts = {
             "in use": threshold,
-            "no misses": round(float(below + faulty.min()) / 2, 5),
-            "balanced": best_cut(sound, faulty),
-            "no false alarms": cut_above(float(sound.max()), levels.tolist()),
+            "no misses": round(float(below + anomalous.min()) / 2, 5),
+            "balanced": best_cut(normal, anomalous),
+            "no false alarms": cut_above(float(normal.max()), levels.tolist()),
         }
         rows = [
             {
                 "name": name,
                 "threshold": cut,
-                "misses": int((faulty <= cut).sum()),
-                "false_alarms": int((sound > cut).sum()),
+                "misses": int((anomalous <= cut).sum()),
+                "false_alarms": int((normal > cut).sum()),
             }
             for name, cut in cuts.items()
             if cut is not None
         ]
         return {
-            "sound": len(sound),
-            "faulty": len(faulty),
+            "sound": len(normal),
+            "faulty": len(anomalous),
             "auroc": auroc(*counts),
             "pixel_auroc": auroc(*self._pixels) if self.masks and self._pixels.any(1).all() else None,
             "thresholds": rows,
@@ -176,7 +180,7 @@ class Judge:
 
 def judgement_in_words(judged: dict[str, Any]) -> list[str]:
     pixels = "" if judged["pixel_auroc"] is None else f", and {judged['pixel_auroc']:.1f} over their pixels"
-    images = f"{judged['faulty']:,} faulty and {counted(judged['sound'], 'sound image')}"
+    images = f"{counted(judged['faulty'], 'image')} with a defect and {judged['sound']:,} normal"
     return [
         f"On {images}, the AUROC is {judged['auroc']:.1f}{pixels}. 100 is perfect, and 50 is chance.",
         f"  {'Threshold':>9}  {'Misses':>8}  {'False alarms':>12}",

@@ -15,7 +15,7 @@ from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample, map_in_order
 from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import top_cosines
-from dinocli.heads.classes import outliers_from
+from dinocli.heads.linear import outliers_from
 from dinocli.options import Advance, DecodeOptions
 
 Figures = npt.NDArray[np.float64]

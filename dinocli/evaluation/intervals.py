@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from scipy.special import stdtrit
 
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import Stream, generator
 from dinocli.heads.probe import units_of
 
 Hits = npt.NDArray[np.bool_]
+Numbers = npt.NDArray[np.float64]
 _Z_95, _TAIL = 1.96, 0.025
 # Five groups all change the same way by chance once in 16 times, which is more than 5%.
 FEWEST_GROUPS = 6
@@ -21,7 +23,7 @@ _SUBSETS = 2**12 - 1
 
 @dataclass(frozen=True)
 class Change:
-    """A change of top-1 in points, with its 95% interval."""
+    """A change of top-1 or of R², in points, with its 95% interval."""
 
     points: float
     low: float
@@ -45,13 +47,28 @@ def independent_units(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> 
     return units if (groups >= 0).any() or len(np.unique(units)) < len(units) else None
 
 
-def paired_change(before: Hits, after: Hits, groups: Indices | None = None) -> Change:
+def _of_hits(changes: Numbers) -> tuple[float, float]:
     """Bonett and Price's interval for paired proportions: Wald's, with one more query changed each way."""
-    changes = after.astype(np.float64) - before
     count = len(changes) + 2
-    gained, lost = (int((changes > 0).sum()) + 1) / count, (int((changes < 0).sum()) + 1) / count
+    gained = (int((changes > 0).sum()) + 1) / count
+    lost = (int((changes < 0).sum()) + 1) / count
     margin = _Z_95 * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
-    low, high, units = max(gained - lost - margin, -1), min(gained - lost + margin, 1), None
+    return max(gained - lost - margin, -1), min(gained - lost + margin, 1)
+
+
+def _of_numbers(changes: Numbers) -> tuple[float, float]:
+    """Student's interval for the mean."""
+    count = len(changes)
+    mean = float(changes.mean())
+    margin = stdtrit(count - 1, 1 - _TAIL) * changes.std() / math.sqrt(count - 1) if count > 1 else abs(mean)
+    return mean - float(margin), mean + float(margin)
+
+
+def paired_change(before: Hits | Numbers, after: Hits | Numbers, groups: Indices | None = None) -> Change:
+    """The mean change over the queries, each of which was right or wrong, or has a share of R²."""
+    changes = after.astype(np.float64) - before
+    low, high = _of_hits(changes) if after.dtype == bool else _of_numbers(changes)
+    units = None
     if groups is not None:
         _, clusters = np.unique(
             np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_inverse=True

@@ -1,22 +1,22 @@
 """Which rows are references, which are queries, and which pairs may not meet."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 import torch
 
 from dinocli.data.decode.dicom import comparable, key_file
 from dinocli.data.image_set import Column, ImageSet, Indices
+from dinocli.data.label_values import are_numbers, numbers_of, why_not_classes
 from dinocli.data.loader import fixed_sample
-from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of, why_not_classes
+from dinocli.data.names import TRAIN, query_role, refuse_typos, role_of, rows_of
 from dinocli.embedding.copies import find_copies, say_of_copies
 from dinocli.embedding.embedder import Vectors
 from dinocli.embedding.embeddings import SAME_PICTURE_COSINE, Barrier, Embedded, Labelled, Selection
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.intervals import independent_units
+from dinocli.files import real_paths
 from dinocli.options import Advance
 
 LEAVE_ONE_OUT = "leave-one-out"
@@ -44,16 +44,15 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
 def refuse_two_labels(items: Labelled, name: str) -> None:
     """Either could be the right one. In joined embedding files, one path may stand for two pictures."""
     first: dict[str, int] = {}
-    real_folder = lru_cache(os.path.realpath)
-    for row in np.flatnonzero(items.labels.codes >= 0).tolist():
-        folder, file = os.path.split(items.name(row))
-        other = first.setdefault(os.path.join(real_folder(folder), file), row)
+    rows = np.flatnonzero(items.labels.codes >= 0).tolist()
+    for row, path in zip(rows, real_paths(map(items.name, rows)), strict=True):
+        other = first.setdefault(path, row)
         if items.labels.codes[other] != items.labels.codes[row] and (
             isinstance(items, ImageSet) or _is_same_picture(items.vectors[row], items.vectors[other])
         ):
             raise UserError(
                 f"{name} lists {items.name(row)} as both `{items.labels[other]}` and `{items.labels[row]}`. "
-                "An image can have one label, so remove one of the rows."
+                "Give each image one row. For several tags, write them in one cell, as in crack|rust."
             )
 
 
@@ -72,15 +71,31 @@ def rows_in_role(items: Labelled, name: str, as_queries: bool) -> Indices:
 
 
 def check_references(labels: Column, name: str) -> None:
-    if reason := why_not_classes(labels):
-        raise UserError(f"{name}: {reason}.")
     if len(classes := labels.counts()) == 1:
         raise UserError(
             f"{name}: the labelled images have one class, {abbreviate(classes)}, so any model would name it "
-            "every "
-            "time. Give two classes at least, each in a folder of its own or named in a table. "
-            "To find faulty images from sound ones alone, use dino anomalies."
+            "every time. Give two classes at least, each in a folder of its own or named in a table. "
+            "To find defects from normal images alone, use dino anomalies."
         )
+
+
+_IS_REGRESSION = {"classes": False, "numbers": True}
+
+
+def is_regression(labels: Column, task: str | None, name: str) -> bool:
+    """Whether the labels are scored as numbers. Without a `task`, that follows from the labels."""
+    task = None if task == "auto" else task
+    if task is not None and task not in _IS_REGRESSION:
+        raise UserError(f"Features are scored on {' or '.join(_IS_REGRESSION)}, and not on {task}.")
+    if task is None and not are_numbers(labels) and (reason := why_not_classes(labels)):
+        raise UserError(
+            f"{name}: {reason}, and features are scored on one label at a time. Give each tag a column of 0 "
+            "and 1, and name one with --label-column. dino predict takes all the tags together."
+        )
+    regression = are_numbers(labels) if task is None else _IS_REGRESSION[task]
+    if regression:
+        numbers_of(labels, name)  # refuses a label that is no number, before any slow work
+    return regression
 
 
 def single_set_rows(items: Labelled, name: str) -> tuple[Indices, Indices, str]:
@@ -115,6 +130,7 @@ class EvalSplit:
     shared_files: int
     unknown_classes: list[str]
     copies: Barrier  # a code for each picture that occurs more than once, or -1
+    is_regression: bool = False  # the labels are numbers
 
     @property
     def query_units(self) -> Indices | None:
@@ -133,16 +149,8 @@ class EvalSplit:
 def same_files(references: Selection, queries: Selection) -> Barrier:
     """One code for each file that is among the queries."""
     known: dict[str, int] = {}
-    of_queries = np.array(
-        [known.setdefault(os.path.realpath(path), at) for at, path in enumerate(queries.paths())]
-    )
-    names = {os.path.basename(path) for path in (*known, *queries.paths())}
-    of_references = np.array(
-        [
-            known.get(os.path.realpath(path), -1) if os.path.basename(path) in names else -1
-            for path in references.paths()
-        ]
-    )
+    of_queries = np.array([known.setdefault(path, at) for at, path in enumerate(real_paths(queries.paths()))])
+    of_references = np.array([known.get(path, -1) for path in real_paths(references.paths())])
     if references.source.places or queries.source.places:
         return of_queries, of_references
     # Two embedding files made in different folders may use one relative path for different pictures.
@@ -152,7 +160,9 @@ def same_files(references: Selection, queries: Selection) -> Barrier:
     return of_queries, of_references
 
 
-def make_split(references: Selection, queries: Selection, description: str) -> EvalSplit:
+def make_split(
+    references: Selection, queries: Selection, description: str, regression: bool = False
+) -> EvalSplit:
     widths = references.source.vectors.shape[1:], queries.source.vectors.shape[1:]
     if len(widths[0]) != 1 or len(widths[1]) != 1:
         raise UserError("Scoring needs one vector for each image. Embed it without --pool patches.")
@@ -173,7 +183,7 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
             (queries.groups.recoded(queries.groups.names), references.groups.recoded(queries.groups.names))
         )
     known, asked = set(references.labels.counts()), set(queries.labels.counts())
-    if not known & asked:
+    if not known & asked and not regression:
         raise UserError(
             f"The references ({abbreviate(sorted(known))}) and the queries ({abbreviate(sorted(asked))}) "
             "share no class. "
@@ -182,9 +192,9 @@ def make_split(references: Selection, queries: Selection, description: str) -> E
     check_references(references.labels, "Among the images that could be read")
     shared *= description != LEAVE_ONE_OUT
     none = np.full(len(queries), -1), np.full(len(references), -1)
-    return EvalSplit(
-        references, queries, description, sorted(known | asked), barriers, shared, sorted(asked - known), none
-    )
+    unknown = [] if regression else sorted(asked - known)
+    classes = sorted(known | asked)
+    return EvalSplit(references, queries, description, classes, barriers, shared, unknown, none, regression)
 
 
 def copies_in(split: EvalSplit, device: torch.device, advance: Advance = lambda _: None) -> Barrier:
@@ -206,7 +216,7 @@ def with_copies(split: EvalSplit, copies: Barrier, says: bool = True) -> EvalSpl
     barriers = [*split.barriers, *[copies] * bool((copies[0] >= 0).any())]
     references, queries = split.reference_classes, split.query_classes
     for query in range(len(queries)):
-        is_voter = references == queries[query]
+        is_voter = (references == queries[query]) | split.is_regression
         for of_queries, of_references in barriers:
             is_voter &= (of_references != of_queries[query]) | (of_references < 0)
         if is_voter.any():
@@ -218,9 +228,9 @@ def with_copies(split: EvalSplit, copies: Barrier, says: bool = True) -> EvalSpl
     )
 
 
-def single_set_split(embedded: Embedded, name: str) -> EvalSplit:
+def single_set_split(embedded: Embedded, name: str, regression: bool = False) -> EvalSplit:
     references, queries, description = single_set_rows(embedded, name)
-    return make_split(Selection(embedded, references), Selection(embedded, queries), description)
+    return make_split(Selection(embedded, references), Selection(embedded, queries), description, regression)
 
 
 def warn_of_rows_left_out(items: Labelled, used: Indices, name: str) -> None:

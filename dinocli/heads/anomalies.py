@@ -98,8 +98,8 @@ class AnomalyHead(nn.Module):
         count, above = len(self.held_out), int((self.held_out >= score).sum())
         return Threshold(score, max(above, 1) / (count + 1) if count else None)
 
-    def threshold_between(self, faulty: Sequence[float]) -> Threshold:
-        return self.threshold_at(best_cut(self.held_out.cpu().numpy(), np.array(faulty)))
+    def threshold_between(self, anomalous: Sequence[float]) -> Threshold:
+        return self.threshold_at(best_cut(self.held_out.cpu().numpy(), np.array(anomalous)))
 
 
 def cut_above(score: float, scores: Sequence[float]) -> float:
@@ -109,11 +109,13 @@ def cut_above(score: float, scores: Sequence[float]) -> float:
     return round(float(cut), 5)
 
 
-def best_cut(sound: npt.NDArray[np.float64], faulty: npt.NDArray[np.float64]) -> float:
+def best_cut(normal: npt.NDArray[np.float64], anomalous: npt.NDArray[np.float64]) -> float:
     """The middle of the gap with the least sum of the shares missed and falsely flagged (Youden's J)."""
-    scores = np.unique(np.concatenate([sound, faulty]))
+    scores = np.unique(np.concatenate([normal, anomalous]))
     cuts = np.append((scores[:-1] + scores[1:]) / 2, cut_above(scores[-1], ()))
-    passed, missed = (np.searchsorted(np.sort(each), cuts, "right") / len(each) for each in (sound, faulty))
+    passed, missed = (
+        np.searchsorted(np.sort(each), cuts, "right") / len(each) for each in (normal, anomalous)
+    )
     return round(float(cuts[::-1][np.argmax((passed - missed)[::-1])]), 5)  # of equals, the highest
 
 

@@ -1,7 +1,7 @@
-"""From a classifier's scores to probabilities, a promised accuracy, and counts with intervals.
+"""From a classifier's scores to probabilities, an estimate of its accuracy, and counts with intervals.
 
 Picked examples are no random sample, so their accuracy is not the folder's. They only calibrate the
-confidence. The promise is the mean confidence in the folder's own images.
+confidence. The estimate is the mean confidence in the folder's own images.
 """
 
 from collections import defaultdict
@@ -19,6 +19,7 @@ _INVERSE_TEMPERATURES = torch.logspace(-0.5, 2, 101)
 _USUAL, _SPREAD = 5, 0.6  # of the log-normal prior on the inverse temperature
 # Examples are neither independent nor typical, so intervals count each as this much of one.
 _WORTH = 0.6
+_USUAL_SLOPE, _PLATT_SPREADS, _NEWTON_STEPS = 7.0, (3.0, 1.0), 30
 _Z_95 = 1.96
 _SHIFTS = np.linspace(-8, 8, 17)
 
@@ -32,13 +33,31 @@ def fitted_inverse_temperature(scores: Tensor, truth: Tensor) -> float:
     return float(_INVERSE_TEMPERATURES[(fits + prior).argmax()])
 
 
+def platt_scaling(scores: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """For each column, the slope and the shift that turn held-out ridge scores into log odds.
+
+    A prior holds a rare tag near the usual line, which crosses even odds at a score of a half.
+    """
+    rows = torch.stack([scores.T - 0.5, torch.ones_like(scores.T)], 2).double()
+    usual = torch.tensor([_USUAL_SLOPE, 0]).double()
+    prior = torch.tensor(_PLATT_SPREADS).double() ** -2
+    line = usual.repeat(len(rows), 1)
+    for _ in range(_NEWTON_STEPS):
+        chances = torch.einsum("tnk,tk->tn", rows, line).sigmoid()
+        gradient = torch.einsum("tnk,tn->tk", rows, chances - present.T) + prior * (line - usual)
+        curvature = torch.einsum("tnk,tn,tnl->tkl", rows, chances * (1 - chances), rows) + prior.diag()
+        line -= torch.linalg.solve(curvature, gradient).clamp(-1, 1)
+    slopes = line[:, 0].clamp(min=0).float()  # scores that say nothing must not be read backwards
+    return slopes, line[:, 1].float() - slopes / 2
+
+
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
     pull = _Z_95**2 / count
     centre, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     return max((centre - reach) / (1 + pull), 0), min((centre + reach) / (1 + pull), 1)
 
 
-class Promise(NamedTuple):
+class AccuracyEstimate(NamedTuple):
     """In percent."""
 
     accuracy: float
@@ -46,7 +65,7 @@ class Promise(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, confidences: Tensor, held_out: int) -> "Promise":
+    def of(cls, confidences: Tensor, held_out: int) -> "AccuracyEstimate":
         share = float(confidences.mean())
         low, high = wilson_interval(share, _WORTH / (1 / held_out + 1 / len(confidences)))
         return cls(100 * share, 100 * low, 100 * high)

@@ -257,7 +257,7 @@ def fit_masks(
 
 
 class Votes(NamedTuple):
-    """A tile's say, or a whole image's. The planes may be of any size, and are stretched over the box."""
+    """Class probabilities for one tile or image, at any size. They are stretched over the box."""
 
     box: Box
     classes: Tensor  # [classes, height, width]

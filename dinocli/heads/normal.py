@@ -123,7 +123,7 @@ class Calibration:
         return self.head.score(self.distances(grid, row))
 
 
-class Normal:
+class AnomalyFitter:
     """Learns from the images at once. With a `work` folder, it goes on after a stop."""
 
     def __init__(

@@ -75,6 +75,12 @@ def assign_folds(labels: Indices, groups: Indices, folds: int = FOLDS) -> Indice
     return np.asarray((order.argsort() % folds)[units])
 
 
+def rarest_of(present: npt.NDArray[np.bool_]) -> Indices:
+    """Strata for `assign_folds` where a row has several classes: the rank of its rarest class."""
+    ranks = present.sum(0).argsort(kind="stable").argsort()
+    return np.asarray(np.where(present, ranks, len(ranks)).min(1))
+
+
 def units_of(groups: npt.NDArray[np.integer[Any]], copies: Indices) -> Indices:
     """Number each row's group, or else its picture, from 0 up. In either argument, -1 is none."""
     pictures = np.where(copies >= 0, len(copies) + copies, np.arange(len(copies)))

@@ -70,7 +70,7 @@ class Sample:
         """Each image's links to its nearest neighbours, and theirs to it, weighted by 1 / rank."""
         points = F.normalize(self._scores * self._lengths(_FOR_THE_GRAPH), dim=1)
         cosines, count = (points @ points.T).fill_diagonal_(-2), min(_NEIGHBOURS, len(self) - 1)
-        # Or a few hubs would be everyone's neighbours (CSLS, Conneau et al. 2018).
+        # Subtract local density, so that hubs do not dominate the graph (CSLS, Conneau et al. 2018).
         cosines -= cosines.topk(math.ceil(count / 2)).values.mean(1) / 2
         nearest = cosines.topk(count).indices
         links = cosines.zero_().scatter_(1, nearest, (1 / torch.arange(1, count + 1)).expand(len(self), -1))

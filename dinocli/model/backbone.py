@@ -230,11 +230,13 @@ class Runner:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
 
-    def lowest(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
+    def forward_frozen(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
         """The part before the first block that trains, with the masked patches hidden."""
         return pixels
 
-    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
+    def forward_trainable(
+        self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None
+    ) -> Tokens:
         """Each crop's CLS token, and the wanted patches. `kept_rows` is for the blocks that train."""
         if wanted != "cls" or kept_rows:
             raise UserError("This backbone takes neither masks nor model.drop_path.")

@@ -86,12 +86,14 @@ class _TimmRunner(Runner):
         ]
         self._before = [each.clone() for each in self._statistics]
 
-    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
+    def forward_trainable(
+        self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None
+    ) -> Tokens:
         for module in self._backbone.train().modules():
             if "Drop" in type(module).__name__:  # it draws from a stream that a resume cannot repeat
                 module.eval()
         try:
-            return super().rest(x, wanted, kept_rows)
+            return super().forward_trainable(x, wanted, kept_rows)
         finally:
             self._backbone.eval()
 

@@ -51,13 +51,24 @@ def heat_map(
         text = (
             f"ANOMALOUS: {text} > {threshold:.2f}"
             if score > threshold
-            else f"sound: {text} <= {threshold:.2f}"
+            else f"normal: {text} <= {threshold:.2f}"
         )
     strip = caption(text, max(picture.width, _NARROWEST))
     sheet = Image.new("RGB", (strip.width, picture.height + strip.height))
     sheet.paste(picture)
     sheet.paste(strip, (0, picture.height))
     return sheet
+
+
+def unused_name(folder: Path, name: str) -> str:
+    """The name of a PNG, with a number if it is taken. A mask may have been saved as a TIFF."""
+    stem = Path(name).stem
+    stems = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(
+        f"{each}.png"
+        for each in stems
+        if not any((folder / f"{each}.{end}").exists() for end in ("png", "tif"))
+    )
 
 
 class PictureFolder:
@@ -67,12 +78,8 @@ class PictureFolder:
         self._out, self._folder = out, out.staged if isinstance(out, Output) else out
         self._names = picture_names(images)
         if isinstance(out, Path):  # a camera may write every frame under one name
-            self._names = [self._unused(Path(name).stem) for name in self._names]
+            self._names = [unused_name(out, name) for name in self._names]
         self._kept: list[str] = []
-
-    def _unused(self, stem: str) -> str:
-        names = (f"{stem}-{number}.png" if number > 1 else f"{stem}.png" for number in count(1))
-        return next(name for name in names if not (self._folder / name).exists())
 
     def has(self, file: int) -> bool:
         return (self._folder / self._names[file]).exists()

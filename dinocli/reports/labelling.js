@@ -4,6 +4,7 @@ const $ = (id) => document.getElementById(id);
 const KEYS = "1234567890qwertyuiop";
 const COLOURS = "#1f5fa8 #b02a30 #2b7a2b #6a3d9a #b35c00 #0a7f86 #b5308a #6b4226 #767600 #14213d #d0443e #4c7fd0".split(" ");
 const STORE = "dino-labels-" + data.id;
+const NO_TAG = "none";
 const earlier = new Map(data.earlier.map((row) => [row.path, row]));
 
 // All the pages that save one table share this, so an old page never saves without a newer one's labels.
@@ -31,8 +32,22 @@ function withStorage(action) {
   }
 }
 
-function colour(name) {
-  return COLOURS[classes.indexOf(name) % COLOURS.length];
+// The classes or tags in a label. A typed number is neither.
+function partsOf(label) {
+  if (!label || data.entry === "typed") return [];
+  return data.entry === "toggles" ? label.split("|").filter((name) => name !== NO_TAG) : [label];
+}
+
+function joined(names) {
+  return [...new Set(names)].join("|") || NO_TAG;
+}
+
+function colour(label) {
+  return COLOURS[Math.max(classes.indexOf(partsOf(label)[0]), 0) % COLOURS.length];
+}
+
+function guessOf(card) {
+  return data.entry === "typed" ? card.guess : joined(partsOf(card.guess).map(nameNow));
 }
 
 // A step that was saved before this page's table was read is in that table, where it may have been corrected.
@@ -80,7 +95,7 @@ function render() {
     rows.set(change.path, { ...rows.get(change.path), ...change });
   }
   const counts = new Map();
-  for (const { label } of rows.values()) if (label) counts.set(label, (counts.get(label) ?? 0) + 1);
+  for (const name of [...rows.values()].flatMap((row) => partsOf(row.label))) counts.set(name, (counts.get(name) ?? 0) + 1);
   classes = [...new Set([...work.classes, ...data.classes.map(nameNow), ...counts.keys()])];
   $("classes").replaceChildren(...classes.map((name, at) => classButtons(name, at, counts.get(name) ?? 0)));
   cards.forEach((card, at) => {
@@ -88,7 +103,7 @@ function render() {
     const states = { labelled: label, out: isLeftOut(card), selected: selected.has(at), current: at === current };
     card.figure.className = Object.keys(states).filter((name) => states[name]).join(" ");
     card.figure.style.setProperty("--colour", colour(label));
-    const text = label || (card.guess ? nameNow(card.guess) + "?" : card.own);
+    const text = label || (card.guess ? guessOf(card) + "?" : card.own);
     card.figure.querySelector(".class").textContent = isLeftOut(card) ? "left out" : (text ?? "");
   });
   const shown = [...new Set(cards.map((card) => card.path))];
@@ -125,9 +140,12 @@ function apply(step) {
 }
 
 // Only what can be seen is changed: the enlarged image, or else the selection, or else the outlined image.
-function give(cellsOf) {
-  const isOfSelection = selected.size && $("enlarged").hidden;
-  const places = isOfSelection ? [...selected] : cards.length ? [current] : [];
+function chosen() {
+  return selected.size && $("enlarged").hidden ? [...selected] : cards.length ? [current] : [];
+}
+
+function give(cellsOf, movesOn = true) {
+  const places = chosen();
   const changes = places.flatMap((at) => {
     const { path, split, group } = earlier.get(cards[at].path) ?? cards[at];
     const cells = cellsOf(cards[at]);
@@ -137,14 +155,22 @@ function give(cellsOf) {
     apply({ changes });
     work.undone = [];
   }
-  moveTo(Math.max(...places) + 1);
-  if (isOfSelection) selected.clear();
+  if (movesOn) moveTo(Math.max(...places) + 1);
+  if (movesOn && $("enlarged").hidden) selected.clear();
   changed();
 }
 
 // A label takes back a drop, since it would count for nothing otherwise.
+function setLabel(labelOf, movesOn) {
+  give((card) => ({ label: labelOf(card), ...(isLeftOut(card) && { leave_out: "no" }) }), movesOn);
+}
+
+// A tag changes what a card shows, which is its guess until a person labels it. The image may need more.
 function label(name) {
-  give((card) => ({ label: name, ...(isLeftOut(card) && { leave_out: "no" }) }));
+  if (data.entry !== "toggles") return setLabel(() => name);
+  const shown = (card) => partsOf(rows.get(card.path)?.label || (card.guess && guessOf(card)));
+  const isOnAll = chosen().every((at) => shown(cards[at]).includes(name));
+  setLabel((card) => joined(isOnAll ? shown(card).filter((each) => each !== name) : [...shown(card), name]), false);
 }
 
 function known(typed) {
@@ -155,7 +181,9 @@ function rename(from) {
   const typed = prompt("The new name of this class, for all its images", from)?.trim();
   if (!typed || typed === from) return;
   const to = known(typed) === from ? typed : (known(typed) ?? typed);
-  const changes = [...rows.values()].filter((row) => row.label === from).map((row) => ({ ...row, label: to }));
+  const changes = [...rows.values()]
+    .filter((row) => partsOf(row.label).includes(from))
+    .map((row) => ({ ...row, label: joined(partsOf(row.label).map((name) => (name === from ? to : name))) }));
   apply({ changes, renamed: { from, to, before: classes } });
   work.undone = [];
   changed();
@@ -213,7 +241,7 @@ function cell(text) {
 function save() {
   // A row stays even if its label was taken back, so that each download has all the rows of the one before.
   const blank = (work.savedPaths ?? []).filter((path) => !rows.has(path) && work.savedAt > data.since);
-  const place = (row) => (row.label ? classes.indexOf(row.label) : classes.length);
+  const place = (row) => (row.label ? classes.indexOf(partsOf(row.label)[0]) : classes.length);
   const sorted = [...rows.values(), ...blank.map((path) => ({ path }))].sort((one, other) => place(one) - place(other));
   const columns = ["path", "label", ...["split", "group", "leave_out"].filter((name) => sorted.some((row) => row[name]))];
   const lines = [columns, ...sorted.map((row) => columns.map((name) => cell(row[name] ?? "")))];
@@ -265,8 +293,9 @@ const actions = {
   drop: () => give(() => ({ leave_out: "yes" })),
   keep: () => give(() => ({ leave_out: "no" })),
   // Never over a person's label, or on an image that was left out.
-  accept: () => give((card) => card.guess && !rows.get(card.path)?.label && !isLeftOut(card) && { label: nameNow(card.guess) }),
+  accept: () => give((card) => card.guess && !rows.get(card.path)?.label && !isLeftOut(card) && { label: guessOf(card) }),
   clear: () => give((card) => rows.get(card.path)?.label && { label: "" }),
+  untagged: () => data.entry === "toggles" && setLabel(() => NO_TAG),
   undo,
   redo,
   save,
@@ -284,6 +313,12 @@ $("add").onsubmit = (event) => {
   event.preventDefault();
   const typed = $("name").value.trim();
   if (!typed) return $("name").blur();
+  if (data.entry === "typed") {
+    $("name").setCustomValidity(Number.isFinite(Number(typed.replace(",", "."))) ? "" : "Type a number, such as 12.5.");
+    if (!$("name").reportValidity()) return;
+    $("name").value = "";
+    return label(typed.replace(",", "."));
+  }
   const name = known(typed) ?? typed;
   work.classes = classes = [...new Set([...classes, name])];
   $("name").value = "";
@@ -291,7 +326,10 @@ $("add").onsubmit = (event) => {
   else changed();
 };
 
+$("name").oninput = () => $("name").setCustomValidity("");
+
 const keys = {
+  n: actions.untagged,
   j: actions.drop,
   k: actions.keep,
   a: actions.accept,
@@ -315,6 +353,7 @@ function actionFor(event, key) {
 function onKey(event) {
   const key = event.key.toLowerCase();
   if (event.target === $("name")) return void (key === "escape" && $("name").blur());
+  if (data.entry === "typed" && /^[-.\d]$/.test(key) && !event.ctrlKey && !event.metaKey) return $("name").focus();
   const isArrow = key.startsWith("arrow");
   const isForTheControl = event.target === $("size") ? isArrow : event.target.matches("button") && ["enter", " "].includes(key);
   const action = actionFor(event, key);

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import chain, count, islice, zip_longest
+from itertools import chain, compress, count, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from PIL import Image
 
 from dinocli.data.decode.decoding import DecodeIssues, decode
 from dinocli.data.finding import images_named
-from dinocli.data.image_set import COLUMNS, ImageSet, ImageSetBuilder, file_and_box
+from dinocli.data.image_set import COLUMNS, Column, ImageSet, ImageSetBuilder, file_and_box
+from dinocli.data.label_values import NO_TAG, TAG_SEPARATOR, tags_of
 from dinocli.data.labels_file import holds_only_a_pages_columns, is_table, listed_in, newest_download
 from dinocli.data.names import TRAIN, role_of
 from dinocli.data.stacks import file_in
@@ -155,6 +156,15 @@ def _choices(listed: ImageSetBuilder) -> dict[str, dict[str, str]]:
     }
 
 
+def _with_plain_tags(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The page knows only one way to write several tags."""
+    names, present = tags_of(Column.of(row["label"] for row in rows))
+    return [
+        row | {"label": row["label"] and (TAG_SEPARATOR.join(compress(names, own)) or NO_TAG)}
+        for row, own in zip(rows, present, strict=True)
+    ]
+
+
 @dataclass
 class Page:
     title: str
@@ -167,6 +177,8 @@ class Page:
     source: str | None = None  # of the examples
     columns: Columns = field(default_factory=Columns)  # of the source
     has_heat_maps: bool = False
+    # How a label is given: one "choice" of the classes, "typed" text, or "toggles" for any of them.
+    entry: str = "choice"
     _folder: Path = field(init=False)
 
     def _path(self, name: str) -> str:
@@ -286,13 +298,17 @@ class Page:
             *self.classes,
             *(self.own.labels.counts() if self.own else ()),
         ]
+        if self.entry == "toggles":
+            classes = [*tags_of(Column.of(row["label"] for row in earlier)).names, *self.classes]
+            earlier = _with_plain_tags(earlier)
         data = {
+            "entry": self.entry,
             "table": table,
             # The browser keeps the work under this, for all the pages that save this table.
             "id": digest([str(self._folder), table]),
             # Work that was saved before this time is in `earlier`, or was deleted on purpose.
             "since": 1000 * (tables[-1].saved or time.time()),
-            "classes": [name for name in dict.fromkeys(classes) if name],
+            "classes": [name for name in dict.fromkeys(classes) if name and self.entry != "typed"],
             "earlier": earlier,
             "sections": [
                 {"title": title, "cards": [described(card) for card in own if read.get(card.name)]}

@@ -7,6 +7,7 @@ import numpy as np
 from dinocli.data.annotations.mask_layouts import is_mask_set
 from dinocli.data.finding import find_images, places_among
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
+from dinocli.data.label_values import why_not_classes
 from dinocli.data.labels_file import newest_download
 from dinocli.data.loader import fixed_sample
 from dinocli.data.taught import as_record, digests_of, taught_in
@@ -26,6 +27,8 @@ def find_examples(source: str, columns: Columns) -> ImageSet:
     found = find_images([newest_download(source)], columns)
     refuse_two_labels(found, source)
     rows = rows_in_role(found, source, as_queries=False)
+    if reason := why_not_classes(found.labels.take(rows)):
+        raise UserError(f"{source}: {reason}, and training takes only examples of classes. Leave it out.")
     check_references(found.labels.take(rows), source)
     return found.take(np.array(sorted(rows.tolist(), key=found.name)))
 

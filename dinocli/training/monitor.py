@@ -24,10 +24,11 @@ from dinocli.embedding.embeddings import Embedded
 from dinocli.embedding.patches import patch_embedder
 from dinocli.errors import DinoError, UserError, log
 from dinocli.evaluation.iou import MaskSplit, Overlaps, mean_iou
-from dinocli.evaluation.scores import Scores, knn_rankings, linear_ranking, usable_k
+from dinocli.evaluation.scores import NumberScores, Scores, knn_scores, linear_scores, percent, usable_k
 from dinocli.evaluation.splits import (
     EvalSplit,
     copies_in,
+    is_regression,
     refuse_two_labels,
     sampled_sides,
     single_set_rows,
@@ -159,11 +160,14 @@ def _embed(
     return np.concatenate(all_rows), np.concatenate(vectors)
 
 
-def images_to_score(name: str, columns: Columns, most: int | None) -> ImageSet:
+def images_to_score(name: str, columns: Columns, most: int | None, task: str) -> ImageSet:
     if is_mask_set(name):
+        if task != "auto":
+            raise UserError(f"eval.task is for labels, and {name} has masks.")
         return masks_to_score(name, most)
     labelled = find_images([name], columns)
     refuse_two_labels(labelled, name)
+    is_regression(labelled.labels, task, name)  # refuses labels that cannot be scored
     sides = single_set_rows(labelled, name)[:2]
     warn_of_rows_left_out(labelled, np.union1d(*sides), name)
     return sampled_sides(labelled, sides, most)
@@ -176,21 +180,23 @@ class Scored:
     split: EvalSplit
     queries: Indices  # their places among the labelled images
     images: int
-    knn: Scores
+    knn: Scores | NumberScores
 
     @property
     def figures(self) -> dict[str, float]:
-        return {"knn_top1": self.knn.summary()["top1"]}
+        return {"knn_r2" if self.split.is_regression else "knn_top1": percent(self.knn.outcomes)}
 
-    def outcomes(self, scores: Scores | None = None) -> Outcomes:
-        outcomes = np.full(self.images, NOT_ASKED, np.int8)
-        outcomes[self.queries] = (scores or self.knn).hits
+    def outcomes(self, scores: Scores | NumberScores | None = None) -> Outcomes:
+        outcomes: Outcomes = np.full(self.images, NOT_ASKED, np.int8)
+        if self.split.is_regression:
+            outcomes = np.full(self.images, np.nan)
+        outcomes[self.queries] = (scores or self.knn).outcomes
         return outcomes
 
     def probe(self, device: torch.device) -> Outcomes | None:
         """Score a linear probe, unless there are too few images or groups to hold some out."""
         try:
-            return self.outcomes(Scores.of(self.split, linear_ranking(self.split, device)[0]))
+            return self.outcomes(linear_scores(self.split, device)[0])
         except UserError:
             return None
 
@@ -269,7 +275,9 @@ class Monitor:
         labelled = plan.labelled
         assert labelled is not None
         split = single_set_split(
-            Embedded.of(labelled.take(rows), vectors, plan.decoding, {}), str(plan.recipe.data.eval)
+            Embedded.of(labelled.take(rows), vectors, plan.decoding, {}),
+            str(plan.recipe.data.eval),
+            plan.scores_numbers,
         )
         places = rows[split.references.rows], rows[split.queries.rows]
         if COPIES not in self._progress.outcomes:  # found once, so that every step is scored alike
@@ -281,8 +289,8 @@ class Monitor:
         if self._k is None:
             warn_of_the_sets(split)
             self._k = usable_k(plan.k, split)
-        ranking = knn_rankings(split, [self._k], plan.hardware.device, fits_classes=plan.k is None)[self._k]
-        return Scored(split, rows[split.queries.rows], len(labelled), Scores.of(split, ranking))
+        scores = knn_scores(split, [self._k], plan.hardware.device, fits_classes=plan.k is None)[self._k]
+        return Scored(split, rows[split.queries.rows], len(labelled), scores)
 
 
 def evaluate(

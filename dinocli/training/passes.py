@@ -16,7 +16,7 @@ from dinocli.data.cropping import whole_images
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Indices
 from dinocli.data.loader import ImageOrder, Stream, fixed_sample, generator
-from dinocli.data.preprocessing import fitted_batches
+from dinocli.data.preprocessing import resized_batches
 from dinocli.embedding.embedder import Embedder, FeatureSpec, ready_for_inference
 from dinocli.errors import DinoError
 from dinocli.model.backbone import Backbone
@@ -99,7 +99,7 @@ class ImagePasses(Passes):
         if model.size <= plan.shrink.least_side:
             batches = whole_images(plan.decoded, ids, embedder.frame, embedder.batch_size, self.bad_files)
         else:  # it sees more detail than the decoded images keep
-            batches = fitted_batches(
+            batches = resized_batches(
                 images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files
             )
         features = torch.zeros(len(images), *embedder.shape)

@@ -16,6 +16,7 @@ from dinocli.data.decoded import DecodedImages, ShrinkForCrops
 from dinocli.data.finding import places_among
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.preprocessing import CROP_SHARE, Preprocessing
+from dinocli.evaluation.splits import is_regression
 from dinocli.hardware import Execution, Hardware
 from dinocli.model.backbone import ModelSpec
 from dinocli.options import DecodeOptions
@@ -155,6 +156,17 @@ class Plan:
     @property
     def scores_masks(self) -> bool:
         return self.labelled is not None and self.labelled.masks is not None
+
+    @cached_property
+    def scores_numbers(self) -> bool:
+        if self.labelled is None or self.scores_masks:
+            return False
+        return is_regression(self.labelled.labels, self.recipe.eval.task, str(self.recipe.data.eval))
+
+    @property
+    def score(self) -> str:
+        """The key of the score among an evaluation's figures."""
+        return "miou" if self.scores_masks else "knn_r2" if self.scores_numbers else "knn_top1"
 
     def kind_of(self, step: int) -> StepKind:
         sizes = tuple(view.size_at(step) for view in self.batches.views.values())

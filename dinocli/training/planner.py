@@ -275,7 +275,7 @@ def _within_the_images(recipe: Recipe, inputs: Inputs) -> Recipe:
 def fresh_planner(requested: Recipe, inputs: Inputs) -> Planner:
     """Loads what a new run starts from, and settles all that the weights and the images decide."""
     init = load_model(requested.model.init) if requested.model.init else None
-    if policy_of(requested).has_teacher:
+    if policy_of(requested).distills:
         if requested.distill.teacher is None:
             raise UserError("distill needs a teacher. Give --teacher MODEL, such as a run of refine.")
         return _distilling_planner(requested, inputs, load_model(requested.distill.teacher), init)

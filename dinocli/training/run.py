@@ -151,7 +151,10 @@ class Run:
         return with_examples(images, self._examples, not data.use_every_label) if self._examples else images
 
     def _labelled_images(self) -> ImageSet:
-        return images_to_score(str(self.requested.data.eval), self._columns, self.requested.eval.max_images)
+        settings = self.requested.eval
+        return images_to_score(
+            str(self.requested.data.eval), self._columns, settings.max_images, settings.task
+        )
 
     def _fresh_plan(self, must_fit: bool = True) -> Plan:
         train = self.requested.train

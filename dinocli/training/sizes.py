@@ -44,7 +44,7 @@ def with_own_shape(recipe: Recipe) -> Recipe:
 def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) -> Recipe:
     """The keys that only our own transformer reads are refused."""
     switch, defaults = "model.init" if recipe.model.init else "model.arch", flatten(Recipe())
-    if not policy_of(recipe).has_teacher:
+    if not policy_of(recipe).distills:
         raise UserError(f"{name} is {arch.describe()}, which only distill can train as model.init.")
     unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "model.stem"]
     unread += ["train.parallel", "optimizer.muon"]
@@ -69,11 +69,11 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
     facts["model.stem"] = arch.stem or 0
-    if arch.stem and not policy_of(recipe).has_teacher and len(used_bands(recipe.data)) == arch.channels:
+    if arch.stem and not policy_of(recipe).distills and len(used_bands(recipe.data)) == arch.channels:
         # Its padding stands for the mean, so no other normalisation can be folded into its weights.
         facts |= {"data.mean": list(init.mean), "data.std": list(init.std)}
     facts["model.positions"] = "rotary" if arch.rotary_base else "table"
-    if not policy_of(recipe).has_teacher and is_deliberate(
+    if not policy_of(recipe).distills and is_deliberate(
         recipe, "model.arch", switch
     ):  # a student is cut to fit
         # A stored recipe has every size written out, and the name that the run was started with.

@@ -163,14 +163,14 @@ class Encoder:
             x = self._shared.pop((name, span, part), None)
             if x is None:
                 x = self._augment(view, micro_batch.crops)
-                x = runner.lowest(x, None) if shares_lowest else x
+                x = runner.forward_frozen(x, None) if shares_lowest else x
             room = _SHARED_BYTES_ON_A_CARD if x.is_cuda else _SHARED_BYTES
             if not is_student and (len(self._shared) + 1) * x.nbytes <= room:
                 self._shared[name, span, part] = x
             if not shares_lowest:
-                x = runner.lowest(x, micro_batch.masks if is_student else None)
+                x = runner.forward_frozen(x, micro_batch.masks if is_student else None)
             wanted: Wanted = "all" if view.reads_patches else micro_batch.readout or "cls"
-            return runner.rest(x, wanted, micro_batch.kept_rows if is_student else None)
+            return runner.forward_trainable(x, wanted, micro_batch.kept_rows if is_student else None)
 
 
 def _backward(objective: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A run's scores so far, their summary, and the verdict in words."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -18,16 +19,22 @@ from dinocli.training.methods import POLICIES
 from dinocli.training.plan import MASK_SIZE, Plan
 from dinocli.weights.native import BEST, LAST
 
-# For each labelled image: 1 right, 0 wrong, or NOT_ASKED. For masks, each query's overlaps.
-Outcomes = npt.NDArray[np.integer[Any]]
-SCORES = {"knn_top1": "k-NN top-1", "miou": "mIoU"}  # an evaluation has one, or without labels none
+# For each labelled image: 1 right, 0 wrong, or NOT_ASKED. For numbers, its share of R², or NaN if it was
+# not asked. For masks, each query's overlaps.
+Outcomes = npt.NDArray[Any]
+# An evaluation has one of these scores, or without labels none.
+SCORES = {"knn_top1": "k-NN top-1", "knn_r2": "k-NN R²", "miou": "mIoU"}
 NOT_ASKED = -1
 COPIES = "copies"
 CHECKS_IN_A_ROW = 5  # that make a collapse; a guess, so that one odd batch does not
 
 
 def score_in(figures: Mapping[str, float]) -> float:
-    return next((figures[key] for key in SCORES if key in figures), -1)
+    return next((figures[key] for key in SCORES if key in figures), -math.inf)
+
+
+def _is_asked(outcomes: Outcomes) -> npt.NDArray[np.bool_]:
+    return np.asarray(~np.isnan(outcomes) if outcomes.dtype.kind == "f" else outcomes != NOT_ASKED)
 
 
 @dataclass
@@ -85,13 +92,13 @@ def _compared(
     if before.ndim > 1:
         classes = slice(None) if label is None else slice(label, label + 1)
         return miou_change(*(each[..., classes].astype(np.int64) for each in (before, after)))
-    asked = (before != NOT_ASKED) & (after != NOT_ASKED)
-    asked = np.flatnonzero(asked if label is None else asked & (labelled.labels.codes == label))
-    hits, copies = (before[asked] == 1, after[asked] == 1), outcomes.get(COPIES, np.full(len(before), -1))
-    change = paired_change(
-        *hits, independent_units(labelled.groups.codes[asked], copies[asked].astype(np.int64))
-    )
-    scores = {"before": percent(hits[0]), "after": percent(hits[1])}
+    is_asked = _is_asked(before) & _is_asked(after)
+    asked = np.flatnonzero(is_asked if label is None else is_asked & (labelled.labels.codes == label))
+    before, after = (each[asked] if each.dtype.kind == "f" else each[asked] == 1 for each in (before, after))
+    copies = outcomes.get(COPIES, np.full(len(labelled), -1))
+    units = independent_units(labelled.groups.codes[asked], copies[asked].astype(np.int64))
+    change = paired_change(before, after, units)
+    scores = {"before": percent(before), "after": percent(after)}
     return {"result": change.verdict, "queries": len(asked), **asdict(change), **scores}
 
 
@@ -138,11 +145,11 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     if labelled is None:
         return summary
     names = [name for name in ("start", "shrunk", "best", "last") if name in evaluations]
-    summary["score"] = "miou" if plan.scores_masks else "knn_top1"
+    summary["score"] = plan.score
     summary["knn"] = {name: score_in(evaluations[name]) for name in names}
     summary["best_step"] = evaluations["best"]["step"]
     summary["best_size"] = int(evaluations["best"].get("size", plan.preprocessing.size))
-    is_asked = outcomes["last"] != NOT_ASKED if outcomes["last"].ndim == 1 else sides_of(labelled)[1]
+    is_asked = _is_asked(outcomes["last"]) if outcomes["last"].ndim == 1 else sides_of(labelled)[1]
     summary["trained_on"] = int(plan.is_trained_on[is_asked].sum())
     pairs = {"best": ("start", "best"), "last": ("start", "last")}
     if "shrunk" in evaluations:
@@ -154,6 +161,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
         summary["versus_start"] = compare(labelled, progress) | _sizes(plan, progress)
     if "pixels" in evaluations:
         summary["versus_pixels"] = _compared(labelled, outcomes, "pixels", "last")
+    if plan.scores_numbers:
+        return summary
     baseline = "own" if "own" in outcomes else "start"
     before, after = outcomes[baseline], outcomes["last"]
     if plan.scores_masks:
@@ -301,13 +310,13 @@ def _which_file(summary: Summary) -> str:
         return "The run's folder stands for best.safetensors, which is the same as last.safetensors."
     if summary["best_step"] == 0:
         size = f" at {summary['best_size']} px" if "best_size" in summary else ""  # older runs lack it
-        is_still_valid = f"which holds the starting weights{size}, because nothing beat them"
+        origin_of_best = f"which holds the starting weights{size}, because nothing beat them"
     else:
-        is_still_valid = (
+        origin_of_best = (
             f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
         )
     return (
-        f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {is_still_valid}."
+        f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {origin_of_best}."
     )
 
 
@@ -361,7 +370,7 @@ def stored_verdict(plan: Plan, progress: Progress, name: str) -> dict[str, Any]:
 
 def start_in_words(recipe: Mapping[str, Any]) -> str:
     """`recipe` is by dotted keys."""
-    teacher = "method" in recipe and POLICIES[recipe["method"]].has_teacher and recipe["distill.teacher"]
+    teacher = "method" in recipe and POLICIES[recipe["method"]].distills and recipe["distill.teacher"]
     if teacher and not recipe["model.init"] and not recipe["model.arch"].startswith("timm/"):
         return f"part of its teacher, {teacher}"
     return (recipe["model.init"] or "scratch") + (f", taught by {teacher}" if teacher else "")

@@ -19,7 +19,7 @@ from dinocli.model.vit.transformer import Architecture, VisionTransformer
 class SavedHead:
     """What a predictor's file holds beside the backbone and its preprocessing."""
 
-    task: str  # classes, masks or anomalies
+    task: str  # its name
     features: dict[str, Any]  # those that the head takes
     reading: dict[str, Any]  # the options for reading images that are not in the preprocessing
     settings: dict[str, Any]  # class names, the threshold, and held-out scores

@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -195,6 +196,18 @@ _SIZING = {
         exact = Mul(grid, patch)
         resized = Cast<to=7>(exact)""",
 }
+
+
+def raw_input_runner(path: Path) -> Callable[[Tensor], dict[str, Any]]:
+    """A function from one image's uint8 pixels to the graph's outputs for it, by name."""
+    session = open_session(path)
+    names = [each.name for each in session.get_outputs()]
+
+    def run(pixels: Tensor) -> dict[str, Any]:
+        outputs = session.run(None, {RAW_INPUT: pixels[None].numpy()})
+        return {name: each[0] for name, each in zip(names, outputs, strict=True)}
+
+    return run
 
 
 def check_raw_input(model: Model) -> None:

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageFilter
 
 import dinocli
-from dinocli.api import classifier
 from dinocli.evaluation.flaws import off_topic
+from dinocli.tasks import example_features
 from tests.helpers import COLOURS, picture, save
 from tests.support.blobs import blobs
 
@@ -78,8 +78,8 @@ def test_junk_from_a_page_is_left_out_and_its_corrections_are_kept(weights, flaw
 
 
 def test_labels_beyond_the_sample_are_checked_too(weights, flawed, monkeypatch):
-    monkeypatch.setattr(classifier, "MOST_EXAMPLES", 2)
-    monkeypatch.setattr(classifier, "_KEPT_OF_A_CLASS", 6)
+    monkeypatch.setattr(example_features, "MOST_EXAMPLES", 2)
+    monkeypatch.setattr(example_features, "_KEPT_OF_A_CLASS", 6)
     rows = dinocli.audit("d", weights)["rows"]
     assert Path(max(rows, key=lambda row: row["label_doubt"] or 0)["path"]).name == "blue.png"
     assert all(row["label_doubt"] is not None for row in rows if row["keep"])

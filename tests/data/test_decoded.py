@@ -17,7 +17,7 @@ from dinocli.data.cropping import crop_boxes, cut_crops, framed_on_the_device, w
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.decoded import DecodedBatch, DecodedImages, ShrinkForCrops
 from dinocli.data.finding import find_images
-from dinocli.data.preprocessing import Preprocessing, fitted_batches
+from dinocli.data.preprocessing import Preprocessing, resized_batches
 from dinocli.options import DecodeOptions
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
@@ -132,7 +132,7 @@ def test_whole_images_are_those_that_embed_sees(fit):
     frame = Preprocessing(fit=fit).frame(28, 28)
     bad_files = BadFiles(7, DecodeOptions())
     ours = whole_images(decoded, np.arange(7), frame, 3, bad_files)
-    theirs = fitted_batches(decoded.images, frame, DecodeOptions(), 3, BadFiles(7, DecodeOptions()))
+    theirs = resized_batches(decoded.images, frame, DecodeOptions(), 3, BadFiles(7, DecodeOptions()))
     for (our_rows, our_pixels), (rows, pixels) in zip(ours, theirs, strict=True):
         assert our_rows.tolist() == rows.tolist() and torch.equal(our_pixels, pixels)
         on_device = framed_on_the_device(next(decoded.batches([rows], 3)), frame)

@@ -142,7 +142,7 @@ def test_answers_go_on(dino, images, weights, model, monkeypatch, command, stop_
 
 def test_predict_goes_on_past_its_sample_without_a_cache(dino, images, weights, model, monkeypatch):
     monkeypatch.setenv("DINO_CACHE", "off")
-    monkeypatch.setattr("dinocli.api.predicting.MOST_UNLABELLED", 8)
+    monkeypatch.setattr("dinocli.tasks.pooled.MOST_UNLABELLED", 8)
     words = (
         "predict",
         write_classes(Path("d"), 12, seed=5),

@@ -15,12 +15,12 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.neighbors import NearestNeighbors
 
 import dinocli
-from dinocli.api.detector import Detector, embedder_to_learn_with
 from dinocli.data.finding import find_images
 from dinocli.embedding.patches import Stitched, patch_grids
 from dinocli.heads import normal
 from dinocli.heads.anomalies import best_cut, outline
 from dinocli.options import Options
+from dinocli.tasks.anomaly_detection import AnomalyDetector, embedder_to_learn_with
 from tests.helpers import json_lines, picture, save
 from tests.support.plates import mark_of, plate, write_plates
 
@@ -208,7 +208,7 @@ def test_labelled_queries_are_judged_as_in_scikit_learn(check, weights):
     )
 
     good, queries = find_images(["good"]), find_images(["test"])
-    detector = Detector.learned(
+    detector = AnomalyDetector.fit(
         good, embedder_to_learn_with([str(weights)], options := Options(size=48), []), options.progress
     )
     maps = [

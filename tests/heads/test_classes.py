@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 import dinocli
 from dinocli.heads.calibration import Counts, wilson_interval
 from dinocli.heads.classes import fit_classes, is_suspect
+from dinocli.heads.linear import TrainingSet
 from tests.helpers import COLOURS, json_lines, save, scene, write_classes
 from tests.support.blobs import blobs
 
@@ -23,22 +25,23 @@ from tests.support.blobs import blobs
 def fitted(vectors, labels, others=None, groups=None):
     groups = np.full(len(labels), -1) if groups is None else groups
     vectors = vectors if others is None else torch.cat([vectors, others])
-    return fit_classes(vectors, labels, groups, np.arange(len(labels)), vectors.shape[1])
+    data = TrainingSet.of_independent(vectors, vectors.shape[1], len(labels))
+    return fit_classes(replace(data, groups=groups), labels)
 
 
 def accuracy(fit, queries, truth):
-    return 100 * np.mean(fit.head(queries).probabilities.argmax(1).numpy() == truth)
+    return 100 * np.mean(fit.head(queries).values.argmax(1).numpy() == truth)
 
 
 @pytest.mark.parametrize("each", [100, 400])  # the second is past label spreading
 def test_the_promised_accuracy_and_the_confidence_hold_on_new_points(each):
     queries, truth = blobs(1000, 2, 2)
     fit = fitted(*blobs(each, 2, 1), queries[::4])
-    confidences, classes = fit.head(queries).probabilities.max(1)
+    confidences, classes = fit.head(queries).values.max(1)
     right = classes.numpy() == truth
     peer = LogisticRegression(max_iter=1000).fit(*blobs(each, 2, 1)).score(queries, truth)
-    assert peer - 0.03 < right.mean() < 0.9 and fit.promise.low < 100 * right.mean() < fit.promise.high
-    assert fit.promise.accuracy == pytest.approx(100 * right.mean(), abs=5)
+    assert peer - 0.03 < right.mean() < 0.9 and fit.estimate.low < 100 * right.mean() < fit.estimate.high
+    assert fit.estimate.accuracy == pytest.approx(100 * right.mean(), abs=5)
     for part in np.array_split(confidences.argsort().numpy(), 3):
         assert confidences[part].mean() == pytest.approx(right[part].mean(), abs=0.06)
 
@@ -53,7 +56,7 @@ def test_the_promise_is_for_the_folder_however_the_examples_were_picked(share):
         100 * np.mean(fit.held_out.argmax(1).numpy() == labels[picked]),
         accuracy(fit, queries, truth),
     )
-    assert abs(fit.promise.accuracy - real) < abs(held_out - real) and abs(held_out - real) > 5
+    assert abs(fit.estimate.accuracy - real) < abs(held_out - real) and abs(held_out - real) > 5
 
 
 @pytest.mark.parametrize("sizes", [(200, 200, 200, 200), (400, 200, 80, 40)])
@@ -70,7 +73,7 @@ def test_copies_within_a_group_do_not_raise_the_promise():
     vectors, labels = blobs(5, 100, 1)
     groups = np.repeat(np.arange(20), 5)
     copies = vectors[groups], labels[groups]
-    assert fitted(*copies).promise.accuracy > 90 and fitted(*copies, groups=groups).promise.accuracy < 50
+    assert fitted(*copies).estimate.accuracy > 90 and fitted(*copies, groups=groups).estimate.accuracy < 50
 
 
 @pytest.mark.parametrize("has_an_odd_one", [False, True])
@@ -93,7 +96,7 @@ def test_wrong_labels_and_no_others_are_suspect():
 @pytest.mark.parametrize(("rows", "others"), [(2, 0), (2, 1), (12, 30)])
 def test_identical_vectors_give_even_odds(rows, others):
     fit = fitted(torch.ones(rows, 8), np.arange(rows) % 2, torch.ones(others, 8))
-    assert fit.head(torch.ones(1, 8)).probabilities[0].tolist() == pytest.approx([0.5, 0.5], abs=0.1)
+    assert fit.head(torch.ones(1, 8)).values[0].tolist() == pytest.approx([0.5, 0.5], abs=0.1)
 
 
 def test_the_counts_intervals_hold_where_a_small_class_is_often_missed():
@@ -102,7 +105,7 @@ def test_the_counts_intervals_hold_where_a_small_class_is_often_missed():
         queries, truth = blobs((400, 200, 100, 40), 2, 100 + seed)
         head = fitted(*blobs((40, 20, 10, 4), 2, seed + 1), queries).head
         counts = Counts(head.odds)
-        for chances in head(queries).probabilities.tolist():
+        for chances in head(queries).values.tolist():
             counts.add("", chances)
         count, low, high = np.array(counts.of()).T
         covered += [*(low <= np.bincount(truth)) & (np.bincount(truth) <= high)]

@@ -18,15 +18,16 @@ from scipy import ndimage
 from sklearn.metrics import jaccard_score
 
 import dinocli
-from dinocli.api import segmenter, segmenting
 from dinocli.data.annotations.mask_layouts import find_mask_set
 from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.data.tiles import bare_glass, grid_of
 from dinocli.embedding.patches import Stitched
+from dinocli.evaluation import mask_fitting
 from dinocli.heads import masks
 from dinocli.options import DecodeOptions
 from dinocli.reports.measurements import Scale, objects_in
+from dinocli.tasks import segmentation
 from dinocli.weights.native import save_weights
 from tests.helpers import ON_A_MAP, random_model, save
 from tests.support.masks import marked, write_marked
@@ -70,7 +71,7 @@ def test_masks_are_sharper_than_the_vote_and_as_good_as_promised(learned, weight
 
 
 def test_a_class_that_nothing_shows_is_named_and_a_lone_one_is_not_tested(dino, weights, monkeypatch):
-    monkeypatch.setattr(segmenter, "STEPS", 200)
+    monkeypatch.setattr(mask_fitting, "STEPS", 200)
     for seed in range(6):
         specks = np.random.default_rng(seed).random((48, 96)) < 0.02
         write_marked(
@@ -90,7 +91,7 @@ def test_a_class_that_nothing_shows_is_named_and_a_lone_one_is_not_tested(dino, 
 
 def test_a_group_is_held_out_whole_and_a_rare_class_is_spread():
     has_class = np.array([[1, at in (0, 3, 6)] for at in range(12)], bool)
-    folds = segmenter._folds(has_class, np.minimum(np.arange(12), 8))
+    folds = mask_fitting._folds(has_class, np.minimum(np.arange(12), 8))
     assert sorted(folds[[0, 3, 6]]) == [0, 1, 2] and len({*folds[8:]}) == 1
 
 
@@ -107,7 +108,7 @@ def test_rare_classes_are_kept_where_there_are_too_many_examples():
     write_marked("set", range(20), lambda mask: mask % 2)
     write_marked("set", [7, 13])
     (examples,) = MaskSet.checked([find_mask_set("set")], DecodeOptions())
-    chosen = segmenter._chosen(examples, 6)
+    chosen = mask_fitting._chosen(examples, 6)
     assert len(chosen) == 6 and (examples.pixels[chosen, 2] > 0).sum() == 2
 
 
@@ -156,11 +157,11 @@ def test_a_stopped_command_goes_on_to_the_same_files(learned, weights, short_fit
         return save_mask(path, *rest)
 
     run("whole")
-    save_mask = segmenting.save_mask
+    save_mask = segmentation.save_mask
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(segmenting, "save_mask", stop)
+        patch.setattr(segmentation, "save_mask", stop)
         run("broken")
-    monkeypatch.setattr(segmenter, "fit_masks", None)
+    monkeypatch.setattr(mask_fitting, "fit_masks", None)
     run("broken")
     for ending in ("", "-o"):
         whole, broken = (

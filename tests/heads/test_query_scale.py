@@ -67,7 +67,7 @@ def test_the_same_view_with_more_pixels_is_taken_whole(saved, caplog):
 
 
 def test_a_slide_is_never_taken_whole(saved, caplog, monkeypatch):
-    monkeypatch.setattr("dinocli.api.query_scale._fits_better_whole", lambda *_: True)
+    monkeypatch.setattr("dinocli.tasks.query_scale._fits_better_whole", lambda *_: True)
     predictor = dinocli.load_model(saved)
     predictor.saved_head.settings["scale"].update(physical=None, unit=None)  # as from PNG files
     pixels = field(9, 64)[0].repeat(4, 0).repeat(4, 1)

@@ -15,6 +15,7 @@ from dinocli.reports.labelling import Card, Shortlist
 from tests.helpers import RAMP, dicom, save, scene, write_classes
 from tests.support.pages import Person, cards_of, data_of
 from tests.support.plates import write_plates
+from tests.support.tables import write_numbers, write_tags
 
 HOSTILE_FILE, HOSTILE_CLASS = "=<img src=x onerror=alert(1)>, é.png", '=</script>"a,b"'
 
@@ -154,3 +155,31 @@ def test_sections_share_a_full_page_evenly_and_keep_their_first():
         for rank in ranks:
             shortlist.add(section, rank, Card(str(rank)))
     assert ["".join(card.name for card in cards) for _, cards in shortlist.sections()] == ["123", "7", "01"]
+
+
+def test_numbers_are_typed_in_a_browser(browser, weights):
+    table = write_numbers("known", 12)
+    write_numbers("new", 3, seed=1)
+    dinocli.predict("new", table, weights, page="p.html")
+    person = Person(browser, "p.html")
+    guess = person.shown()[2]
+    person.press(
+        "1", "2", ",", "5", Keys.ENTER, "x", Keys.ENTER, Keys.BACKSPACE, "7", Keys.ENTER, Keys.ESCAPE, "a"
+    )
+    assert person.shown() == ["12.5", "7", guess.removesuffix("?")] and not person.classes()
+    assert len(person.saved()) == 15
+    assert dinocli.predict("new", "labels.csv", weights)["examples"] == 15
+
+
+def test_tags_are_toggled_in_a_browser(browser, weights):
+    table = Path(write_tags("known", 16))
+    table.write_text(table.read_text().replace("|", ";"))
+    write_tags("new", 3, seed=1)
+    dinocli.select("new", 3, weights, examples=table, page="p.html")
+    person = Person(browser, "p.html")
+    assert person.classes() == ["crack", "dent", "rust"]
+    person.press("1", "2", "3", "2", Keys.ARROW_RIGHT, "n", "2", "2")
+    assert person.shown() == ["crack|rust", "none", "none"]
+    assert person.saved()["known/03.png"] == "crack|rust"
+    summary = dinocli.predict("new", "labels.csv", weights)
+    assert summary["examples"] == 19 and list(summary["counts"]) == ["crack", "dent", "rust"]

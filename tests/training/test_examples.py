@@ -19,7 +19,7 @@ from dinocli.errors import UserError
 from dinocli.options import DecodeOptions
 from dinocli.training.examples import rows_to_use, with_examples_repeated
 from dinocli.training.listeners import read_metrics
-from dinocli.training.methods.self_training import UNKNOWN, class_scores, fitted, surer_guesses
+from dinocli.training.methods.self_training import UNKNOWN, class_scores, surer_guesses
 from dinocli.training.recipe.recipe_files import load_recipe
 from dinocli.training.run import Run
 from tests.helpers import run_dino, save, write_classes
@@ -56,25 +56,14 @@ def model(run):
     return run / "last.safetensors"
 
 
-@given(st.integers(0, 2**31))
-def test_the_ridge_is_scikit_learns(seed):
-    rng = np.random.default_rng(seed)
-    rows, targets, weights = rng.normal(size=(30, 6)), rng.normal(size=(30, 3)), rng.random(30)
-    theirs = Ridge(0.3).fit(rows, targets, weights).predict(rows)
-    ours = fitted(*(torch.tensor(each, dtype=torch.float32) for each in (rows, targets, weights)))
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
-
-
-def test_unlabelled_images_improve_the_guesses(monkeypatch):
+def test_unlabelled_images_improve_the_guesses():
     torch.manual_seed(0)
     truth = torch.arange(600) % 3
     features = torch.randn(600, 40) + 0.5 * torch.randn(3, 40)[truth]
     labels = torch.where(torch.arange(600) < 9, truth, UNKNOWN)
-    accuracies = []
-    for refits in (5, 0):
-        monkeypatch.setattr("dinocli.training.methods.self_training._REFITS", refits)
-        accuracies.append((class_scores(features, labels, 3).argmax(1) == truth).float().mean())
-    assert accuracies[0] > accuracies[1] + 0.05
+    alone = Ridge().fit(features[:9], F.one_hot(truth[:9])).predict(features).argmax(1)
+    ours = class_scores(features, labels, 3, width=8).argmax(1)
+    assert (ours == truth).float().mean() > (alone == truth.numpy()).mean() + 0.05
 
 
 def test_a_hard_class_keeps_as_many_guesses_as_an_easy_one():

@@ -127,7 +127,7 @@ def _counted(values: Values) -> dict[int, int]:
 
 
 @dataclass
-class Census:
+class MaskHistogram:
     """What one file holds."""
 
     palette: Values | None
@@ -137,7 +137,7 @@ class Census:
     is_one_object: list[bool] = field(default_factory=list)  # for some of the values
 
     @classmethod
-    def of(cls, file: MaskFile) -> "Census":
+    def of(cls, file: MaskFile) -> "MaskHistogram":
         from scipy import ndimage
 
         census = cls(file.palette, file.is_lossy)

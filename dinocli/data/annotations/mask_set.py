@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 from PIL import ExifTags, Image
 
-from dinocli.data.annotations.mask_files import Census, MaskFile, blocks_of
+from dinocli.data.annotations.mask_files import MaskFile, MaskHistogram, blocks_of
 from dinocli.data.annotations.mask_values import (
     BACKGROUND,
     UNMARKED,
@@ -80,7 +80,7 @@ def _from_masks(
         file = opened(path)
         if file.place and photo.place and not _lie_alike(file.place, photo.place, file.width, file.height):
             raise UserError(f"The mask {path} lies elsewhere on the map than its image. Align it to that.")
-        files.append(Census.of(file))
+        files.append(MaskHistogram.of(file))
         sizes.append((file.width, file.height))
     coding = coding_of(files, paths[0].parent, unmarked)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from dinocli.data.annotations.mask_files import COLOUR, NO_VALUE, Census, colours_as_values
+from dinocli.data.annotations.mask_files import COLOUR, NO_VALUE, MaskHistogram, colours_as_values
 from dinocli.data.decode.raster import Values
 from dinocli.errors import UserError, counted, log
 from dinocli.files import read_text
@@ -62,7 +62,7 @@ class Legend:
         )
 
 
-def _goes_by_colour(files: Sequence[Census]) -> bool:
+def _goes_by_colour(files: Sequence[MaskHistogram]) -> bool:
     """Whether a palette's indices mean nothing, as after a program has made the files smaller."""
     used = [
         {(index, int(file.palette[index])) for index in file.pixels if index >= 0}
@@ -116,7 +116,7 @@ def _nearest(values: Sequence[int], mains: Sequence[int], white: int) -> dict[in
     return {value: mains[at] for value, at in zip(values, places, strict=True)}
 
 
-def _are_instances(files: Sequence[Census], values: set[int], where: Path) -> bool:
+def _are_instances(files: Sequence[MaskHistogram], values: set[int], where: Path) -> bool:
     """Whether each object has its own number, as Cellpose and StarDist save them."""
     tried = [each for file in files for each in file.is_one_object]
     if len(values) < _FEW_OBJECTS or np.mean(tried) < 0.9:
@@ -133,7 +133,7 @@ def _are_instances(files: Sequence[Census], values: set[int], where: Path) -> bo
     return False
 
 
-def _meant(files: Sequence[Census], named: int, where: Path) -> dict[int, int]:
+def snap_to_class_values(files: Sequence[MaskHistogram], named: int, where: Path) -> dict[int, int]:
     """For each value, the one that was meant."""
     pixels, solid = Counter[int](), Counter[int]()
     for file in files:
@@ -184,11 +184,11 @@ class Coding:
     names: dict[int, str]
 
 
-def _by_colour(file: Census) -> tuple[Census, dict[int, int]]:
+def _by_colour(file: MaskHistogram) -> tuple[MaskHistogram, dict[int, int]]:
     if file.palette is None:
         return file, {}
     colours = {index: int(file.palette[index]) for index in file.pixels if index >= 0}
-    recounted = Census(None, file.is_lossy, is_one_object=file.is_one_object)
+    recounted = MaskHistogram(None, file.is_lossy, is_one_object=file.is_one_object)
     for index, colour in colours.items():
         recounted.pixels[colour] += file.pixels[index]
         recounted.solid[colour] += file.solid[index]
@@ -233,13 +233,13 @@ def _numbered(mains: list[int], legend: Legend, where: Path) -> tuple[dict[int, 
     }
 
 
-def coding_of(files: Sequence[Census], where: Path, unmarked: int | None) -> Coding:
+def coding_of(files: Sequence[MaskHistogram], where: Path, unmarked: int | None) -> Coding:
     """`where` is the masks' folder, and `unmarked` the value that the user gave for that."""
     legend, colours = Legend.near(where), [dict[int, int]() for _ in files]
     if _goes_by_colour(files):
         log.info("The masks' palettes differ, so the classes go by colour.")
         files, colours = (list(each) for each in zip(*map(_by_colour, files), strict=True))
-    meant = _meant(files, len(legend.names), where)
+    meant = snap_to_class_values(files, len(legend.names), where)
     mains = sorted(set(meant.values()) - {NO_VALUE, _VOC_BORDER, unmarked})
     numbers, names = _numbered(mains, legend, where)
     classes = {value: numbers[main] for value, main in meant.items() if main in mains and value != unmarked}

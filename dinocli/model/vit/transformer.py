@@ -406,14 +406,16 @@ class VitRunner(Runner):
         side = math.isqrt(x.shape[1] - self._vit.arch.prefix)  # crops are square
         return angles_of(self._vit.arch, side, side, x.device)
 
-    def lowest(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
+    def forward_frozen(self, pixels: Tensor, masks: Tensor | None) -> Tensor:
         x = self._vit.to_tokens(pixels, masks)
         if not self._frozen:
             return x
         with torch.no_grad():
             return self._frozen_stack(x, [None] * (2 * self._frozen), self._angles(x))
 
-    def rest(self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None) -> Tokens:
+    def forward_trainable(
+        self, x: Tensor, wanted: Wanted, kept_rows: Sequence[KeptRows | None] | None
+    ) -> Tokens:
         vit = self._vit
         angles = self._angles(x)
         if wanted == "all":

@@ -23,7 +23,7 @@ class Policy:
     keys: str  # the recipe keys that only this method reads; a final dot means a section
     check: Callable[[Recipe], None] = lambda _: None
     has_prototypes: bool = False  # a head that is warmed up, and that a later run can reuse
-    has_teacher: bool = False  # a frozen model, from which the student's shape and preprocessing follow
+    distills: bool = False  # a frozen model, from which the student's shape and preprocessing follow
     needs_trained_weights: bool = False
     uses_survey: bool = False  # even where the recipe leaves no size or turn open
     keeps_size: bool = False  # an auto size is the starting model's, even in a short run
@@ -71,7 +71,7 @@ POLICIES = {
         usual_batch_on_a_gpu=32,
         frozen_share=1 / 2,  # anomalies reads the middle blocks, which the anchor does not hold
     ),
-    "distill": Policy("distill.", has_teacher=True, usual_batch=32, usual_batch_on_a_gpu=32),
+    "distill": Policy("distill.", distills=True, usual_batch=32, usual_batch_on_a_gpu=32),
     "coding_rate": Policy("coding_rate."),
 }
 

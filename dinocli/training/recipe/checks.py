@@ -88,19 +88,19 @@ def check_bands(data: Data) -> None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    if recipe.model.arch == "auto" and policy_of(recipe).has_teacher:
+    if recipe.model.arch == "auto" and policy_of(recipe).distills:
         raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
     if recipe.data.examples and not policy_of(recipe).takes_examples:
         raise Conflict(
             f"method={recipe.method} learns from no labels. Use the recipe refine, or drop data.examples.",
             "data.examples",
         )
-    if recipe.model.arch.startswith("timm/") and not policy_of(recipe).has_teacher:
+    if recipe.model.arch.startswith("timm/") and not policy_of(recipe).distills:
         raise Conflict(
             f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"
         )
     # Otherwise the weights decide, and they are not loaded yet.
-    if recipe.model.init is None and not policy_of(recipe).has_teacher:
+    if recipe.model.init is None and not policy_of(recipe).distills:
         check_geometry(recipe)
         check_bands(recipe.data)
         if recipe.head.reuse:
@@ -168,9 +168,9 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         )
     elif recipe.data.fit == "crop":
         yield "data.fit", "data.tile"
-    if not model.init and not policy_of(recipe).has_teacher:
+    if not model.init and not policy_of(recipe).distills:
         yield "model.shrink_position_table", "model.init"
-    if model.init or policy_of(recipe).has_teacher:
+    if model.init or policy_of(recipe).distills:
         yield "model.layerscale model.attention_init", "model.init" if model.init else "method"
     elif "auto" not in (model.width, model.depth, model.heads) and (model.arch, model.ffn) != (
         "giant",
@@ -181,6 +181,7 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "optimizer.patch_embed_lr_scale", "model.frozen_blocks"
     if not recipe.data.eval:
         yield "eval.pixels", "data.eval"
+        yield "eval.task", "data.eval"
     if optimizer.lr.peak != "auto":
         yield "optimizer.lr.rule", "optimizer.lr.peak"
     if recipe.teacher.balance != "centering":

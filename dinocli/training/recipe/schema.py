@@ -384,6 +384,8 @@ class Eval(Section):
     """Neighbours that vote. Null is 20, or fewer where the nearest is of a smaller class."""
     max_images: v.MaybeCount = None
     """Score a fixed random sample of at most this many references, and as many queries."""
+    task: Literal["auto", "classes", "numbers"] = "auto"
+    """How the labels are scored. `auto` takes varied decimals as numbers, and any other labels as classes."""
     pixels: v.Flag = False
     """Score the raw pixels too, at 32 px or the model's size if that is less."""
 

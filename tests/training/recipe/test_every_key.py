@@ -55,6 +55,7 @@ OTHER_VALUES = {
     "train.course": [[0, 50], [9, 100]],
     "train.keep_every": 5,
     "eval.k": 20,
+    "eval.task": "classes",
     "method": "refine",
     "model.frozen_blocks": 1,
     "crops.quarter_turns": True,
