@@ -11,7 +11,7 @@ crops:
   rotation: auto
   upright: 0.5
   follow_shape: true
-refine: {small_size: auto, whole_view: true, anchor: 10, readout: rich, bank_size: 4096}
+refine: {small_size: auto, whole_view: true, anchor: 10, anchor_middle: true, readout: rich, bank_size: 4096}
 optimizer:
   muon: true
   lr: {peak: auto, rule: refine, warmup: 3%}

@@ -1,6 +1,5 @@
 """From options and names of models to embedders that all see the same pixels."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -132,11 +131,11 @@ def mixed_patch_embedder(
     names: Sequence[Named],
     sets: Sequence[ImageSet],
     blocks_of: Callable[[int], tuple[tuple[int, ...], ...]],
-    share_of_depth: float = 1,
+    stops_early: bool = False,
 ) -> Embedder:
     """`blocks_of` chooses a ViT's blocks, up to the deepest that is read. Other networks give their last."""
     ((model, decoding),) = models_for_patches(options, names, sets)
-    deepest = options.layer or math.ceil(share_of_depth * model.arch.depth)
+    deepest = options.layer or (model.arch.middle_depth if stops_early else model.arch.depth)
     blocks = blocks_of(deepest) if isinstance(model.arch, Architecture) else ((model.arch.depth,),)
     return patch_embedder(
         model,

@@ -115,7 +115,8 @@ def _units(views: Sequence[View], groups: Indices, classes: int, are_tiles: bool
 def _folds(has_class: np.ndarray, units: Indices) -> Indices:
     """Deal out the units in the order of their rarest classes, so that each class is in every fold."""
     of_units = np.stack([has_class[units == unit].any(0) for unit in range(units.max() + 1)])
-    return assign_folds(rarest_of(of_units)[units], units, _FOLDS)
+    order = rarest_of(of_units).argsort(kind="stable").argsort()
+    return assign_folds(order[units], units, _FOLDS)
 
 
 def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embedder: Embedder) -> np.ndarray:

@@ -84,7 +84,6 @@ _IS_REGRESSION = {"classes": False, "numbers": True}
 
 def is_regression(labels: Column, task: str | None, name: str) -> bool:
     """Whether the labels are scored as numbers. Without a `task`, that follows from the labels."""
-    task = None if task == "auto" else task
     if task is not None and task not in _IS_REGRESSION:
         raise UserError(f"Features are scored on {' or '.join(_IS_REGRESSION)}, and not on {task}.")
     if task is None and not are_numbers(labels) and (reason := why_not_classes(labels)):

@@ -1,5 +1,6 @@
 """What a backbone provides, and the stochastic depth that it may take in training."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -96,7 +97,8 @@ class Readout(NamedTuple):
     rows: Tensor  # [wanted]: places in the flattened `queries`, in the order of the result
 
 
-Wanted = Readout | Literal["cls", "all"]
+# With "two depths", each patch has its last token and then its token after `middle_depth` blocks.
+Wanted = Readout | Literal["cls", "all", "two depths"]
 
 
 def masked_readout(masks: npt.NDArray[np.bool_], prefix: int, most: npt.NDArray[np.int64]) -> Readout:
@@ -147,6 +149,11 @@ class BackboneSpec(ABC):
             raise UserError(
                 f"The model ({self.describe()}) takes a size of {self.fixed_size} only, not {size}."
             )
+
+    @property
+    def middle_depth(self) -> int:
+        """The deepest block that `anomalies` reads. Later ones tell what a thing is, and overlook defects."""
+        return math.ceil(3 * self.depth / 4)
 
     @property
     def mixes_images(self) -> bool:

@@ -66,7 +66,6 @@ COLUMNS = {
 }
 VERDICTS = ("good", "faulty")  # the classes on a page; `--normal` takes the first from its table
 _OF_TILES = {"file_score": float, "file_anomalous": bool}
-_SHARE_OF_DEPTH = 3 / 4  # the last blocks tell what a thing is, and overlook small faults in it
 
 
 class _Scored(NamedTuple):
@@ -84,7 +83,7 @@ def _stitched(tiles: Sequence[_Scored], above: float = -math.inf) -> Stitched:
 
 
 def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Sequence[ImageSet]) -> Embedder:
-    return mixed_patch_embedder(options, names, sets, blocks_to_read, _SHARE_OF_DEPTH)
+    return mixed_patch_embedder(options, names, sets, blocks_to_read, stops_early=True)
 
 
 def _verdict_text(worst: int, threshold: float, noise: float) -> str:

@@ -65,6 +65,7 @@ class ViewSpec:
     solarize: tuple[float, ...] = (0,)
     masks: Masks | None = None
     reads_patches: bool = False  # all of them, with none masked
+    reads_two_depths: bool = False  # with `reads_patches`
     small_size: int | None = None  # which replaces `size`, but for one step in `full_size_every`
     full_size_every: int = 1
 

@@ -160,9 +160,9 @@ def _embed(
     return np.concatenate(all_rows), np.concatenate(vectors)
 
 
-def images_to_score(name: str, columns: Columns, most: int | None, task: str) -> ImageSet:
+def images_to_score(name: str, columns: Columns, most: int | None, task: str | None) -> ImageSet:
     if is_mask_set(name):
-        if task != "auto":
+        if task:
             raise UserError(f"eval.task is for labels, and {name} has masks.")
         return masks_to_score(name, most)
     labelled = find_images([name], columns)

@@ -169,7 +169,9 @@ class Encoder:
                 self._shared[name, span, part] = x
             if not shares_lowest:
                 x = runner.forward_frozen(x, micro_batch.masks if is_student else None)
-            wanted: Wanted = "all" if view.reads_patches else micro_batch.readout or "cls"
+            wanted: Wanted = micro_batch.readout or "cls"
+            if view.reads_patches:
+                wanted = "two depths" if view.reads_two_depths else "all"
             return runner.forward_trainable(x, wanted, micro_batch.kept_rows if is_student else None)
 
 

@@ -78,7 +78,7 @@ def with_narrower_tensors(_, tensors):
     [
         lambda header, _: header["head"].update(settings={}),
         lambda header, _: header["head"].update(features={"size": "x"}),
-        lambda header, _: header["head"].update(task="other"),
+        lambda header, _: header["head"].update(task=[]),
         without_a_tensor,
         with_narrower_tensors,
     ],

@@ -30,17 +30,16 @@ def test_spellings_with_a_single_letter_are_one_class():
 
 
 @pytest.mark.parametrize(
-    ("labels", "cause"),
+    ("labels", "task"),
     [
-        ([f"{number / 7:.2f}" for number in range(12)], "are numbers"),
-        (["crack", "rust", "crack|rust"] * 4, "several labels"),
-        (["crack", "rust", "crack, rust"] * 4, "several labels"),
+        ([f"{number / 7:.2f}" for number in range(12)], "numbers"),
+        (["crack", "rust", "crack|rust"] * 4, "tags"),
+        (["crack", "rust", "crack, rust"] * 4, "tags"),
     ],
 )
-def test_quantities_and_tags_are_not_learned_as_classes(weights, labels, cause):
+def test_quantities_and_tags_are_not_learned_as_classes(weights, labels, task):
     table = table_of(labels, sorted(write_classes(Path("d"), 4).rglob("*.png")))
-    with pytest.raises(UserError, match=cause):
-        dinocli.predict("d", table, weights)
+    assert dinocli.predict("d", table, weights)["task"] == task
 
 
 def test_an_image_with_no_label_is_not_normal():

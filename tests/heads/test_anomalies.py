@@ -269,7 +269,7 @@ def test_faulty_examples_set_the_threshold_and_are_not_judged(check):
         ("test --threshold nan", "a score of 0 or more"),
         ("test --faulty test", "holds the sound images of good"),
         ("test/bad --masks masks", "is for judging"),
-        ("test --maps out --regions out/", "its own folder"),
+        ("test --maps out --regions out/", "name one place"),
         ("", "Give IMAGES"),
         ("--save p.safetensors --maps maps", "--maps would apply to IMAGES"),
         ("--save p.onnx", "ends in .safetensors"),

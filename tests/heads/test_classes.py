@@ -227,7 +227,7 @@ def test_counts_are_by_a_tables_groups_or_else_by_folder(dino, images, weights):
     dino("predict", "new", *common)
     assert [Path(row["group"]).name for row in read_rows("counts.csv")] == sorted(COLOURS)
     assert "a stream has no end" in dino("predict", "-", *common, status=2, input="").stderr
-    assert "name one file" in dino("predict", "new", *common, "-o", "counts.csv", status=2).stderr
+    assert "name one place" in dino("predict", "new", *common, "-o", "counts.csv", status=2).stderr
 
 
 def test_tiles_of_one_slide_can_test_each_other_for_that_slide_alone(dino, weights):

@@ -321,7 +321,7 @@ def test_the_object_and_the_graph_answer_as_the_command(dino, learned, saved):
         ("-o rows.csv", "-o FOLDER"),
         ("-o out --size 64", "--size is fixed"),
         ("-o out --unmarked 0", "--unmarked is for"),
-        ("-o out --outlines out/shapes", "a folder apart"),
+        ("-o out --outlines out/shapes", "name one place"),
     ],
 )
 def test_options_that_would_be_ignored_are_refused(dino, learned, saved, words, message):

@@ -155,7 +155,7 @@ def test_the_page_of_anomalies_says_what_was_measured_and_fits_a_phone(browser, 
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     person = Person(browser, "p.html")
     text = person.all("main")[0].text
-    assert found["anomalous"] == 6 and "flags 3 of the 3 sound images" in text and "about" not in text
+    assert found["anomalous"] == 6 and "flags 3 of the 3 normal images" in text and "about" not in text
     assert "Flagged: above 0.1" in text and "--normal" in text and person.all("#colour-key img")
     is_on_top = """const box = arguments[0].getBoundingClientRect();
         const found = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);

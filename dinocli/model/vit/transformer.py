@@ -393,9 +393,18 @@ class VisionTransformer(Backbone):
 
 class VitRunner(Runner):
     def __init__(self, vit: VisionTransformer, execution: Execution, frozen_blocks: int, tokens: int) -> None:
-        self._vit, self._execution, self._frozen = vit, execution, frozen_blocks
+        self._vit = vit
+        self._execution = execution
+        self._frozen = frozen_blocks
         self._tokens = tokens
-        self._stack = choose_stack(vit.body_blocks[frozen_blocks:], execution, tokens)
+        self._stacks: dict[tuple[int, int], BlockStack] = {}
+
+    def _stack(self, first: int, end: int) -> BlockStack:
+        """The trainable blocks from `first` up to `end`, which is before the last."""
+        if (first, end) not in self._stacks:
+            blocks = self._vit.body_blocks[first:end]
+            self._stacks[first, end] = choose_stack(blocks, self._execution, self._tokens)
+        return self._stacks[first, end]
 
     @cached_property
     def _frozen_stack(self) -> BlockStack:
@@ -418,14 +427,21 @@ class VitRunner(Runner):
     ) -> Tokens:
         vit = self._vit
         angles = self._angles(x)
-        if wanted == "all":
+        last = vit.arch.depth - 1
+        if wanted in ("all", "two depths"):
             branches = kept_rows or [None] * (2 * vit.arch.depth)
-            last = autograd_stack(vit.all_blocks[-1:], self._execution)
-            tokens = vit.norm(last(self._stack(x, branches[:-2], angles), branches[-2:], angles))
-            return Tokens(tokens[:, 0], tokens[:, vit.arch.prefix :].flatten(0, 1))
+            middle = max(min(vit.arch.middle_depth, last), self._frozen) if wanted == "two depths" else last
+            early = self._stack(self._frozen, middle)(x, branches[:-2], angles)
+            x = self._stack(middle, last)(early, branches[2 * (middle - self._frozen) : -2], angles)
+            tokens = vit.norm(autograd_stack(vit.all_blocks[-1:], self._execution)(x, branches[-2:], angles))
+            patches = tokens[:, vit.arch.prefix :]
+            if wanted == "two depths":
+                patches = torch.cat([patches, vit.norm(early[:, vit.arch.prefix :])], dim=2)
+            return Tokens(tokens[:, 0], patches.flatten(0, 1))
         readout = wanted if isinstance(wanted, Readout) else cls_readout(len(x), x.device)
-        tokens = vit.from_tokens(x, readout, kept_rows, self._stack, angles)
+        tokens = vit.from_tokens(x, readout, kept_rows, self._stack(self._frozen, last), angles)
         return Tokens(tokens[: len(x)], tokens[len(x) :])
 
     def finish(self) -> None:
-        self._stack.finish()
+        for stack in self._stacks.values():
+            stack.finish()

@@ -150,9 +150,17 @@ class Anchor(LossTerm[BankTargets]):
 
     def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
         assert targets.patches is not None
-        theirs = targets.patches[rows]
-        cosines = F.cosine_similarity(tokens.patches.float().view_as(theirs), theirs.float(), dim=2)
-        return (1 - cosines).mean(1).sum() / targets.images
+        theirs = targets.patches[rows].float()
+        ours = tokens.patches.float().view_as(theirs)
+        width = tokens.cls.shape[1]
+        drift = 1 - F.cosine_similarity(ours[..., :width], theirs[..., :width], dim=2)
+        if theirs.shape[2] > width:
+            # The middle tokens of an image share a large mean, which would hide a change in the rest.
+            mean = theirs[..., width:].mean(1, keepdim=True)
+            drift = (
+                drift + 1 - F.cosine_similarity(ours[..., width:] - mean, theirs[..., width:] - mean, dim=2)
+            )
+        return drift.mean(1).sum() / targets.images
 
 
 STUDENT = "student"
@@ -283,6 +291,7 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
         settings.student_scale,
         replace(strong, jitter=_scaled(strong.jitter, settings.student_jitter), greyscale=0),
         reads_patches=settings.anchor > 0,
+        reads_two_depths=settings.anchor > 0 and settings.anchor_middle,
         small_size=small,
         full_size_every=settings.full_size_every,
     )

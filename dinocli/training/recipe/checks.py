@@ -145,6 +145,7 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "crops.local.count": "crops.local.",
         "crops.jitter.probability": "crops.jitter. refine.student_jitter",
         "data.examples": "refine.example_share refine.class_weight refine.bank_weight data.use_every_label",
+        "refine.anchor": "refine.anchor_middle",
         "refine.small_size": "refine.full_size_every",
         "model.drop_path": "model.drop_path_shape",
         "optimizer.head_warmup": "optimizer.head_lr",

@@ -50,7 +50,7 @@ def takes(key: str) -> str:
     described = [item.words for item in field.metadata if isinstance(item, Takes)]
     if described:
         return described[-1]
-    *others, last = get_args(field.annotation)
+    *others, last = ("null" if word is None else word for word in get_args(field.annotation))
     return f"{', '.join(others)} or {last}"
 
 

@@ -281,6 +281,8 @@ class Refine(Section):
     """The starting model's own share of the targets. Auto is 0.3, or more if it knows such images well."""
     anchor: v.NonNegative = 0
     """Weight of the loss that holds each patch token to the starting model's, for masks and anomalies."""
+    anchor_middle: v.Flag = False
+    """That loss also holds the patches at three quarters of the depth, which `anomalies` reads."""
     temperature: v.Positive = 0.1
     """Divides the cosines with the bank, for the target and the student alike."""
     centre_on: v.MaybeCount = 256
@@ -384,8 +386,8 @@ class Eval(Section):
     """Neighbours that vote. Null is 20, or fewer where the nearest is of a smaller class."""
     max_images: v.MaybeCount = None
     """Score a fixed random sample of at most this many references, and as many queries."""
-    task: Literal["auto", "classes", "numbers"] = "auto"
-    """How the labels are scored. `auto` takes varied decimals as numbers, and any other labels as classes."""
+    task: Literal["classes", "numbers", None] = None
+    """How the labels are scored. Null takes varied decimals as numbers, and any other labels as classes."""
     pixels: v.Flag = False
     """Score the raw pixels too, at 32 px or the model's size if that is less."""
 

@@ -133,7 +133,10 @@ def test_the_step_equals_the_plain_loss(images, weights, device):
     student = F.normalize(cls - cls.mean(0), dim=1) @ bank.rotation
     target = (bank.vectors[batch.ids] @ bank.vectors.T / 0.1).softmax(1)
     kept = F.cosine_similarity(patches, plain.tokens(frozen.backbone, pixels)[1].detach(), dim=2).mean()
-    loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean() + 2 * (1 - kept)
+    ours, theirs = (next(each.backbone.forward_intermediates(pixels, [1])).patches for each in (twin, frozen))
+    mean = (theirs := theirs.detach()).mean(1, keepdim=True)
+    kept_middle = F.cosine_similarity(ours - mean, theirs - mean, dim=2).mean()
+    loss = plain.cross_entropy(target, student @ bank.vectors.T, 0.1).mean() + 2 * (2 - kept - kept_middle)
     loss.backward()
     torch.testing.assert_close(learner.gradients(batch).total, loss, atol=1e-3, rtol=1e-3)
     assert_all_close(gradients_of(learner.student), gradients_of(twin), 2e-4, 1e-3)
