@@ -159,7 +159,7 @@ class Bench:
 
         def loaded():
             return resized_batches(
-                images, embedder.frame, embedder.decoding, size, BadFiles(len(images), embedder.decoding)
+                images, embedder.resizer, embedder.decoding, size, BadFiles(len(images), embedder.decoding)
             )
 
         def rate_of(batches):

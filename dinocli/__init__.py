@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dinocli.api.scoring import knn_eval, linear_eval
     from dinocli.api.selecting import select
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 DEFAULT_MODEL = "facebook/dinov2-small"  # here, so that `--help` can name it without importing torch
 __all__ = [
     "DinoError",

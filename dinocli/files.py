@@ -20,7 +20,8 @@ import filelock
 
 from dinocli.errors import DinoError, UserError, log
 
-PARTIAL_PREFIX, LOCK = ".dino-partial-", ".dino-lock"
+PARTIAL_PREFIX = ".dino-partial-"
+LOCK = ".dino-lock"
 _ATTEMPTS = 20
 
 
@@ -137,7 +138,8 @@ def check_version(path: Path | str, found: object, newest_known: int) -> None:
 
 # In a folder of pictures that we drew, this file lists them, so that they are never taken for data.
 OUTPUT_MARKER = ".dino-output"
-_WORK_PREFIX, _DAYS_KEPT = "work-", 30
+_WORK_PREFIX = "work-"
+_DAYS_KEPT = 30
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 Companions = Callable[[Path], Sequence[Path]]
 

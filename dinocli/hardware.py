@@ -22,7 +22,8 @@ from dinocli import distributed
 from dinocli.errors import UserError, first_line, log
 from dinocli.launching import ranks_on_this_machine, wanted_ranks
 
-_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
 
 
 def _words(path: Path) -> list[str]:
@@ -130,10 +131,8 @@ def is_out_of_memory(error: Exception) -> bool:
 @contextmanager
 def torch_settings_restored() -> Iterator[None]:
     """Restore the thread count and the current CUDA device, which choosing hardware sets."""
-    threads, device = (
-        torch.get_num_threads(),
-        torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
-    )
+    threads = torch.get_num_threads()
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     try:
         yield
     finally:
@@ -169,7 +168,8 @@ def _choose_device(name: str) -> torch.device:
         raise UserError("--device mps: torch finds no Apple GPU here. Use --device cpu.")
     if not name.startswith("cuda"):
         return torch.device(name)
-    index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index = int(name.partition(":")[2] or 0)
+    found = torch.cuda.device_count()
     if wanted_ranks() > 1:
         index += int(os.environ.get("LOCAL_RANK", "0"))
         if index >= found:

@@ -14,7 +14,8 @@ from functools import cache
 
 from dinocli.errors import DinoError, UserError
 
-STORE_VARIABLE, _PARENT_VARIABLE = "DINO_RENDEZVOUS_FILE", "DINO_LAUNCHER_PID"
+STORE_VARIABLE = "DINO_RENDEZVOUS_FILE"
+_PARENT_VARIABLE = "DINO_LAUNCHER_PID"
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -116,7 +117,8 @@ def _died(rank: int, status: int) -> DinoError:
     )
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @cache

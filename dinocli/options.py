@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_MAX_BAD_SHARE = 0.1
-MOST_WORKERS, LARGEST_TILE = 256, 16384
+MOST_WORKERS = 256
+LARGEST_TILE = 16384
 # (black, white), or one such pair for each band that is used.
 Range = tuple[Any, ...]
 
@@ -55,7 +56,8 @@ class Tiling:
         if self.size is not None or not theirs.size:
             return replace(self, mpp=self.mpp or theirs.mpp) if self.size else self
         overlap = theirs.overlap if self.overlap is None else self.overlap
-        scale, mpp = self.scale or theirs.scale, self.mpp or theirs.mpp
+        scale = self.scale or theirs.scale
+        mpp = self.mpp or theirs.mpp
         return replace(self, size=theirs.size, overlap=overlap, scale=scale, mpp=mpp, is_inherited=True)
 
 
@@ -138,7 +140,8 @@ class Columns:
         return [f"--{role}-column (data.{role}_column)" for role, name in asdict(self).items() if name]
 
     def candidates(self, role: str, header: Sequence[str]) -> list[int]:
-        names, given = list(map(plain_name, header)), getattr(self, role)
+        names = list(map(plain_name, header))
+        given = getattr(self, role)
         if given in header:
             return [at for at, heading in enumerate(header) if heading == given]
         own, *others = [plain_name(given)] if given else _USUAL_NAMES[role].split()
@@ -152,7 +155,8 @@ class Columns:
 
     def place(self, role: str, header: Sequence[str], source: str) -> int | None:
         """The index of the role's column, or None if none or several match."""
-        found, given = self.candidates(role, header), getattr(self, role)
+        found = self.candidates(role, header)
+        given = getattr(self, role)
         if given and not found:
             raise UserError(f"{source}: there is no column `{given}`, only: {abbreviate(header, 8)}.")
         if len(found) > 1 and len({plain_name(header[at]) for at in found}) == 1:

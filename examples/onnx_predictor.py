@@ -19,6 +19,13 @@ for path in sys.argv[2:]:
         (probabilities,), (unfamiliar,) = session.run(None, {"image": image})
         label, confidence = json.loads(notes["classes"])[probabilities.argmax()], float(probabilities.max())
         row = {"label": label, "confidence": round(confidence, 4), "unfamiliar": bool(unfamiliar)}
+    elif notes["task"] == "numbers":
+        (value,), (low,), (high,), (unfamiliar,) = session.run(None, {"image": image})
+        row = {"value": float(value), "low": float(low), "high": float(high), "unfamiliar": bool(unfamiliar)}
+    elif notes["task"] == "tags":
+        (present,), (unfamiliar,) = session.run(["present", "unfamiliar"], {"image": image})
+        label = "|".join(np.compress(present, json.loads(notes["tags"]))) or "none"
+        row = {"label": label, "unfamiliar": bool(unfamiliar)}
     elif notes["task"] == "masks":
         ((mask,),) = session.run(["mask"], {"image": image})  # Image.fromarray(mask).save(…) would keep it
         names = json.loads(notes["classes"])

@@ -195,7 +195,7 @@ def save(task: Task, out: Output) -> None:
     assert embedder is not None
     model = embedder.model
     decoding = embedder.decoding
-    frame = embedder.frame
+    resizer = embedder.resizer
     tiling = decoding.tiling
     out.protect(filter(None, [model.source]))
     preprocessing = replace(
@@ -204,15 +204,15 @@ def save(task: Task, out: Output) -> None:
         deep_only=decoding.deep_only,
         channels=decoding.channels,
         bands=decoding.bands,
-        fit=frame.fit,
-        crop_share=frame.crop_share,
+        fit=resizer.fit,
+        crop_share=resizer.crop_share,
         tile=tiling.size or None,
         tile_overlap=tiling.overlap,
         tile_scale=tiling.scale or 1,
         tile_mpp=tiling.mpp,
     )
     saved = Model(model.backbone, preprocessing, step=model.step, origin=model.origin)
-    features = replace(embedder.features, size=(frame.height, frame.width), fit=None, crop_share=None)
+    features = replace(embedder.features, size=(resizer.height, resizer.width), fit=None, crop_share=None)
     reading = {
         "full_decode": decoding.full_decode,
         "min_tissue": tiling.min_tissue,

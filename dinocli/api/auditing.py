@@ -83,8 +83,10 @@ def audit(
 
     Without `out`, the rows are in the summary as `rows`. `keep` is a table of the images to go on with.
     """
-    given, sources = ImagesArgument(images, {"max_bad_share": 1} | options), examples_named(examples)
-    chosen, inputs = given.options, [*given.paths, *sources]
+    given = ImagesArgument(images, {"max_bad_share": 1} | options)
+    sources = examples_named(examples)
+    chosen = given.options
+    inputs = [*given.paths, *sources]
     if files := list(filter(holds_embeddings, inputs)):
         raise UserError(f"{files[0]} holds embeddings, and audit needs the images themselves.")
     if keep and (given.is_in_memory or Path(keep).suffix.lower() != ".csv"):
@@ -135,7 +137,8 @@ def _in_words(summary: dict[str, Any]) -> str:
     def listed(kinds: tuple[str, ...]) -> str:
         return ", ".join(f"{kind} {count:,}" for kind in kinds if (count := summary["findings"][kind]))
 
-    dropped, doubted = listed(_DROPPED), listed(_TO_LOOK_AT)
+    dropped = listed(_DROPPED)
+    doubted = listed(_TO_LOOK_AT)
     return (
         f"Keep {summary['kept']:,} of {counted(summary['images'], 'image')}."
         + (f" Leave out: {dropped}." if dropped else "")
@@ -153,8 +156,10 @@ class _Findings:
     def __init__(
         self, items: ImageSet, left_out: dict[str, bool], cache: FeatureCache, options: Options
     ) -> None:
-        embedder, read = cache.embedder, list[Indices]()
-        self._items, self._bad_files = items, BadFiles(len(items), embedder.decoding)
+        embedder = cache.embedder
+        read = list[Indices]()
+        self._items = items
+        self._bad_files = BadFiles(len(items), embedder.decoding)
         with options.progress("Embedding", len(items)) as advance:
             batches = (read.append(each[0]) or each for each in cache.stream(items, advance, self._bad_files))  # type: ignore[func-returns-value]
             embedded = gathered(
@@ -167,13 +172,15 @@ class _Findings:
         is_out, is_wanted = np.zeros((2, len(images)), bool)  # as a person decided
         choices = list(left_out.values())
         for at, place in rows_named(images, list(left_out)).items():
-            is_out[at], is_wanted[at] = choices[place], not choices[place]
+            is_out[at] = choices[place]
+            is_wanted[at] = not choices[place]
         is_junk = (images.labels.recoded([JUNK]) == 0) & ~is_out & ~is_wanted
         is_blank = self._pixels.is_blank & ~is_out & ~is_wanted & ~is_junk
         usable = np.flatnonzero(~(self._pixels.is_blank | is_junk | is_out))
         with options.progress("Comparing", len(usable)) as advance:
             copies = find_copies([Selection(embedded, usable)], options.hardware.device, advance)
-        self._closeness, self._originals = np.full(len(images), math.nan), dict[int, int]()
+        self._closeness = np.full(len(images), math.nan)
+        self._originals = dict[int, int]()
         self._closeness[usable] = copies.closeness
         is_copy, is_near, is_across, is_at_odds = np.zeros((4, len(images)), bool)
         for group in copy_groups(copies):
@@ -181,16 +188,19 @@ class _Findings:
             confirmed = true_copies(images, ranked, embedder.decoding)
             for at in ranked[1:]:
                 if not is_wanted[at]:
-                    self._originals[at], is_near[at] = confirmed.get(at, ranked[0]), at not in confirmed
+                    self._originals[at] = confirmed.get(at, ranked[0])
+                    is_near[at] = at not in confirmed
         for copy, original in self._originals.items():
             if is_near[copy]:
                 continue
-            is_copy[copy], is_across[copy] = True, images.splits[copy] != images.splits[original]
+            is_copy[copy] = True
+            is_across[copy] = images.splits[copy] != images.splits[original]
             is_at_odds[copy] = len({images.labels[copy], images.labels[original]} - {None}) > 1
         self._is_kept = ~(is_blank | is_junk | is_out | is_copy)
         self._off_topic, is_stray = off_topic(embedded.vectors, np.flatnonzero(self._is_kept))
         del embedded
-        self._doubt, self._likelier = np.full(len(images), math.nan), dict[int, str]()
+        self._doubt = np.full(len(images), math.nan)
+        self._likelier = dict[int, str]()
         self._check_labels(np.flatnonzero(self._is_kept & (images.labels.codes >= 0)), cache, options)
         self._kinds = {
             "left out": is_out,
@@ -217,22 +227,23 @@ class _Findings:
         images = self._images
         if len(images.labels.take(rows).counts()) < 2 or why_not_classes(images.labels):
             return
-        taught = example_rows(images.labels, rows)
-        with options.progress("Embedding", len(taught)) as advance:
-            examples = cache.embed_all(images.take(taught), advance)
+        learned = example_rows(images.labels, rows)
+        with options.progress("Embedding", len(learned)) as advance:
+            examples = cache.embed_all(images.take(learned), advance)
         classifier = Classifier.fit(
-            Selection(examples, np.arange(len(taught))), None, cache.embedder, options
+            Selection(examples, np.arange(len(learned))), None, cache.embedder, options
         )
         assert classifier.fitted is not None
         chances = classifier.fitted.held_out
-        rest = np.setdiff1d(rows, taught)
+        rest = np.setdiff1d(rows, learned)
         if len(rest):
             with options.progress("Checking the other labels", len(rest)) as advance:
                 batches = cache.stream(
                     images.take(rest), advance, BadFiles(len(rest), cache.embedder.decoding)
                 )
                 more = [classifier.head(torch.tensor(vectors)).values for _, vectors in batches]
-            chances, rows = torch.cat([chances, *more]), np.concatenate([taught, rest])
+            chances = torch.cat([chances, *more])
+            rows = np.concatenate([learned, rest])
         labels = torch.from_numpy(images.labels.take(rows).recoded(classifier.names))
         self._doubt[rows] = 1 - chances.gather(1, labels[:, None])[:, 0].numpy()
         for at in is_suspect(chances, labels).nonzero()[:, 0].tolist():
@@ -282,7 +293,8 @@ class _Findings:
         write_rows(out, dict.fromkeys(["path", *columns], str), rows)
 
     def page(self, line: str, own: ImageSet, earlier: list[Labelled], source: str | None) -> Page:
-        images, shortlist = self._images, Shortlist(_SECTIONS.values())
+        images = self._images
+        shortlist = Shortlist(_SECTIONS.values())
         ranks = {
             "blurred": self._pixels.sharpness,
             "off-topic": -self._off_topic,

@@ -23,10 +23,13 @@ from dinocli.tasks.task import Check, Task
 from dinocli.weights import onnx
 from dinocli.weights.model import Model
 
-_CHECKED, _FOR_CALIBRATION, _FOR_CORRECTION = 32, 16, 32
+_CHECKED = 32
+_FOR_CALIBRATION = 16
+_FOR_CORRECTION = 32
 # How far the graph may be from the command on average, by `Check.difference`. Rounding in the resize stays
 # far below the first, and another filter far above it.
-_TOLERANCE, _TOLERANCE_IN_INT8 = 0.01, 0.1
+_TOLERANCE = 0.01
+_TOLERANCE_IN_INT8 = 0.1
 
 
 def _sample(embedder: Embedder, images: ImageSet, count: int, side: float = math.inf) -> Iterator[Tensor]:
@@ -52,7 +55,7 @@ def _to_check(embedder: Embedder, images: ImageSet, side: float = math.inf) -> I
 def _for_export(embedder: Embedder, calibration: ImageSet | None) -> Embedder:
     if calibration is None:
         return embedder
-    pixels = torch.stack(list(map(embedder.frame, _sample(embedder, calibration, _FOR_CALIBRATION))))
+    pixels = torch.stack(list(map(embedder.resizer, _sample(embedder, calibration, _FOR_CALIBRATION))))
     quantised = copy.deepcopy(embedder)
     quantised.ready.vit.quantise(embedder.normalised(pixels), OnnxInt8Linear)
     return quantised

@@ -66,16 +66,19 @@ def embed(
     **options: Any,
 ) -> Embeddings | None:
     """The images' features, which are returned or written to `out`. Unreadable files are left out."""
-    given, is_file = ImagesArgument(images, options), out is not None and os.fspath(out) != STANDARD_OUTPUT
+    given = ImagesArgument(images, options)
+    is_file = out is not None and os.fspath(out) != STANDARD_OUTPUT
     with ExitStack() as stack:
         file = None
         if out and is_file and not own_rank():
             check_format(path := Path(out), given.options.pool or "cls")
-            is_default, companions = isinstance(out, DefaultName), format_of(path).companions
+            is_default = isinstance(out, DefaultName)
+            companions = format_of(path).companions
             file = stack.enter_context(
                 output("embed", path, overwrite, given.paths, is_default=is_default, companions=companions)
             )
-        hardware, found = given.options.hardware, given.images(for_labels=True)
+        hardware = given.options.hardware
+        found = given.images(for_labels=True)
         if file:
             file.protect(found.files())
         (embedder,) = load_embedders(given.options, model_names(model), [found], l2=l2)
@@ -101,7 +104,8 @@ def _in_memory(embedder: Embedder, images: ImageSet, advance: Advance) -> Embedd
     result = Embeddings(
         embedded.vectors, list(embedded.paths), [embedded.labels[row] for row in range(len(embedded))]
     )
-    result.boxes, result.range = embedded.places.boxes if embedded.places else None, embedder.decoding.range
+    result.boxes = embedded.places.boxes if embedded.places else None
+    result.range = embedder.decoding.range
     return result
 
 
@@ -130,7 +134,8 @@ def neighbors(
     With `duplicates`, it gives groups of copies instead, or with a number groups at that cosine or more.
     `page` shows the first of them.
     """
-    given, (name,) = ImagesArgument(queries, options), path_names(embeddings)
+    given = ImagesArgument(queries, options)
+    (name,) = path_names(embeddings)
     has_queries = given.is_in_memory or bool(given.paths)
     if duplicates and (has_queries or k):
         raise UserError("--duplicates looks within one file, so it takes no QUERY or -k.")
@@ -194,7 +199,8 @@ def _page(rows: list[Row], collection: Embedded, are_groups: bool) -> Page:
 
 
 def _log_duplicates(groups: Sequence[Sequence[str]], images: int, cosine: float | None) -> None:
-    count, spare = counted(len(groups), "group"), sum(map(len, groups)) - len(groups)
+    count = counted(len(groups), "group")
+    spare = sum(map(len, groups)) - len(groups)
     if cosine is None:
         log.info(f"{count} of copies. Keeping one of each would drop {spare:,} of {images:,} images.")
     else:

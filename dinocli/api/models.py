@@ -32,7 +32,8 @@ from dinocli.weights.loading import as_model
 from dinocli.weights.model import Model, describe, fingerprint
 from dinocli.weights.onnx import INPUT, RAW_INPUT, open_session
 
-_IMAGES, _FOR_CALIBRATION = 32, 16
+_IMAGES = 32
+_FOR_CALIBRATION = 16
 # Rounding in the resize costs about a ten-thousandth, and another filter or crop several hundredths.
 _LOWEST_COSINE = 0.99
 # Int8 should average the figure above, and single images fall further. A guess at where it is of no use.
@@ -46,28 +47,28 @@ def _embedder(model: Model, images: ImageSet, size: int) -> Embedder:
 
 def _sample(embedder: Embedder, images: ImageSet, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each image's whole pixels, and what `embed` gives for it."""
-    sample, whole = (
-        sample_of_tiles(images, embedder.decoding, count),
-        replace(embedder.decoding, full_decode=True),
-    )
+    sample = sample_of_tiles(images, embedder.decoding, count)
+    whole = replace(embedder.decoding, full_decode=True)
     for rows, vectors in embedder.stream(sample):
         for row, vector in zip(rows.tolist(), torch.from_numpy(vectors), strict=True):
-            if (pixels := decode(sample, row, whole, embedder.frame.height, DecodeIssues())) is not None:
+            if (pixels := decode(sample, row, whole, embedder.resizer.height, DecodeIssues())) is not None:
                 yield pixels, vector
 
 
 def calibration_pixels(model: Model, images: ImageSet, size: int) -> Tensor:
     embedder = _embedder(model, images, size)
-    fitted = [embedder.frame(pixels) for pixels, _ in _sample(embedder, images, _FOR_CALIBRATION)]
+    fitted = [embedder.resizer(pixels) for pixels, _ in _sample(embedder, images, _FOR_CALIBRATION)]
     return embedder.normalised(torch.stack(fitted))
 
 
 def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Path) -> dict[str, float]:
     """Compare the CLS tokens of the model and of its export, over a sample of the images."""
-    session, embedder, cosines = open_session(file), _embedder(model, images, size), []
+    session = open_session(file)
+    embedder = _embedder(model, images, size)
+    cosines = []
     is_raw = session.get_inputs()[0].name == RAW_INPUT
     for pixels, ours in _sample(embedder, images, _IMAGES):
-        given = pixels[None] if is_raw else embedder.normalised(embedder.frame(pixels)[None])
+        given = pixels[None] if is_raw else embedder.normalised(embedder.resizer(pixels)[None])
         (theirs,) = session.run(["cls"], {RAW_INPUT if is_raw else INPUT: given.numpy()})
         cosines.append(F.cosine_similarity(torch.from_numpy(theirs), ours))
     found = torch.cat(cosines)
@@ -115,7 +116,8 @@ def load_model(model: PathLike = DEFAULT_MODEL) -> Model:
 def info(model: Model | PathLike = DEFAULT_MODEL) -> dict[str, Any]:
     """A model's architecture, preprocessing and verdict."""
     loaded = as_model(*model_names(model))
-    head, parameters = loaded.saved_head, sum(tensor.numel() for tensor in loaded.parameters())
+    head = loaded.saved_head
+    parameters = sum(tensor.numel() for tensor in loaded.parameters())
     facts = {
         "model": loaded.name,
         "file": loaded.source,
@@ -143,7 +145,8 @@ def export(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Writes the model for another library, checks it there, and returns what was found."""
-    form, (given,) = format, model_names(model)
+    form = format
+    (given,) = model_names(model)
     calibrate, check_on = (None if each is None else os.fspath(each) for each in (calibrate, check_on))
     if form not in FORMATS:
         raise UserError(f"There is no format {form}. Use one of: {', '.join(FORMATS)}.")

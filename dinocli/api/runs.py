@@ -113,7 +113,8 @@ def visualize(
     **options: Any,
 ) -> None:
     """Draws "pca" or "attention" maps of the models, or the "crops" of a recipe. `size` is the long side."""
-    given, path = ImagesArgument(images, options), Path(out)
+    given = ImagesArgument(images, options)
+    path = Path(out)
     foreign: dict[str, list[object]] = {
         "pca": [recipe, overrides],
         "attention": [recipe, overrides, foreground],
@@ -153,7 +154,8 @@ def _maps(
     foreground: bool,
     options: Options,
 ) -> Image.Image:
-    embedders, picked = load_embedders(options, model_names(models), [images]), _evenly_picked(images, limit)
+    embedders = load_embedders(options, model_names(models), [images])
+    picked = _evenly_picked(images, limit)
     if kind == "attention":
         return attention_sheet(
             _evenly_picked(embedders[0].cut(picked, notes_crop=False), limit), embedders, size

@@ -48,7 +48,9 @@ def knn_eval(
 ) -> dict[str, Any]:
     """Scores each model by a nearest-neighbour vote, on labels or masks. No `reference` reads a pipe."""
     sources = path_names([each for each in (reference, query) if each is not None])
-    settings, names, ks = Options(**options), model_names(models), [k] if isinstance(k, int) else k
+    settings = Options(**options)
+    names = model_names(models)
+    ks = [k] if isinstance(k, int) else k
     has_masks = any(map(is_mask_set, sources))
     usual = PATCH_TEMPERATURE if has_masks else TEMPERATURE
     check_temperature(used := usual if temperature is None else temperature)
@@ -116,7 +118,7 @@ def _score_masks(
     entries: list[dict[str, Any]] = []
     skipped = {*split.examples.tiles.uncut, *split.queries.tiles.uncut}
     total = len(split.examples.tiles) + len(split.queries.tiles)
-    note_lost_detail(split.queries.tiles, embedders[0].decoding, embedders[0].frame)
+    note_lost_detail(split.queries.tiles, embedders[0].decoding, embedders[0].resizer)
     for embedder in embedders:
         with options.progress(f"Scoring {embedder.model.name}", total) as advance:
             found = split.overlaps(embedder, advance, k, temperature, skipped)
@@ -124,7 +126,7 @@ def _score_masks(
         entry = {
             "model": embedder.model.name,
             "step": embedder.model.step,
-            "size": [embedder.frame.height, embedder.frame.width],
+            "size": [embedder.resizer.height, embedder.resizer.width],
             "pool": "patches",
             "results": [{"k": k, "miou": mean_iou(found)}],
             "per_class": dict(per_class),

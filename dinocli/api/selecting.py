@@ -42,7 +42,8 @@ def select(
 
     They are typical of many others, and with `examples` also uncertain. `page` shows them for labelling.
     """
-    given, sources = ImagesArgument(images, options), examples_named(examples)
+    given = ImagesArgument(images, options)
+    sources = examples_named(examples)
     progress = given.options.progress
     if not 1 <= n <= MOST_PICKS:
         raise UserError(f"-n is from 1 to {MOST_PICKS:,}.")

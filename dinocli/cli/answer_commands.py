@@ -254,7 +254,8 @@ def audit(
         print_json(summary)
 
 
-_SHOWN, _MASK_CLASSES_SHOWN = 5, 30
+_SHOWN = 5
+_MASK_CLASSES_SHOWN = 30
 _FIGURES = {"top1": "Top-1", "top5": "Top-5", "mean_class_accuracy": "Class mean", "miou": "mIoU"}
 _FIGURES |= {"r2": "R² (%)", "mae": "Mean error", "rmse": "RMSE"}
 _IN_THE_LABELS_UNIT = ("mae", "rmse")

@@ -113,7 +113,8 @@ def progress_bar(description: str, total: int, live: bool = True) -> Iterator[Ca
             task = bar.add_task(printable(description), total=total)
             yield lambda count: bar.advance(task, count)
         return
-    done, is_due = 0, Throttle()
+    done = 0
+    is_due = Throttle()
 
     def advance(count: int) -> None:
         nonlocal done
@@ -136,7 +137,8 @@ def plain_table(names: Sequence[str], figures: Sequence[str] = ()) -> Table:
 class _Stream:
     def __init__(self, stream: Any, is_result: bool) -> None:
         stream.reconfigure(errors="backslashreplace")  # a Windows pipe is cp1252
-        self._stream, self._is_result = stream, is_result
+        self._stream = stream
+        self._is_result = is_result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -166,4 +168,5 @@ def _guarded(stream: TextIO | None, is_result: bool) -> Any:
 
 
 def guard_streams() -> None:
-    sys.stdout, sys.stderr = _guarded(sys.stdout, is_result=True), _guarded(sys.stderr, is_result=False)
+    sys.stdout = _guarded(sys.stdout, is_result=True)
+    sys.stderr = _guarded(sys.stderr, is_result=False)

@@ -19,7 +19,10 @@ from dinocli.files import STANDARD_OUTPUT, DefaultName
 from dinocli.launching import keep_freed_memory, launch, must_launch
 from dinocli.options import DEFAULT_MAX_BAD_SHARE, DEFAULT_MAX_PIXELS, LARGEST_TILE, MOST_WORKERS
 
-_HARDWARE, _IMAGES, _TILES, _OUTPUT = "Hardware", "Reading images", "Large images", "Messages"
+_HARDWARE = "Hardware"
+_IMAGES = "Reading images"
+_TILES = "Large images"
+_OUTPUT = "Messages"
 
 
 class Precisions(StrEnum):

@@ -123,7 +123,7 @@ def recipes(
 
 def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
     """Show a model's architecture, preprocessing and verdict."""
-    from dinocli.data.taught import TAUGHT, taught_in
+    from dinocli.data.seen_examples import TAUGHT, seen_in_training_by
     from dinocli.errors import counted, shown
     from dinocli.model.vit.transformer import Architecture
     from dinocli.weights.loading import load_model
@@ -133,7 +133,9 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         print_json(described | {"model": model})
         return
     head = loaded.saved_head
-    arch, inputs, details = loaded.arch, loaded.preprocessing, ""
+    arch = loaded.arch
+    inputs = loaded.preprocessing
+    details = ""
     if isinstance(arch, Architecture):
         details = f"{'with' if arch.layerscale else 'no'} LayerScale, ε {arch.norm_eps:g}"
         details += "" if arch.rotary_base else f", position table {arch.grid} × {arch.grid}"
@@ -157,8 +159,8 @@ def info(model: flags.ModelArgument, as_json: flags.Json = False) -> None:
         "Resizing": not head
         and f"{inputs.fit}, {inputs.resample}, from {inputs.resized_side(loaded.size)} px",
         "Origin": ", ".join(f"{key} {value}" for key, value in loaded.origin.items() if key != TAUGHT),
-        "Labels": (taught := taught_in(loaded.origin))
-        and f"trained on those of {counted(len(taught), 'example')}",
+        "Labels": (seen_in_training := seen_in_training_by(loaded.origin))
+        and f"trained on those of {counted(len(seen_in_training), 'example')}",
         "Trained on": loaded.preprocessing.tiles_in_words(),
         "Before that": loaded.preprocessing.steps_before_normalising(),
         "Fingerprint": described["weights"],
@@ -216,7 +218,8 @@ def export(
         check_on=check_on,
         overwrite=overwrite,
     )
-    library, difference = FORMATS[form.value].library, result["max_difference"]
+    library = FORMATS[form.value].library
+    difference = result["max_difference"]
     log.info(f"Wrote {output}.")
     if result["checked_with"] is None:
         log.warning(f"Not checked, because {library} is not installed in a usable version.")

@@ -41,7 +41,8 @@ def _crops_in_words(view: ViewSpec) -> str:
 
 
 def plan_table(plan: Plan, folder: Path) -> Table:
-    facts, recipe = plan.describe(), plan.recipe
+    facts = plan.describe()
+    recipe = plan.recipe
     counts = facts["parameters"]
     scored = f"; {facts['eval_images']:,} labelled for k-NN" if facts["eval_images"] else ""
     used = f", of which {facts['images_used']:,} are used" if facts["images_used"] < facts["images"] else ""
@@ -82,9 +83,11 @@ def _score_table(summary: Summary) -> Table:
         if name not in summary["knn"]:
             continue
         change = summary["verdict"]["table" if name == "shrunk" else name]
-        interval, result = interval_in_words(change), change["result"]
+        interval = interval_in_words(change)
+        result = change["result"]
         judged = (f"{change['points']:+.1f}", interval, Text(result, VERDICT_COLOURS[result]))
-        label, is_start = "table shrunk" if name == "shrunk" else name, name == "best" and not step
+        label = "table shrunk" if name == "shrunk" else name
+        is_start = name == "best" and not step
         table.add_row(label, f"{step:,}", f"{summary['knn'][name]:.1f}", *(() if is_start else judged))
     return table
 
@@ -94,7 +97,8 @@ def _as_argument(path: Path) -> str:
 
 
 def _command_to_train_further(recipe: Recipe, run: RunFolder) -> str:
-    folder, data = _as_argument(run.path), recipe.data
+    folder = _as_argument(run.path)
+    data = recipe.data
     settings = [
         f"model.init={folder}/{LAST}",
         *(["head.reuse=true"] if policy_of(recipe).has_prototypes else []),
@@ -116,13 +120,14 @@ def _is_worth_using(summary: Summary) -> bool:
 
 
 def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str]:
-    folder, data = _as_argument(run.path), recipe.data
+    folder = _as_argument(run.path)
+    data = recipe.data
     architecture = (run.record() or {}).get("architecture", {})
     form = "timm" if "timm" in architecture else "onnx" if "stem" in architecture else "hf"
     exported = "model.onnx" if form == "onnx" else form
     start: list[object] = []
     # The starting model is compared as it is, where options can give it the same pixels.
-    if policy_of(recipe).distills:
+    if is_student := "versus_teacher" in summary:
         start = ["--model", recipe.distill.teacher]
     elif (
         recipe.model.init
@@ -135,7 +140,7 @@ def _next_commands(recipe: Recipe, run: RunFolder, summary: Summary) -> list[str
             recipe.model.init,
         ]
     if not _is_worth_using(summary):
-        has_start = start and not policy_of(recipe).distills
+        has_start = start and not is_student
         return [command("dino", "embed", *data.train, *start)] if has_start else []
     return [
         *(
@@ -158,8 +163,10 @@ def show_summary(
 ) -> None:
     if mode.quiet and not to_stdout:
         return
-    run, console = RunFolder(path), out if to_stdout else err
-    steps, speed = counted(summary["steps"], "step"), f"{summary['images_per_second']:,.1f} images/s"
+    run = RunFolder(path)
+    console = out if to_stdout else err
+    steps = counted(summary["steps"], "step")
+    speed = f"{summary['images_per_second']:,.1f} images/s"
     if was_finished:
         console.print(
             printable(f"{run.path} has already finished its {steps}. --overwrite starts it again."),
@@ -185,12 +192,11 @@ def show_summary(
     if run.report.exists():
         err.print(f"\nCurves and pictures: {printable(run.report)}", soft_wrap=True)
     recipe = load_recipe(str(run.recipe)) if run.recipe.exists() else requested
-    heading, lines = "Next:", _next_commands(recipe, run, summary)
+    heading = "Next:"
+    lines = _next_commands(recipe, run, summary)
     if was_finished:
-        heading, lines = (
-            "To train further, start a new run from this one:",
-            [_command_to_train_further(recipe, run)],
-        )
+        heading = "To train further, start a new run from this one:"
+        lines = [_command_to_train_further(recipe, run)]
     elif not _is_worth_using(summary):
         heading = "Training did not help." + (" Keep to the starting model:" if lines else "")
     err.print("\n" + heading)
@@ -212,7 +218,8 @@ def sparkline(values: list[float], width: int) -> str:
     values = [value for value in values if math.isfinite(value)]
     size = max(1, math.ceil(len(values) / width))
     means = [fmean(values[first : first + size]) for first in range(0, len(values), size)]
-    low, high = min(means, default=0), max(means, default=0)
+    low = min(means, default=0)
+    high = max(means, default=0)
     bars = _ASCII_BARS if err.options.ascii_only else _BARS
     return "".join(bars[round((mean - low) / ((high - low) or 1) * (len(bars) - 1))] for mean in means)
 
@@ -225,7 +232,8 @@ def _figures(*pairs: tuple[str, str]) -> Text:
 
 class Display(Listener):
     def __init__(self, folder: Path, shows_preview: bool = False) -> None:
-        self.has_started, self._shows_preview = False, shows_preview
+        self.has_started = False
+        self._shows_preview = shows_preview
         self._folder = folder
         self._latest: Row = {}
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)
@@ -241,7 +249,9 @@ class Display(Listener):
             out.print(plan_table(plan, self._folder))
 
     def started(self, plan: Plan, step: int) -> None:
-        self.has_started, self._plan, self._latest = True, plan, {"step": step}
+        self.has_started = True
+        self._plan = plan
+        self._latest = {"step": step}
         earlier = read_metrics(RunFolder(self._folder).metrics)  # a resumed run's history
         self._losses = [row["loss"] for row in earlier if row.get("loss") is not None]
         self._score = plan.score
@@ -260,7 +270,9 @@ class Display(Listener):
             self._live.stop()
 
     def stepped(self, row: Row, seconds_left: float) -> None:
-        self._latest, self._seconds_left, self._waiting_for = self._latest | row, seconds_left, None
+        self._latest = self._latest | row
+        self._seconds_left = seconds_left
+        self._waiting_for = None
         self._recent.append((row["images_per_second"], row["data_wait"]))
         if self._live is None and "loss" in row and self._is_due():
             terms = "".join(f"  {name} {value}" for name, value in self._loss_terms())
@@ -275,7 +287,8 @@ class Display(Listener):
         if "loss" in row:
             self._losses.append(row["loss"])
             return
-        self._latest, self._waiting_for = self._latest | row, None
+        self._latest = self._latest | row
+        self._waiting_for = None
         if self._score in row:
             self._scores.append(row[self._score])
         if self._live is None:
@@ -305,7 +318,8 @@ class Display(Listener):
         ]
 
     def _status(self) -> str:
-        step, plan = self._latest["step"], self._plan
+        step = self._latest["step"]
+        plan = self._plan
         if self._waiting_for:
             return self._waiting_for
         if step == plan.steps:
@@ -316,7 +330,8 @@ class Display(Listener):
         return f"{duration_in_words(self._seconds_left)} left" + (", head warm-up" if warming else "")
 
     def panel(self) -> RenderableType:
-        row, plan = self._latest, self._plan
+        row = self._latest
+        plan = self._plan
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="bold", no_wrap=True)
         bar = Table.grid(padding=(0, 2))

@@ -114,13 +114,15 @@ def with_members(images: ImageSet) -> ImageSet:
     loose = np.flatnonzero(images.containers.codes < 0)
     if not len(loose) or not re.search(rb"(?i)\.(zip/|tar/|parquet#)", images.text):
         return images
-    archives, members = [images.containers[row] for row in range(len(images))], images.members.copy()
+    archives = [images.containers[row] for row in range(len(images))]
+    members = images.members.copy()
     for row in loose.tolist():
         name = file_and_box(images.path(row))[0]
         if (archive := archive_in(name)) and (inside := members_of(archive)):
             member = inside.get(name, inside.get(name.rpartition("#")[0]))  # the latter for a frame
             if member is not None:
-                archives[row], members[row] = archive, member
+                archives[row] = archive
+                members[row] = member
     return replace(images, containers=Column.of(archives), members=members)
 
 
@@ -147,7 +149,8 @@ def archive_splits(paths: Sequence[str]) -> dict[str, Annotation]:
     if not paths:
         return {}
     folders = {path: tuple(os.path.abspath(path).split(os.sep)[:-1]) for path in paths}
-    layout, splits = Layout(Listing([(folder, "") for folder in folders.values()])), {}
+    layout = Layout(Listing([(folder, "") for folder in folders.values()]))
+    splits = {}
     for path in _holding_images(paths) if len(paths) > 1 else paths:
         place = layout.place(folders[path])[1]
         splits[path] = place if role_of(place or "") else split_in_name(os.path.basename(path)) or place
@@ -200,7 +203,8 @@ def _image_column(file: Any, path: str, columns: Columns) -> str:
 def parquet_rows(path: str, columns: Columns, findings: Findings) -> Iterator[tuple[Any, ...]]:
     """Each row's position, label, split and group."""
     with _opened(path) as file:
-        schema, pictures = file.schema_arrow, _image_columns(file)
+        schema = file.schema_arrow
+        pictures = _image_columns(file)
         info = parse_json((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
         # A class label is a number, which the file's metadata names; -1 is no label.
         classes = {
@@ -223,7 +227,8 @@ def parquet_rows(path: str, columns: Columns, findings: Findings) -> Iterator[tu
                 )
 
         def texts(name: str) -> list[str]:
-            values, names = file.read([name]).column(0).to_pylist(), classes.get(name)
+            values = file.read([name]).column(0).to_pylist()
+            names = classes.get(name)
             return [names.get(each, "") if names else "" if each is None else str(each) for each in values]
 
         header = [name for name in plain if name in used.values() or name not in classes]

@@ -112,42 +112,42 @@ def cut_crops(images: Tensor, boxes: Tensor, size: int, tilts: bool = False, rea
     return (x / 255).clamp_(0, 1).contiguous()
 
 
-def framed_on_the_host(batch: DecodedBatch, frame: Resizer) -> Tensor:
+def framed_on_the_host(batch: DecodedBatch, resizer: Resizer) -> Tensor:
     """What the frame gives for each image."""
     framed = []
     for slot, size, shape in zip(batch.slots, batch.sizes.tolist(), batch.shapes.tolist(), strict=True):
         image = batch.pixels[slot, : size[0], : size[1]]
-        framed.append(frame(image if size == shape else resize(image, *shape)))
+        framed.append(resizer(image if size == shape else resize(image, *shape)))
     return torch.stack(framed)
 
 
-def framed_on_the_device(batch: DecodedBatch, frame: Resizer) -> Tensor:
+def framed_on_the_device(batch: DecodedBatch, resizer: Resizer) -> Tensor:
     """The same to within a level, for a square frame, without bringing the pixels back."""
-    assert frame.height == frame.width
+    assert resizer.height == resizer.width
     shapes = batch.shapes[:, None]
     sides = {
-        "squash": frame.share * shapes,
-        "crop": frame.share * shapes.min(2, keepdims=True).repeat(2, 2),
+        "squash": resizer.share * shapes,
+        "crop": resizer.share * shapes.min(2, keepdims=True).repeat(2, 2),
         "pad": shapes.max(2, keepdims=True).repeat(2, 2),
-    }[frame.fit]
-    boxes = crop_boxes(batch, shapes / 2, sides, np.zeros((len(shapes), 1)), frame.height)
+    }[resizer.fit]
+    boxes = crop_boxes(batch, shapes / 2, sides, np.zeros((len(shapes), 1)), resizer.height)
     boxes[:, :, START] = 0  # a frame resizes first and cuts afterwards, so its filter sees beyond the box
     boxes[:, :, LENGTH] = batch.sizes[:, None]
     device = batch.pixels.device
-    crops = cut_crops(batch.pixels[upload(batch.slots, device)], upload(boxes, device), frame.height)
-    if frame.fit == "pad":
-        halves = upload((shapes / sides * frame.height / 2).astype(np.float32), device)
-        down, across = (_from_the_middle(frame.height, device).abs() < halves[..., None]).unbind(2)
-        padding = upload(torch.tensor(frame.padding), device)[:, None, None]
+    crops = cut_crops(batch.pixels[upload(batch.slots, device)], upload(boxes, device), resizer.height)
+    if resizer.fit == "pad":
+        halves = upload((shapes / sides * resizer.height / 2).astype(np.float32), device)
+        down, across = (_from_the_middle(resizer.height, device).abs() < halves[..., None]).unbind(2)
+        padding = upload(torch.tensor(resizer.padding), device)[:, None, None]
         crops = torch.where(down[..., None] & across[:, :, None], crops, padding)
     return crops.mul_(255).round_().byte().permute(0, 2, 3, 1)
 
 
 def whole_images(
-    decoded: DecodedImages, rows: Indices, frame: Resizer, batch_size: int, bad_files: BadFiles
+    decoded: DecodedImages, rows: Indices, resizer: Resizer, batch_size: int, bad_files: BadFiles
 ) -> Generator[tuple[Indices, Tensor], None, None]:
     """As `resized_batches`, from images that are decoded once. It gives places in `rows`."""
-    frame = frame.uncropped() if decoded.images.tiles else frame
+    resizer = resizer.uncropped() if decoded.images.tiles else resizer
     batch_size = min(batch_size, len(rows))
     rounds = range(0, len(rows), batch_size * distributed.world_size())
     firsts = [first + distributed.rank() * batch_size for first in rounds]
@@ -158,9 +158,9 @@ def whole_images(
             batch = batch._replace(
                 slots=batch.slots[good], sizes=batch.sizes[good], shapes=batch.shapes[good]
             )
-            if decoded.shrink == frame or not len(good):
+            if decoded.shrink == resizer or not len(good):
                 slots = upload(batch.slots, batch.pixels.device)
-                yield first + good, batch.pixels[slots, : frame.height, : frame.width]
+                yield first + good, batch.pixels[slots, : resizer.height, : resizer.width]
             else:
                 framed = framed_on_the_host if batch.pixels.is_cpu else framed_on_the_device
-                yield first + good, framed(batch, frame)
+                yield first + good, framed(batch, resizer)

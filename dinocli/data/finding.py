@@ -103,7 +103,8 @@ def _without_side_arrays(listing: Listing, source: str) -> Listing:
 
 def add_folder(images: ImageSetBuilder, folder: str) -> None:
     root = folder.rstrip("/") + "/"
-    side, closed = SplitFiles(lambda name: Path(root + name).read_bytes()), []
+    side = SplitFiles(lambda name: Path(root + name).read_bytes())
+    closed = []
 
     def is_wanted(name: str) -> bool:
         if (may_list_splits(name) or may_list_labels(name)) and os.path.isfile(root + name):
@@ -127,7 +128,8 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
 
 def shards_in(folder: str) -> list[str]:
     """The tar and Parquet files below a folder that holds no loose images."""
-    root, shards = folder.rstrip("/") + "/", []
+    root = folder.rstrip("/") + "/"
+    shards = []
     for name in _walk(root, "", frozenset()):
         if extension(name) in ("tar", "parquet"):
             shards.append(root + name)
@@ -199,7 +201,8 @@ def _add(images: ImageSetBuilder, source: str) -> None:
 
 
 def _listed(sources: Sequence[str], columns: Columns) -> ImageSetBuilder:
-    images, counts = ImageSetBuilder(columns), Counter[str]()
+    images = ImageSetBuilder(columns)
+    counts = Counter[str]()
     files = [(source, path) for source in sources for path in _files_of(source)]
     # Archives are taken together, because their places among each other can name their splits.
     splits = archive_splits([path for _, path in files if is_archive(path)])
@@ -255,7 +258,8 @@ def find_images(
     sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True, uses_groups: bool = False
 ) -> ImageSet:
     listed = _listed(sources, columns)
-    images, findings = with_frames(with_members(listed.build())), listed.findings
+    images = with_frames(with_members(listed.build()))
+    findings = listed.findings
     if count := sum(is_out for is_out, _ in findings.left_out.values()):
         log.info(f"{abbreviate(sources)} leaves out {counted(count, 'image')}.")
     if for_labels or uses_groups:
@@ -274,7 +278,8 @@ def find_images(
 
 def images_named(names: Iterable[str], decoding: DecodeOptions) -> Iterator[tuple[ImageSet, DecodeOptions]]:
     """The whole images and then the tiles of these names, without a word of any that are missing."""
-    whole, tiles = ImageSetBuilder(), ImageSetBuilder()
+    whole = ImageSetBuilder()
+    tiles = ImageSetBuilder()
     for name in names:
         (tiles if file_and_box(name)[1] else whole).add(name)
     lenient = replace(decoding, strict=False, max_bad_share=1)
@@ -331,7 +336,8 @@ def find_training_images(
     sources: Sequence[str], columns: Columns = _NO_NAMES, uses_groups: bool = False
 ) -> ImageSet:
     """Like `find_images`, without the images that a split holds out."""
-    listed, source = _listed(sources, columns), abbreviate(sources)
+    listed = _listed(sources, columns)
+    source = abbreviate(sources)
     if listed.findings.unclear_splits:
         raise UserError(
             f"{listed.findings.unclear_splits[0]} Held-out images would be trained on. {_GIVE_SPLITS} To use "
@@ -379,7 +385,8 @@ def places_among(images: ImageSet, others: ImageSet) -> Indices:
     own_paths = list(real_paths(images.paths()))
     other_paths = list(real_paths(others.paths()))
     rows = {path: row for row, path in reversed(list(enumerate(other_paths)))}
-    ours, theirs = {*own_paths} - rows.keys(), {*rows}
+    ours = {*own_paths} - rows.keys()
+    theirs = {*rows}
     tests: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _whole]
     for test in tests:  # the cheapest first
         own, other = (

@@ -52,7 +52,8 @@ class Georeference:
         """Each map box is around the four corners, since a map may be turned."""
         if self.matrix is None:
             return Places(boxes)
-        corners, crs = self.on_map(boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]]), self.profile.get("crs")
+        corners = self.on_map(boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]])
+        crs = self.profile.get("crs")
         name = f"EPSG:{code}" if crs and (code := crs.to_epsg()) else ""
         return Places(
             boxes, np.concatenate([corners.min(1), corners.max(1)], axis=1), np.full(len(boxes), name)
@@ -184,7 +185,8 @@ class ColumnBuilder:
         if value and value not in self._known:
             # macOS writes é as two characters, and it is still the same name.
             code = self._known.setdefault(unicodedata.normalize("NFC", value), len(self._names))
-            self._names += [value] * (code == len(self._names))
+            if code == len(self._names):
+                self._names.append(value)
             self._known[value] = code
         self._codes.append(self._known[value] if value else -1)
 
@@ -263,7 +265,8 @@ class ImageSet:
     @classmethod
     def of_tiles(cls, tiles: Tiles) -> "ImageSet":
         """A file's tiles have its label and split, and are one group if it is in none."""
-        whole, named = tiles.cut.whole, ImageSetBuilder()
+        whole = tiles.cut.whole
+        named = ImageSetBuilder()
         for row, name in enumerate(whole.paths()):
             path = file_and_box(name)[0]
             named.add(path, group=whole.groups[row] or path)
@@ -384,7 +387,8 @@ class InMemory(ImageSet):
     def of(cls, given: Any) -> "InMemory":
         """One image, a sequence of them, or an array of [images, height, width, channels]."""
         is_one = isinstance(given, Image.Image) or getattr(given, "ndim", 4) < 4
-        items, names = [given] if is_one else list(given), ImageSetBuilder()
+        items = [given] if is_one else list(given)
+        names = ImageSetBuilder()
         for number, item in enumerate(items):
             if not isinstance(item, Image.Image) and getattr(item, "ndim", 0) not in (2, 3):
                 raise UserError(
@@ -402,7 +406,8 @@ class InMemory(ImageSet):
     def open(self, row: int) -> BinaryIO:
         import tifffile
 
-        item, file = self.items[int(self.path(row))], BytesIO()
+        item = self.items[int(self.path(row))]
+        file = BytesIO()
         if isinstance(item, Image.Image):
             is_plain = item.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
             upright = ImageOps.exif_transpose(item)

@@ -12,7 +12,8 @@ from dinocli.data.image_set import Column
 from dinocli.data.names import class_keys
 from dinocli.errors import UserError, abbreviate, counted
 
-NO_TAG, TAG_SEPARATOR = "none", "|"
+NO_TAG = "none"
+TAG_SEPARATOR = "|"
 _NUMBER = re.compile(r"([-+−]?(?:[0-9]*[.,])?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*([^0-9.,+\s-].*)?")
 _MAY_BE_THOUSANDS = re.compile(r"[-+−]?[1-9][0-9]{0,2},[0-9]{3}")
 _MOST_LEVELS = 10  # of a dose or a grade, each of which has several images

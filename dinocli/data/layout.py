@@ -30,7 +30,9 @@ from dinocli.errors import UserError, abbreviate, counted
 from dinocli.files import parse_json
 from dinocli.options import SUBJECT_FOLDER, Columns
 
-_TEXT, _TABLES, _BINARY = ("txt", "lst", "list", "json", "jsonl"), ("csv", "tsv"), ("mat", "xlsx", "xls")
+_TEXT = ("txt", "lst", "list", "json", "jsonl")
+_TABLES = ("csv", "tsv")
+_BINARY = ("mat", "xlsx", "xls")
 _SPLIT_WORDS = {"split", "splits", "partition"}
 _FILLERS_IN_FILE_NAMES = {"list", "set", "ids", "id", "images", "files", "data"}
 _INDEX = "images.txt"  # in CUB's layout it numbers the paths, and the split's file gives those numbers
@@ -48,7 +50,8 @@ def _roles(name: str) -> set[str]:
 
 def may_list_splits(name: str) -> bool:
     """`test_0042.json` belongs to one image. A table at the top may have a column of splits."""
-    kind, base = extension(name), posixpath.basename(name)
+    kind = extension(name)
+    base = posixpath.basename(name)
     if base == _INDEX or (kind in _TABLES and base == name and not re.search(r"\d{3}", base)):
         return True
     is_own = re.search(r"(?<!\d)(?!(?:19|20)\d\d\D)\d{3}", base)  # but COCO's lists end in a year
@@ -183,7 +186,9 @@ class SplitFiles:
         return self.read(name).decode("utf-8-sig", "surrogateescape").splitlines()
 
     def _entries(self, name: str, images: _Images) -> list[tuple[str, str]]:
-        kind, roles, lines = extension(name), _roles(name), self._lines(name)
+        kind = extension(name)
+        roles = _roles(name)
+        lines = self._lines(name)
         role = min(roles) if len(roles) == 1 else None
         if kind.startswith("json"):
             values = map(parse_json, filter(None, lines) if kind == "jsonl" else ["".join(lines)])
@@ -207,7 +212,10 @@ class SplitFiles:
 
     def splits(self, paths: Sequence[str], source: str, findings: Findings) -> dict[str, str]:
         """Each path's split. A file none of whose lines match an image is about something else."""
-        images, splits, followed, unclear = _Images(paths), dict[str, str](), list[str](), []
+        images = _Images(paths)
+        splits = dict[str, str]()
+        followed = list[str]()
+        unclear = []
         for name in (name for name in self.names if posixpath.basename(name) != _INDEX):
             try:
                 entries = [] if extension(name) in _BINARY else self._entries(name, images)
@@ -329,7 +337,8 @@ class Layout:
         if not parts:
             return None, None
         if self._splits:
-            label, split = next(iter(parts[self._skipped[parts[0]] :]), None), self._splits[parts[0]]
+            label = next(iter(parts[self._skipped[parts[0]] :]), None)
+            split = self._splits[parts[0]]
             is_class = split and label and not _says_unlabelled(label)
             # Another folder beside the splits may hold a second copy of them.
             return label if is_class and (role_of(split or "") or not role_of(label or "")) else None, split
@@ -340,7 +349,8 @@ class Layout:
 
     def subjects(self, folders: Iterable[Folder]) -> dict[Folder, str]:
         """Each folder's group, if the folders within the classes are plainly patients, slides or the like."""
-        found, of_classes = {}, dict[str, set[str]]()
+        found = {}
+        of_classes = dict[str, set[str]]()
         for folder in folders:
             if label := self.place(folder)[0]:
                 parts = folder[len(self._top) :]
@@ -372,10 +382,8 @@ class Layout:
         taken = f"The classes of {source} are taken to be {abbreviate(classes)}."
         for name in classes:
             if not may_hold_masks(name) and (fork := self._fork((*parent, name))):
-                inside, path = (
-                    abbreviate(sorted(self._inside(fork))),
-                    "/".join((source.rstrip("/"), *parent, name)),
-                )
+                inside = abbreviate(sorted(self._inside(fork)))
+                path = "/".join((source.rstrip("/"), *parent, name))
                 return [
                     f"{taken} If the folders further down ({inside}) are the classes, give {path} or a "
                     "table. If they are groups, such as patients, give a table with a `group` column."

@@ -56,7 +56,9 @@ class ImageOrder:
         self, seed: int, images: int, batch_size: int, blocks: npt.NDArray[np.int64] | None = None
     ) -> None:
         self._blocks = blocks
-        self._seed, self._images, self._batch_size = seed, images, batch_size
+        self._seed = seed
+        self._images = images
+        self._batch_size = batch_size
         self._shuffled: tuple[int, npt.NDArray[np.int64]] | None = None
 
     def batch(self, step: int) -> npt.NDArray[np.int64]:

@@ -66,7 +66,9 @@ def only_images(
             log.info(notice)
 
 
-TRAIN, VALIDATION, TEST = "train", "val", "test"
+TRAIN = "train"
+VALIDATION = "val"
+TEST = "test"
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainset"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev"), VALIDATION),

@@ -64,11 +64,12 @@ class Preprocessing:
         """Turns off the publisher's centre crop, since edges matter too. `published` remembers it."""
         return replace(self.uncropped(), published=(self.fit, self.crop_share))
 
-    def frame(self, height: int, width: int, fit: str | None = None) -> "Resizer":
+    def resizer(self, height: int, width: int, fit: str | None = None) -> "Resizer":
         if fit == "crop" and self.published:
             fit, share = self.published
         else:
-            fit, share = fit or self.fit, self.crop_share if fit in (None, self.fit) else None
+            share = self.crop_share if fit in (None, self.fit) else None
+            fit = fit or self.fit
         return Resizer(height, width, fit, self.mean, share, self.resample)
 
     def resized_side(self, size: int) -> int:
@@ -101,7 +102,9 @@ class Preprocessing:
 
     def in_words(self) -> str:
         """All that another program must do to an image."""
-        size, resized, first = self.size, self.resized_side(self.size), self.steps_before_normalising()
+        size = self.size
+        resized = self.resized_side(self.size)
+        first = self.steps_before_normalising()
         target = {
             "crop": f"so that its short side is {resized} px",
             "squash": f"to {resized} × {resized} px",
@@ -143,7 +146,8 @@ class Resizer:
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.fit == "squash":
-            height, width = round(self.height / self.share), round(self.width / self.share)
+            height = round(self.height / self.share)
+            width = round(self.width / self.share)
             return _centre(resize(image, height, width, self.resample), self.height, self.width)
         return self._crop(image) if self.fit == "crop" else self._pad(image)
 
@@ -153,7 +157,8 @@ class Resizer:
         reach = _LONGEST_USEFUL * max(self.height, self.width) // min(self.height, self.width)
         image = _centre(image, min(rows, reach * columns), min(columns, reach * rows))
         rows, columns = image.shape[:2]
-        height, width = round(self.height / self.share), round(self.width / self.share)
+        height = round(self.height / self.share)
+        width = round(self.width / self.share)
         covering = max(height, rows * width // columns), max(width, columns * height // rows)
         return _centre(resize(image, *covering, self.resample), self.height, self.width)
 
@@ -166,14 +171,15 @@ class Resizer:
 
 
 def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
-    top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
+    top = (image.shape[0] - rows) // 2
+    left = (image.shape[1] - columns) // 2
     return image[top : top + rows, left : left + columns]
 
 
 @dataclass(frozen=True)
 class _Fitter:
     images: ImageSet
-    frame: Resizer
+    resizer: Resizer
     decoding: DecodeOptions
     batch_size: int
     pixels: SharedPixels
@@ -181,19 +187,20 @@ class _Fitter:
 
     def __call__(self, task: tuple[int, int]) -> tuple[list[int], DecodeIssues]:
         number, first = task
-        out, issues = self.pixels.slot(number), DecodeIssues()
+        out = self.pixels.slot(number)
+        issues = DecodeIssues()
         rows: list[int] = []
         for row in range(max(first, self.start), min(first + self.batch_size, len(self.images))):
-            image = decode(self.images, row, self.decoding, self.frame.decoded_side, issues)
+            image = decode(self.images, row, self.decoding, self.resizer.decoded_side, issues)
             if image is not None:
-                out[len(rows)] = self.frame(image)
+                out[len(rows)] = self.resizer(image)
                 rows.append(row)
         return rows, issues
 
 
 def resized_batches(
     images: ImageSet,
-    frame: Resizer,
+    resizer: Resizer,
     decoding: DecodeOptions,
     batch_size: int,
     bad_files: BadFiles,
@@ -204,13 +211,16 @@ def resized_batches(
     The ranks take batches in turn, and each yields the same number, of which some may be empty. Rows before
     `start` are passed over, and the rest keep their batches, so that they are rounded as without it.
     """
-    batch_size, frame = min(batch_size, len(images)), frame.uncropped() if images.tiles else frame
+    batch_size = min(batch_size, len(images))
+    resizer = resizer.uncropped() if images.tiles else resizer
     in_a_round = batch_size * distributed.world_size()
     firsts = range(start - start % in_a_round, len(images), in_a_round)
     workers = min(decoding.workers or 0, max(len(firsts) - 1, 0))
     ahead = workers + 2 if workers else 0
-    shape = (batch_size, frame.height, frame.width, len(frame.padding))
-    fitter = _Fitter(images, frame, decoding, batch_size, SharedPixels(ahead + 1, shape, workers > 0), start)
+    shape = (batch_size, resizer.height, resizer.width, len(resizer.padding))
+    fitter = _Fitter(
+        images, resizer, decoding, batch_size, SharedPixels(ahead + 1, shape, workers > 0), start
+    )
     tasks = enumerate(first + distributed.rank() * batch_size for first in firsts)
     with closing(map_in_order(fitter, tasks, workers, ahead)) as results:
         for number, (rows, issues) in enumerate(results):
@@ -229,7 +239,9 @@ def to_unit_range(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
 
-_IMAGES, _MOST_DROPPED, _MOST_SHRINKING = 7, 1 / 3, 8
+_IMAGES = 7
+_MOST_DROPPED = 1 / 3
+_MOST_SHRINKING = 8
 
 
 def _sizes(images: ImageSet, options: DecodeOptions) -> list[tuple[float, float]]:
@@ -244,19 +256,19 @@ def _sizes(images: ImageSet, options: DecodeOptions) -> list[tuple[float, float]
 
 
 def note_lost_detail(
-    images: ImageSet, options: DecodeOptions, frame: Resizer, of_the_crop: bool = False
+    images: ImageSet, options: DecodeOptions, resizer: Resizer, of_the_crop: bool = False
 ) -> None:
     if images.tiles or not (sizes := _sizes(images, options)):
         return
-    shrinking = median((height * width / (frame.height * frame.width)) ** 0.5 for height, width in sizes)
+    shrinking = median((height * width / (resizer.height * resizer.width)) ** 0.5 for height, width in sizes)
     if shrinking > _MOST_SHRINKING and options.tiling.size is None:
-        tile = max(frame.height, 224)
+        tile = max(resizer.height, 224)
         fits = median(map(min, sizes)) > tile
         log.info(
-            f"A typical image is shrunk {shrinking:.0f} times, to {frame.height} px. If its fine detail "
+            f"A typical image is shrunk {shrinking:.0f} times, to {resizer.height} px. If its fine detail "
             f"matters, {f'--tile {tile} takes it in parts' if fits else 'a larger size keeps more of it'}."
         )
-    ratios = [height * frame.width / (width * frame.height) for height, width in sizes]
-    dropped = 1 - frame.share**2 * median(min(ratio, 1 / ratio) for ratio in ratios)
-    if of_the_crop and frame.fit == "crop" and dropped > _MOST_DROPPED:
+    ratios = [height * resizer.width / (width * resizer.height) for height, width in sizes]
+    dropped = 1 - resizer.share**2 * median(min(ratio, 1 / ratio) for ratio in ratios)
+    if of_the_crop and resizer.fit == "crop" and dropped > _MOST_DROPPED:
         log.info(f"The centre crop drops {dropped:.0%} of a typical image. --fit squash or pad keeps it all.")

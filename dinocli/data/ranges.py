@@ -19,17 +19,26 @@ from dinocli.data.tiles import sample_of_tiles
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.options import DecodeOptions, Range
 
-IMAGES_MEASURED, _PIXELS_EACH, _SIDE = 256, 4096, 256
-_HEADERS_READ, _DEEP_FILES_READ, _ROW_GROUPS_READ = 1024, 128, 8
-_PERCENTILES, _SEARCHED = (0.1, 99.9), 2048
+IMAGES_MEASURED = 256
+_PIXELS_EACH = 4096
+_SIDE = 256
+_HEADERS_READ = 1024
+_DEEP_FILES_READ = 128
+_ROW_GROUPS_READ = 8
+_PERCENTILES = (0.1, 99.9)
+_SEARCHED = 2048
 _ALL_NOISE = 0.1  # neighbours differ by 0.15 of the span of pure noise, and by less where there is a picture
 _USUAL_TOPS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 TYPES_OWN = ((0, 1), (0, 2**16 - 1))  # of floats and of 16 bits
 _FILL_VALUES = (0, 2**16 - 1, -9999, -(2**15), 2**15 - 1)  # what writers put where they have no data
 # Of a usual range, or a stated one, the values must span this share. Resampled floats overshoot a little.
-_LEAST_SPAN, _LEAST_OF_STATED, _OVERSHOOT = 1 / 4, 1 / 16, 0.05
+_LEAST_SPAN = 1 / 4
+_LEAST_OF_STATED = 1 / 16
+_OVERSHOOT = 0.05
 _HEADROOM = 0.1  # beyond a measured range, so that a spot that is warmer than all before still stands out
-_FAINT_BAND, _FEWEST_TO_REFUSE, _MOST_CLIPPED = 1 / 8, 5, 0.75
+_FAINT_BAND = 1 / 8
+_FEWEST_TO_REFUSE = 5
+_MOST_CLIPPED = 0.75
 
 
 class _Sample(NamedTuple):
@@ -131,7 +140,8 @@ def _range_of(values: Values, stated: int | None, peak: float = 0, grain: float 
         return _range_of(np.linspace(low, peak).round() if is_whole else np.linspace(low, peak), stated)
     room = _HEADROOM * (high - low or abs(low))
     step = 10.0 ** math.floor(math.log10(room))  # round ends are the same for like sets, and easy to type
-    black, white = math.floor((low - room) / step) * step, math.ceil((high + room) / step) * step
+    black = math.floor((low - room) / step) * step
+    white = math.ceil((high + room) / step) * step
     return float(f"{max(black, 0) if low >= 0 else black:.9g}"), float(f"{white:.9g}")
 
 
@@ -204,7 +214,9 @@ def _refuse_another_scale(images: ImageSet, samples: list[Raster], options: Deco
     if len(images) < _FEWEST_TO_REFUSE or not options.range or any(each.window for each in samples):
         return
     values = _joined([measurements(each, options) for each in samples], options)
-    (low, high), black, white = _span(values), np.min(options.range), np.max(options.range)
+    (low, high) = _span(values)
+    black = np.min(options.range)
+    white = np.max(options.range)
     values = values[~np.isnan(values) & ~np.isin(values, _FILL_VALUES)]
     is_black = high - black <= (white - black) / WHITE
     if low < high and (is_black or np.mean((values < black) | (values > white)) > _MOST_CLIPPED):
@@ -236,5 +248,6 @@ def measure_range(samples: list[Raster], options: DecodeOptions) -> Range:
 def measure_moments(samples: list[Raster], options: DecodeOptions) -> tuple[list[float], list[float]]:
     pixels = _joined([scaled(sample, options) for sample in samples], options)
     known = np.ma.masked_invalid(pixels.astype(np.float64) / WHITE)
-    mean, deviation = known.mean(axis=0).filled(0.5), known.std(axis=0).filled(0)
+    mean = known.mean(axis=0).filled(0.5)
+    deviation = known.std(axis=0).filled(0)
     return mean.round(4).tolist(), np.maximum(deviation, 0.01).round(4).tolist()

@@ -10,7 +10,8 @@ from typing import Any
 from dinocli.errors import UserError, optional_module
 
 # A Parquet image's position is its column, its row group and its row within that.
-ROW_BITS, _GROUP_BITS = 32, 20
+ROW_BITS = 32
+_GROUP_BITS = 20
 ANY_COLUMN = (1 << (ROW_BITS + _GROUP_BITS)) - 1  # a mask that takes the column out
 # Parquet is read a row group at a time, so shuffling keeps to a window of this many groups.
 GROUP_WINDOW = 16
@@ -65,7 +66,8 @@ def _row_group(path: str, group: int, version: tuple[int, int]) -> Any:
 
 def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
     """Where each file's bytes start, by name; and each `.cls` label, by WebDataset key."""
-    offsets, labels = {}, {}
+    offsets = {}
+    labels = {}
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:
@@ -74,7 +76,8 @@ def tar_samples(path: str) -> tuple[dict[str, int], dict[str, str]]:
                 elif member.isfile():
                     offsets[member.name.removeprefix("./")] = member.offset_data
                 elif member.islnk():  # tar stores a file's bytes once, under its first name
-                    name, target = member.name.removeprefix("./"), member.linkname.removeprefix("./")
+                    name = member.name.removeprefix("./")
+                    target = member.linkname.removeprefix("./")
                     if target in offsets:
                         offsets[name] = offsets[target]
                     elif name.endswith(".cls") and sample_key(target) in labels:
@@ -100,10 +103,8 @@ def expand_braces(pattern: str) -> list[str]:
     match = re.search(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}", pattern)
     if match is None:
         return [pattern]
-    numbers, digits = (
-        range(int(match[1]), int(match[2]) + 1),
-        len(match[1]) if match[1].startswith("0") else 0,
-    )
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    digits = len(match[1]) if match[1].startswith("0") else 0
     ends = expand_braces(pattern[match.end() :])
     if not 0 < len(numbers) * len(ends) <= 10**6:
         raise UserError(f"{pattern} must name from 1 to 1,000,000 files.")

@@ -17,11 +17,14 @@ from dinocli.data.names import TIFF_EXTENSIONS, extension, is_image
 from dinocli.errors import counted, log
 from dinocli.options import DecodeOptions
 
-_MOST_BANDS_GUESSED, _MOST_FILES_KEPT = 32, 1024
+_MOST_BANDS_GUESSED = 32
+_MOST_FILES_KEPT = 1024
 _MOST_PLANES = 1_000_000  # in one OME-TIFF
 _THUMBNAIL = 1 / 16  # of the largest image's pixels
 _MICRONS_IN_A_UNIT = {2: 25_400, 3: 10_000}  # the tags' inch and centimetre
-_FINEST_MPP, _COARSEST_MPP = 0.01, 20  # the 72 dpi that writers fill in are coarser
+# Microns per pixel that a microscope may have. The 72 dpi that writers fill in are coarser.
+_FINEST_MPP = 0.01
+_COARSEST_MPP = 20
 _NOT_DATA = re.compile(r"(label|macro|thumbnail|overview|preview)( ?image)?", re.IGNORECASE)
 
 
@@ -165,7 +168,8 @@ def _band_pages(series: Any, options: DecodeOptions) -> list[list[int]]:
     stacked = [
         (axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"
     ]
-    axes, sizes = "".join(axis for axis, _ in stacked), [size for _, size in stacked]
+    axes = "".join(axis for axis, _ in stacked)
+    sizes = [size for _, size in stacked]
     places = np.arange(count := math.prod(sizes)).reshape(sizes)
     if series.keyframe.samplesperpixel == 1:
         if "C" in axes:  # ImageJ and OME name the channel axis
@@ -184,7 +188,8 @@ def _page(series: Any, place: int) -> Page | None:
 
 
 def _images_of(series: Any, number: int, options: DecodeOptions) -> Iterator[TiffImage]:
-    key, has_bands_last = series.keyframe, _has_bands_last(series, options.channels)
+    key = series.keyframe
+    has_bands_last = _has_bands_last(series, options.channels)
     if series.nbytes > series.parent.filehandle.size and len(series) == 1 < series.size // key.size:
         raise ValueError(f"it states {series.size // key.size:,} slices, which it does not hold")
     if has_bands_last or key.imagedepth > 1:
@@ -238,16 +243,27 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
         _is_tiff(path) or (not is_image(path) and _has_frames(file_in(path))) for path in images.paths()
     ):
         return images
-    found, options, plain_members = ImageSetBuilder(), DecodeOptions(), Counter[str | None]()
-    stacks, slices, joined, owners = 0, 0, 0, dict[object, str]()
+    found = ImageSetBuilder()
+    options = DecodeOptions()
+    plain_members = Counter[str | None]()
+    stacks = 0
+    slices = 0
+    joined = 0
+    owners = dict[object, str]()
     for row, path in enumerate(images.paths()):
-        label, split, group = images.labels[row], images.splits[row], images.groups[row]
-        (picture, box), archive = file_and_box(path), images.containers[row]
-        (file, frame), frames, subject = file_and_frame(picture), [0], None
+        label = images.labels[row]
+        split = images.splits[row]
+        group = images.groups[row]
+        (picture, box) = file_and_box(path)
+        archive = images.containers[row]
+        (file, frame) = file_and_frame(picture)
+        frames = [0]
+        subject = None
         is_stack = frame is not None
         if not archive and is_dicom(file):
             count, subject = frames_and_patient(file)
-            frames, is_stack = list(range(count)), is_stack or count > 1
+            frames = list(range(count))
+            is_stack = is_stack or count > 1
         elif _is_tiff(file) and not is_stack and plain_members[archive] < _PLAIN_MEMBERS:
             inside = _tiff_images(images, row, options)
             is_stack = len(inside) > 1
@@ -259,7 +275,8 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
                 frames := [n for n, each in enumerate(inside) if _owner(each, file, owners) == file]
             ):
                 joined += 1
-            stacks, slices = stacks + (is_stack and bool(frames)), slices + is_stack * len(frames)
+            stacks = stacks + (is_stack and bool(frames))
+            slices = slices + is_stack * len(frames)
         for each in frames if frame is None else [frame]:
             if not is_stack:
                 found.add(path, label, split, group or subject, archive, int(images.members[row]))
@@ -287,10 +304,14 @@ def with_pages_as_bands(images: ImageSet, options: DecodeOptions, silent: bool =
     """A set is listed before its model is known, and a model of five bands makes one image of five pages."""
     if (options.channels in (1, 3) and not options.bands) or images.tiles or not images.containers.used:
         return images
-    found, are_bands = ImageSetBuilder(), dict[str, bool]()
+    found = ImageSetBuilder()
+    are_bands = dict[str, bool]()
     for row, path in enumerate(images.paths()):
-        label, split, group = images.labels[row], images.splits[row], images.groups[row]
-        (picture, box), container = file_and_box(path), images.containers[row]
+        label = images.labels[row]
+        split = images.splits[row]
+        group = images.groups[row]
+        (picture, box) = file_and_box(path)
+        container = images.containers[row]
         file, frame = file_and_frame(picture)
         is_first = frame is not None and _is_tiff(file) and file not in are_bands
         if is_first:

@@ -75,7 +75,9 @@ class Table:
         at, self.delimiter = max(
             ((at, mark) for at in range(len(early)) for mark in _DELIMITERS), key=fitness
         )
-        self.name, self.line, self.header = name, at + 1, _cells(early[at], self.delimiter)
+        self.name = name
+        self.line = at + 1
+        self.header = _cells(early[at], self.delimiter)
         self.above = [_cells(line, self.delimiter) for line in early[:at]]
         self._rest = chain(early[at + 1 :], lines)
 
@@ -250,7 +252,8 @@ def add_lines(images: ImageSetBuilder, lines: Iterable[str], folder: str = "") -
 
 
 def add_list(images: ImageSetBuilder, path: str) -> None:
-    lines, folder = read_text(Path(path)).split("\n"), os.path.dirname(path)
+    lines = read_text(Path(path)).split("\n")
+    folder = os.path.dirname(path)
     add_lines(images, lines, folder)
     written = list(_written_paths(lines))
     if written and not any(_names_an_image(text, folder) for text in written):
@@ -307,7 +310,8 @@ def _folder_of_images(path: str, written: list[str], notices: list[str]) -> str:
 def add_table(images: ImageSetBuilder, path: str) -> None:
     text = read_text(Path(path))
     table = _table(path, text, images.columns)
-    header, where = table.header, f"{path}, line {table.line}"
+    header = table.header
+    where = f"{path}, line {table.line}"
     places = {role: images.columns.place(role, header, where) for role in ("path", *COLUMNS)}
     if (paths := places["path"]) is None or any(is_image(cell) for cells in table.above for cell in cells):
         raise UserError(
@@ -320,7 +324,8 @@ def add_table(images: ImageSetBuilder, path: str) -> None:
         return (cells for _, cells in _table(path, text, images.columns).rows())
 
     named = {role: at for role, at in places.items() if at is not None}
-    roles, first = column_roles(path, header, rows, named, images.findings), len(images)
+    roles = column_roles(path, header, rows, named, images.findings)
+    first = len(images)
     folder = _folder_of_images(
         path, [cells[paths] for cells in islice(rows(), _ROWS_TRIED)], images.findings.notices
     )

@@ -16,7 +16,11 @@ from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.options import DecodeOptions, Tiling
 
 # Scanned glass is about 230 to 245 of 255, and varies by a few levels. A mark is far darker than that noise.
-_DARKEST_GLASS, _NOISE, _MARK, _FAINT_TISSUE, _DARK_GROUND = 200, 12, 32, 0.01, 20
+_DARKEST_GLASS = 200
+_NOISE = 12
+_MARK = 32
+_FAINT_TISSUE = 0.01
+_DARK_GROUND = 20
 
 
 def _measured(raster: Raster) -> Values:
@@ -31,10 +35,13 @@ def _measured(raster: Raster) -> Values:
 
 def is_blank(raster: Raster, scene: Scene, options: DecodeOptions) -> bool:
     """Unless a least share of tissue is asked for, one mark is enough. A map has snow, and no glass."""
-    least_tissue, is_map = options.tiling.min_tissue, scene.georeference is not None
+    least_tissue = options.tiling.min_tissue
+    is_map = scene.georeference is not None
     sample = raster.mapped(lambda values: thinned(values, 64))
-    pixels, area, glass = _measured(sample), sample.values[..., 0].size, None
-    tissue = len(pixels) * bool((pixels != pixels[:1]).any())
+    pixels = _measured(sample)
+    area = sample.values[..., 0].size
+    glass = None
+    tissue = len(pixels) if (pixels != pixels[:1]).any() else 0
     if least_tissue and not is_map:  # fluorescence lies on a dark ground
         tissue = min(tissue, int((scaled(sample, options) > _DARK_GROUND).any(2).sum()))
     if pixels.dtype == np.uint8 and pixels.shape[1] == 3 and not is_map:
@@ -78,7 +85,8 @@ def bare_glass(pixels: Values, mpp: float) -> Values:
 
 
 MOST_TILES = 20_000_000  # their list takes about 3 GB
-_SECONDS_BETWEEN_NOTICES, _SLIDES_OPENED = 10, 64
+_SECONDS_BETWEEN_NOTICES = 10
+_SLIDES_OPENED = 64
 _SCALE_FOR_BLANKS = 1 / 4  # of the tiles' own; a mark of a few pixels still shows there
 
 
@@ -108,7 +116,8 @@ def for_stitching(options: DecodeOptions, keeps_blank: bool = True) -> DecodeOpt
 
 def _resolutions(images: ImageSet) -> list[float]:
     """The microns per pixel that a sample of the slides state."""
-    kinds, found = SLIDE_EXTENSIONS | TIFF_EXTENSIONS, []
+    kinds = SLIDE_EXTENSIONS | TIFF_EXTENSIONS
+    found = []
     rows = np.flatnonzero(
         [extension(file_in(path) if "#" in path else path) in kinds for path in images.paths()]
     )
@@ -152,7 +161,8 @@ class _Cutter:
         scene = scene_of(self.cut, file, self.options)
         width, height = self.cut.sizes[file] = scene.width, scene.height
         self.cut.is_slow[file] = scene.is_slow
-        tiling, size = self.options.tiling, self.options.tiling.size or 0
+        tiling = self.options.tiling
+        size = self.options.tiling.size or 0
         if scene.mpp and tiling.mpp:
             self.cut.scales[file] *= scene.mpp / tiling.mpp
         side, step = (
@@ -186,7 +196,8 @@ class _Cutter:
         return scene.georeference.places(boxes) if scene.georeference else Places(boxes)
 
     def _without_blanks(self, file: int, boxes: Indices) -> Indices:
-        blanks, places = np.zeros(len(boxes), bool), Places(boxes)
+        blanks = np.zeros(len(boxes), bool)
+        places = Places(boxes)
         for at in range(len(boxes)):
             with reading("", DecodeIssues()):  # a damaged tile is named when it is used
                 scene = scene_of(self.cut, file, self.options)
@@ -231,7 +242,8 @@ def into_tiles(
     With `keeps_small`, a file that is too small for a tile is one itself, as examples often are. `sides`
     gives each file its own side of tiles, in its own pixels, or 0 to take it whole.
     """
-    tiling, images = options.tiling, with_pages_as_bands(images, options, silent)
+    tiling = options.tiling
+    images = with_pages_as_bands(images, options, silent)
     if tiling.is_given and not tiling.size:
         raise UserError(
             "--tile-overlap, --tile-scale, --tile-mpp, --min-tissue and --keep-blank need tiles. "
@@ -239,17 +251,16 @@ def into_tiles(
         )
     if images.tiles or not (tiling.size or _names_boxes(images)):
         return images
-    count, parts = len(images), dict[int, Places]()
+    count = len(images)
+    parts = dict[int, Places]()
     cut = Cut(
         images,
         np.full(count, tiling.scale or 1, float),
         np.zeros((count, 2), np.int64),
         np.zeros(count, bool),
     )
-    cutter, bad_files = (
-        _Cutter(cut, options, keeps_small or tiling.is_inherited, sides),
-        BadFiles(count, options, silent),
-    )
+    cutter = _Cutter(cut, options, keeps_small or tiling.is_inherited, sides)
+    bad_files = BadFiles(count, options, silent)
     total = 0
     for file, path in enumerate(images.paths()):
         with reading(path, issues := DecodeIssues()):
@@ -284,7 +295,8 @@ def _why_left_out(tiling: Tiling) -> str:
 
 
 def _say(tiling: Tiling, cutter: _Cutter, tiles: int, files: int) -> None:
-    whole, scale = len(cutter.small) + cutter.named, tiling.scale or 1
+    whole = len(cutter.small) + cutter.named
+    scale = tiling.scale or 1
     if files > whole:
         text = f"Cut {counted(files - whole, 'file')} into {counted(tiles - whole, 'tile')}"
         text += f" of {tiling.size:,} px"

@@ -26,7 +26,9 @@ class FeatureCache:
     """Embeds only the images that it does not hold. It stores digests of their names, and no pixels."""
 
     def __init__(self, embedder: Embedder, kept: KeptWork) -> None:
-        self.embedder, self._kept, self._settings = embedder, kept, digest(settings_of(embedder))
+        self.embedder = embedder
+        self._kept = kept
+        self._settings = digest(settings_of(embedder))
         self._room = _MOST_BYTES  # a larger set keeps its first images, and does not push out its own
 
     def _keep(self, keys: list[str], vectors: Vectors) -> None:
@@ -41,7 +43,8 @@ class FeatureCache:
         held = self._kept.get(keys.values())
         self._room -= sum(map(len, held.values()))
         ready = {row: np.frombuffer(held[key], "<f4") for row, key in keys.items() if key in held}
-        missing, embedder = np.array([row for row in keys if row not in ready], np.int64), self.embedder
+        missing = np.array([row for row in keys if row not in ready], np.int64)
+        embedder = self.embedder
 
         def up_to(last: int) -> Iterator[tuple[Indices, list[Vectors]]]:
             due = sorted(row for row in ready if row <= last)
@@ -53,7 +56,9 @@ class FeatureCache:
             part = images.take(missing)
             # The rest of the set probably lacks the same share.
             embedder.expect((len(images) - int(rows[0])) * len(missing) // len(rows))
-            batches = resized_batches(part, embedder.frame, embedder.decoding, embedder.batch_size, bad_files)
+            batches = resized_batches(
+                part, embedder.resizer, embedder.decoding, embedder.batch_size, bad_files
+            )
             with closing(batches):
                 for places, vectors in embedder.embed_batches(batches, part, NOT_FINITE):
                     new = missing[places].tolist()

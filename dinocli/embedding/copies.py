@@ -28,18 +28,25 @@ from dinocli.options import Advance, DecodeOptions
 
 # Distances are one minus a cosine. Shares are of the distance to an image's furthest of so many neighbours.
 _NEIGHBOURS = 8
-_PIXEL_SHARE, _PIXEL_LIMIT = 0.25, 0.05
+_PIXEL_SHARE = 0.25
+_PIXEL_LIMIT = 0.05
 _COARSE_SHARE = 0.1  # on thumbnails of half the side, since copies of tiny images differ in the finest detail
 _PIXEL_NOISE = 0.002  # shots from a fixed camera are all this near, and are no copies
-_GREY_LEVELS, _MOST_GAIN = 8, 1.25  # by which copies may differ, after a change of brightness
-_FEATURE_SHARE, _SHARE_OF_SPREAD, _ROUNDING = 0.1, 0.02, 1e-6
+# Copies may differ by so many grey levels, after their brightness is matched by up to this gain.
+_GREY_LEVELS = 8
+_MOST_GAIN = 1.25
+_FEATURE_SHARE = 0.1
+_SHARE_OF_SPREAD = 0.02
+_ROUNDING = 1e-6
 # In a larger set, the features pick the images whose pixels are read: so many of the nearest to another, and
 # all that are within the share. About so many are held and compared at a time.
-_MOST_READ, _SHARE_READ = 5000, 0.5
+_MOST_READ = 5000
+_SHARE_READ = 0.5
 _ROWS_AT_ONCE = 64
 
 
-_SIDE, _ROWS_IN_A_TASK = 32, 256
+_SIDE = 32
+_ROWS_IN_A_TASK = 256
 
 
 def _digest(pixels: Tensor) -> bytes:
@@ -85,7 +92,8 @@ def thumbnails(embedded: Embedded, rows: Indices) -> list[Thumbnail | None]:
     """Read thumbnails, with None for a missing image. A file's paths are tried from the working folder."""
     if embedded.origin:
         return _read_thumbnails(embedded.origin[0], rows, embedded.origin[1])
-    names, found = list(map(embedded.name, rows.tolist())), dict[str, Thumbnail | None]()
+    names = list(map(embedded.name, rows.tolist()))
+    found = dict[str, Thumbnail | None]()
     for images, decoding in images_named(dict.fromkeys(names), embedded.decoding):
         read = _read_thumbnails(images, np.arange(len(images)), decoding)
         found |= {images.name(row): each for row, each in enumerate(read)}
@@ -106,9 +114,11 @@ class Copies:
 
 def connected(rows: int, pairs: Indices, roots: Indices | None = None) -> Indices:
     """Map each row to the first row of its connected component."""
-    roots, (one, other) = np.arange(rows) if roots is None else roots, pairs.T
+    roots = np.arange(rows) if roots is None else roots
+    (one, other) = pairs.T
     while (apart := roots[one] != roots[other]).any():
-        one, other = roots[one[apart]], roots[other[apart]]
+        one = roots[one[apart]]
+        other = roots[other[apart]]
         np.minimum.at(roots, np.maximum(one, other), np.minimum(one, other))
         while (roots != (higher := roots[roots])).any():
             roots[:] = higher
@@ -145,16 +155,15 @@ def _pixel_pairs(pictures: Tensor, share: float, device: torch.device) -> tuple[
         cosines, best_turns = (torch.stack(_turns(detail[rows])).flatten(2) @ detail.flatten(1).T).max(0)
         cosines[range(len(rows)), rows] = -torch.inf
         best, where = cosines.topk(distances.shape[1])
-        distances[rows], places[rows], turns[rows] = (
-            1 - best.cpu(),
-            where.cpu(),
-            best_turns.gather(1, where).cpu(),
-        )
+        distances[rows] = 1 - best.cpu()
+        places[rows] = where.cpu()
+        turns[rows] = best_turns.gather(1, where).cpu()
     usual = distances[:, -1] if len(detail) > 2 else torch.ones(2)
     limits = (share * usual - _PIXEL_NOISE).clamp(max=_PIXEL_LIMIT)
     pairs = []
     for row, rank in (distances <= torch.minimum(limits[:, None], limits[places])).nonzero().tolist():
-        one, other = _turns(pictures[row].float())[turns[row, rank]], pictures[places[row, rank]].float()
+        one = _turns(pictures[row].float())[turns[row, rank]]
+        other = pictures[places[row, rank]].float()
         gain = (other.mean() / one.mean()).clamp(1 / _MOST_GAIN, _MOST_GAIN)
         if (gain * one - other).square().mean().sqrt() <= _GREY_LEVELS:  # not one shape in two colours
             pairs.append((row, int(places[row, rank])))
@@ -181,7 +190,8 @@ def _pairs_within(distances: Tensor, places: Tensor, limits: Tensor) -> Indices:
 
 
 def _read(sides: Sequence[Selection], rows: Indices) -> dict[int, Thumbnail]:
-    found, first = dict[int, Thumbnail](), 0
+    found = dict[int, Thumbnail]()
+    first = 0
     for side in sides:
         own = rows[(first <= rows) & (rows < first + len(side))]
         read = thumbnails(side.source, side.rows[own - first])
@@ -229,8 +239,10 @@ def find_copies(
     if count < 2:
         return Copies(np.arange(count), np.empty((0, 2), np.int64), np.zeros(count, np.float32))
     distances, places = _feature_neighbours(sides, device, advance)
-    usual, least = distances[:, -1:], torch.full((count,), torch.nan)
-    digests, pairs = dict[int, bytes](), []
+    usual = distances[:, -1:]
+    least = torch.full((count,), torch.nan)
+    digests = dict[int, bytes]()
+    pairs = []
     for rows in _candidates(count, distances, places) if reads_pixels else ():
         read = _read(sides, rows)
         digests |= {row: each.digest for row, each in read.items()}
@@ -255,7 +267,9 @@ def find_copies(
 
 
 # In grey levels, averaged over a small square: the most by which compression and resizing change a picture.
-_SQUARE, _MOST_CHANGE, _ROUNDING_CHANGE = 4, 16, 6
+_SQUARE = 4
+_MOST_CHANGE = 16
+_ROUNDING_CHANGE = 6
 _STANDS_OUT = 8  # times the picture's usual change. A spot does, and compression's noise does not.
 _MOST_COMPARED = 4
 

@@ -34,7 +34,8 @@ from dinocli.weights.model import Model, cut_down
 
 POOLS = ("cls", "mean", "cls+mean", "layers", "patches")
 # `layers` is the CLS token and the patches' mean, maximum and minimum, at three depths, last first.
-STATISTICS, _SHARES_OF_DEPTH = 4, (1 / 2, 3 / 4, 1)
+STATISTICS = 4
+_SHARES_OF_DEPTH = (1 / 2, 3 / 4, 1)
 NOT_FINITE = "Try --precision fp32; if that fails too, the weights are broken."
 MAX_SIDE = 4096
 _SECONDS_THAT_REPAY_COMPILING = 60  # a guess
@@ -102,19 +103,21 @@ class Embedder:
         height, width = features.size or (model.size, model.size)
         for side in (height, width):
             check_side(side, model)
-        self.model, self.features, self.hardware = model, features, hardware
+        self.model = model
+        self.features = features
+        self.hardware = hardware
         self.grid = (height // model.patch_size, width // model.patch_size)
         workers = hardware.automatic_workers() if decoding.workers is None else decoding.workers
         self.decoding = model.preprocessing.applied_to(replace(decoding, workers=workers))
-        self.frame = model.preprocessing.frame(height, width, features.fit)
+        self.resizer = model.preprocessing.resizer(height, width, features.fit)
         if features.fit and features.crop_share:
-            self.frame = replace(self.frame, fit=features.fit, crop_share=features.crop_share)
+            self.resizer = replace(self.resizer, fit=features.fit, crop_share=features.crop_share)
         if self.decoding.tiling.size:
             if features.fit == "crop" and not features.crop_share:
                 raise UserError(
                     "--fit crop would cut off each tile's border. Leave it out, or give --tile 0."
                 )
-            self.frame = self.frame.uncropped()
+            self.resizer = self.resizer.uncropped()
         # A CPU is fastest while a batch's activations stay in its cache.
         numbers = 2**20 if hardware.device.type == "cpu" else 2**23
         self.batch_size = batch_size or min(
@@ -125,7 +128,8 @@ class Embedder:
         self._mean, self._std = (
             upload(torch.tensor(v), hardware.device)[:, None, None] for v in (model.mean, model.std)
         )
-        width, depth = model.width, self.ready.arch.depth
+        width = model.width
+        depth = self.ready.arch.depth
         shares = _SHARES_OF_DEPTH if isinstance(model.arch, Architecture) else (1,)
         self._depths = sorted({math.ceil(share * depth) for share in shares})
         shapes = {
@@ -138,7 +142,7 @@ class Embedder:
     def cut(self, images: ImageSet, keeps_small: bool = False, notes_crop: bool = True) -> ImageSet:
         """Cut the images into tiles, if the options or the model ask for them."""
         images = into_tiles(images, self.decoding, keeps_small)
-        note_lost_detail(images, self.decoding, self.frame, notes_crop and not self.features.fit)
+        note_lost_detail(images, self.decoding, self.resizer, notes_crop and not self.features.fit)
         return images
 
     def expect(self, images: int) -> None:
@@ -197,7 +201,8 @@ class Embedder:
                 yield rows, vectors
 
     def pooled(self, pixels: Tensor) -> Tensor:
-        pool, backbone = self.features.pool, self.ready.backbone
+        pool = self.features.pool
+        backbone = self.ready.backbone
         if pool == "cls":
             return backbone.cls_tokens(pixels)
         if pool == "layers":
@@ -220,10 +225,11 @@ class Embedder:
         start: int = 0,
     ) -> Generator[tuple[Indices, Vectors], None, None]:
         """The rows from `start` on of the images that could be read, in order, with their embeddings."""
-        bad_files, done = bad_files or BadFiles(len(images), self.decoding), start
+        bad_files = bad_files or BadFiles(len(images), self.decoding)
+        done = start
         self.expect(len(images) - start)
         with closing(
-            resized_batches(images, self.frame, self.decoding, self.batch_size, bad_files, start)
+            resized_batches(images, self.resizer, self.decoding, self.batch_size, bad_files, start)
         ) as batches:
             for rows, vectors in self.embed_batches(batches, images, NOT_FINITE):
                 yield rows, vectors
@@ -235,23 +241,26 @@ class Embedder:
         bad_files.report()
 
 
-_ROUNDS, _ENOUGH_SECONDS = 5, 3
+_ROUNDS = 5
+_ENOUGH_SECONDS = 3
 
 
 def images_a_second(embedders: Sequence[Embedder]) -> list[float]:
     """Each one's best batch, without reading files. They take turns, so that slow spells fall on all."""
-    best, began = [0.0] * len(embedders), time.monotonic()
+    best = [0.0] * len(embedders)
+    began = time.monotonic()
     for number in range(_ROUNDS):
         if number > 1 and time.monotonic() - began > _ENOUGH_SECONDS:
             break
         for at, embedder in enumerate(embedders):
             shape = (
                 embedder.batch_size,
-                embedder.frame.height,
-                embedder.frame.width,
+                embedder.resizer.height,
+                embedder.resizer.width,
                 embedder.model.arch.channels,
             )
-            pixels, start = torch.zeros(shape, dtype=torch.uint8), time.perf_counter()
+            pixels = torch.zeros(shape, dtype=torch.uint8)
+            start = time.perf_counter()
             embedder(pixels)
             best[at] = max(best[at], len(pixels) / (time.perf_counter() - start))
     return best

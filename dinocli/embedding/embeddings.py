@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices, Places, tile_name
 from dinocli.data.ranges import TYPES_OWN, range_in_words
+from dinocli.data.seen_examples import as_record, digests_of, seen_in_training_by, with_their_groups
 from dinocli.data.stacks import with_frames
-from dinocli.data.taught import as_record, digests_of, taught_in, with_their_groups
 from dinocli.embedding.embedder import Embedder, Vectors
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.vit.int8 import fused_linear
@@ -49,7 +49,8 @@ class Embedded:
         made_with: dict[str, Any],
         skipped: int = 0,
     ) -> "Embedded":
-        paths, columns = list(images.paths()), (images.labels, images.splits, images.groups)
+        paths = list(images.paths())
+        columns = (images.labels, images.splits, images.groups)
         skipped += len(images.uncut)
         return cls(vectors, paths, *columns, made_with, images.places, skipped, (images, decoding))
 
@@ -108,7 +109,8 @@ class Selection:
 
 def provenance(embedder: Embedder) -> dict[str, Any]:
     """Everything that two sets of embeddings must share to be comparable, and the model's name."""
-    model, features = embedder.model, asdict(embedder.features)
+    model = embedder.model
+    features = asdict(embedder.features)
     del features["crop_share"]  # it is in `resizing`
     if not features["blocks"]:
         del features["blocks"]
@@ -118,14 +120,14 @@ def provenance(embedder: Embedder) -> dict[str, Any]:
         features["tile"] = [tiling.size, tiling.overlap, tiling.scale, *([tiling.mpp] if tiling.mpp else [])]
     return (
         features
-        | as_record(taught_in(model.origin))
+        | as_record(seen_in_training_by(model.origin))
         | {
             "model": model.name,
             "step": model.step,
             "weights": fingerprint(model),
-            "size": [embedder.frame.height, embedder.frame.width],
-            "fit": embedder.frame.fit,
-            "resizing": [embedder.frame.resample, embedder.frame.share],
+            "size": [embedder.resizer.height, embedder.resizer.width],
+            "fit": embedder.resizer.fit,
+            "resizing": [embedder.resizer.resample, embedder.resizer.share],
             "mean": list(model.mean),
             "std": list(model.std),
             "range": embedder.decoding.range,
@@ -167,9 +169,11 @@ def gathered(
 ) -> Embedded:
     """The batches in one array. With `width`, only the start of each vector is kept."""
     vectors = np.empty((len(images), *((width,) if width else embedder.shape)), np.float32)
-    kept, filled = np.empty(len(images), np.int64), 0
+    kept = np.empty(len(images), np.int64)
+    filled = 0
     for rows, batch in batches:
-        vectors[filled : filled + len(rows)], kept[filled : filled + len(rows)] = batch[:, :width], rows
+        vectors[filled : filled + len(rows)] = batch[:, :width]
+        kept[filled : filled + len(rows)] = rows
         filled += len(rows)
     read = images.take(kept[:filled])
     return Embedded.of(read, vectors[:filled], embedder.decoding, provenance(embedder), len(images) - filled)
@@ -205,16 +209,16 @@ def decoding_of(items: Labelled, embedder: Embedder | None) -> DecodeOptions:
     return embedder.decoding
 
 
-def was_seen_in_training(items: Labelled, rows: Indices, taught: set[str]) -> npt.NDArray[np.bool_]:
+def was_seen_in_training(items: Labelled, rows: Indices, seen_in_training: set[str]) -> npt.NDArray[np.bool_]:
     """Whether each row, or another of its group, is among the examples that a model was trained on.
 
     An embedding file's paths are tried from the working folder. An image that is not there may be one.
     """
-    if not taught:
+    if not seen_in_training:
         return np.zeros(len(rows), bool)
     images = items if isinstance(items, ImageSet) else items.origin and items.origin[0]
     if images:
-        found = [digest in taught for digest in digests_of(images)]
+        found = [digest in seen_in_training for digest in digests_of(images)]
     else:
         assert isinstance(items, Embedded)
         listed = ImageSetBuilder()
@@ -222,11 +226,15 @@ def was_seen_in_training(items: Labelled, rows: Indices, taught: set[str]) -> np
             listed.add(path)
         images = with_frames(listed.build(), silent=True)
         digests = dict(zip(images.paths(), digests_of(images), strict=True))
-        found = [digest is None or digest in taught for digest in map(digests.get, map(str, items.paths))]
+        found = [
+            digest is None or digest in seen_in_training for digest in map(digests.get, map(str, items.paths))
+        ]
     return with_their_groups(found, items.groups)[rows]
 
 
-QUERY_CHUNK, REFERENCE_CHUNK, _COSINES_AT_ONCE = 2048, 8192, 2**24
+QUERY_CHUNK = 2048
+REFERENCE_CHUNK = 8192
+_COSINES_AT_ONCE = 2**24
 # A code for each query and each reference. A pair with the same code, from 0 up, is never matched.
 Barrier = tuple[Indices, Indices]
 
@@ -249,7 +257,8 @@ def top_cosines(
 
     Each barrier is a `Barrier` as tensors. A pair that it bars has -inf.
     """
-    found, step = [], max(1, _COSINES_AT_ONCE // len(references))
+    found = []
+    step = max(1, _COSINES_AT_ONCE // len(references))
     for first in range(0, len(queries), step):
         cosines = _products(queries[first : first + step], references)
         for of_queries, of_references in barriers:
@@ -281,10 +290,12 @@ def nearest(
             offered = slice(first, first + REFERENCE_CHUNK)
             parts = [(of_queries[asked], of_references[offered]) for of_queries, of_references in codes]
             best, where = top_cosines(vectors, unit_vectors(references, offered, device), k, parts)
-            cosines, places = torch.cat([cosines, best], dim=1), torch.cat([places, where + first], dim=1)
+            cosines = torch.cat([cosines, best], dim=1)
+            places = torch.cat([places, where + first], dim=1)
             cosines, kept = cosines.topk(min(k, cosines.shape[1]))
             places = places.gather(1, kept)
-        all_cosines[asked], all_places[asked] = cosines.cpu(), places.cpu()
+        all_cosines[asked] = cosines.cpu()
+        all_places[asked] = places.cpu()
         if advance:
             advance(len(vectors))
     return all_cosines, all_places

@@ -160,8 +160,11 @@ def write_csv(path: Path, content: Content) -> None:
 
 
 def _collect(records: Iterable[tuple[int, Mapping[str, Any]]], name: str) -> Embedded:
-    values, paths, shape = array("f"), list[str](), (0,)
-    columns, tiles = {column: ColumnBuilder() for column in COLUMNS}, []
+    values = array("f")
+    paths = list[str]()
+    shape = (0,)
+    columns = {column: ColumnBuilder() for column in COLUMNS}
+    tiles = []
     header: dict[str, Any] = {}
     for line, record in records:
         try:
@@ -231,7 +234,8 @@ def is_embedding_csv(path: Path) -> bool:
 
 
 def _records(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
-    header, where = table.header, f"{table.name}, line {table.line}"
+    header = table.header
+    where = f"{table.name}, line {table.line}"
     numbers = _value_columns(header)
     if not numbers or [number for number, _ in numbers] != list(range(len(numbers))):
         raise UserError(
@@ -252,7 +256,8 @@ def read_csv(path: Path) -> Embedded:
     return replace(embedded, **read_sidecar(path))
 
 
-_TEXTS_AT_ONCE, _VECTORS = 4096, "embeddings.npy"
+_TEXTS_AT_ONCE = 4096
+_VECTORS = "embeddings.npy"
 
 
 def _write_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
@@ -336,7 +341,8 @@ def write_npy(path: Path, content: Content) -> None:
                 (json.dumps(name) if name.splitlines() != [name] or name.startswith('"') else name) + "\n"
             )
     # Always written, so that an earlier file's labels never stand beside these rows.
-    columns, places = content.columns, content.images.places
+    columns = content.columns
+    places = content.images.places
     with csv_writer(labels_file, [*columns, *(places.schema if places else ())]) as write:
         for row in rows.tolist():
             write(
@@ -365,7 +371,8 @@ def read_npy(path: Path) -> Embedded:
 
 
 _KEY = b"dinocli"
-_NUMBERS_IN_A_GROUP, _ROWS_IN_A_GROUP = 2**21, 2**14
+_NUMBERS_IN_A_GROUP = 2**21
+_ROWS_IN_A_GROUP = 2**14
 
 
 def write_parquet_rows(
@@ -420,11 +427,14 @@ def is_embedding_parquet(path: Path) -> bool:
 
 def read_parquet(path: Path) -> Embedded:
     file = optional_module("pyarrow.parquet", "Parquet").ParquetFile(path)
-    schema, rows = file.schema_arrow, file.metadata.num_rows
+    schema = file.schema_arrow
+    rows = file.metadata.num_rows
     header = read_header((schema.metadata or {}).get(_KEY), path)
-    vectors, filled = np.empty((0, 0), np.float32), 0
+    vectors = np.empty((0, 0), np.float32)
+    filled = 0
     for batch in file.iter_batches(4096, columns=["embedding"]):
-        values, shape = batch["embedding"], []
+        values = batch["embedding"]
+        shape = []
         while hasattr(values, "flatten"):
             shape.append(len(values[0]))
             values = values.flatten()

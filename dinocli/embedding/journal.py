@@ -34,7 +34,9 @@ class Journal:
         self, work: Path | None, settings: object, stamp: Callable[[int], object], rows: int
     ) -> None:
         self._kept = KeptWork(work and work / "journal.sqlite")
-        self._settings, self._stamp, self._rows = digest(settings), stamp, rows
+        self._settings = digest(settings)
+        self._stamp = stamp
+        self._rows = rows
         self._entries = 0
         self.done = 0
 
@@ -79,7 +81,9 @@ def image_journal(work: Path | None, embedder: Embedder, images: ImageSet, *more
 def still_unreadable(embedder: Embedder, images: ImageSet, rows: Iterable[int], bad_files: BadFiles) -> bool:
     """Skipped files are tried again, since the cause may have been a drive that is back."""
     issues = DecodeIssues()
-    if any(decode(images, row, embedder.decoding, embedder.frame.height, issues) is not None for row in rows):
+    if any(
+        decode(images, row, embedder.decoding, embedder.resizer.height, issues) is not None for row in rows
+    ):
         return False
     bad_files.add(issues)
     return True
@@ -129,7 +133,8 @@ class VectorFile:
 
     def fill(self, embedder: Embedder, images: ImageSet, bad_files: BadFiles, advance: Advance) -> Indices:
         """Embeds the images that it lacks. Returns the rows that it holds."""
-        journal, kept = image_journal(self.work, embedder, images), np.zeros(len(images), bool)
+        journal = image_journal(self.work, embedder, images)
+        kept = np.zeros(len(images), bool)
         row_bytes = 4 * int(np.prod(embedder.shape))
         self.path.touch()
         with self.path.open("rb+") as file:

@@ -61,7 +61,8 @@ def settings_of(embedder: Embedder) -> dict[str, Any]:
 @lru_cache(256)
 def _other_files(path: str, stamp: object) -> list[str]:
     """Where the rest of an image may lie: a slide's folder, an OME-TIFF's planes, or GDAL's side files."""
-    stem, kind = os.path.splitext(path)[0], extension(path)
+    stem = os.path.splitext(path)[0]
+    kind = extension(path)
     if kind == "mrxs":
         return sorted(map(str, Path(stem).glob("*")))
     if kind not in TIFF_EXTENSIONS:

@@ -34,7 +34,8 @@ def neighbours(
     collection: Embedded, queries: Embedded | None, k: int, device: torch.device
 ) -> Iterator[dict[str, Any]]:
     """One object for each query, as soon as its chunk is done. With no queries, each row's nearest others."""
-    references, asked = _everything(collection), _everything(queries or collection)
+    references = _everything(collection)
+    asked = _everything(queries or collection)
     if asked.source.vectors.shape[1] != collection.vectors.shape[1]:
         raise UserError(
             f"The file's vectors are {collection.vectors.shape[1]} wide, and the queries' "
@@ -80,7 +81,8 @@ def _similar_groups(
     rows: Selection, cosine: float, device: torch.device, advance: Advance
 ) -> Iterator[Indices]:
     """Within each, every pair is at `cosine` or above (complete linkage, built greedily)."""
-    roots, least = np.arange(len(rows)), cosine - _ROUNDING
+    roots = np.arange(len(rows))
+    least = cosine - _ROUNDING
     for first in range(0, len(rows), QUERY_CHUNK):
         vectors = unit_vectors(rows, slice(first, first + QUERY_CHUNK), device)
         for start in range(first, len(rows), REFERENCE_CHUNK):

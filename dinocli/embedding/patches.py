@@ -57,7 +57,7 @@ def patch_embedder(
 
 def cut_for_stitching(embedder: Embedder, images: ImageSet, keeps_blank: bool = True) -> ImageSet:
     images = into_tiles(images, for_stitching(embedder.decoding, keeps_blank))
-    note_lost_detail(images, embedder.decoding, embedder.frame)
+    note_lost_detail(images, embedder.decoding, embedder.resizer)
     return images
 
 
@@ -215,7 +215,8 @@ class Stitched:
 
     def __init__(self, size: Sequence[int], tiles: Iterable[tuple[Box, Tensor]] = ()) -> None:
         """Each tile's values are [planes, rows, columns]."""
-        (self.width, self.height), self._tiles = size, list(tiles)
+        (self.width, self.height) = size
+        self._tiles = list(tiles)
 
     @cached_property
     def _boxes(self) -> np.ndarray:
@@ -227,7 +228,8 @@ class Stitched:
             start + (torch.arange(count, dtype=torch.float64) + 0.5) * (end - start) / count
             for start, end, count in ((box[1], box[3], height), (box[0], box[2], width))
         )
-        sums, weights = torch.zeros(len(self._tiles[0][1]), height, width), torch.zeros(height, width)
+        sums = torch.zeros(len(self._tiles[0][1]), height, width)
+        weights = torch.zeros(height, width)
         for at in np.flatnonzero(((self._boxes[:, :2] < box[2:]) & (self._boxes[:, 2:] > box[:2])).all(1)):
             (left, top, right, bottom), values = self._tiles[at]
             rows, own_rows, down = _along(ys, top, bottom, values.shape[1])
@@ -242,7 +244,8 @@ class Mosaic(Stitched):
 
     def __init__(self, first: Patches, longest: int = 0) -> None:
         super().__init__(first.file_size)
-        self.file, self._reduction = first.file, min(longest / max(first.file_size), 1)
+        self.file = first.file
+        self._reduction = min(longest / max(first.file_size), 1)
         width, height = (max(round(side * self._reduction), 1) for side in first.file_size)
         self.preview = torch.full((height, width, first.pixels.shape[2]), 255, dtype=torch.uint8)
 

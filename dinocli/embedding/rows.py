@@ -89,7 +89,8 @@ def check_format(path: Path, pool: str) -> None:
 
 def write_embeddings(out: Output, embedder: Embedder, images: ImageSet, advance: Advance) -> int:
     """Goes on from where an earlier command stopped. Returns the number of rows."""
-    form, shape = format_of(out.path), embedder.shape
+    form = format_of(out.path)
+    shape = embedder.shape
     place, offset = (out.staged, form.offset(shape)) if form.offset else (out.work / "vectors", 0)
     store = VectorFile(place, out.work, offset)
     rows = store.fill(embedder, images, BadFiles(len(images), embedder.decoding), advance)
@@ -152,7 +153,8 @@ def every_row(
 ) -> Iterator[Row]:
     """A row for each image, in order. One without an answer has the reason, so that none passes as sound."""
     path_of = items.path if isinstance(items, ImageSet) else items.paths.__getitem__
-    empty, done = dict.fromkeys(schema), 0
+    empty = dict.fromkeys(schema)
+    done = 0
 
     def failures(end: int) -> Iterator[Row]:
         for row in range(done, end):
@@ -169,7 +171,8 @@ def every_row(
 
 def from_folder(folder: Path, rows: Iterable[Row]) -> Iterator[Row]:
     """Paths in a table start at its own folder, so those that start at the working folder are rewritten."""
-    here, there = Path.cwd(), folder.resolve()
+    here = Path.cwd()
+    there = folder.resolve()
     start = os.path.relpath(here, there) if there.is_relative_to(here) else str(here)
     for row in rows:
         paths = {key: row[key] for key in _PATH_COLUMNS if row.get(key) and here != there}

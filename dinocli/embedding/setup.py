@@ -29,7 +29,8 @@ def decodings_for(
 
     What neither the options, the embedding file of `like` nor a model says is decided on the first of `sets`.
     """
-    given, tiling = decoding, decoding.tiling
+    given = decoding
+    tiling = decoding.tiling
     if like:
         tiling = tiling.or_else(Tiling(*like.get("tile", ())))
         decoding = replace(decoding, bands=decoding.bands or as_tuples(like.get("bands")))
@@ -88,8 +89,10 @@ def load_embedders(
     known = like.made_with if like else {}
     if like and not known and not names:
         raise UserError("The embeddings file does not record its model. Name it with --model.")
-    size, fit = options.sides or as_tuples(known.get("size")), options.fit or known.get("fit")
-    pool, layer = options.pool or known.get("pool", "cls"), options.layer or known.get("layer")
+    size = options.sides or as_tuples(known.get("size"))
+    fit = options.fit or known.get("fit")
+    pool = options.pool or known.get("pool", "cls")
+    layer = options.layer or known.get("layer")
     features = FeatureSpec(pool, size, fit, known.get("l2", l2), layer)
     if fit and not options.fit:
         features = replace(features, crop_share=known.get("resizing", [None, usual_share(fit)])[1])

@@ -15,7 +15,7 @@ from dinocli.data.image_set import ImageSet
 from dinocli.data.label_values import numbers_of
 from dinocli.data.labels_file import newest_download
 from dinocli.data.names import cleaned, spelled_as
-from dinocli.data.taught import taught_in
+from dinocli.data.seen_examples import seen_in_training_by
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import (
     Barrier,
@@ -112,11 +112,12 @@ class Sets:
     def images(self) -> list[ImageSet]:
         return [items for items in self._items if isinstance(items, ImageSet)]
 
-    def leave_out(self, taught: set[str]) -> None:
+    def leave_out(self, seen_in_training: set[str]) -> None:
         """Takes the label from each query that a model learned from, so that it is not scored."""
-        items, name = self._items[-1], self.names[-1]
+        items = self._items[-1]
+        name = self.names[-1]
         queries = rows_in_role(items, name, as_queries=True)
-        left_out = queries[was_seen_in_training(items, queries, taught)]
+        left_out = queries[was_seen_in_training(items, queries, seen_in_training)]
         if not len(left_out):
             return
         doubt = ", or their files are not here to check" if isinstance(items, Embedded) else ""
@@ -172,7 +173,7 @@ def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Cla
     like = sets.files[0] if sets.files else None
     embedders = load_embedders(options, models, sets.images, like) if sets.images else [None]
     origins = [each.model.origin for each in embedders if each]
-    sets.leave_out(taught_in(*origins, *(each.made_with for each in sets.files)))
+    sets.leave_out(seen_in_training_by(*origins, *(each.made_with for each in sets.files)))
     if embedders[0]:
         sets.cut_for(embedders[0])
     entries: list[dict[str, Any]] = []
@@ -187,7 +188,8 @@ def compare(sets: Sets, models: Sequence[Named], options: Options, classify: Cla
         if not entries:
             warn_of_the_sets(split)
         outcomes = classify(split)
-        scores, made_with = outcomes[0][1], split.references.source.made_with
+        scores = outcomes[0][1]
+        made_with = split.references.source.made_with
         if not entries:
             baseline = scores
         entry = {

@@ -20,9 +20,12 @@ from dinocli.files import OUTPUT_MARKER
 from dinocli.heads.anomalies import best_cut, cut_above
 from dinocli.options import DecodeOptions
 
-_MASK_FOLDERS, _LEVELS_UP = ("masks", "ground_truth"), 3
+_MASK_FOLDERS = ("masks", "ground_truth")
+_LEVELS_UP = 3
 # Pixels are counted in bins of their distance's logarithm, so that memory is flat. A bin is 0.1% wide.
-_BINS, _BINS_PER_E, _MOST_PIXELS = 2**14, 1000, 2**22
+_BINS = 2**14
+_BINS_PER_E = 1000
+_MOST_PIXELS = 2**22
 Counts = npt.NDArray[np.int64]
 
 
@@ -92,13 +95,12 @@ class AnomalyMetrics:
         """`images` are whole files. Those that the threshold was fitted to are left out."""
         kinds = _kinds(images)
         good = [name for name in kinds.counts() if is_normal(name)]
-        is_known, is_good = (
-            (kinds.codes >= 0) & (kinds.recoded([JUNK]) < 0) & ~is_left_out,
-            kinds.recoded(good) >= 0,
-        )
+        is_known = (kinds.codes >= 0) & (kinds.recoded([JUNK]) < 0) & ~is_left_out
+        is_good = kinds.recoded(good) >= 0
         self._is_anomalous = np.where(is_known, ~is_good, -1)
         self.can_judge = bool((self._is_anomalous == 0).any() and (self._is_anomalous == 1).any())
-        self._scores, self._pixels = (array("d"), array("d")), np.zeros((2, _BINS), np.int64)
+        self._scores = (array("d"), array("d"))
+        self._pixels = np.zeros((2, _BINS), np.int64)
         self.masks: dict[int, Path] = {}
         self._are_masks_named = masks is not None
         if not self.can_judge:

@@ -20,11 +20,17 @@ from dinocli.options import Advance, DecodeOptions
 
 Figures = npt.NDArray[np.float64]
 Flags = npt.NDArray[np.bool_]
-_SIDE, _ROWS_IN_A_TASK = 256, 64
+_SIDE = 256
+_ROWS_IN_A_TASK = 64
 # In grey levels. Open water is nearly as even as a frame with the lens capped, so that alone may be noisy.
-_EVEN, _NOISY, _NEAR_BLACK_OR_WHITE = 1, 8, 20
-_SHARE_OF_SHARPNESS, _DEVIATIONS = 0.7, 3.5  # the latter is usual for outliers (Iglewicz and Hoaglin 1993)
-_MOST_COMPARED, _SHARE_NEAR, _FEWEST_COMPARED = 3000, 0.1, 20
+_EVEN = 1
+_NOISY = 8
+_NEAR_BLACK_OR_WHITE = 20
+_SHARE_OF_SHARPNESS = 0.7
+_DEVIATIONS = 3.5  # the usual limit for outliers (Iglewicz and Hoaglin 1993)
+_MOST_COMPARED = 3000
+_SHARE_NEAR = 0.1
+_FEWEST_COMPARED = 20
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,15 @@ class _PixelReader:
 
 def _measured(pixels: Tensor) -> tuple[float, float, float]:
     """Brightness, contrast and sharpness, at about the size at which a model sees it."""
-    planes, scale = pixels.permute(2, 0, 1)[None], min(1, _SIDE / max(pixels.shape[:2]))
+    planes = pixels.permute(2, 0, 1)[None]
+    scale = min(1, _SIDE / max(pixels.shape[:2]))
     sides = [max(2, round(side * scale)) for side in pixels.shape[:2]]
     planes = F.interpolate(planes, sides, mode="bilinear", antialias=True).float()
     quieter = F.avg_pool2d(planes, min(4, min(sides) // 2)).flatten(2)  # noise is no contrast
     contrast = float((quieter.amax(2) - quieter.amin(2)).max())
     # The finest octave of detail over the next, so that neither contrast nor emptiness counts.
-    grey, octaves = planes.mean(1, keepdim=True), []
+    grey = planes.mean(1, keepdim=True)
+    octaves = []
     for _ in range(2):
         half = F.interpolate(
             grey, [(side + 1) // 2 for side in grey.shape[2:]], mode="bilinear", antialias=True
@@ -65,7 +73,8 @@ class PixelFlaws:
     @classmethod
     def of(cls, images: ImageSet, decoding: DecodeOptions, advance: Advance) -> "PixelFlaws":
         tasks = np.array_split(np.arange(len(images)), math.ceil(len(images) / _ROWS_IN_A_TASK))
-        workers, parts = min(decoding.workers or 0, len(tasks) // 2), []
+        workers = min(decoding.workers or 0, len(tasks) // 2)
+        parts = []
         for part in map_in_order(_PixelReader(images, decoding), tasks, workers, workers + 2):
             parts.append(np.array(part))
             advance(len(part))
@@ -88,7 +97,8 @@ def off_topic(vectors: Vectors, usual_rows: Indices) -> tuple[Figures, Flags]:
     rows = usual_rows[fixed_sample(len(usual_rows), _MOST_COMPARED)]
     if len(rows) < _FEWEST_COMPARED:
         return np.full(len(vectors), math.nan), np.zeros(len(vectors), bool)
-    others, k = F.normalize(torch.from_numpy(vectors[rows]), dim=1), math.ceil(_SHARE_NEAR * len(rows)) + 1
+    others = F.normalize(torch.from_numpy(vectors[rows]), dim=1)
+    k = math.ceil(_SHARE_NEAR * len(rows)) + 1
     distances = np.empty(len(vectors))
     for first in range(0, len(vectors), _MOST_COMPARED):
         part = slice(first, first + _MOST_COMPARED)

@@ -15,7 +15,8 @@ from dinocli.heads.probe import units_of
 
 Hits = npt.NDArray[np.bool_]
 Numbers = npt.NDArray[np.float64]
-_Z_95, _TAIL = 1.96, 0.025
+_Z_95 = 1.96
+_TAIL = 0.025
 # Five groups all change the same way by chance once in 16 times, which is more than 5%.
 FEWEST_GROUPS = 6
 _SUBSETS = 2**12 - 1
@@ -73,8 +74,10 @@ def paired_change(before: Hits | Numbers, after: Hits | Numbers, groups: Indices
         _, clusters = np.unique(
             np.where(groups >= 0, groups, -1 - np.arange(len(groups))), return_inverse=True
         )
-        ends, units = _between_groups(changes, clusters), int(clusters.max()) + 1
-        low, high = min(low, ends[0]), max(high, ends[1])
+        ends = _between_groups(changes, clusters)
+        units = int(clusters.max()) + 1
+        low = min(low, ends[0])
+        high = max(high, ends[1])
     return Change(100 * float(changes.mean()), 100 * low, 100 * high, units)
 
 

@@ -27,7 +27,8 @@ _RESAMPLES = 1000
 
 def overlap(truth: Mask, guess: Mask, classes: list[int]) -> npt.NDArray[np.int64]:
     marked = truth != UNMARKED
-    truth, guess = truth[marked], guess[marked]
+    truth = truth[marked]
+    guess = guess[marked]
     both, wanted, given = (
         np.bincount(each, minlength=UNMARKED + 1) for each in (truth[truth == guess], truth, guess)
     )
@@ -46,10 +47,13 @@ def mean_iou(overlaps: Overlaps) -> float:
 
 def miou_change(before: Overlaps, after: Overlaps) -> dict[str, Any]:
     """The change of mIoU, with a 95% interval from resampling the images."""
-    count, scores = len(before), {"before": mean_iou(before), "after": mean_iou(after)}
-    ends, rng = [-100.0, 100.0], generator(0, Stream.SAMPLES)
+    count = len(before)
+    scores = {"before": mean_iou(before), "after": mean_iou(after)}
+    ends = [-100.0, 100.0]
+    rng = generator(0, Stream.SAMPLES)
     if count >= FEWEST_GROUPS:
-        changes, pair = [], np.stack([before, after], axis=1).astype(np.float64)
+        changes = []
+        pair = np.stack([before, after], axis=1).astype(np.float64)
         for _ in range(_RESAMPLES):
             drawn = ious(np.tensordot(np.bincount(rng.integers(count, size=count), minlength=count), pair, 1))
             changes += [] if np.isnan(drawn).all() else [float(np.diff(np.nanmean(drawn, axis=1))[0])]
@@ -93,10 +97,8 @@ class MaskSplit:
         """The files that cannot be read are added to `skipped`."""
         bad_files = [BadFiles(len(side.tiles), embedder.decoding) for side in (self.examples, self.queries)]
         grids = patch_grids(embedder, self.examples.tiles, advance, bad_files[0])
-        head, shared = (
-            fit_vote(self.examples, grids, embedder.hardware.device, k, temperature),
-            self.shared(),
-        )
+        head = fit_vote(self.examples, grids, embedder.hardware.device, k, temperature)
+        shared = self.shared()
         found = np.zeros((len(self.queries.images), 2, len(self.classes)), np.int64)
         tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
         for file, own in groupby(tiles, lambda tile: tile.file):

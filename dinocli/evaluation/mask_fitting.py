@@ -25,9 +25,15 @@ from dinocli.options import Advance, ProgressBar
 
 _BYTES_OF_VIEWS = 2**30
 _TURNS = ((False, 0), (True, 0), (True, 2), (False, 1))  # a mirror or not, and then quarter turns
-STEPS, _PATCHES_FOR_STEPS = 500, 10 * 32 * 32  # for ten images; the steps go with the root of that
-_FEWEST_STEPS, _MOST_STEPS = 0.3, 5  # times as many
-_FOLDS, _SHARE_FOR_A_FOLD, _ENOUGH_FOR_ONE_FOLD = 3, 0.4, 60
+# Ten images get so many steps. Others get more or fewer, by the square root of their patches.
+STEPS = 500
+_PATCHES_FOR_STEPS = 10 * 32 * 32
+# The limits of that factor.
+_FEWEST_STEPS = 0.3
+_MOST_STEPS = 5
+_FOLDS = 3
+_SHARE_FOR_A_FOLD = 0.4
+_ENOUGH_FOR_ONE_FOLD = 60
 _SAME_OBJECT = 0.45  # other exposures of a part had 0.5 to 0.8, and other images of five sets 0.4 at most
 LEARNED = 10  # percent of IoU
 
@@ -46,7 +52,8 @@ def network_input(embedder: Embedder, pixels: Tensor, grid: Tensor) -> Tensor:
 
 def _chosen(examples: MaskSet, most: int) -> Indices:
     """The rows of the tiles to learn from. Where there are too many, each class has its turn to give one."""
-    tiles, places = examples.tiles, examples.tiles.places
+    tiles = examples.tiles
+    places = examples.tiles.places
     counts = examples.pixels
     if places:
         masks = (examples.mask(tiles.file_of(row), places.box(row)) for row in range(len(tiles)))
@@ -65,16 +72,20 @@ def _views(
     examples: MaskSet, embedder: Embedder, progress: ProgressBar
 ) -> tuple[list[list[View]], list[tuple[int, Box]], int]:
     """Each chosen tile's views, the unturned first; its file and box; and how many could not be read."""
-    model, blocks = embedder.model, embedder.features.blocks
+    model = embedder.model
+    blocks = embedder.features.blocks
     numbers = len(blocks) * model.width + (model.arch.channels + 1) * model.patch_size**2
     room = max(_BYTES_OF_VIEWS // (2 * numbers * math.prod(embedder.grid)), _FOLDS)
     tiles = examples.tiles.take(rows := _chosen(examples, room))
     places = torch.full((UNMARKED + 1,), UNMARKED, dtype=torch.uint8)
     places[examples.classes] = torch.arange(len(examples.classes), dtype=torch.uint8)
-    found, seen, bad_files = [], [], BadFiles(len(tiles), embedder.decoding)
+    found = []
+    seen = []
+    bad_files = BadFiles(len(tiles), embedder.decoding)
     with progress("Reading the examples", len(tiles)) as advance:
         for tile in patch_grids(embedder, tiles, advance, bad_files):
-            file, views = examples.tiles.file_of(int(rows[tile.row])), list[View]()
+            file = examples.tiles.file_of(int(rows[tile.row]))
+            views = list[View]()
             mask = torch.tensor(examples.mask(file, tile.box))
             for turn in _TURNS[: room // len(tiles)]:
                 pixels, targets = (
@@ -121,7 +132,8 @@ def _folds(has_class: np.ndarray, units: Indices) -> Indices:
 
 def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embedder: Embedder) -> np.ndarray:
     """[2, classes]. A class that the head was not taught is not asked of it."""
-    classes, total = list(range(len(is_known))), np.zeros((2, len(is_known)), np.int64)
+    classes = list(range(len(is_known)))
+    total = np.zeros((2, len(is_known)), np.int64)
     for view in views:
         guess = head.probabilities(view.pixels, view.grid, embedder.hardware).max(0)[1].byte().numpy()
         truth = np.where(np.isin(view.targets, np.flatnonzero(is_known)), view.targets, np.uint8(UNMARKED))
@@ -132,7 +144,8 @@ def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embed
 def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> MaskFit:
     """Short runs, each without one fold, give the IoUs. The last then goes on with all the examples."""
     tiles, seen, skipped = _views(examples, embedder, progress)
-    files, count = [file for file, _ in seen], len(examples.classes)
+    files = [file for file, _ in seen]
+    count = len(examples.classes)
     has_class = np.stack(
         [np.bincount(views[0].targets.ravel(), minlength=UNMARKED)[:count] > 0 for views in tiles]
     )
@@ -146,9 +159,12 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
     folds = _folds(has_class, units)
     length = math.sqrt(len(tiles) * math.prod(embedder.grid) / _PATCHES_FOR_STEPS)
     steps = round(STEPS * min(max(length, _FEWEST_STEPS), _MOST_STEPS))
-    tests, short = range(folds.max() + 1 if folds.any() else 0), round(_SHARE_FOR_A_FOLD * steps)
+    tests = range(folds.max() + 1 if folds.any() else 0)
+    short = round(_SHARE_FOR_A_FOLD * steps)
     tests = tests[:1] if apart >= _ENOUGH_FOR_ONE_FOLD else tests
-    head, overlaps, is_tested = None, np.zeros((2, count), np.int64), np.zeros(count, bool)
+    head = None
+    overlaps = np.zeros((2, count), np.int64)
+    is_tested = np.zeros(count, bool)
 
     def fit(is_used: np.ndarray, steps: int, advance: Advance, start: MaskHead | None = None) -> MaskHead:
         views = [view for at in np.flatnonzero(is_used) for view in tiles[at]]
@@ -156,7 +172,8 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
 
     with progress("Learning from the examples", steps + short * len(tests)) as advance:
         for fold in tests:
-            head, is_known = fit(folds != fold, short, advance), has_class[folds != fold].any(0)
+            head = fit(folds != fold, short, advance)
+            is_known = has_class[folds != fold].any(0)
             overlaps += _overlaps(
                 head, (tiles[at][0] for at in np.flatnonzero(folds == fold)), is_known, embedder
             )

@@ -40,7 +40,8 @@ class Scores:
         return np.asarray(self.ranking[:, 0] == self.truth)
 
     def per_class(self) -> dict[str, float]:
-        totals, right = np.bincount(self.truth), np.bincount(self.truth, self.outcomes)
+        totals = np.bincount(self.truth)
+        right = np.bincount(self.truth, self.outcomes)
         return {
             self.classes[code]: float(100 * right[code] / totals[code]) for code in np.flatnonzero(totals)
         }
@@ -98,7 +99,8 @@ def largest_class(truth: Indices) -> float:
     return float(100 * np.bincount(truth).max() / len(truth))
 
 
-NEIGHBOURS, TEMPERATURE = 20, 0.07
+NEIGHBOURS = 20
+TEMPERATURE = 0.07
 _VOTES_AT_ONCE = 2**22
 
 

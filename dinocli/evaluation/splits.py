@@ -99,7 +99,8 @@ def is_regression(labels: Column, task: str | None, name: str) -> bool:
 
 def single_set_rows(items: Labelled, name: str) -> tuple[Indices, Indices, str]:
     """References, queries, and how they were chosen."""
-    references, queries = rows_in_role(items, name, False), rows_in_role(items, name, True)
+    references = rows_in_role(items, name, False)
+    queries = rows_in_role(items, name, True)
     if not np.array_equal(references, queries):
         check_references(items.labels.take(references), name)
         return references, queries, f"{TRAIN} against {items.splits[int(queries[0])]}"
@@ -181,7 +182,8 @@ def make_split(
         barriers.append(
             (queries.groups.recoded(queries.groups.names), references.groups.recoded(queries.groups.names))
         )
-    known, asked = set(references.labels.counts()), set(queries.labels.counts())
+    known = set(references.labels.counts())
+    asked = set(queries.labels.counts())
     if not known & asked and not regression:
         raise UserError(
             f"The references ({abbreviate(sorted(known))}) and the queries ({abbreviate(sorted(asked))}) "
@@ -189,7 +191,8 @@ def make_split(
             "Classes are matched by name."
         )
     check_references(references.labels, "Among the images that could be read")
-    shared *= description != LEAVE_ONE_OUT
+    if description == LEAVE_ONE_OUT:
+        shared = 0
     none = np.full(len(queries), -1), np.full(len(references), -1)
     unknown = [] if regression else sorted(asked - known)
     classes = sorted(known | asked)
@@ -198,7 +201,8 @@ def make_split(
 
 def copies_in(split: EvalSplit, device: torch.device, advance: Advance = lambda _: None) -> Barrier:
     """Find the barrier that `with_copies` takes. `advance` counts up to twice the queries."""
-    queries, references = split.queries, split.references
+    queries = split.queries
+    references = split.references
     sides = [queries] if split.description == LEAVE_ONE_OUT else [queries, references]
     # If two files use one path for different pictures, what lies there now may be either.
     is_clear = queries.source is references.source or bool(queries.source.origin and references.source.origin)
@@ -212,8 +216,9 @@ def with_copies(split: EvalSplit, copies: Barrier, says: bool = True) -> EvalSpl
     """The split, with no votes between copies. It is refused if then no query could be right."""
     if says and not split.shared_files:
         say_of_copies(copies[0] if split.description == LEAVE_ONE_OUT else np.concatenate(copies))
-    barriers = [*split.barriers, *[copies] * bool((copies[0] >= 0).any())]
-    references, queries = split.reference_classes, split.query_classes
+    barriers = [*split.barriers, copies] if (copies[0] >= 0).any() else split.barriers
+    references = split.reference_classes
+    queries = split.query_classes
     for query in range(len(queries)):
         is_voter = (references == queries[query]) | split.is_regression
         for of_queries, of_references in barriers:

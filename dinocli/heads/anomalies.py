@@ -95,7 +95,8 @@ class AnomalyHead(nn.Module):
         return Threshold(cut_above(scores[-above], scores), above / (len(scores) + 1))
 
     def threshold_at(self, score: float) -> Threshold:
-        count, above = len(self.held_out), int((self.held_out >= score).sum())
+        count = len(self.held_out)
+        above = int((self.held_out >= score).sum())
         return Threshold(score, max(above, 1) / (count + 1) if count else None)
 
     def threshold_between(self, anomalous: Sequence[float]) -> Threshold:
@@ -155,7 +156,9 @@ def outline(distances: Stitched, threshold: float) -> tuple[npt.NDArray[np.bool_
         if (peak := values[place][inside].max()) >= threshold:
             mask[place] |= inside & (values[place] > peak / 2)
     blobs, _ = ndimage.label(mask, touching)
-    across, down, regions = distances.width / width, distances.height / height, []
+    across = distances.width / width
+    down = distances.height / height
+    regions = []
     for number, (rows, columns) in enumerate(ndimage.find_objects(blobs), 1):
         area = round(np.count_nonzero(blobs[rows, columns] == number) * across * down)
         left, right, top, bottom = (

@@ -16,10 +16,14 @@ from torch import Tensor
 # A guess: fewer held-out answers cannot tell one temperature from another.
 FEWEST_TO_CALIBRATE = 10
 _INVERSE_TEMPERATURES = torch.logspace(-0.5, 2, 101)
-_USUAL, _SPREAD = 5, 0.6  # of the log-normal prior on the inverse temperature
+# The median and the spread of the log-normal prior on the inverse temperature.
+_USUAL = 5
+_SPREAD = 0.6
 # Examples are neither independent nor typical, so intervals count each as this much of one.
 _WORTH = 0.6
-_USUAL_SLOPE, _PLATT_SPREADS, _NEWTON_STEPS = 7.0, (3.0, 1.0), 30
+_USUAL_SLOPE = 7.0
+_PLATT_SPREADS = (3.0, 1.0)
+_NEWTON_STEPS = 30
 _Z_95 = 1.96
 _SHIFTS = np.linspace(-8, 8, 17)
 
@@ -53,7 +57,8 @@ def platt_scaling(scores: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
     pull = _Z_95**2 / count
-    centre, reach = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    centre = share + pull / 2
+    reach = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     return max((centre - reach) / (1 + pull), 0), min((centre + reach) / (1 + pull), 1)
 
 
@@ -115,11 +120,15 @@ class Counts:
             )
 
         count = at(shifts := np.zeros_like(self._usual))
-        images, more, whole = round(count.sum()), round(at(shifts, others).sum()), np.floor(count)
+        images = round(count.sum())
+        more = round(at(shifts, others).sum())
+        whole = np.floor(count)
         whole[np.argsort(whole - count, kind="stable")[: images - int(whole.sum())]] += 1
         for _ in range(2):  # of the EM for a change of priors (Saerens et al. 2002); more steps run away
             shifts = logit((at(shifts) / max(images, 1)).clip(0, 1)) - self._usual
-        down, up = shifts.clip(max=0) - _Z_95 * self._errors, shifts.clip(min=0) + _Z_95 * self._errors
+        down = shifts.clip(max=0) - _Z_95 * self._errors
+        up = shifts.clip(min=0) + _Z_95 * self._errors
         below, above = (np.sqrt((at(end) - count) ** 2 + _Z_95**2 * familiar[-1]) for end in (down, up))
-        low, high = np.round(count - below).clip(0, whole), np.round(count + above + at(up, others))
+        low = np.round(count - below).clip(0, whole)
+        high = np.round(count + above + at(up, others))
         return list(zip(*np.array([whole, low, high.clip(whole, images + more)], int).tolist(), strict=True))

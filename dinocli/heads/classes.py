@@ -21,7 +21,8 @@ from dinocli.heads.linear import Layer, LinearHead, TrainingSet, ridge
 from dinocli.heads.spreading import Spreader
 
 _PENALTY = 1
-_SUSPECT_ODDS, _FEWEST_TO_SUSPECT = 20, 4
+_SUSPECT_ODDS = 20
+_FEWEST_TO_SUSPECT = 4
 
 
 class ClassHead(LinearHead):

@@ -17,10 +17,17 @@ from dinocli.hardware import Hardware
 from dinocli.options import Advance
 
 BLOCK = 512
-_HIDDEN, _CHANNELS, _DROPPED = 64, 16, 0.2
-_CROPS, _CROP_SIDE, _LOOSE_PATCHES = 6, 8, 128  # in a step; the side is in patches
-_RATE, _DECAY = 6e-3, 0.05
-_PATCHES_KEPT, _EXAMPLES_TRIED = 2048, 32
+_HIDDEN = 64
+_CHANNELS = 16
+_DROPPED = 0.2
+# A step takes so many crops, of so many patches a side, and some single patches.
+_CROPS = 6
+_CROP_SIDE = 8
+_LOOSE_PATCHES = 128
+_RATE = 6e-3
+_DECAY = 0.05
+_PATCHES_KEPT = 2048
+_EXAMPLES_TRIED = 32
 # On four sets, new images were at most 0.06 further than the furthest example, and other sets' at least 0.11.
 _MARGIN = 0.1
 _USUAL_DISTANCE = 0.3  # stands in where there is one example
@@ -46,12 +53,12 @@ class MaskHead(nn.Module):
 
     def __init__(self, width: int, bands: int, classes: int, patch: int) -> None:
         super().__init__()
-        self.classes, stride = classes, 1 if patch % 2 else 2
-        self.mean, self.std = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
-        self.pixel_mean, self.pixel_std = (
-            nn.Buffer(torch.zeros(bands, 1, 1)),
-            nn.Buffer(torch.ones(bands, 1, 1)),
-        )
+        self.classes = classes
+        stride = 1 if patch % 2 else 2
+        self.mean = nn.Buffer(torch.zeros(width))
+        self.std = nn.Buffer(torch.ones(width))
+        self.pixel_mean = nn.Buffer(torch.zeros(bands, 1, 1))
+        self.pixel_std = nn.Buffer(torch.ones(bands, 1, 1))
         self.on_patches = nn.Sequential(
             nn.Linear(width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, classes + _CHANNELS)
         )
@@ -104,12 +111,14 @@ class ExamplePatches(nn.Module):
 
     def __init__(self, patches: Tensor, unfamiliar_from: Tensor) -> None:
         super().__init__()
-        self.patches, self.unfamiliar_from = nn.Buffer(patches), nn.Buffer(unfamiliar_from)
+        self.patches = nn.Buffer(patches)
+        self.unfamiliar_from = nn.Buffer(unfamiliar_from)
 
     @classmethod
     def of(cls, grids: Sequence[Tensor], width: int) -> "ExamplePatches":
         """An image is unfamiliar if it is clearly further from the examples than any is from the others."""
-        rng, share = np.random.default_rng(0), max(_PATCHES_KEPT // len(grids), 1)
+        rng = np.random.default_rng(0)
+        share = max(_PATCHES_KEPT // len(grids), 1)
         rows = [grid.flatten(0, 1)[:, -width:] for grid in grids]
         kept = [F.normalize(each[rng.permutation(len(each))[:share]].float()) for each in rows]
         tried = rng.permutation(len(grids))[:_EXAMPLES_TRIED].tolist() if len(grids) > 1 else []
@@ -151,7 +160,8 @@ class _Batches:
     """Random crops, half of them around an evenly drawn class, so that a rare one is learned too."""
 
     def __init__(self, views: Sequence[View], classes: int, rng: np.random.Generator) -> None:
-        self._views, self._rng = views, rng
+        self._views = views
+        self._rng = rng
         self._side = min(_CROP_SIDE, *(min(view.grid.shape[:2]) for view in views))
         self._fractions = [
             F.avg_pool2d((view.targets == torch.arange(classes)[:, None, None]).float(), view.patch)
@@ -166,10 +176,12 @@ class _Batches:
             )
             for number in range(classes)
         ]
-        self._of_classes, self._marked = [each for each in places if len(each)], np.concatenate(places)
+        self._of_classes = [each for each in places if len(each)]
+        self._marked = np.concatenate(places)
 
     def _crop(self, places: np.ndarray) -> View:
-        rng, side = self._rng, self._side
+        rng = self._rng
+        side = self._side
         at, *centre = rng.choice(places).tolist()
         view = self._views[at]
         top, left = (
@@ -182,7 +194,8 @@ class _Batches:
             view.grid[top : top + side, left : left + side],
             view.targets[rows, columns],
         ]
-        is_mirrored, quarters = rng.integers(2), int(rng.integers(4))
+        is_mirrored = rng.integers(2)
+        quarters = int(rng.integers(4))
         pixels, grid, targets = ((each.flip(1) if is_mirrored else each).rot90(quarters) for each in parts)
         return View(pixels.permute(2, 0, 1), grid, targets)
 
@@ -201,9 +214,11 @@ class _Batches:
 
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Cross-entropy, plus the Dice loss of the classes that are there."""
-    logarithms, over = logits.log_softmax(1), (0, 2, 3)
+    logarithms = logits.log_softmax(1)
+    over = (0, 2, 3)
     truth = (targets[:, None] == torch.arange(logits.shape[1], device=targets.device)[:, None, None]).float()
-    chances, wanted = logarithms.exp() * (targets != UNMARKED)[:, None], truth.sum(over)
+    chances = logarithms.exp() * (targets != UNMARKED)[:, None]
+    wanted = truth.sum(over)
     dice = (2 * (chances * truth).sum(over) + 1) / (chances.sum(over) + wanted + 1)
     return F.nll_loss(logarithms, targets.long(), ignore_index=UNMARKED) + (1 - dice)[wanted > 0].mean()
 
@@ -215,8 +230,10 @@ def _new_head(views: Sequence[View], classes: int) -> MaskHead:
         each.data = each.data[:classes].repeat_interleave(len(each) // classes, 0)
     features = torch.cat([view.grid.flatten(0, 1)[:: 1 + len(views) // 8] for view in views]).float()
     pixels = torch.cat([view.pixels.flatten(1)[:, :: 1 + len(views)] for view in views], 1).float()
-    head.mean, head.std = features.mean(0), features.std(0, correction=0) + 1e-3
-    head.pixel_mean, head.pixel_std = pixels.mean(1)[:, None, None], pixels.std(1)[:, None, None] + 1e-2
+    head.mean = features.mean(0)
+    head.std = features.std(0, correction=0) + 1e-3
+    head.pixel_mean = pixels.mean(1)[:, None, None]
+    head.pixel_std = pixels.std(1)[:, None, None] + 1e-2
     return head
 
 
@@ -232,7 +249,8 @@ def fit_masks(
     """Seeded. `start` is trained further, in place of a new head."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        device, batches = hardware.device, _Batches(views, classes, np.random.default_rng(0))
+        device = hardware.device
+        batches = _Batches(views, classes, np.random.default_rng(0))
         head = (start or _new_head(views, classes)).to(device).train()
         optimizer = torch.optim.AdamW(head.parameters(), _RATE, weight_decay=_DECAY, fused=True)
         for step in range(steps):
@@ -248,7 +266,8 @@ def fit_masks(
             )
             pixels = (pixels - head.pixel_mean) * gain + head.pixel_mean + shift * head.pixel_std
             with _autocast(hardware):
-                logits, coarse = head(pixels, grid), head.of_patches(patches)[:, :classes].float()
+                logits = head(pixels, grid)
+                coarse = head.of_patches(patches)[:, :classes].float()
             optimizer.zero_grad()
             (_loss(logits, targets) - (coarse.log_softmax(1) * fractions).sum() / fractions.sum()).backward()
             optimizer.step()
@@ -285,7 +304,10 @@ def mask_blocks(
     size: tuple[int, int], tiles: Iterable[Votes], classes: Sequence[int]
 ) -> Iterator[tuple[Box, Mask]]:
     """A file's mask in squares, row by row. The tiles come so too, and are dropped once they are passed."""
-    (width, height), numbers, held, done = size, torch.tensor(classes, dtype=torch.uint8), list[Votes](), 0
+    (width, height) = size
+    numbers = torch.tensor(classes, dtype=torch.uint8)
+    held = list[Votes]()
+    done = 0
     rows: Iterable[tuple[int, Iterable[Votes]]] = groupby(tiles, lambda tile: tile.box[1])
     for top, row in chain(rows, [(height + BLOCK, ())]):
         while done < height and done + BLOCK <= top:

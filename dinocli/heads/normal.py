@@ -26,14 +26,19 @@ from dinocli.heads.anomalies import FEWEST_NORMAL, AnomalyHead, lengths
 from dinocli.options import Advance, ProgressBar
 
 CAPACITY = 2**14  # 25 MB for ViT-S, and all the patches of 16 images at 448 px
-_SEARCH_WIDTH, _PATCHES_AT_ONCE = 128, 1024
+_SEARCH_WIDTH = 128
+_PATCHES_AT_ONCE = 1024
 _RIDGE = 1  # in mean eigenvalues; from 0.3 to 3, the AUROC is the same within half a point
 _ROUNDING = 1e-4  # of the features' mean square. Identical normal images would give a covariance of 0.
 # Files that are scored, of which fewer are taken if they have many tiles.
-_MOST_HELD_OUT, _FEWEST_HELD_OUT, _TILES_HELD_OUT = 200, 39, 2000
+_MOST_HELD_OUT = 200
+_FEWEST_HELD_OUT = 39
+_TILES_HELD_OUT = 2000
 _MOST_NAMED_ALIKE = 5  # on each side of a file, in the order of their names
 # A mirror or not, and then quarter turns. One is learned if it raises normal scores by at most this factor.
-_TURNS, _MOST_TURNED, _AS_NORMAL = ((True, 0), (True, 2), (False, 2), (False, 1), (False, 3)), 8, 1.1
+_TURNS = ((True, 0), (True, 2), (False, 2), (False, 1), (False, 3))
+_MOST_TURNED = 8
+_AS_NORMAL = 1.1
 _PLAINLY_WORSE = 0.5  # summed over the images so far, beyond that factor. Then the rest are not tried.
 _SHARE_FOR_A_COPY = 0.8  # of an image's score without the supposed copy, that it may have with it
 _SECONDS_BETWEEN_SAVES = 30
@@ -49,7 +54,8 @@ class Coreset:
     def add(self, grid: Tensor, owner: int) -> None:
         projection = torch.randn(grid.shape[-1], _SEARCH_WIDTH, generator=torch.Generator().manual_seed(0))
         for patches in grid.flatten(0, 1).to(self._device).split(_PATCHES_AT_ONCE):
-            keys, old = patches.float() @ projection.to(self._device), self.columns
+            keys = patches.float() @ projection.to(self._device)
+            old = self.columns
             apart = torch.cdist(keys, keys)
             novelty = apart.masked_fill_(torch.ones_like(apart, dtype=torch.bool).triu(), torch.inf).amin(1)
             if old:
@@ -70,10 +76,13 @@ class Calibration:
         """`files` numbers each normal row's file, in the order of their names. Rows that share a number in
         any of `units` are related too.
         """
-        patches, self._owners = bank.columns["patches"], bank.columns["owners"]
-        self.units, self._files = units, files
+        patches = bank.columns["patches"]
+        self._owners = bank.columns["owners"]
+        self.units = units
+        self._files = files
         rows = patches.float()
-        self._floor, mean = _ROUNDING * float(rows.square().mean()), rows.mean(0)
+        self._floor = _ROUNDING * float(rows.square().mean())
+        mean = rows.mean(0)
         rows -= mean
         axes = torch.linalg.eigh((rows.T @ rows).cpu())[1][:, -_SEARCH_WIDTH:].contiguous().to(rows)
         tensors = {"patches": patches, "mean": mean, "axes": axes, "whitening": torch.empty(0)}
@@ -129,17 +138,16 @@ class AnomalyFitter:
     def __init__(
         self, images: ImageSet, embedder: Embedder, progress: ProgressBar, work: Path | None
     ) -> None:
-        self.images, self._embedder = images, embedder
+        self.images = images
+        self._embedder = embedder
         self._kept = KeptWork(work and work / "normal.sqlite")
         self.key = digest([settings_of(embedder), [stamp_of(images, row) for row in range(len(images))]])
         self._files = np.unique(list(map(images.file_of, range(len(images)))), return_inverse=True)[1]
         files = int(self._files.max()) + 1
         most = min(max(_TILES_HELD_OUT * files // len(images), _FEWEST_HELD_OUT), _MOST_HELD_OUT)
         self._held_out = np.flatnonzero(np.isin(self._files, fixed_sample(files, most)))
-        self._bank, self._bad_files = (
-            Coreset(embedder.hardware.device),
-            BadFiles(len(images), embedder.decoding),
-        )
+        self._bank = Coreset(embedder.hardware.device)
+        self._bad_files = BadFiles(len(images), embedder.decoding)
         self.rows: list[int] = []  # those that could be read
         self._means: list[Tensor] = []  # of each one's patches, by which copies are found
         self._grids: dict[int, Tensor] = {}  # of some of those held out; the others are read again
@@ -172,7 +180,9 @@ class AnomalyFitter:
                     name.removeprefix(prefix): each for name, each in state.items() if name.startswith(prefix)
                 }
 
-            self.rows, self._means, self._done = rows, list(state["means"]), part("done.")
+            self.rows = rows
+            self._means = list(state["means"])
+            self._done = part("done.")
             self._grids = dict(sorted((int(row), grid) for row, grid in part("grid.").items()))
             device = self._embedder.hardware.device
             self._bank.columns = {name: each.to(device) for name, each in part("bank.").items()}
@@ -205,8 +215,11 @@ class AnomalyFitter:
 
     def _find_units(self) -> list[Indices]:
         """Each row's group, and its picture. Files are copies only if all their tiles are."""
-        rows, groups, count = np.array(self.rows), self.images.groups.codes.astype(np.int64), len(self.images)
-        vectors, decoding = torch.stack(self._means).numpy(), self._embedder.decoding
+        rows = np.array(self.rows)
+        groups = self.images.groups.codes.astype(np.int64)
+        count = len(self.images)
+        vectors = torch.stack(self._means).numpy()
+        decoding = self._embedder.decoding
         means = Selection(Embedded.of(self.images.take(rows), vectors, decoding, {}), np.arange(len(rows)))
         copies = np.full(count, -1)
         copies[rows] = find_copies([means], self._embedder.hardware.device).codes
@@ -231,10 +244,13 @@ class AnomalyFitter:
 
     def _as_normal(self, rows: list[int], turn: tuple[bool, int]) -> dict[int, Tensor]:
         """The rows' turned grids, or none if they score clearly higher than they do unturned."""
-        scorer, grids, excess = self.calibration, {}, 0.0
+        scorer = self.calibration
+        grids = {}
+        excess = 0.0
         for row, grid in self._turned(rows, *turn):
             turned, plain = (scorer.score(each, row) for each in (grid, self._grids[row]))
-            grids[row], excess = grid, excess + turned / max(plain, 1e-6) - _AS_NORMAL
+            grids[row] = grid
+            excess = excess + turned / max(plain, 1e-6) - _AS_NORMAL
             if excess > _PLAINLY_WORSE:
                 break
         return grids if excess <= 0 else {}
@@ -255,8 +271,10 @@ class AnomalyFitter:
 
     def _part_false_copies(self) -> None:
         """A fixed camera gives all parts one thumbnail. Only a true copy matches the worst patches too."""
-        (groups, pictures), cautious = self._units, self.calibration
-        bold, scores = copy.copy(cautious), dict[int, Tensor]()
+        (groups, pictures) = self._units
+        cautious = self.calibration
+        bold = copy.copy(cautious)
+        scores = dict[int, Tensor]()
         bold.units = [groups]
         for row, grid in self._grids.items():
             has_copies = len({*self._files[pictures == pictures[row]]}) > 1
@@ -269,7 +287,9 @@ class AnomalyFitter:
 
     def _scores(self, advance: Advance) -> list[float]:
         """One for each held-out picture: that of its worst tile. There are none if they are too few."""
-        scorer, pictures, scores = self.calibration, self._units[1], dict[int, float]()
+        scorer = self.calibration
+        pictures = self._units[1]
+        scores = dict[int, float]()
         first: dict[int, int] = {}
         for row in np.intersect1d(self._held_out, self.rows).tolist():
             file = first.setdefault(pictures[row], self._files[row])

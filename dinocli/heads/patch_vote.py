@@ -11,7 +11,8 @@ from dinocli.embedding.embeddings import top_cosines
 from dinocli.embedding.patches import Patches
 from dinocli.errors import UserError
 
-PATCH_NEIGHBOURS, PATCH_TEMPERATURE = 30, 0.02
+PATCH_NEIGHBOURS = 30
+PATCH_TEMPERATURE = 0.02
 # The bank oversamples rare classes. Votes are weighted by sampling_weight ** this: 0 keeps the bias, and 1
 # removes it. On surface defects, 0 to 0.75 score within about a point of mIoU.
 _WEIGHT_POWER = 0.5
@@ -22,9 +23,11 @@ class PatchBank:
     """Once full, it is a sample that favours heavy patches (priority sampling, Duffield et al. 2007)."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
         self._columns: list[Tensor] = []
-        self._size, self._cut = 0, 0.0
+        self._size = 0
+        self._cut = 0.0
 
     def __len__(self) -> int:
         return self._size
@@ -39,7 +42,8 @@ class PatchBank:
         is_kept = torch.zeros_like(joined, dtype=torch.bool)
         is_kept[joined.topk(min(CAPACITY, len(joined))).indices] = True
         self._cut = max(self._cut, float((joined * ~is_kept).max()))
-        size, enters = int(is_kept.sum()), is_kept[self._size :]
+        size = int(is_kept.sum())
+        enters = is_kept[self._size :]
         is_free = torch.cat([~is_kept[: self._size], is_kept.new_ones(size - self._size)])
         for column, each in zip(self._columns, new, strict=True):
             column[:size][is_free] = each[enters]
@@ -66,8 +70,10 @@ class PatchBank:
 class PatchVote(nn.Module):
     def __init__(self, bank: PatchBank, k: int, temperature: float) -> None:
         super().__init__()
-        self.k, self.temperature = k, temperature
-        self.vectors, self.owners = nn.Buffer(bank.vectors), nn.Buffer(bank.owners)
+        self.k = k
+        self.temperature = temperature
+        self.vectors = nn.Buffer(bank.vectors)
+        self.owners = nn.Buffer(bank.owners)
         self.class_fractions = nn.Buffer(bank.class_fractions)
         self.log_weights = nn.Buffer(_WEIGHT_POWER * bank.sampling_weight.log())
 
@@ -93,10 +99,12 @@ def fit_vote(
     temperature: float = PATCH_TEMPERATURE,
 ) -> PatchVote:
     """`grids` are the patch features of `examples.tiles`."""
-    bank, totals = PatchBank(device), torch.from_numpy(examples.pixels.sum(0)[examples.classes])
+    bank = PatchBank(device)
+    totals = torch.from_numpy(examples.pixels.sum(0)[examples.classes])
     rarity = (totals.max() / totals).float()
     for _, _, grid, file, _, box, _ in grids:
-        mask, shape = torch.from_numpy(examples.mask(file, box)), (grid.shape[0], grid.shape[1])
+        mask = torch.from_numpy(examples.mask(file, box))
+        shape = (grid.shape[0], grid.shape[1])
         planes = [F.adaptive_avg_pool2d((mask == each)[None].float(), shape) for each in examples.classes]
         fractions = torch.cat(planes).flatten(1).T
         if (marked := fractions.any(1)).any():

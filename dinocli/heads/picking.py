@@ -30,7 +30,8 @@ def herded(sample: Sample, labelled: int, weights: Tensor, count: int) -> list[i
     covariance = sample.cosines(slice(None))
     known = covariance[:labelled].clone()
     covariance -= known.T @ torch.linalg.solve(known[:, :labelled] + _NOISE * torch.eye(labelled), known)
-    explained, picks = covariance.square() @ weights, list[int]()
+    explained = covariance.square() @ weights
+    picks = list[int]()
     explained[:labelled] = -torch.inf
     for _ in range(min(count, len(sample) - labelled)):
         picks.append(row := int((explained / (covariance.diag() + _NOISE)).argmax()))

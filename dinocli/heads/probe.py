@@ -19,7 +19,8 @@ _LOGITS_AT_ONCE = 2**24
 
 class Probe:
     def __init__(self, features: Tensor, labels: Tensor) -> None:
-        self._mean, deviation = features.mean(0), features.std(0, correction=0)
+        self._mean = features.mean(0)
+        deviation = features.std(0, correction=0)
         self._deviation = torch.where(deviation > 0, deviation, 1)
         self._features = (features - self._mean).div_(self._deviation)
         self._classes, self._labels = labels.unique(return_inverse=True)

@@ -17,15 +17,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The work grows with the cube of their sum. With more examples, unlabelled images add little.
-MOST_UNLABELLED, MOST_SPREAD = 3000, 1000
+MOST_UNLABELLED = 3000
+MOST_SPREAD = 1000
 # Whitening stops at directions with this many mean eigenvalues, and goes to these powers.
-_NOISE, _FOR_THE_LAYER, _FOR_THE_GRAPH = 3, 0.25, 0.375
+_NOISE = 3
+_FOR_THE_LAYER = 0.25
+_FOR_THE_GRAPH = 0.375
 _CLS_WEIGHT = 2
-_NEIGHBOURS, _DIFFUSION = 20, 0.9
+_NEIGHBOURS = 20
+_DIFFUSION = 0.9
 _MIXTURES = (0, 0.2, 0.5, 0.8)  # the share of the diffused features
-_RIDGE, _INTERCEPT = 0.1, 10
+_RIDGE = 0.1
+_INTERCEPT = 10
 _SCALES = (2, 3, 4, 5, 6, 8, 10, 13, 17)  # from ridge regression's scores to logits
-_ROUNDS, _SHARPNESS, _LAYER_RIDGE, _LABEL_WEIGHT = 3, 10, 2, 10
+_ROUNDS = 3
+_SHARPNESS = 10
+_LAYER_RIDGE = 2
+_LABEL_WEIGHT = 10
 
 
 class Sample:
@@ -33,7 +41,8 @@ class Sample:
 
     def __init__(self, vectors: Tensor, width: int) -> None:
         vectors = F.normalize(vectors, dim=1)  # so that embed's --l2 changes nothing
-        self._mean, deviation = vectors.mean(0), vectors.std(0, correction=0)
+        self._mean = vectors.mean(0)
+        deviation = vectors.std(0, correction=0)
         self._scale = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-5)
         self._scale[:width] *= _CLS_WEIGHT
         self._standard = x = vectors.sub_(self._mean).mul_(self._scale)
@@ -69,7 +78,8 @@ class Sample:
     def graph(self) -> Tensor:
         """Each image's links to its nearest neighbours, and theirs to it, weighted by 1 / rank."""
         points = F.normalize(self._scores * self._lengths(_FOR_THE_GRAPH), dim=1)
-        cosines, count = (points @ points.T).fill_diagonal_(-2), min(_NEIGHBOURS, len(self) - 1)
+        cosines = (points @ points.T).fill_diagonal_(-2)
+        count = min(_NEIGHBOURS, len(self) - 1)
         # Subtract local density, so that hubs do not dominate the graph (CSLS, Conneau et al. 2018).
         cosines -= cosines.topk(math.ceil(count / 2)).values.mean(1) / 2
         nearest = cosines.topk(count).indices
@@ -100,7 +110,8 @@ class Spreader:
     """Fits to any subset of the examples, which are the sample's first rows."""
 
     def __init__(self, sample: Sample, labels: Tensor, classes: int) -> None:
-        self._points, self._targets = sample.points, F.one_hot(labels, classes).float()
+        self._points = sample.points
+        self._targets = F.one_hot(labels, classes).float()
         self._plain, self._diffused = (
             each @ each[: len(labels)].T for each in (sample.plain, sample.diffused)
         )
@@ -109,7 +120,9 @@ class Spreader:
 
     def guesses(self, known: Tensor) -> Tensor:
         """Every row's scores before self-training."""
-        targets, guesses, fits = self._targets[known], [], []
+        targets = self._targets[known]
+        guesses = []
+        fits = []
         for share in _MIXTURES:
             kernel = self._plain[:, known].lerp_(self._diffused[:, known], share).add_(_INTERCEPT)
             inverse = torch.linalg.inv(kernel[known].double() + _RIDGE * torch.eye(len(known))).float()
@@ -123,7 +136,8 @@ class Spreader:
 
     def __call__(self, known: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the bias of a layer on the sample's `points`."""
-        scores, points = self.guesses(known), self._points
+        scores = self.guesses(known)
+        points = self._points
         # The labels count for more than the guesses, by Woodbury's identity.
         extra = torch.linalg.inv(self._hat[known][:, known] + torch.eye(len(known)) / (_LABEL_WEIGHT - 1))
         sharpness = _SHARPNESS * max(1, scores.shape[1] / 10) ** 0.5  # many classes each score less

@@ -28,7 +28,8 @@ def spatial(network: Any, features: Tensor, height: int, width: int) -> Tensor:
     if features.ndim == 3:
         patches = features[:, getattr(network, "num_prefix_tokens", 0) :]
         count = patches.shape[1]
-        rows, columns = math.isqrt(count * height // width) or 1, math.isqrt(count * width // height) or 1
+        rows = math.isqrt(count * height // width) or 1
+        columns = math.isqrt(count * width // height) or 1
         return torch.unflatten(patches[:, -rows * columns :].mT, 2, (rows, columns))
     is_channels_first = features.shape[1] == network.num_features
     return features if is_channels_first else features.permute(0, 3, 1, 2)
@@ -37,7 +38,8 @@ def spatial(network: Any, features: Tensor, height: int, width: int) -> Tensor:
 class TimmNetwork(Backbone):
     def __init__(self, arch: BackboneSpec, network: Any) -> None:
         super().__init__()
-        self.arch, self.network = arch, network
+        self.arch = arch
+        self.network = network
 
     def layer_of(self, parameter: str) -> int:
         return self.arch.depth + 1
@@ -131,14 +133,13 @@ class TimmArchitecture(BackboneSpec):
     def named(name: str, channels: int) -> "TimmArchitecture":
         with torch.random.fork_rng(devices=[]):
             network = create(name, channels)
-        size, settings = network.pretrained_cfg["input_size"][1], network.pretrained_cfg
+        size = network.pretrained_cfg["input_size"][1]
+        settings = network.pretrained_cfg
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             features = network.forward_features(torch.zeros(1, channels, size, size))
             width = network.forward_head(features).shape[1]
-        stride, is_fixed = (
-            size / spatial(network, features, size, size).shape[2],
-            settings.get("fixed_input_size"),
-        )
+        stride = size / spatial(network, features, size, size).shape[2]
+        is_fixed = settings.get("fixed_input_size")
         if not stride.is_integer():  # unpadded convolutions lose a little at the edge
             stride = 1 if is_fixed else 2 ** round(math.log2(stride))
         return TimmArchitecture(

@@ -36,7 +36,7 @@ def feature_writer(path: Path, kind: str) -> Iterator[AddFeature]:
                 properties = properties | {"objectType": kind, "measurements": figures}
                 properties |= {"classification": {"name": name}} if name else {}
             feature = {"type": "Feature", "geometry": geometry, "properties": properties}
-            file.write("," * (file.tell() > start) + "\n" + json.dumps(feature))
+            file.write((",\n" if file.tell() > start else "\n") + json.dumps(feature))
 
         yield add
         file.write("\n]}\n")

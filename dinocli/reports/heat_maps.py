@@ -20,7 +20,8 @@ from dinocli.reports.sheets import (
     picture_names,
 )
 
-LONGEST_MAP, _NARROWEST = 1024, 240  # the caption needs the latter
+LONGEST_MAP = 1024
+_NARROWEST = 240  # which the caption needs
 _OUTLINE = (0, 255, 255)
 # The threshold lies at this share of the colour scale, unless a stronger mark would then saturate it.
 _THRESHOLD_AT = 0.6
@@ -75,7 +76,8 @@ class PictureFolder:
     """Fills an output's staged folder. A stream's folder is in its place already, and is added to."""
 
     def __init__(self, out: Output | Path, images: ImageSet) -> None:
-        self._out, self._folder = out, out.staged if isinstance(out, Output) else out
+        self._out = out
+        self._folder = out.staged if isinstance(out, Output) else out
         self._names = picture_names(images)
         if isinstance(out, Path):  # a camera may write every frame under one name
             self._names = [unused_name(out, name) for name in self._names]

@@ -66,11 +66,14 @@ class Shortlist:
     """Of however many cards, each section keeps those of the lowest rank. They share a page evenly."""
 
     def __init__(self, titles: Iterable[str], most: int = MOST_CARDS) -> None:
-        self.titles, self._most, self._added = list(titles), most, 0
+        self.titles = list(titles)
+        self._most = most
+        self._added = 0
         self._heaps: list[list[tuple[float, int, Card]]] = [[] for _ in self.titles]
 
     def add(self, section: int, rank: float, card: Card) -> None:
-        heap, self._added = self._heaps[section], self._added + 1
+        heap = self._heaps[section]
+        self._added = self._added + 1
         (heapq.heappush if len(heap) < self._most else heapq.heappushpop)(heap, (-rank, -self._added, card))
 
     def sections(self) -> list[Section]:
@@ -85,7 +88,8 @@ class Shortlist:
 
 def first_groups(groups: Iterable[Sequence[Card]]) -> list[Section]:
     """As many as a page holds."""
-    sections, room = list[Section](), MOST_CARDS
+    sections = list[Section]()
+    room = MOST_CARDS
     for cards in groups:
         if sections and len(cards) > room:
             break
@@ -195,9 +199,11 @@ class Page:
         That name is free, or its table is written again in full. A table of other images stays out of a page
         that will be mailed.
         """
-        left_out, saved = {}, 0.0
+        left_out = {}
+        saved = 0.0
         if self.source and is_table(self.source):
-            left_out, saved = _choices(listed_in(self.source, self.columns)), os.path.getmtime(self.source)
+            left_out = _choices(listed_in(self.source, self.columns))
+            saved = os.path.getmtime(self.source)
         tables = [_Table(self.earlier, left_out, saved)]
         names = (map(each.name, range(len(each))) for each in [*self.earlier, *filter(None, [self.own])])
         ours = _folders(chain((card.name for card in cards), left_out, *names))
@@ -240,7 +246,8 @@ class Page:
     ) -> dict[str, list[str]]:
         overlays = {card.name: card.overlay for card in cards}
         pictures_in_all = len(overlays) + sum(map(bool, overlays.values()))
-        most_bytes, found = _BYTES_FOR_PICTURES / min(max(pictures_in_all, 1), MOST_CARDS), {}
+        most_bytes = _BYTES_FOR_PICTURES / min(max(pictures_in_all, 1), MOST_CARDS)
+        found = {}
         with progress("Drawing the page", len(overlays)) as advance:
             for images, options in images_named(sorted(overlays), decoding):
                 for row in range(len(images)):
@@ -258,7 +265,8 @@ class Page:
         return found
 
     def write(self, out: Output, decoding: DecodeOptions, progress: ProgressBar) -> None:
-        self._folder, cards = out.path.parent.resolve(), [card for _, own in self.sections for card in own]
+        self._folder = out.path.parent.resolve()
+        cards = [card for _, own in self.sections for card in own]
         if unnamed := [card.name for card in cards if not _is_text(card.name)]:
             log.warning(f"The page lacks {abbreviate(unnamed)}, because a table cannot hold such a name.")
         read = self._read((card for card in cards if _is_text(card.name)), decoding, progress)

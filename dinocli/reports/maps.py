@@ -122,7 +122,8 @@ def map_size(embedder: Embedder, size: int | None = None) -> int:
 
 def _readable(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> list[list[Tensor]]:
     """Read the images as each model does. One that any model cannot read is left out for all."""
-    bad_files, rows = BadFiles(len(images), embedders[0].decoding), []
+    bad_files = BadFiles(len(images), embedders[0].decoding)
+    rows = []
     for row in range(len(images)):
         issues = DecodeIssues()
         decoded = [decode(images, row, each.decoding, map_size(each, size), issues) for each in embedders]
@@ -156,8 +157,10 @@ def pca_sheet(
 
 
 def attention_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int | None) -> Image.Image:
-    decoded, cell = _readable(images, embedders, size), CELL * 3 // 4
-    most_heads, rows = max(embedder.model.vit.arch.heads for embedder in embedders), []
+    decoded = _readable(images, embedders, size)
+    cell = CELL * 3 // 4
+    most_heads = max(embedder.model.vit.arch.heads for embedder in embedders)
+    rows = []
     for index, original in enumerate(_originals(decoded[0], cell)):
         for embedder, own in zip(embedders, decoded, strict=True):
             heads = attention_maps(embedder, own[index], map_size(embedder, size))
@@ -165,11 +168,12 @@ def attention_sheet(images: ImageSet, embedders: Sequence[Embedder], size: int |
             blanks = [Image.new("RGB", (1, 1), "white")] * (most_heads - len(heads))
             name = [caption(embedder.model.name, cell)] if len(embedders) > 1 else []
             rows.append([*name, original, *maps, *blanks])
-    headings = ["model"] * (len(embedders) > 1) + ["image", "mean of the heads"]
+    headings = (["model"] if len(embedders) > 1 else []) + ["image", "mean of the heads"]
     return lay_out(rows, headings + [f"head {number + 1}" for number in range(most_heads)])
 
 
-_FITTED_ON, _LONGEST = 32, 1024
+_FITTED_ON = 32
+_LONGEST = 1024
 
 
 def _coloured(tiles: ImageSet, embedder: Embedder, advance: Advance) -> dict[int, Mosaic]:
@@ -197,7 +201,8 @@ def stitched_pca_sheet(tiles: ImageSet, embedders: Sequence[Embedder], progress:
     return lay_out(rows, ["image", *(embedder.model.name for embedder in embedders)])
 
 
-_GLOBAL_CELL, _MASK_GREY = 176, 128
+_GLOBAL_CELL = 176
+_MASK_GREY = 128
 
 
 def shown_bands(data: Data) -> list[int]:
@@ -210,11 +215,13 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
     decoding = replace(plan.decoding, workers=0)
     count = len(images)
     cpu = torch.device("cpu")
-    spec, preprocessing = replace(plan.batches, size=count), plan.preprocessing
+    spec = replace(plan.batches, size=count)
+    preprocessing = plan.preprocessing
     batch = next(training_batches(DecodedImages(images, decoding, plan.shrink, cpu), spec))
     for issues in batch.issues:
         bad_files.add(issues)
-    augment, bands = Augmenter(preprocessing, Execution(Hardware(cpu, "fp32"))), shown_bands(plan.recipe.data)
+    augment = Augmenter(preprocessing, Execution(Hardware(cpu, "fp32")))
+    bands = shown_bands(plan.recipe.data)
 
     def seen(name: str) -> Tensor:
         view = batch.views[name]
@@ -227,7 +234,8 @@ def crop_sheet(plan: Plan, count: int, bad_files: BadFiles) -> Image.Image:
             pixels[masks.repeat_interleave(patch, 2).repeat_interleave(patch, 3)] = _MASK_GREY
         return pixels
 
-    views, rows = list(map(seen, batch.views)), []
+    views = list(map(seen, batch.views))
+    rows = []
     for index, row in enumerate(batch.ids.tolist()):
         if (image := decode(images, row, decoding, _GLOBAL_CELL, DecodeIssues())) is not None:
             crops = [as_picture(crop, bands) for pixels in views for crop in pixels[index]]

@@ -48,7 +48,8 @@ _IMAGEJ_MICRONS = {
     "mm": 1e3,
     "cm": 1e4,
 }
-_SQUARE_MICRONS, _EVEN_ENOUGH = "um2", 1.05
+_SQUARE_MICRONS = "um2"
+_EVEN_ENOUGH = 1.05
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def _on_the_ground(place: Georeference, width: int, height: int) -> float | None
     """A pixel's square metres, unless they vary over the scene. A projection may stretch them many times."""
     from rasterio import warp
 
-    matrix, crs = place.matrix, place.profile.get("crs")
+    matrix = place.matrix
+    crs = place.profile.get("crs")
     if matrix is None or not crs or not (crs.is_projected or crs.is_geographic):
         return None
     spots = np.array([(width / 2, height / 2), (0, 0), (width - 1, height - 1)])[:, None] + [
@@ -145,15 +147,16 @@ def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[t
     for geometry, number in _polygons(mask):
         if not number or number not in names:
             continue
-        rings, area, moment = [np.array(ring) for ring in geometry["coordinates"]], 0.0, np.zeros(2)
+        rings = [np.array(ring) for ring in geometry["coordinates"]]
+        area = 0.0
+        moment = np.zeros(2)
         for at, ring in enumerate(rings):  # the shoelace formula; all but the first are holes
             crossed = ring[:-1, 0] * ring[1:, 1] - ring[1:, 0] * ring[:-1, 1]
             crossed *= np.sign(crossed.sum()) * (-1 if at else 1)
-            area, moment = area + crossed.sum() / 2, moment + crossed @ (ring[:-1] + ring[1:]) / 6
-        box, (x, y) = (
-            np.concatenate([rings[0].min(0), rings[0].max(0)]).astype(int).tolist(),
-            (moment / area).tolist(),
-        )
+            area = area + crossed.sum() / 2
+            moment = moment + crossed @ (ring[:-1] + ring[1:]) / 6
+        box = np.concatenate([rings[0].min(0), rings[0].max(0)]).astype(int).tolist()
+        (x, y) = (moment / area).tolist()
         row = {"class": names[int(number)], **scale.of(round(area)), "x": round(x, 2), "y": round(y, 2)}
         row |= dict(zip(("left", "top", "right", "bottom"), box, strict=True))
         if place:

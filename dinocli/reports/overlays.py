@@ -16,7 +16,8 @@ from dinocli.data.image_set import Box, Georeference
 from dinocli.heads.masks import BLOCK, joined
 from dinocli.reports.sheets import as_picture, caption, default_bands, lay_out, scaled
 
-SHOWN, OVERLAY_SIDE = 12, 512
+SHOWN = 12
+OVERLAY_SIDE = 512
 # Hues a golden angle apart, so that neighbouring classes differ most. Class 0 is black, and no class white.
 PALETTE = [
     (0, 0, 0),
@@ -78,13 +79,15 @@ def overlay(pixels: Tensor, mask: Mask, name: str) -> Image.Image:
 
 def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str]) -> Image.Image:
     """The overlays, two across, under a legend."""
-    pictures, font = lay_out([[each] for each in overlays], [""], 2), ImageFont.load_default(20)
+    pictures = lay_out([[each] for each in overlays], [""], 2)
+    font = ImageFont.load_default(20)
     keys = [
         (PALETTE[number] if number else "white", numbered_name(number, name))
         for number, name in names.items()
     ]
     keys = [(colour, text.encode("ascii", "replace").decode()[:60]) for colour, text in keys]
-    wide, tall = 60 + int(max(font.getlength(" ".join(text.split())) for _, text in keys)), 30
+    wide = 60 + int(max(font.getlength(" ".join(text.split())) for _, text in keys))
+    tall = 30
     across = max(pictures.width // wide, 1)
     sheet = Image.new(
         "RGB", (max(pictures.width, wide), pictures.height + tall * -(-len(keys) // across)), "white"
@@ -92,7 +95,8 @@ def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str]) -> 
     sheet.paste(pictures, (0, sheet.height - pictures.height))
     draw = ImageDraw.Draw(sheet)
     for at, (colour, text) in enumerate(keys):
-        left, top = at % across * wide + 6, at // across * tall + 10
+        left = at % across * wide + 6
+        top = at // across * tall + 10
         draw.rectangle((left, top, left + 20, top + 20), colour, "black")
         draw.text((left + 28, top + 10), " ".join(text.split()), "black", font, anchor="lm")
     return sheet

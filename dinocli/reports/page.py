@@ -39,7 +39,12 @@ from dinocli.training.verdict import (
 
 Points = Sequence[tuple[float, float]]
 MOST_POINTS = 240
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 180, 52, 16, 10, 24
+_WIDTH = 340
+_HEIGHT = 180
+_LEFT = 52
+_RIGHT = 16
+_TOP = 10
+_BOTTOM = 24
 
 
 def thinned(points: Points) -> Points:
@@ -61,7 +66,8 @@ def chart(title: str, series: Mapping[str, Points], steps: int) -> dict[str, Any
     lines = {name: thinned(points) for name, points in series.items() if points}
     values = [y for points in lines.values() for _, y in points]
     margin = max(0.06 * (max(values) - min(values)), 0.002 * abs(max(values))) or 1
-    low, high = min(values) - margin, max(values) + margin
+    low = min(values) - margin
+    high = max(values) + margin
 
     def across(x: float) -> float:
         return round(_LEFT + x / steps * (_WIDTH - _LEFT - _RIGHT), 1)
@@ -77,7 +83,8 @@ def chart(title: str, series: Mapping[str, Points], steps: int) -> dict[str, Any
     }
 
 
-SKIPPED_SHOWN, _CLASSES_SHOWN = 200, 200
+SKIPPED_SHOWN = 200
+_CLASSES_SHOWN = 200
 _NOT_CHARTED = {"step", "epoch", "seconds"}
 _CHARTS = {
     **{name: {"": key} for key, name in SCORES.items()},
@@ -167,23 +174,21 @@ def report_page(folder: RunFolder) -> str:
         raise UserError(
             f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo."
         )
-    rows, gallery, recipe, summary = (
-        read_metrics(folder.metrics),
-        read_gallery(folder),
-        record["resolved"],
-        record["summary"],
-    )
-    steps, reached = recipe["train.steps"], max((row["step"] for row in rows), default=0)
+    rows = read_metrics(folder.metrics)
+    gallery = read_gallery(folder)
+    recipe = record["resolved"]
+    summary = record["summary"]
+    steps = recipe["train.steps"]
+    reached = max((row["step"] for row in rows), default=0)
     state = (
         f"Finished {counted(steps, 'step')} in {duration_in_words(summary['seconds'])}"
         if summary
         else f"Not finished: step {reached:,} of {steps:,}"
     )
-    latest, evaluated = summary or gallery.get("summary"), steps if summary else gallery.get("step", 0)
-    shared, sources = (
-        _without_folders(recipe),
-        [*recipe["data.train"], *filter(None, map(recipe.get, ("data.eval", "data.examples")))],
-    )
+    latest = summary or gallery.get("summary")
+    evaluated = steps if summary else gallery.get("step", 0)
+    shared = _without_folders(recipe)
+    sources = [*recipe["data.train"], *filter(None, map(recipe.get, ("data.eval", "data.examples")))]
     return template("report.html.jinja", file_name=_name, interval=interval_in_words).render(
         _verdict(latest) if latest and evaluated else {},
         name=folder.path.resolve().name,
@@ -205,7 +210,9 @@ def write_report(folder: RunFolder) -> None:
     write_text(folder.report, report_page(folder))
 
 
-_IMAGES, _NEIGHBOURS, _THUMBNAIL = 6, 4, 160
+_IMAGES = 6
+_NEIGHBOURS = 4
+_THUMBNAIL = 160
 _WIDEST_SHEET = 1600
 
 
@@ -215,7 +222,8 @@ class ReportWriter(Listener):
         self._has_warned = False
 
     def started(self, plan: Plan, step: int) -> None:
-        self._plan, self._gallery = plan, read_gallery(self._folder)
+        self._plan = plan
+        self._gallery = read_gallery(self._folder)
 
     def evaluated(self, evaluation: Evaluation, progress: Progress) -> None:
         self._try(lambda: self._draw(evaluation, progress.step))
@@ -245,7 +253,9 @@ class ReportWriter(Listener):
         write_report(self._folder)
 
     def _draw(self, evaluation: Evaluation, step: int) -> None:
-        plan, embedder, sample = self._plan, evaluation.embedder, evaluation.sample
+        plan = self._plan
+        embedder = evaluation.embedder
+        sample = evaluation.sample
         bands = shown_bands(plan.recipe.data)
 
         def read(row: int) -> Tensor:

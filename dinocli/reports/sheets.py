@@ -16,7 +16,9 @@ from torch import Tensor
 from dinocli.data.image_set import ImageSet
 from dinocli.errors import UserError, counted, log
 
-CELL, _GAP, _HEADING = 256, 6, 24
+CELL = 256
+_GAP = 6
+_HEADING = 24
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
@@ -43,7 +45,8 @@ def scaled(picture: Image.Image, longest: int, shape_of: Image.Image | None = No
 def caption(text: str, width: int) -> Image.Image:
     """Text that is too long loses its start, since paths differ at their ends."""
     strip = Image.new("RGB", (width, _HEADING), "white")
-    draw, font = ImageDraw.Draw(strip), ImageFont.load_default(14)
+    draw = ImageDraw.Draw(strip)
+    font = ImageFont.load_default(14)
     text = " ".join(text.encode("ascii", "replace").decode().split())[-200:]
     while len(text) > 4 and draw.textlength(text, font) > width:
         text = "..." + text[4:]

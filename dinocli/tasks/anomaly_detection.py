@@ -416,14 +416,16 @@ class AnomalyDetector(Task):
         maps: PictureFolder | None,
         keeps_all: bool,
     ) -> Iterator[tuple[int, _Scored]]:
-        normal, cut_off = self.normal, math.inf if self.cut_off is None else self.cut_off
+        normal = self.normal
+        cut_off = math.inf if self.cut_off is None else self.cut_off
         own_rows = normal.rows_of(images) if normal else np.full(len(images), -1)
         if shared := len({*images.take(np.flatnonzero(own_rows >= 0)).paths()}):
             files = counted(shared, "file is", "files are")
             log.info(f"{files} also among the normal ones, and scored against the rest of those.")
 
         def scored(tiles: Iterator[Patches]) -> list[_Scored]:
-            mosaic, found = None, []
+            mosaic = None
+            found = []
             for tile in tiles:
                 # A normal image would match itself, whatever it shows.
                 own = int(own_rows[tile.row])
@@ -458,7 +460,8 @@ class AnomalyDetector(Task):
 
     def _answers(self, tiles: Sequence[_Scored], is_cut: bool, regions: Sequence[Region]) -> list[Row]:
         """For one file. Each region is in the row of the flagged tile whose centre is nearest."""
-        score, cut_off = max(tile.score for tile in tiles), self.cut_off
+        score = max(tile.score for tile in tiles)
+        cut_off = self.cut_off
         rows: list[Row] = [
             {"score": tile.score} | ({"file_score": score} if is_cut else {}) for tile in tiles
         ]
@@ -502,7 +505,9 @@ class AnomalyDetector(Task):
             )
             for file, parts in groupby(scored, lambda pair: images.file_of(pair[0])):
                 rows, tiles = zip(*parts, strict=True)
-                score, mask, found = max(tile.score for tile in tiles), None, list[Region]()
+                score = max(tile.score for tile in tiles)
+                mask = None
+                found = list[Region]()
                 if judge:
                     judge.add(file, score, _stitched(tiles))
                 if self.cut_off is not None and score > self.cut_off:

@@ -12,7 +12,7 @@ from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Column, ImageSet, Indices, InMemory, file_and_box
 from dinocli.data.loader import fixed_sample
 from dinocli.data.names import is_clutter
-from dinocli.data.taught import taught_in
+from dinocli.data.seen_examples import seen_in_training_by
 from dinocli.data.tiles import into_tiles
 from dinocli.embedding.cache import FeatureCache
 from dinocli.embedding.copies import find_copies, say_of_copies
@@ -142,7 +142,7 @@ def training_set(
     narrow = Selection(replace(source, vectors=source.vectors[:, : source.width]), examples.rows)
     copies = find_copies([narrow], device).codes
     say_of_copies(copies)
-    seen_in_training = was_seen_in_training(source, examples.rows, taught_in(source.made_with))
+    seen_in_training = was_seen_in_training(source, examples.rows, seen_in_training_by(source.made_with))
     groups = examples.groups.codes.astype(np.int64)
     # Groups are held out only if the images are of other groups, or the test would be too hard.
     if unlabelled and not for_others and _share_of_known_groups(examples, unlabelled) > 0.5:
@@ -152,7 +152,8 @@ def training_set(
 
 def warn_of_empty_classes(source: str, examples: Selection) -> None:
     """A folder without images, beside those of the classes."""
-    classes, first = examples.labels.counts(), Path(next(examples.paths())).parent
+    classes = examples.labels.counts()
+    first = Path(next(examples.paths())).parent
     if os.path.isdir(source) and first.name in classes and first != Path(source):
         folders = (
             each.name for each in first.parent.iterdir() if each.is_dir() and not is_clutter(each.name)

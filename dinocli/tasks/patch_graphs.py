@@ -42,6 +42,6 @@ def graph_writer(
     sides = (rows, columns) if is_fixed else (rows + 1, 2 * columns + 3)
     example = torch.zeros(1, model.arch.channels, *(model.patch_size * side for side in sides))
     traced = onnx.traced(_Graph(embedder, head, planes), example, ["planes"], not is_fixed)
-    squashed = replace(embedder.frame, fit="squash", crop_share=None, resample="bicubic")
+    squashed = replace(embedder.resizer, fit="squash", crop_share=None, resample="bicubic")
     sizing = squashed if is_fixed else rows * columns
     return lambda path, notes, after: onnx.save_with_raw_input(model, traced, path, sizing, notes, after)

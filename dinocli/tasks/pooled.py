@@ -55,7 +55,8 @@ from dinocli.weights.model import SavedHead, tensors_of
 
 SHARED_COLUMNS = {"nearest": str, "unfamiliar": bool, "given": bool}
 _ROWS_AT_ONCE = 256
-_SUSPECTS, _UNFAMILIAR = "Examples whose labels look wrong", "Unlike every example"
+_SUSPECTS = "Examples whose labels look wrong"
+_UNFAMILIAR = "Unlike every example"
 
 
 class Fitted(NamedTuple):
@@ -424,20 +425,20 @@ class PooledTask(Task):
         return [*self.graph_outputs(self.head(torch.zeros(1, *self.embedder.shape)).values), "unfamiliar"]
 
     def write_onnx(self, path: Path, exported: Embedder, typical: Iterable[Tensor]) -> None:
-        frame = exported.frame
-        example = torch.zeros(1, exported.model.arch.channels, frame.height, frame.width)
+        resizer = exported.resizer
+        example = torch.zeros(1, exported.model.arch.channels, resizer.height, resizer.width)
         notes = {"task": self.name} | ({self.name: json.dumps(self.names)} if self.names else {})
         traced = onnx.traced(_Graph(self, exported), example, self._output_names())
-        onnx.save_with_raw_input(exported.model, traced, path, frame, notes)
+        onnx.save_with_raw_input(exported.model, traced, path, resizer, notes)
 
     @property
     def decoded_side(self) -> float:
         assert self.embedder is not None
-        return self.embedder.frame.decoded_side
+        return self.embedder.resizer.decoded_side
 
     def _on_pixels(self, pixels: Tensor) -> tuple[Tensor, bool]:
         assert self.embedder is not None
-        found = self.head(torch.from_numpy(self.embedder(self.embedder.frame(pixels)[None])))
+        found = self.head(torch.from_numpy(self.embedder(self.embedder.resizer(pixels)[None])))
         return found.values[0], bool(found.unfamiliar)
 
     def check_onnx(self, outputs: GraphOutputs, pixels: Tensor, usual: Self, as_read: Tensor) -> Check:

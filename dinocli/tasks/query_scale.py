@@ -63,7 +63,8 @@ def _size(images: ImageSet, file: int, decoding: DecodeOptions, stack: ExitStack
 def _some_tiles(scene: Scene, side: int, decoding: DecodeOptions) -> list[Tensor]:
     tiles = []
     for x, y in _SPOTS:
-        left, top = round(x * (scene.width - side)), round(y * (scene.height - side))
+        left = round(x * (scene.width - side))
+        top = round(y * (scene.height - side))
         raster = scene.read((left, top, left + side, top + side), 1)
         if not is_blank(raster, scene, decoding):
             tiles.append(as_pixels(raster, "", decoding, DecodeIssues()))
@@ -108,7 +109,7 @@ def _tile_side(
         side = min(round(scale.usual), width, height)
         if scale_of(images, file, decoding).slide_mpp:  # a whole slide is never one field of view
             return side
-        pixels = decode(images, file, decoding, embedder.frame.height, DecodeIssues())
+        pixels = decode(images, file, decoding, embedder.resizer.height, DecodeIssues())
         if pixels is None:  # it is too large to be read whole
             return side
         whole = patch_grid(embedder, pixels)

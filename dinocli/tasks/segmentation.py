@@ -49,7 +49,9 @@ from dinocli.weights import onnx
 from dinocli.weights.loading import Named
 from dinocli.weights.model import SavedHead, tensors_of
 
-SHEET, AREAS, OBJECTS = "overlays.jpg", "areas.csv", "objects.csv"
+SHEET = "overlays.jpg"
+AREAS = "areas.csv"
+OBJECTS = "objects.csv"
 _BARE = 5  # grey levels of standard deviation, under which a tile shows nothing
 
 
@@ -452,11 +454,12 @@ class Segmenter(Task):
         if self.scale and self.patches and not images.tiles and decoding.tiling.size is None:
             images = at_the_examples_scale(images, self.scale, self.embedder, self.head, self.patches)
         if not silent:
-            note_lost_detail(images, decoding, self.embedder.frame)
+            note_lost_detail(images, decoding, self.embedder.resizer)
         return images
 
     def _void(self, tile: Patches, scale: Scale) -> Tensor | None:
-        void, pixels = tile.nodata, tile.pixels
+        void = tile.nodata
+        pixels = tile.pixels
         decoding = self.embedder.decoding
         if scale.slide_mpp and pixels.shape[2] == 3 and not decoding.tiling.keeps_blank:
             height, width = (max(side * 1024 // max(1024, *pixels.shape), 1) for side in pixels.shape[:2])

@@ -158,7 +158,10 @@ def gaussian(sigma: npt.NDArray[np.float64], taps: int) -> npt.NDArray[np.float6
 
 def draw_params(rng: np.random.Generator, view: ViewSpec, images: int, bands: int = 0) -> AugmentParams:
     """[images, crops, columns]. `bands` is how many there are, or 0 for RGB."""
-    crops, size, blur, solarize = view.augmentation, view.size, view.blur, view.solarize
+    crops = view.augmentation
+    size = view.size
+    blur = view.blur
+    solarize = view.solarize
     count = images * len(blur)
 
     def happens(probability: float | Sequence[float]) -> npt.NDArray[np.bool_]:
@@ -228,7 +231,8 @@ def jitter_bands(x: Tensor, factors: Tensor) -> Tensor:
 
 
 def blur(x: Tensor, kernel: Tensor) -> Tensor:
-    taps, size = kernel.shape[1], x.shape[-1]
+    taps = kernel.shape[1]
+    size = x.shape[-1]
     x = F.pad(x, [taps // 2] * 4, mode="reflect")
     for axis in (-1, -2):
         total = x.narrow(axis, 0, size) * kernel[:, :1]

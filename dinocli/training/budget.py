@@ -28,12 +28,17 @@ MOST_STEPS = 10**9  # the bound of `train.steps`
 _MOST_EVALUATIONS = 10
 # A kill loses five minutes, a quarter of the run or 2,000 steps, whichever is least. A card takes that
 # many steps in seconds, and saves a minute apart.
-_LEAST_SECONDS_BETWEEN_SAVES, _SHORTEST_STEP = 60, 0.003
-_SECONDS_BETWEEN_CHECKPOINTS, _FEWEST_CHECKPOINTS, _MOST_STEPS_UNSAVED = 300, 4, 2000
+_LEAST_SECONDS_BETWEEN_SAVES = 60
+_SHORTEST_STEP = 0.003
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_FEWEST_CHECKPOINTS = 4
+_MOST_STEPS_UNSAVED = 2000
 # A chart has room for about 200 points, and a long run should still show life.
-_ROWS, MOST_STEPS_UNLOGGED = 200, 50
+_ROWS = 200
+MOST_STEPS_UNLOGGED = 50
 # A fresh head stops disturbing the backbone within a few hundred steps.
-_SHARE_FOR_HEAD_WARMUP, _LONGEST_HEAD_WARMUP = 0.15, 500
+_SHARE_FOR_HEAD_WARMUP = 0.15
+_LONGEST_HEAD_WARMUP = 500
 
 
 def steps_of(recipe: Recipe, images: int, batch_size: int) -> int | None:
@@ -50,34 +55,40 @@ def usual_log_every(steps: int) -> int:
     return min(max(steps // _ROWS, 1), MOST_STEPS_UNLOGGED)
 
 
-def _head_warmup(recipe: Recipe, course: StepBudget) -> Duration:
+def _head_warmup(recipe: Recipe, step_budget: StepBudget) -> Duration:
     steps = (
-        0 if recipe.head.reuse else min(round(_SHARE_FOR_HEAD_WARMUP * course.steps), _LONGEST_HEAD_WARMUP)
+        0
+        if recipe.head.reuse
+        else min(round(_SHARE_FOR_HEAD_WARMUP * step_budget.steps), _LONGEST_HEAD_WARMUP)
     )
     # A share follows the clock's corrections, and can never outlast the run.
-    return f"{100 * steps / course.steps:.3g}%" if course.is_timed and steps else steps
+    return f"{100 * steps / step_budget.steps:.3g}%" if step_budget.is_timed and steps else steps
 
 
-def plan_schedule(resolver: Resolver, course: StepBudget, batch_size: int, rate_scale: float) -> Schedule:
+def plan_schedule(
+    resolver: Resolver, step_budget: StepBudget, batch_size: int, rate_scale: float
+) -> Schedule:
     recipe = resolver.recipe
-    optimizer, rate, decay = recipe.optimizer, recipe.optimizer.lr, recipe.optimizer.weight_decay
-    automatic = significant(rate_scale * peak_rate(rate.rule, batch_size, course.steps))
+    optimizer = recipe.optimizer
+    rate = recipe.optimizer.lr
+    decay = recipe.optimizer.weight_decay
+    automatic = significant(rate_scale * peak_rate(rate.rule, batch_size, step_budget.steps))
     peak = resolver.auto("optimizer.lr.peak", rate.peak, automatic)
     if rate.end > peak and recipe.given.get("optimizer.lr.end") == COMMAND_LINE:
         raise UserError(f"optimizer.lr.end is {rate.end:g}, above the peak of {peak:g}. Lower it.")
     return Schedule(
-        course,
-        resolver.auto("optimizer.head_warmup", optimizer.head_warmup, _head_warmup(recipe, course)),
+        step_budget,
+        resolver.auto("optimizer.head_warmup", optimizer.head_warmup, _head_warmup(recipe, step_budget)),
         optimizer.head_lr,
         (rate.start, peak, min(rate.end, peak)),
         rate.warmup,
         rate.shape,
-        Ramp(decay.start, decay.end, decay.over, decay.shape, course),
+        Ramp(decay.start, decay.end, decay.over, decay.shape, step_budget),
     )
 
 
 def check_schedule(schedule: Schedule) -> None:
-    steps = schedule.course.total(0)
+    steps = schedule.step_budget.total(0)
     frozen, warmup = schedule.warmups(steps)
     if frozen >= steps:
         raise UserError(
@@ -118,7 +129,8 @@ def plan_cadence(resolver: Resolver, work: Workload, execution: Execution, steps
 
 
 # Guesses, for a budget that the other work nearly fills. It takes a few steps to time them.
-_LEAST_SHARE_FOR_STEPS, _FEWEST_STEPS = 0.1, 4
+_LEAST_SHARE_FOR_STEPS = 0.1
+_FEWEST_STEPS = 4
 
 
 def first_estimate(seconds: float, plan: Plan, rate: float) -> int:
@@ -141,7 +153,8 @@ def first_estimate(seconds: float, plan: Plan, rate: float) -> int:
 _NUMBERS_IN_CACHE = 800_000
 # Guesses. The rest of a card's memory is for the decoded images, the loss's tiles and the evaluations.
 # Apple's GPU shares its memory with every other program.
-_SHARE_OF_MEMORY, _SHARE_OF_UNIFIED_MEMORY = 0.6, 0.4
+_SHARE_OF_MEMORY = 0.6
+_SHARE_OF_UNIFIED_MEMORY = 0.4
 # Compiling takes a minute or two (`python -m benchmarks.gpu` prints it). A guess at when that is repaid.
 _SECONDS_THAT_REPAY_COMPILING = 600
 
@@ -202,7 +215,9 @@ def _micro_batch(work: Workload, execution: Execution) -> int:
 
 
 def check_shares(work: Workload) -> None:
-    batch, count, group = work.batch_size, distributed.world_size(), work.group
+    batch = work.batch_size
+    count = distributed.world_size()
+    group = work.group
     if count > 1 and batch % (count * group):
         fitting = max(1, round(batch / (count * group))) * count * group
         grouped = [term.name for term in work.method.terms if term.weight and term.group > 1]
@@ -216,7 +231,9 @@ def check_shares(work: Workload) -> None:
 
 def memory_shortfall(plan: Plan) -> str | None:
     """Why the run cannot fit, if a low estimate already says so."""
-    work, execution, memory = plan.workload, plan.execution, plan.hardware.memory()
+    work = plan.workload
+    execution = plan.execution
+    memory = plan.hardware.memory()
     pixels = sum(view.count * view.size**2 for view in plan.batches.views.values())
     together = min(plan.batches.size, execution.micro_batch)
     needs = [
@@ -242,6 +259,7 @@ def memory_shortfall(plan: Plan) -> str | None:
     ]
     for needed, available, what, advice in needs:
         if needed > available:
-            least, there = bytes_in_words(needed), bytes_in_words(available)
+            least = bytes_in_words(needed)
+            there = bytes_in_words(available)
             return f"{what} need at least {least}, and there is {there}. {advice}"
     return None

@@ -10,7 +10,7 @@ from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
 from dinocli.data.label_values import why_not_classes
 from dinocli.data.labels_file import newest_download
 from dinocli.data.loader import fixed_sample
-from dinocli.data.taught import as_record, digests_of, taught_in
+from dinocli.data.seen_examples import as_record, digests_of, seen_in_training_by
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.splits import check_references, refuse_two_labels, rows_in_role
 from dinocli.heads.calibration import FEWEST_TO_CALIBRATE
@@ -37,14 +37,14 @@ def refuse_overlap(
     labelled: ImageSet, source: str, examples: ImageSet | None, origin: Mapping[str, str]
 ) -> None:
     """No scored image may be an example of this run, or of the model that it starts or learns from."""
-    taught = taught_in(origin, as_record(digests_of(examples) if examples else ()))
-    if not taught or labelled.masks:
+    seen_in_training = seen_in_training_by(origin, as_record(digests_of(examples) if examples else ()))
+    if not seen_in_training or labelled.masks:
         return
     queries = labelled.take(rows_in_role(labelled, source, as_queries=True))
     groups = list(examples.groups.counts()) if examples else []
     for found, what in (
         (
-            np.array([digest in taught for digest in digests_of(queries)]),
+            np.array([digest in seen_in_training for digest in digests_of(queries)]),
             "examples that the model learns from",
         ),
         (queries.groups.recoded(groups) >= 0, "in the same group as an example"),
@@ -59,7 +59,8 @@ def refuse_overlap(
 
 def held_out_of(examples: ImageSet) -> Indices:
     """A fifth of each class, in whole groups, unless that is too few to tell anything."""
-    labels, digests = examples.labels.codes.astype(np.int64), Column.of(digests_of(examples))
+    labels = examples.labels.codes.astype(np.int64)
+    digests = Column.of(digests_of(examples))
     is_held = assign_folds(labels, units_of(examples.groups.codes, digests.codes.astype(np.int64))) == 0
     is_held &= np.isin(labels, labels[~is_held])
     rows = np.flatnonzero(is_held)
@@ -76,7 +77,8 @@ def with_examples(images: ImageSet, examples: ImageSet, holds_out: bool) -> Imag
         else "None is held out, so predict will need other examples to say how good it is"
     )
     log.info(f"Training on the labels of {counted(len(kept), 'example')}. {why}.")
-    joined, labels = ImageSetBuilder(), set(kept.tolist())
+    joined = ImageSetBuilder()
+    labels = set(kept.tolist())
     for part, rows in (
         (images, np.flatnonzero(places_among(images, examples) < 0).tolist()),
         (examples, range(len(examples))),

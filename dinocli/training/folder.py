@@ -32,8 +32,10 @@ class RunFolder:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.metrics = path / "metrics.jsonl"
-        self.best, self.last = path / BEST, path / LAST
-        self.report, self.gallery = path / "report.html", path / "report-data.json"
+        self.best = path / BEST
+        self.last = path / LAST
+        self.report = path / "report.html"
+        self.gallery = path / "report-data.json"
         self.checkpoints = path / "checkpoints"
         self.record_file = path / RUN_MARKER
 
@@ -181,7 +183,8 @@ class EarlierRun(Listener):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         # While files move between the two, those in the run's folder are still the earlier run's.
-        self._moving, self._aside = folder.path / ".dino-moving", folder.path / ".dino-replaced"
+        self._moving = folder.path / ".dino-moving"
+        self._aside = folder.path / ".dino-replaced"
         self._is_waiting = False
 
     @contextmanager

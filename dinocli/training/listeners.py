@@ -53,7 +53,8 @@ def read_metrics(path: Path) -> list[Row]:
 
 class MetricsFile(Listener):
     def __init__(self, path: Path, step_is_evaluated: bool) -> None:
-        self._path, self._step_is_evaluated = path, step_is_evaluated
+        self._path = path
+        self._step_is_evaluated = step_is_evaluated
 
     def started(self, plan: Plan, step: int) -> None:
         # Rows written after the checkpoint are about to be written again.

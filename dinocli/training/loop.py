@@ -51,8 +51,11 @@ class Loop:
         began: float,
     ) -> None:
         plan = learner.plan
-        self._plan, self._learner, self._progress = plan, learner, progress
-        self._folder, self._listeners = folder, listeners
+        self._plan = plan
+        self._learner = learner
+        self._progress = progress
+        self._folder = folder
+        self._listeners = listeners
         self._bad_files = BadFiles(len(plan.used_images), plan.decoding)
         self._monitor = Monitor(plan, self._bad_files, progress)
         self._health = HealthWatch(plan, progress)
@@ -62,7 +65,9 @@ class Loop:
         self.pace = Pace(learner, progress)
 
     def run(self) -> None:
-        plan, progress, first_step = self._plan, self._progress, self._progress.step
+        plan = self._plan
+        progress = self._progress
+        first_step = self._progress.step
         for listener in self._listeners:
             listener.started(plan, progress.step)
         if (rounds := self._learner.teacher.rounds_done) > 1:
@@ -95,10 +100,11 @@ class Loop:
         self._batches = self._reading.enter_context(closing(self._plan.training_batches(self._progress.step)))
 
     def _is_due(self, every: int) -> bool:
-        step, course = self._progress.step, self._plan.schedule.course
+        step = self._progress.step
+        step_budget = self._plan.schedule.step_budget
         # A timed run skips a periodic save or evaluation that falls just before the final one.
-        is_near_the_end = course.is_timed and step > 0 and course.total(step) - step < every / 2
-        return step == course.steps or (step % every == 0 and not is_near_the_end)
+        is_near_the_end = step_budget.is_timed and step > 0 and step_budget.total(step) - step < every / 2
+        return step == step_budget.steps or (step % every == 0 and not is_near_the_end)
 
     def _reporter(self, event: Callable[[Listener, int, int], None]) -> Callable[[int, int], None]:
         def report(done: int, total: int) -> None:
@@ -109,7 +115,8 @@ class Loop:
         return report
 
     def _prepare_if_due(self) -> None:
-        step, teacher = self._progress.step, self._learner.teacher
+        step = self._progress.step
+        teacher = self._learner.teacher
         report = self._reporter(lambda listener, done, total: listener.preparing(done, total))
         passes = ImagePasses(self._learner, self._bad_files, report)
         if step < self._plan.steps and not teacher.is_ready(step):
@@ -160,7 +167,9 @@ class Loop:
         batch = next(self._batches)
         waited = time.monotonic() - start
         self._bad_files.add_from_all_ranks(batch.issues)
-        is_logged = number in (1, plan.schedule.course.total(batch.step)) or number % plan.cadence.log == 0
+        is_logged = (
+            number in (1, plan.schedule.step_budget.total(batch.step)) or number % plan.cadence.log == 0
+        )
         queued = self._learner.start_step(batch, with_health=is_logged or self._health.is_due(number))
         is_read = is_logged or len(self._unread) + 1 >= MOST_STEPS_UNLOGGED
         figures = queued.read() if is_read else {}
@@ -207,7 +216,8 @@ class Loop:
         self._check_health()
         progress = self._progress
         report = self._reporter(lambda listener, done, total: listener.evaluating(done, total))
-        model, began = self._model(), time.monotonic()
+        model = self._model()
+        began = time.monotonic()
         if 0 < progress.step < self._plan.steps:  # it may become `best`, so it is finished as `last` will be
             model.backbone = copy.deepcopy(model.backbone)
             passes = ImagePasses(self._learner, self._bad_files, lambda *_: self._check_for_stop())
@@ -226,15 +236,18 @@ class Loop:
 
     def _save(self) -> None:
         self._check_health()
-        plan, progress, began = self._plan, self._progress, time.monotonic()
+        plan = self._plan
+        progress = self._progress
+        began = time.monotonic()
         progress.seconds = began - self._clock_zero
         progress.unreadable |= self._bad_files.reasons
-        progress.course = list(plan.schedule.course.entries) if plan.minutes else []
+        progress.course = list(plan.schedule.step_budget.entries) if plan.minutes else []
         save_checkpoint(self._folder.checkpoints, self._learner, progress)
         self._write_last()
         if plan.minutes and distributed.is_main():
             self._folder.write_record(plan)
-        self._saved_step, progress.durations["save"] = progress.step, time.monotonic() - began
+        self._saved_step = progress.step
+        progress.durations["save"] = time.monotonic() - began
 
 
 class StopRequest:

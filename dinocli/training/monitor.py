@@ -44,7 +44,8 @@ from dinocli.training.verdict import CHECKS_IN_A_ROW, COPIES, NOT_ASKED, Outcome
 from dinocli.weights.model import Model
 
 # Guesses. A fresh model says the same of every image for some steps, and one bad step proves nothing.
-_EARLIEST_CHECK, _BAD_STEPS_IN_A_ROW = 20, 5
+_EARLIEST_CHECK = 20
+_BAD_STEPS_IN_A_ROW = 5
 
 
 def effective_rank(features: Vectors) -> float:
@@ -57,12 +58,13 @@ class HealthWatch:
     """Looks for a collapse, however seldom the run logs, and for steps that are not finite."""
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
-        self._plan, self._progress = plan, progress
+        self._plan = plan
+        self._progress = progress
         self._has_warned = False
         self._bad_steps = 0
 
     def is_due(self, step: int) -> bool:
-        steps = self._plan.schedule.course.total(step - 1)
+        steps = self._plan.schedule.step_budget.total(step - 1)
         frozen, warmup = self._plan.schedule.warmups(steps)
         return step > max(frozen or warmup, _EARLIEST_CHECK) and (
             step % usual_log_every(steps) == 0 or step == steps
@@ -86,7 +88,8 @@ class HealthWatch:
             )
 
     def _check_collapse(self, step: int, figures: Mapping[str, float]) -> None:
-        progress, found = self._progress, self._plan.method.collapse(figures)
+        progress = self._progress
+        found = self._plan.method.collapse(figures)
         progress.collapse_checks += 1
         progress.collapse_streak = progress.collapse_streak + 1 if found else 0
         progress.collapse = found.kind if found and progress.collapse_streak >= CHECKS_IN_A_ROW else None
@@ -131,7 +134,8 @@ class MasksScored:
 class MaskMonitor:
     def __init__(self, plan: Plan, labelled: ImageSet) -> None:
         (whole,) = MaskSet.checked([labelled], plan.decoding)
-        self._plan, self._split = plan, MaskSplit(*map(whole.take, sides_of(labelled)))
+        self._plan = plan
+        self._split = MaskSplit(*map(whole.take, sides_of(labelled)))
         self._split.check()
 
     def score(self, model: Model, advance: Advance) -> MasksScored:
@@ -222,17 +226,17 @@ class Monitor:
         self._masks = MaskMonitor(plan, labelled) if labelled and plan.scores_masks else None
         self._k: int | None = None
 
-    def _labelled_batches(self, frame: Resizer, embedder: Embedder) -> Batches:
+    def _labelled_batches(self, resizer: Resizer, embedder: Embedder) -> Batches:
         """They are kept exactly as `embed` fits them, so that a run's scores are those of `knn-eval`."""
         labelled = self._plan.labelled
         assert labelled is not None
-        frame = frame.uncropped() if labelled.tiles else frame
-        if self._decoded is None or self._decoded.shrink != frame:
+        resizer = resizer.uncropped() if labelled.tiles else resizer
+        if self._decoded is None or self._decoded.shrink != resizer:
             self._decoded = None  # which frees its memory first
             device = self._plan.hardware.device
-            self._decoded = DecodedImages(labelled, embedder.decoding, frame, device, _ROOM_FOR_LABELLED)
+            self._decoded = DecodedImages(labelled, embedder.decoding, resizer, device, _ROOM_FOR_LABELLED)
         rows = np.arange(len(labelled))
-        return whole_images(self._decoded, rows, frame, embedder.batch_size, self._bad_labelled_files)
+        return whole_images(self._decoded, rows, resizer, embedder.batch_size, self._bad_labelled_files)
 
     def embedder(self, model: Model) -> Embedder:
         return Embedder(model, FeatureSpec(), self._plan.hardware, self._plan.decoding)
@@ -243,7 +247,7 @@ class Monitor:
         picked = fixed_sample(len(plan.decoded.images), RANK_SAMPLE)
         sample = plan.decoded.images.take(picked)
         batches = whole_images(
-            plan.decoded, picked, embedder.frame, embedder.batch_size, self._bad_training_files
+            plan.decoded, picked, embedder.resizer, embedder.batch_size, self._bad_training_files
         )
         rows, vectors = _embed(batches, sample, embedder, advance)
         scored = self.score(model, advance) if plan.labelled else None
@@ -255,15 +259,15 @@ class Monitor:
             return self._masks.score(model, advance)
         assert self._plan.labelled is not None
         embedder = self.embedder(model)
-        batches = self._labelled_batches(embedder.frame, embedder)
+        batches = self._labelled_batches(embedder.resizer, embedder)
         return self._scored(*_embed(batches, self._plan.labelled, embedder, advance))
 
     def score_pixels(self, embedder: Embedder) -> Scored:
         """Whole images, with their values as the features."""
         side = min(embedder.model.size, _PIXELS_SIDE)
-        frame = embedder.model.preprocessing.frame(side, side, "squash")
+        resizer = embedder.model.preprocessing.resizer(side, side, "squash")
         parts = [
-            (rows, each.flatten(1).float().cpu()) for rows, each in self._labelled_batches(frame, embedder)
+            (rows, each.flatten(1).float().cpu()) for rows, each in self._labelled_batches(resizer, embedder)
         ]
         rows, vectors = zip(
             *(each for turn in map(distributed.all_gather, parts) for each in turn), strict=True
@@ -299,7 +303,8 @@ def evaluate(
     """Returns the evaluation, and the model if it is the best so far. A stop on the way changes nothing."""
     start = plan.start if progress.step == 0 else None
     baselines = plan.other_baselines() if start else {}
-    done, total = 0, plan.images_scored + len(baselines) * len(plan.labelled or ())
+    done = 0
+    total = plan.images_scored + len(baselines) * len(plan.labelled or ())
 
     def advance(images: int) -> None:
         nonlocal done
@@ -315,7 +320,8 @@ def evaluate(
     )
     began = time.monotonic()
     evaluation = monitor.evaluate(model, advance)
-    progress.durations["evaluation"], scored = time.monotonic() - began, evaluation.scored
+    progress.durations["evaluation"] = time.monotonic() - began
+    scored = evaluation.scored
     if start and plan.teacher:
         pair = {"teacher": monitor.embedder(plan.teacher), "student": evaluation.embedder}
         for (name, each), speed in zip(pair.items(), images_a_second(list(pair.values())), strict=True):

@@ -17,7 +17,9 @@ from dinocli.training.plan import Plan
 from dinocli.training.recipe.schedules import Duration
 
 # Those of the paper, and of torch.
-_MOMENTUM, _ITERATIONS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.775, 2.0315)
+_MOMENTUM = 0.95
+_ITERATIONS = 5
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 # The size of AdamW's usual step, so that one rate serves both (Liu et al. 2025).
 _ROOT_MEAN_SQUARE = 0.2
 
@@ -60,7 +62,8 @@ class Muon:
 
 
 # Those of torch's GradScaler.
-_FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 2.0**16, 2000
+_FIRST_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
@@ -154,7 +157,7 @@ class Optimizer:
         weight_decay = schedule.weight_decay.at(step)
         rates = np.empty((2, len(self._groups)), np.float32)
         for at, group in enumerate(self._groups):
-            is_held = step < schedule.course.steps_in(group.held_for, step)
+            is_held = step < schedule.step_budget.steps_in(group.held_for, step)
             own = 0 if is_held else lr * group.lr_scale
             rates[:, at] = own, own * weight_decay * group.decays
         return Rates(*map(torch.from_numpy, rates))

@@ -19,7 +19,9 @@ _ALLOWED_OVERRUN = 1.05
 
 class Pace:
     def __init__(self, learner: Learner, progress: Progress) -> None:
-        self._plan, self._teacher, self._progress = learner.plan, learner.teacher, progress
+        self._plan = learner.plan
+        self._teacher = learner.teacher
+        self._progress = progress
         work = self._plan.workload
         self._step_flops = work.step_flops()
         self._frozen_cost = work.step_flops(trains_backbone=False) / self._step_flops
@@ -64,7 +66,9 @@ class Pace:
 
     def seconds_left(self, total: int | None = None) -> float:
         """If the run has `total` steps."""
-        plan, step, spent = self._plan, self._progress.step, self._progress.durations
+        plan = self._plan
+        step = self._progress.step
+        spent = self._progress.durations
         total = total or plan.steps
         frozen = max(plan.schedule.warmups(total)[0] - step, 0)
         work = (
@@ -80,19 +84,21 @@ class Pace:
         return work * self._step_seconds() + others
 
     def follow_the_clock(self, elapsed: float) -> None:
-        """Correct the course, so that the schedules end when the minutes do."""
-        step, course, minutes = self._progress.step, self._plan.schedule.course, self._plan.minutes
-        is_last_chance = step >= course.steps - 1
+        """Correct the step budget, so that the schedules end when the minutes do."""
+        step = self._progress.step
+        step_budget = self._plan.schedule.step_budget
+        minutes = self._plan.minutes
+        is_last_chance = step >= step_budget.steps - 1
         is_due = step >= self._next_correction and self._warm_steps > 0
-        if minutes is None or step == course.steps or not (is_due or is_last_chance):
+        if minutes is None or step == step_budget.steps or not (is_due or is_last_chance):
             return
         # One more step at least, so that the last is at the schedules' end, and trains the backbone.
         head_warmup = self._plan.schedule.head_warmup
         totals = range(max(step, head_warmup if isinstance(head_warmup, int) else 0) + 1, MOST_STEPS)
         fitting = bisect_right(totals, 60 * minutes - elapsed, key=self.seconds_left)
         total = distributed.largest(totals[max(fitting - 1, 0)] if distributed.is_main() else 0)
-        if total != course.steps:
-            course.entries.append((step, total))
+        if total != step_budget.steps:
+            step_budget.entries.append((step, total))
         self._next_correction = step + min(step, int(_SHARE_BETWEEN_CORRECTIONS * (total - step)))
         if elapsed + self.seconds_left() > _ALLOWED_OVERRUN * 60 * minutes and not self._has_warned:
             self._has_warned = True
@@ -102,7 +108,8 @@ class Pace:
             )
 
     def images_per_second(self) -> float:
-        progress, batch = self._progress, self._plan.batches.size
+        progress = self._progress
+        batch = self._plan.batches.size
         if progress.steady_steps:
             return batch * progress.steady_steps / progress.steady_seconds
         return batch / self._step_seconds() if self._recent else batch * progress.step / progress.seconds

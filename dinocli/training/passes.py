@@ -48,7 +48,8 @@ class ImagePasses(Passes):
         seed = int(generator(plan.batches.seed, Stream.PASSES, number).integers(2**63))
         spec = replace(plan.batches, seed=seed, views={"": view})
         # A bad file's row is filled by the image that stood in for it.
-        order, features = ImageOrder(seed, len(images), spec.size, images.blocks()), torch.empty(0)
+        order = ImageOrder(seed, len(images), spec.size, images.blocks())
+        features = torch.empty(0)
         with closing(training_batches(plan.decoded, spec, 0, distributed.share_of(spec.size))) as batches:
             for batch in islice(batches, -(-len(images) // spec.size)):
                 self.bad_files.add_from_all_ranks(batch.issues)
@@ -85,7 +86,8 @@ class ImagePasses(Passes):
         return torch.from_numpy(plan.classes_of(plan.decoded.images))
 
     def mean_before_offset(self, images: int) -> Tensor:
-        plan, backbone = self.learner.plan, copy.deepcopy(self.learner.result())
+        plan = self.learner.plan
+        backbone = copy.deepcopy(self.learner.result())
         backbone.offset.detach().zero_()
         sample = fixed_sample(len(plan.decoded.images), images)
         features, count = self._read(Model(backbone, plan.preprocessing), sample, read_cls)
@@ -97,16 +99,17 @@ class ImagePasses(Passes):
         images = plan.decoded.images.take(ids)
         embedder = _Reader(model, read, plan)
         if model.size <= plan.shrink.least_side:
-            batches = whole_images(plan.decoded, ids, embedder.frame, embedder.batch_size, self.bad_files)
+            batches = whole_images(plan.decoded, ids, embedder.resizer, embedder.batch_size, self.bad_files)
         else:  # it sees more detail than the decoded images keep
             batches = resized_batches(
-                images, embedder.frame, embedder.decoding, embedder.batch_size, self.bad_files
+                images, embedder.resizer, embedder.decoding, embedder.batch_size, self.bad_files
             )
         features = torch.zeros(len(images), *embedder.shape)
         done = 0
         with closing(batches):
             for rows, vectors in embedder.embed_batches(batches, images, "Try a lower optimizer.lr."):
-                features[rows], done = torch.from_numpy(vectors), done + len(rows)
+                features[rows] = torch.from_numpy(vectors)
+                done = done + len(rows)
                 self.advance(done, len(images))
         return features, done
 
@@ -117,7 +120,9 @@ class _Reader(Embedder):
     def __init__(self, model: Model, read: Read, plan: Plan) -> None:
         super().__init__(model, FeatureSpec(), plan.hardware, plan.decoding)
         self._read = read
-        blank = torch.zeros(1, self.frame.height, self.frame.width, model.arch.channels, dtype=torch.uint8)
+        blank = torch.zeros(
+            1, self.resizer.height, self.resizer.width, model.arch.channels, dtype=torch.uint8
+        )
         self.shape = self(blank).shape[1:]
 
     def pooled(self, pixels: Tensor) -> Tensor:

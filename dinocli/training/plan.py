@@ -65,7 +65,8 @@ class Workload:
 
     def activation_bytes(self, hardware: Hardware, checkpointing: bool) -> int:
         """What one image keeps alive for the backward pass, in its largest view."""
-        arch, depth = self.model.arch, self.model.arch.depth - self.model.frozen_blocks
+        arch = self.model.arch
+        depth = self.model.arch.depth - self.model.frozen_blocks
         tokens = max(view.count * arch.tokens(view.size) for view in self.method.views.values())
         # In widths, a block keeps 3 in float32 (the norms' inputs, and a spare) and 16 in the working
         # precision: 2 normed inputs, 3 for q, k and v, 8 round the activation, and 3 outputs.
@@ -142,7 +143,7 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return self.schedule.course.steps
+        return self.schedule.step_budget.steps
 
     @property
     def hardware(self) -> Hardware:
@@ -244,10 +245,13 @@ class Plan:
 
     def recipe_as_run(self) -> Recipe:
         """The recipe with the course so far, so that it repeats a run in minutes."""
-        course = self.schedule.course
+        step_budget = self.schedule.step_budget
         return changed(
             self.recipe,
-            {"train.steps": course.steps, "train.course": course.entries if course.is_timed else []},
+            {
+                "train.steps": step_budget.steps,
+                "train.course": step_budget.entries if step_budget.is_timed else [],
+            },
         )
 
     def training_batches(self, first_step: int = 0) -> Generator[Batch, None, None]:
@@ -279,7 +283,8 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         backbone, heads = self.workload.parameter_counts
-        requested, resolved = flatten(self.requested), flatten(self.recipe)
+        requested = flatten(self.requested)
+        resolved = flatten(self.recipe)
         return {
             "images": len(self.images),
             "images_used": len(self.used_images),

@@ -98,7 +98,8 @@ class Inputs:
     def cut(self, requested: Recipe, recipe: Recipe) -> tuple["Inputs", Recipe]:
         """Settles the recipe's range and tiling, and cuts the images. A set with masks is cut later."""
         recipe = suited_to(recipe, requested, list(filter(None, [self.images, self.labelled])), self.decoding)
-        data, labelled = recipe.data, self.labelled
+        data = recipe.data
+        labelled = self.labelled
         tiling = tiling_of(data, not requested.data.tile)
         decoding = replace(self.decoding, channels=data.channels, bands=data.bands, tiling=tiling)
         if data.range != "auto":  # by which a dark ground is told from tissue
@@ -146,8 +147,10 @@ class Planner:
     def draft(self, batch_size: int) -> Plan:
         """A plan with no step timed. Its length, if that is in minutes, is a placeholder."""
         if steps := self._steps():
-            course = self.recipe.train.course
-            return self.plan_for(StepBudget(list(course or [(0, steps)]), is_timed=bool(course)), batch_size)
+            entries = self.recipe.train.course
+            return self.plan_for(
+                StepBudget(list(entries or [(0, steps)]), is_timed=bool(entries)), batch_size
+            )
         return self.plan_for(StepBudget([(0, 1000)], is_timed=True), batch_size)
 
     def _rate(self, batch_size: int) -> float:
@@ -182,11 +185,15 @@ class Planner:
             plan = self.plan_for(StepBudget([(0, steps)], is_timed=True), batch_size)
         return plan
 
-    def plan_for(self, course: StepBudget, batch_size: int) -> Plan:
-        recipe, inputs, resolver, steps = self.recipe, self.inputs, Resolver(self.recipe), course.steps
+    def plan_for(self, step_budget: StepBudget, batch_size: int) -> Plan:
+        recipe = self.recipe
+        inputs = self.inputs
+        resolver = Resolver(self.recipe)
+        steps = step_budget.steps
         for key, value in {"train.steps": steps, "train.epochs": None, "train.minutes": None}.items():
             resolver.set(key, value)
-        model, size = model_spec(recipe, self.arch, self.frozen_blocks), self.preprocessing.size
+        model = model_spec(recipe, self.arch, self.frozen_blocks)
+        size = self.preprocessing.size
         own = self.start and self.start.reference_model
         start_flops = own.arch.forward_flops(own.size) if own else self.arch.forward_flops(size)
         resolver.set("train.batch_size", batch_size)
@@ -199,7 +206,7 @@ class Planner:
             int((inputs.images.labels.codes >= 0).sum()) if recipe.data.examples else 0,
             len(inputs.images.labels.names) if recipe.data.examples else 0,
             batch_size,
-            course,
+            step_budget,
             start_flops,
             self.feature_spread,
         )
@@ -207,11 +214,12 @@ class Planner:
         work = Workload(model, method, batch_size)
         check_shares(work)
         execution = plan_execution(resolver, work, inputs.hardware, steps)
-        schedule = plan_schedule(resolver, course, batch_size, method.rate_scale())
+        schedule = plan_schedule(resolver, step_budget, batch_size, method.rate_scale())
         scored = images_scored(method.images_used(len(inputs.images)), inputs.labelled)
         count = evaluations(recipe, work, steps, scored * self.arch.forward_flops(size))
         cadence = plan_cadence(resolver, work, execution, steps, count)
-        optimizer, workers = recipe.optimizer, inputs.decoding.workers
+        optimizer = recipe.optimizer
+        workers = inputs.decoding.workers
         decoding = replace(
             inputs.decoding,
             workers=inputs.hardware.automatic_workers() if workers is None else workers,
@@ -315,7 +323,8 @@ def _from_scratch(requested: Recipe, recipe: Recipe, inputs: Inputs, preprocessi
 
 def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init: Model | None) -> Planner:
     """The files are read as the teacher reads them."""
-    theirs, key = teacher.preprocessing, "distill.teacher"
+    theirs = teacher.preprocessing
+    key = "distill.teacher"
     if init and same_bands(init.preprocessing, theirs):
         theirs = replace(theirs, mean=init.mean, std=init.std)
     recipe = inherit_inputs(requested, theirs, key)
@@ -325,7 +334,7 @@ def _distilling_planner(requested: Recipe, inputs: Inputs, teacher: Model, init:
     ready = teacher_for(recipe, teacher, preprocessing)
     seen = survey(ready, inputs.images, inputs.decoding_for(preprocessing), inputs.hardware)
     student = student_start(recipe, teacher, init, preprocessing, seen.like_photos)
-    recipe = with_shape_of(recipe, student, "model.init" if init else key)
+    recipe = with_shape_of(recipe, student, "model.init" if init else key, is_student=True)
     if recipe.model.frozen_blocks == "auto" and student.width < (init or teacher).width:
         recipe = changed(recipe, {"model.frozen_blocks": 0})  # slices of a block do not work as they are
     check_geometry(recipe)
@@ -344,8 +353,10 @@ def _from_weights(
     teacher: Model | None = None,
     seen: Survey | None = None,
 ) -> Planner:
-    size, given_turns = recipe.crops.global_.size, recipe.crops.quarter_turns
-    frozen, decoding = frozen_blocks(recipe, init), inputs.decoding_for(preprocessing)
+    size = recipe.crops.global_.size
+    given_turns = recipe.crops.quarter_turns
+    frozen = frozen_blocks(recipe, init)
+    decoding = inputs.decoding_for(preprocessing)
     policy = policy_of(recipe)
     if not seen and (size == "auto" or given_turns == "auto" or policy.uses_survey):
         small = prepare_start(recipe, replace(preprocessing, size=small_size(init)), init, None).init_model
@@ -389,7 +400,9 @@ def settled_planner(
     arch: BackboneSpec | None = None,
 ) -> Planner:
     """Plan from scratch or from a stored run, where nothing is left for starting weights to decide."""
-    size, frozen, turns = (recipe.crops.global_.size, recipe.model.frozen_blocks, recipe.crops.quarter_turns)
+    size = recipe.crops.global_.size
+    frozen = recipe.model.frozen_blocks
+    turns = recipe.crops.quarter_turns
     assert size != "auto" and frozen != "auto" and turns != "auto"
     arch = arch or fresh_architecture(recipe, len(preprocessing.mean))
     return Planner(requested, recipe, inputs, arch, replace(preprocessing, size=size), frozen, turns)
@@ -397,7 +410,8 @@ def settled_planner(
 
 def _earlier_heads(init: Model) -> EarlierHeads:
     folder = RunFolder(Path(init.source).parent)
-    record, checkpoints = folder.record(), checkpoints_in(folder.checkpoints)
+    record = folder.record()
+    checkpoints = checkpoints_in(folder.checkpoints)
     if record is None or not checkpoints:
         raise UserError(
             f"head.reuse needs one of our runs with its checkpoints, and {init.name} is not one. Set "

@@ -48,7 +48,8 @@ def moved_folders(then: Sequence[str], now: Sequence[str]) -> dict[str, str]:
     moves = {}
     for old, new in zip(then, now, strict=False):
         while old != new and os.path.basename(old) == os.path.basename(new) != "":
-            old, new = os.path.dirname(old), os.path.dirname(new)
+            old = os.path.dirname(old)
+            new = os.path.dirname(new)
         moves[old] = new
     return {old: moves[old] for old in sorted(moves, key=len, reverse=True)}
 
@@ -80,11 +81,14 @@ def _as_list(value: Any) -> list[Any]:
 
 def follow_a_move(requested: Recipe, record: dict[str, Any], folder: Path) -> tuple[Recipe, dict[str, Any]]:
     """Both, with today's paths. Any other change of path is left to be refused as another recipe."""
-    were, given = record["requested"], flatten(requested)
+    were = record["requested"]
+    given = flatten(requested)
     moves = moved_folders([record["folder"]], [os.path.abspath(folder)]) if "folder" in record else {}
-    stored, wanted = {}, {}
+    stored = {}
+    wanted = {}
     for key in _PATH_KEYS:
-        old, new = _as_list(were.get(key)), _as_list(given[key])
+        old = _as_list(were.get(key))
+        new = _as_list(given[key])
         if len(old) != len(new) or None in (*old, *new):
             continue
         pairs = [_follow(*pair, moves, key not in MODEL_KEYS) for pair in zip(old, new, strict=True)]
@@ -121,7 +125,8 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
     """Tiles are stored as they were cut, beside the list of their files."""
     cut: dict[str, Any] = {}
     if tiles := images.tiles:
-        images, cut = tiles.cut.whole, {"files": tiles.files, "boxes": tiles.places.boxes}
+        images = tiles.cut.whole
+        cut = {"files": tiles.files, "boxes": tiles.places.boxes}
         cut |= {"scale": tiles.cut.scales, "sizes": tiles.cut.sizes, "is_slow": tiles.cut.is_slow}
     columns: dict[str, Column] = {name: getattr(images, name) for name in _COLUMNS}
     notes = {
@@ -144,10 +149,14 @@ def save_index(path: Path, images: ImageSet, sources: Sequence[str]) -> None:
 def _moved(images: ImageSet, moves: Mapping[str, str]) -> ImageSet:
     moved = ImageSetBuilder()
     for row, path in enumerate(images.paths()):
-        container, group = images.containers[row], images.groups[row]
+        container = images.containers[row]
+        group = images.groups[row]
         if container:  # a sample's group is named after its shard
-            container, group = after_moves(container, moves), group and after_moves(group, moves)
-        label, split, member = images.labels[row], images.splits[row], int(images.members[row])
+            container = after_moves(container, moves)
+            group = group and after_moves(group, moves)
+        label = images.labels[row]
+        split = images.splits[row]
+        member = int(images.members[row])
         moved.add(after_moves(path, moves), label, split, group, container, member)
     return moved.build()
 
@@ -250,7 +259,8 @@ _ROUNDING = (
 def _differences(requested: Recipe, record: dict[str, Any]) -> dict[str, Any]:
     # Keys that are newer than the run had their defaults in it.
     defaults = flatten(Recipe())
-    first, resolved = defaults | record["requested"], defaults | record["resolved"]
+    first = defaults | record["requested"]
+    resolved = defaults | record["resolved"]
     wanted = flatten(requested)
     # A model's path is made absolute only while it exists, and a resume does not need it.
     for key in MODEL_KEYS:
@@ -298,7 +308,8 @@ def resumed_plan(
     images: ImageSet,
     labelled: ImageSet | None,
 ) -> Plan:
-    stored, wanted = from_values(record["resolved"]), flatten(requested)
+    stored = from_values(record["resolved"])
+    wanted = flatten(requested)
     recipe = changed(stored, {key: wanted[key] for key in _HARMLESS + _ROUNDING if wanted[key] != "auto"})
     device_type = choose_hardware(device).device.type
     changes = []
@@ -318,7 +329,8 @@ def resumed_plan(
     plan = replace(plan, origin=record.get("origin", {}))
     if stored.train.course:  # a run in minutes goes on by the clock
         plan = replace(plan, minutes=record["requested"]["train.minutes"])
-    before, after = flatten(stored), flatten(plan.recipe)
+    before = flatten(stored)
+    after = flatten(plan.recipe)
     changes += [
         f"{key} ({shown(before[key])} to {shown(after[key])})"
         for key in _ROUNDING

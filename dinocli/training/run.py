@@ -15,7 +15,7 @@ from dinocli.data.annotations.mask_layouts import with_masks
 from dinocli.data.finding import find_training_images, refuse_unused_columns
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import note_lost_detail
-from dinocli.data.taught import as_record, digests_of, taught_in
+from dinocli.data.seen_examples import as_record, digests_of, seen_in_training_by
 from dinocli.errors import UserError, bytes_in_words, log
 from dinocli.evaluation.splits import warn_unless_above_guessing
 from dinocli.hardware import choose_hardware
@@ -35,7 +35,8 @@ from dinocli.training.resuming import check_same_run, follow_a_move, load_index,
 from dinocli.training.verdict import Progress, Summary, summarise
 from dinocli.weights.native import KEPT, checkpoints_in
 
-_TRAIN_INDEX, _EVAL_INDEX = "images-train.npz", "images-eval.npz"
+_TRAIN_INDEX = "images-train.npz"
+_EVAL_INDEX = "images-eval.npz"
 
 
 def _sources(recipe: Mapping[str, Any]) -> list[str]:
@@ -89,7 +90,8 @@ class Run:
                     **record["summary"],
                 }
             learner, progress = self._resume(record) if record else self._begin(plan or self._fresh_plan())
-            plan, first_step = learner.plan, progress.step
+            plan = learner.plan
+            first_step = progress.step
             listeners = (
                 [self._replaced, MetricsFile(self.folder.metrics, progress.is_evaluated), *listeners]
                 if writes
@@ -140,10 +142,8 @@ class Run:
 
     def _training_images(self) -> ImageSet:
         data = self.requested.data
-        columns, labelled = (
-            Columns(path=data.path_column, split=data.split_column),
-            [data.eval, data.examples],
-        )
+        columns = Columns(path=data.path_column, split=data.split_column)
+        labelled = [data.eval, data.examples]
         refuse_unused_columns([*data.train, *filter(None, labelled)], columns)
         for_labels = Columns(label=data.label_column, group=data.group_column)
         refuse_unused_columns(list(filter(None, labelled)), for_labels, "as data.eval or data.examples")
@@ -159,10 +159,8 @@ class Run:
     def _fresh_plan(self, must_fit: bool = True) -> Plan:
         train = self.requested.train
         hardware = choose_hardware(self.device, train.precision)
-        images, labelled = (
-            self._training_images(),
-            self._labelled_images() if self.requested.data.eval else None,
-        )
+        images = self._training_images()
+        labelled = self._labelled_images() if self.requested.data.eval else None
         planner = fresh_planner(self.requested, Inputs(hardware, self.decoding, images, labelled))
         if len(set(distributed.all_gather(zlib.crc32(images.text)))) > 1:
             raise UserError(
@@ -172,11 +170,12 @@ class Run:
         if plan.labelled:
             refuse_overlap(plan.labelled, str(self.requested.data.eval), self._examples, plan.origin)
         plan = replace(
-            plan, origin=plan.origin | as_record([*taught_in(plan.origin), *digests_of(plan.examples)])
+            plan,
+            origin=plan.origin | as_record([*seen_in_training_by(plan.origin), *digests_of(plan.examples)]),
         )
         if "data.tile" not in self.requested.given:
             side = plan.preprocessing.size
-            note_lost_detail(plan.images, plan.decoding, plan.preprocessing.frame(side, side))
+            note_lost_detail(plan.images, plan.decoding, plan.preprocessing.resizer(side, side))
         if shortfall := memory_shortfall(plan):
             if must_fit:
                 raise UserError(shortfall)
@@ -192,7 +191,9 @@ class Run:
         return plan
 
     def _resumed_plan(self, record: dict[str, Any], may_write: bool) -> Plan:
-        indexes, data, then = self.folder.checkpoints, self.requested.data, record["paths_were"]
+        indexes = self.folder.checkpoints
+        data = self.requested.data
+        then = record["paths_were"]
         sources = _sources(then), _sources(flatten(self.requested))
         images = load_index(indexes / _TRAIN_INDEX, *sources, self._training_images, may_write)
         labelled = None
@@ -224,7 +225,7 @@ class Run:
         learner = Learner(self._resumed_plan(record, may_write=distributed.is_main()))
         progress = restore_newest(self.folder.checkpoints, learner)
         if progress.course:
-            learner.plan.schedule.course.entries = [(step, total) for step, total in progress.course]
+            learner.plan.schedule.step_budget.entries = [(step, total) for step, total in progress.course]
         log.info(f"Resuming {self.path} from step {progress.step:,} of {learner.plan.steps:,}.")
         self._write_record(learner.plan)
         return learner, progress

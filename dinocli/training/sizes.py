@@ -43,8 +43,9 @@ def with_own_shape(recipe: Recipe) -> Recipe:
 
 def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) -> Recipe:
     """The keys that only our own transformer reads are refused."""
-    switch, defaults = "model.init" if recipe.model.init else "model.arch", flatten(Recipe())
-    if not policy_of(recipe).distills:
+    switch = "model.init" if recipe.model.init else "model.arch"
+    defaults = flatten(Recipe())
+    if not policy_of(recipe).trains_timm_networks:
         raise UserError(f"{name} is {arch.describe()}, which only distill can train as model.init.")
     unread = ["model.positions", "model.registers", "model.ffn", "model.norm_eps", "model.stem"]
     unread += ["train.parallel", "optimizer.muon"]
@@ -61,21 +62,22 @@ def _with_shape_of_network(recipe: Recipe, arch: TimmArchitecture, name: str) ->
     return overruled(recipe, facts, switch, name)
 
 
-def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Recipe:
+def with_shape_of(
+    recipe: Recipe, init: Model, switch: str = "model.init", is_student: bool = False
+) -> Recipe:
     if isinstance(init.arch, TimmArchitecture):
         return _with_shape_of_network(recipe, init.arch, init.name)
-    arch, model = init.vit.arch, recipe.model
+    arch = init.vit.arch
+    model = recipe.model
     names = ("width", "depth", "heads", "patch_size", "registers", "ffn", "norm_eps")
     facts = {f"model.{name}": getattr(arch, name) for name in names}
     facts["model.layerscale"] = (model.layerscale or 1.0) if arch.layerscale else None
     facts["model.stem"] = arch.stem or 0
-    if arch.stem and not policy_of(recipe).distills and len(used_bands(recipe.data)) == arch.channels:
+    if arch.stem and not is_student and len(used_bands(recipe.data)) == arch.channels:
         # Its padding stands for the mean, so no other normalisation can be folded into its weights.
         facts |= {"data.mean": list(init.mean), "data.std": list(init.std)}
     facts["model.positions"] = "rotary" if arch.rotary_base else "table"
-    if not policy_of(recipe).distills and is_deliberate(
-        recipe, "model.arch", switch
-    ):  # a student is cut to fit
+    if not is_student and is_deliberate(recipe, "model.arch", switch):  # a student is cut to fit
         # A stored recipe has every size written out, and the name that the run was started with.
         is_stored = "auto" not in (model.width, model.depth, model.heads) and (
             recipe.given["model.arch"] <= recipe.given.get("model.width", -1)
@@ -91,7 +93,8 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
                 "to null to train from scratch."
             )
     followed = overruled(recipe, facts, switch, init.name)
-    values, defaults = flatten(recipe), flatten(Recipe())
+    values = flatten(recipe)
+    defaults = flatten(Recipe())
     for key, fact in facts.items():
         if values[key] not in (fact, defaults[key], "auto"):
             log.info(f"{key} is {shown(fact)}, as in {init.name}, and not the recipe's {shown(values[key])}.")
@@ -101,7 +104,8 @@ def with_shape_of(recipe: Recipe, init: Model, switch: str = "model.init") -> Re
 
 
 def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
-    model, size = recipe.model, recipe.crops.global_.size
+    model = recipe.model
+    size = recipe.crops.global_.size
     assert model.patch_size != "auto" and size != "auto"
     return Architecture(
         *dimensions(model),
@@ -118,8 +122,10 @@ def fresh_architecture(recipe: Recipe, channels: int) -> Architecture:
 
 
 def model_spec(recipe: Recipe, arch: BackboneSpec, frozen: int) -> ModelSpec:
-    model, depth = recipe.model, arch.depth
-    rate, rising = model.drop_path, model.drop_path_shape == "rising"
+    model = recipe.model
+    depth = arch.depth
+    rate = model.drop_path
+    rising = model.drop_path_shape == "rising"
     rates = [rate * index / max(depth - 1, 1) if rising else rate for index in range(depth)]
     mimetic = model.attention_init == "mimetic"
     return ModelSpec(arch, frozen, (0.0,) * frozen + tuple(rates[frozen:]), model.layerscale or 1.0, mimetic)
@@ -132,7 +138,8 @@ _SPREAD_OF_PHOTOS = 0.6
 # for cells, skin and circuits, 0.016 for letters, and 0.08 or more for radar images with shadows and photos.
 _MOST_SHIFT = 0.01
 # A side of 8 patches is a quarter of the work of 16. A guess at when more steps gain less than more pixels.
-_SMALL_GRID, STEPS_FOR_OWN_SIZE = 8, 4000
+_SMALL_GRID = 8
+STEPS_FOR_OWN_SIZE = 4000
 _LEAST_SPREAD = 1e-5  # above what bf16's rounding gives for one image twice
 
 
@@ -148,7 +155,8 @@ class Survey:
 
 def _sample(images: ImageSet, decoding: DecodeOptions, side: int) -> list[torch.Tensor]:
     """Bad files are left for the run to name. Each image is thinned, so that large ones take no memory."""
-    issues, found = DecodeIssues(), []
+    issues = DecodeIssues()
+    found = []
     for row in fixed_sample(len(images), _IMAGES).tolist():
         if (image := decode(images, row, decoding, side, issues)) is not None:
             stride = max(1, min(image.shape[:2]) // (4 * side))
@@ -180,7 +188,9 @@ def fill_own_size(init: Model, images: ImageSet, decoding: DecodeOptions) -> boo
 
 def survey(model: Model, images: ImageSet, decoding: DecodeOptions, hardware: Hardware) -> Survey:
     embedder = Embedder(model, FeatureSpec(), hardware, replace(decoding, range=None))
-    pixels = torch.stack([embedder.frame(image) for image in _sample(images, embedder.decoding, model.size)])
+    pixels = torch.stack(
+        [embedder.resizer(image) for image in _sample(images, embedder.decoding, model.size)]
+    )
     if isinstance(model.arch, Architecture):
         # Training centres the features with this bias, after which any images would seem to spread widely.
         embedder.ready.backbone.offset.zero_()
@@ -221,14 +231,18 @@ _LADDER = [
     _Rung(384, 8, 128),
     _Rung(384, 12, 224),
 ]
-_HEAD_WIDTH, _SMALLEST_SIDE = 32, 32
+_HEAD_WIDTH = 32
+_SMALLEST_SIDE = 32
 IMAGES_FOR_A_PARAMETER = 1  # seen over the run; a guess
-_LARGEST_BATCH, _BATCHES_IN_A_PASS = 512, 4  # guesses
+# Guesses.
+_LARGEST_BATCH = 512
+_BATCHES_IN_A_PASS = 4
 
 
 def batch_sizes(recipe: Recipe, images: int, hardware: Hardware) -> list[int]:
     """The sizes that the run may take, smallest first. There are several only where speed decides."""
-    train, policy = recipe.train, policy_of(recipe)
+    train = recipe.train
+    policy = policy_of(recipe)
     if train.batch_size != "auto":
         return [train.batch_size]
     if hardware.device.type == "cpu":
@@ -245,7 +259,9 @@ def batch_sizes(recipe: Recipe, images: int, hardware: Hardware) -> list[int]:
 
 
 def _on_rung(recipe: Recipe, rung: _Rung, side: float) -> Recipe:
-    model, size, patch = recipe.model, recipe.crops.global_.size, recipe.model.patch_size
+    model = recipe.model
+    size = recipe.crops.global_.size
+    patch = recipe.model.patch_size
     wanted = min(max(side, _SMALLEST_SIDE), rung.side) if size == "auto" else size
     if patch == "auto":
         usual = 16 if wanted > 128 else 8

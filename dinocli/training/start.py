@@ -10,7 +10,7 @@ from torch import Tensor
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.data.ranges import measure_moments, measure_range, sample_pixels, with_range
-from dinocli.data.taught import TAUGHT, as_record, taught_in
+from dinocli.data.seen_examples import TAUGHT, as_record, seen_in_training_by
 from dinocli.data.tiles import with_mpp
 from dinocli.errors import UserError, as_tuples, log
 from dinocli.model.timm_network import TimmArchitecture
@@ -71,7 +71,8 @@ def suited_to(recipe: Recipe, requested: Recipe, sets: Sequence[ImageSet], decod
 
 def _is_open(recipe: Recipe, name: str) -> bool:
     """Whether the mean or the std has to be measured."""
-    data, value = recipe.data, getattr(recipe.data, name)
+    data = recipe.data
+    value = getattr(recipe.data, name)
     if value == "auto" or (data.channels, data.bands) == (3, None):
         return bool(value == "auto")
     if f"data.{name}" not in recipe.given:
@@ -110,7 +111,8 @@ def measure_inputs(recipe: Recipe, images: ImageSet, decoding: DecodeOptions) ->
 
 def channel_places(data: Data, init: Model) -> list[int]:
     """Find each channel of the starting weights among the bands in use."""
-    theirs, used = init.preprocessing, used_bands(data)
+    theirs = init.preprocessing
+    used = used_bands(data)
     layout = data.channels, data.bands
     if layout == (theirs.channels, theirs.bands) and (data.rgb_bands is None or layout != (3, None)):
         return list(range(len(used)))
@@ -165,7 +167,7 @@ class Start:
         }
         own = self.step0_model.origin
         if teacher.origin.items() - own.items():
-            self.step0_model.origin = own | theirs | as_record(taught_in(own, teacher.origin))
+            self.step0_model.origin = own | theirs | as_record(seen_in_training_by(own, teacher.origin))
         return replace(self, reference_model=teacher, reference_is_teacher=True)
 
 
@@ -198,7 +200,8 @@ def prepare_start(
 
 
 # Of the teacher's, for about a third of its work. Losing blocks costs more k-NN than losing pixels.
-_SHARE_OF_BLOCKS, _SHARE_OF_SIDE = 2 / 3, 3 / 4
+_SHARE_OF_BLOCKS = 2 / 3
+_SHARE_OF_SIDE = 3 / 4
 # The last blocks tell what a photo shows, so its student keeps them all and saves on pixels alone.
 _SHARE_OF_A_PHOTOS_SIDE = 1 / 2
 
@@ -215,7 +218,8 @@ def teacher_for(recipe: Recipe, teacher: Model, inputs: Preprocessing) -> Model:
             theirs, mean=inputs.mean, std=inputs.std, channels=inputs.channels, bands=inputs.bands
         )
     ready = with_input(teacher, theirs, channel_places(recipe.data, teacher))
-    ready.name, ready.origin = teacher.name, teacher.origin
+    ready.name = teacher.name
+    ready.origin = teacher.origin
     return ready
 
 
@@ -244,7 +248,8 @@ def student_side(recipe: Recipe, side: int, patch_size: int, like_photos: bool) 
 def student_start(
     recipe: Recipe, teacher: Model, init: Model | None, inputs: Preprocessing, like_photos: bool
 ) -> Model:
-    model, source = recipe.model, init or teacher
+    model = recipe.model
+    source = init or teacher
     if init is None and model.arch not in SIZES:
         return _fresh_network(recipe, inputs, teacher.size)
     if isinstance(source.arch, TimmArchitecture):

@@ -24,7 +24,8 @@ from dinocli.training.plan import Plan, StepKind
 
 Augment = Callable[[ViewSpec, Crops], Tensor]
 # Untuned caps on the crops, or frozen blocks' outputs, that the teacher's pass keeps for the student.
-_SHARED_BYTES, _SHARED_BYTES_ON_A_CARD = 2**27, 2**29
+_SHARED_BYTES = 2**27
+_SHARED_BYTES_ON_A_CARD = 2**29
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ def _backward(objective: Tensor) -> None:
 
 def place(network: Network, execution: Execution) -> Network:
     """Move a network to the device. Blocks are sharded on the way, so the device never holds them all."""
-    device, is_empty = execution.hardware.device, next(network.parameters()).is_meta
+    device = execution.hardware.device
+    is_empty = next(network.parameters()).is_meta
     if execution.sharded:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard

@@ -88,7 +88,8 @@ def _compared(
     labelled: ImageSet, outcomes: dict[str, Outcomes], first: str, second: str, label: int | None = None
 ) -> dict[str, Any]:
     """Compare two models over the queries that both were asked, or over those of one class."""
-    before, after = outcomes[first], outcomes[second]
+    before = outcomes[first]
+    after = outcomes[second]
     if before.ndim > 1:
         classes = slice(None) if label is None else slice(label, label + 1)
         return miou_change(*(each[..., classes].astype(np.int64) for each in (before, after)))
@@ -107,7 +108,8 @@ def compare(
 ) -> dict[str, Any]:
     """Compare two models by k-NN, and by the probe where both had one."""
     outcomes = progress.outcomes
-    knn, linear = _compared(labelled, outcomes, first, second), None
+    knn = _compared(labelled, outcomes, first, second)
+    linear = None
     if {f"{first}.linear", f"{second}.linear"} <= outcomes.keys():
         linear = _compared(labelled, outcomes, f"{first}.linear", f"{second}.linear")
     clear = {change["result"] for change in (knn, linear) if change} - {"no clear change"}
@@ -116,7 +118,8 @@ def compare(
 
 
 def _sizes(plan: Plan, progress: Progress) -> dict[str, Any]:
-    size, start_size = plan.preprocessing.size, int(progress.evaluations["own"]["size"])
+    size = plan.preprocessing.size
+    start_size = int(progress.evaluations["own"]["size"])
     if plan.scores_masks:
         size = start_size = MASK_SIZE
     cheaper_by = plan.model.arch.forward_flops(start_size) / plan.model.arch.forward_flops(size)
@@ -124,7 +127,9 @@ def _sizes(plan: Plan, progress: Progress) -> dict[str, Any]:
 
 
 def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summary:
-    evaluations, outcomes, labelled = progress.evaluations, progress.outcomes, plan.labelled
+    evaluations = progress.evaluations
+    outcomes = progress.outcomes
+    labelled = plan.labelled
     summary: Summary = {
         "steps": progress.step,
         "ranks": distributed.world_size(),
@@ -164,7 +169,8 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
     if plan.scores_numbers:
         return summary
     baseline = "own" if "own" in outcomes else "start"
-    before, after = outcomes[baseline], outcomes["last"]
+    before = outcomes[baseline]
+    after = outcomes["last"]
     if plan.scores_masks:
         classes = np.flatnonzero(after[:, 1].sum(0)).tolist()
         return summary | {
@@ -267,7 +273,8 @@ def baseline_of_classes(summary: Summary) -> str:
 def _classes(summary: Summary) -> list[str]:
     classes = summary.get("classes", {})
     ordered = sorted(classes, key=lambda name: -abs(classes[name]["points"]))
-    sentences, baseline = [], baseline_of_classes(summary)
+    sentences = []
+    baseline = baseline_of_classes(summary)
     for result, verb in (("better", "Gained"), ("worse", "Lost")):
         names = [
             f"{name} ({classes[name]['points']:+.0f})"
@@ -283,8 +290,10 @@ def _classes(summary: Summary) -> list[str]:
 
 
 def _training(summary: Summary) -> list[str]:
-    knn, verdict = summary["knn"], summary["verdict"]
-    change, before = verdict.get("training", verdict["last"]), knn.get("shrunk", knn["start"])
+    knn = summary["knn"]
+    verdict = summary["verdict"]
+    change = verdict.get("training", verdict["last"])
+    before = knn.get("shrunk", knn["start"])
     sentence = (
         f"{change['result'].capitalize()}: training took {score_name(summary)} from {before:.1f} "
         f"to {knn['last']:.1f} ({_change(change)}, {change['queries']:,} queries)."
@@ -357,7 +366,8 @@ def stored_verdict(plan: Plan, progress: Progress, name: str) -> dict[str, Any]:
     is_last = name == "last" or summary["best_step"] == plan.steps
     first, other = ("own", "its teacher") if "versus_teacher" in summary else ("start", "step 0")
     if "versus_start" in summary:
-        first, other = "own", f"the starting model as it is, at {summary['versus_start']['start_size']} px"
+        first = "own"
+        other = f"the starting model as it is, at {summary['versus_start']['start_size']} px"
     change = compare(plan.labelled, progress, first, "last" if is_last else "best")
     sentences = [
         _against(other, change, _short_name(summary)),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dinocli import __version__
-from dinocli.data.taught import TAUGHT, taught_in
+from dinocli.data.seen_examples import TAUGHT, seen_in_training_by
 from dinocli.errors import DinoError, UserError, log
 from dinocli.files import Output
 from dinocli.model.vit.transformer import Architecture
@@ -122,7 +122,8 @@ class Deployment:
 
 
 def _check_possible(model: Model, format_name: str) -> None:
-    form, arch = FORMATS[format_name], model.arch
+    form = FORMATS[format_name]
+    arch = model.arch
     if not isinstance(arch, Architecture):
         if format_name not in ("timm", "onnx"):
             raise UserError(f"{model.name} is {arch.describe()}. Use --format timm or onnx.")
@@ -144,14 +145,17 @@ def _check_possible(model: Model, format_name: str) -> None:
 def export_model(
     model: Model, format_name: str, out: Output, size: int, deployment: Deployment | None = None
 ) -> dict[str, Any]:
-    form, is_raw = FORMATS[format_name], deployment is not None and deployment.raw_input
+    form = FORMATS[format_name]
+    is_raw = deployment is not None and deployment.raw_input
     _check_possible(model, format_name)
-    path, staged = out.path, out.staged
+    path = out.path
+    staged = out.staged
     if is_raw:
         check_raw_input(model)
     if steps := model.preprocessing.steps_before_normalising():
         log.warning(f"{form.library} will not scale pixels for you. First {steps}.")
-    difference, can_check = None, find_spec(form.library) is not None
+    difference = None
+    can_check = find_spec(form.library) is not None
     if deployment and deployment.calibration is not None:
         onnx.write_onnx(model, staged, size, deployment.calibration)
     else:
@@ -201,15 +205,20 @@ def _largest_difference(model: Model, form: Format, staged: Path, size: int) -> 
 
 
 def _model_card(model: Model, form: Format, name: str, size: int) -> str:
-    taught = taught_in(model.origin)
-    labels = f"with the labels of {len(taught):,} examples" if taught else "without labels"
+    seen_in_training = seen_in_training_by(model.origin)
+    labels = (
+        f"with the labels of {len(seen_in_training):,} examples" if seen_in_training else "without labels"
+    )
     origin = "converted" if not model.step else f"trained {labels} for {model.step:,} steps"
     steps = model.preprocessing.steps_before_normalising()
     tiles = model.preprocessing.tiles_in_words()
     scaling = (steps and f" Before that, {steps}.") + (tiles and f" It was trained on {tiles}.")
-    family, kind, licence = "DINO", "A network", model.origin.get("licence")
+    family = "DINO"
+    kind = "A network"
+    licence = model.origin.get("licence")
     if isinstance(model.arch, Architecture):
-        family, kind = "DINOv3" if model.arch.rotary_base else "DINOv2", "A vision transformer"
+        family = "DINOv3" if model.arch.rotary_base else "DINOv2"
+        kind = "A vision transformer"
     front = ""
     if licence:
         front = f"license: {json.dumps(licence)}\n"

@@ -104,7 +104,9 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 def write_transformers(model: Model, folder: Path, size: int) -> None:
     if model.vit.arch.antialias:  # transformers would resize the table without
         model = with_table_for(model, size)
-    arch, ours, inputs = model.vit.arch, tensors_of(model.backbone), model.preprocessing
+    arch = model.vit.arch
+    ours = tensors_of(model.backbone)
+    inputs = model.preprocessing
     if not arch.layerscale:  # transformers always has it, and ones change nothing
         ours |= {f"blocks.{i}.ls{n}.gamma": torch.ones(arch.width) for i in range(arch.depth) for n in (1, 2)}
     theirs, config = (_as_dinov3 if arch.rotary_base else _as_dinov2)(ours, arch)
@@ -218,13 +220,16 @@ def _timm_config(model: Model, size: int) -> dict[str, Any]:
 
 
 def write_timm(model: Model, folder: Path, size: int) -> None:
-    arch, inputs = model.arch, model.preprocessing
+    arch = model.arch
+    inputs = model.preprocessing
     if isinstance(arch, TimmArchitecture):
         network: Any = model.backbone.network
         config: dict[str, Any] = {"architecture": arch.timm, "model_args": {"in_chans": arch.channels}}
-        tensors, theirs = tensors_of(network), network.pretrained_cfg
+        tensors = tensors_of(network)
+        theirs = network.pretrained_cfg
     else:
-        config, tensors = _timm_config(model, size), _timm_tensors(model, size)
+        config = _timm_config(model, size)
+        tensors = _timm_tensors(model, size)
         theirs = {"fixed_input_size": True, "first_conv": "patch_embed.proj", "classifier": "head"}
     preprocessing = {
         "input_size": [arch.channels, size, size],

@@ -31,7 +31,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 class _Reader:
     def __init__(self, source: str, patch_size: int, channels: int) -> None:
-        self._source, self._patch_size, self._channels = source, patch_size, channels
+        self._source = source
+        self._patch_size = patch_size
+        self._channels = channels
 
     def depart(self, theirs: str, ours: str) -> None:
         log.warning(f"The preprocessing of {self._source} {theirs}. Here {ours}, so features will differ.")
@@ -103,7 +105,8 @@ def from_transformers(
         **_DEFAULTS[family],
     }
     settings |= {key: value for key, value in given.items() if value is not None}
-    reader, size = _Reader(source, patch_size, channels), settings["size"]
+    reader = _Reader(source, patch_size, channels)
+    size = settings["size"]
     size = {"shortest_edge": size} if isinstance(size, int) and family == "Bit" else size
     keeps_shape = isinstance(size, dict) and bool(size.get("shortest_edge"))
     shape = resized = _shape(size["shortest_edge"] if keeps_shape else size)
@@ -121,22 +124,20 @@ def from_transformers(
     resample = {code: name for name, code in PILLOW_FILTERS.items()}.get(
         settings["resample"], str(settings["resample"])
     )
-    fit, moments = "crop" if keeps_shape else "squash", (settings["image_mean"], settings["image_std"])
+    fit = "crop" if keeps_shape else "squash"
+    moments = (settings["image_mean"], settings["image_std"])
     return _with_note(reader.finish(shape, min(resized), fit, resample, *moments, scale), settings)
 
 
 def from_timm(settings: Mapping[str, Any], source: str, patch_size: int, channels: int) -> Preprocessing:
-    reader, (_, height, width) = (
-        _Reader(source, patch_size, channels),
-        settings.get("input_size", (3, 224, 224)),
-    )
-    mode, resized = (
-        settings.get("crop_mode", "center"),
-        int(min(height, width) / (settings.get("crop_pct") or 0.875)),
-    )
+    reader = _Reader(source, patch_size, channels)
+    (_, height, width) = settings.get("input_size", (3, 224, 224))
+    mode = settings.get("crop_mode", "center")
+    resized = int(min(height, width) / (settings.get("crop_pct") or 0.875))
     if mode not in ("center", "squash"):
         reader.depart(f"has the crop mode {mode}", "the centre is cropped")
-    fit, resample = "squash" if mode == "squash" else "crop", settings.get("interpolation", "bicubic")
+    fit = "squash" if mode == "squash" else "crop"
+    resample = settings.get("interpolation", "bicubic")
     moments = settings.get("mean", Preprocessing.mean), settings.get("std", Preprocessing.std)
     return _with_note(reader.finish((height, width), resized, fit, resample, *moments), settings)
 
@@ -154,10 +155,12 @@ def architecture_of(config: Mapping[str, Any], source: str) -> TimmArchitecture:
 
 def network_from(config: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> Backbone:
     """Loaded with its classifier, which is then dropped."""
-    arch, arguments = architecture_of(config, source), config.get("model_args") or {}
+    arch = architecture_of(config, source)
+    arguments = config.get("model_args") or {}
     with torch.random.fork_rng(devices=[]):
         theirs = create(arch.timm, arch.channels, **{"num_classes": config["num_classes"], **arguments})
-        backbone, side = arch.empty(), arch.fixed_size or theirs.pretrained_cfg["input_size"][1]
+        backbone = arch.empty()
+        side = arch.fixed_size or theirs.pretrained_cfg["input_size"][1]
         pixels = torch.randn(1, arch.channels, side, side)
     try:
         theirs.load_state_dict(tensors)
@@ -175,7 +178,10 @@ def network_from(config: Mapping[str, Any], tensors: Mapping[str, Tensor], sourc
     return backbone
 
 
-CONFIG, WEIGHTS, PROCESSOR, CARD = "config.json", "model.safetensors", "preprocessor_config.json", "README.md"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+PROCESSOR = "preprocessor_config.json"
+CARD = "README.md"
 # In order of preference.
 WEIGHT_FILES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 DINOV3_LICENCE = "dinov3-license"
@@ -205,7 +211,8 @@ def is_timms(config: Mapping[str, Any]) -> bool:
 def known_from(config: Mapping[str, Any], source: str) -> Known | None:
     """Refuses what we would compute wrongly, before any weights are fetched. None leaves it to timm."""
     if is_timms(config):
-        name, arguments = str(config["architecture"]), config.get("model_args") or {}
+        name = str(config["architecture"])
+        arguments = config.get("model_args") or {}
         if not _PLAIN_TIMM_VIT.fullmatch(name):
             architecture_of(config, source)
             return None
@@ -296,7 +303,8 @@ _SATELLITE = replace(_DINOV3, mean=(0.430, 0.411, 0.296), std=(0.213, 0.156, 0.1
 
 def load_file(path: Path) -> Model:
     content = read_tensors(path)[1] if path.suffix.lower() == ".safetensors" else unpickle(path)
-    tensors, source = backbone_in(dict(tensors_in(content)), str(path)), str(path)
+    tensors = backbone_in(dict(tensors_in(content)), str(path))
+    source = str(path)
     if note := getattr(content, "_metadata", {}).get(NOTE):  # our own export
         header = parse_json(note["header"])
         backbone = backbone_from(Architecture(**header["architecture"]), tensors, source)

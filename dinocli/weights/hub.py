@@ -73,7 +73,8 @@ def fetch(name: str) -> Path:
 
 def _download_all(repo: str, revision: str | None) -> Path:
     folder = Path(hub.hf_hub_download(repo, CONFIG, revision=revision)).parent
-    config, commit = read_json(folder / CONFIG), folder.name
+    config = read_json(folder / CONFIG)
+    commit = folder.name
     known_from(config, repo)
     log.info(f"Downloading {repo} from Hugging Face, at commit {commit[:8]}.")
     if not is_timms(config):
@@ -107,7 +108,8 @@ def _complete(repo: str, folder: Path) -> None:
 
 
 def _refusal(error: HfHubHTTPError, name: str) -> DinoError:
-    status, code = error.response.status_code, error.response.headers.get("X-Error-Code")
+    status = error.response.status_code
+    code = error.response.headers.get("X-Error-Code")
     if status == 429:
         return DinoError(
             f"Hugging Face is limiting this address's requests (HTTP 429), so {name} was not fetched. Wait a "

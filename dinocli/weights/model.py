@@ -155,7 +155,8 @@ def with_input(model: Model, preprocessing: Preprocessing, places: Sequence[int]
             "data.mean or data.std. Leave those keys out, or train it from scratch."
         )
     tensors = tensors_of(model.backbone)
-    old, bias = tensors["patch_embed.proj.weight"], tensors["patch_embed.proj.bias"].clone()
+    old = tensors["patch_embed.proj.weight"]
+    bias = tensors["patch_embed.proj.bias"].clone()
     new = old.new_zeros(len(old), len(preprocessing.mean), *old.shape[2:])
     for channel, place in enumerate(places):
         new[:, place] += old[:, channel] * (preprocessing.std[place] / model.std[channel])
@@ -173,7 +174,8 @@ def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
 
     Sampled straight at a coarse grid, a released table gives positions that the model never saw.
     """
-    own, grid = own_size // model.patch_size, size // model.patch_size
+    own = own_size // model.patch_size
+    grid = size // model.patch_size
     table = model.vit.position_table(own, own)
     planes = table[:, 1:].unflatten(1, (own, own)).permute(0, 3, 1, 2)
     planes = F.interpolate(planes, (grid, grid), mode="bicubic", antialias=True)
@@ -186,7 +188,8 @@ def with_smaller_table(model: Model, own_size: int, size: int) -> Model:
 
 def with_table_for(model: Model, size: int) -> Model:
     """The same function at this size, with no table left to resize."""
-    grid, tensors = size // model.patch_size, tensors_of(model.backbone)
+    grid = size // model.patch_size
+    tensors = tensors_of(model.backbone)
     if "pos_embed" in tensors:
         tensors["pos_embed"] = model.vit.position_table(grid, grid).detach()
     arch = replace(model.arch, grid=grid) if isinstance(model.arch, Architecture) else model.arch
@@ -198,7 +201,8 @@ def with_table_for(model: Model, size: int) -> Model:
 
 def cut_down(model: Model, width: int, depth: int, heads: int) -> Model:
     """Its first blocks, and evenly spaced slices of each weight (Xu et al. 2024, weight selection)."""
-    old, whole = model.vit.arch, tensors_of(model.backbone)
+    old = model.vit.arch
+    whole = tensors_of(model.backbone)
     arch = replace(old, width=width, depth=depth, heads=heads, ffn_width=None)
     arch = arch.with_hidden(max(old.hidden * width // old.width, 1)) if old.ffn_width else arch
     tensors = {}

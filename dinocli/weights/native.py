@@ -53,7 +53,8 @@ def load_container(path: Path, versions: Mapping[str, int]) -> tuple[dict[str, A
     metadata, tensors = read_tensors(path)
     try:
         header = parse_json(metadata[_KEY])
-        found, found_version = header["format"], header["format_version"]
+        found = header["format"]
+        found_version = header["format_version"]
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} was not written by dino.") from error
     if found not in versions:
@@ -73,9 +74,13 @@ def is_ours(path: Path) -> bool:
         return True
 
 
-WEIGHTS_FORMAT, WEIGHTS_VERSION = "weights", 4
-PREDICTOR_FORMAT, PREDICTOR_VERSION, _HEAD = "predictor", 3, "head."
-BEST, LAST = "best.safetensors", "last.safetensors"
+WEIGHTS_FORMAT = "weights"
+WEIGHTS_VERSION = 4
+PREDICTOR_FORMAT = "predictor"
+PREDICTOR_VERSION = 3
+_HEAD = "head."
+BEST = "best.safetensors"
+LAST = "last.safetensors"
 
 
 def architecture_from(stored: Mapping[str, Any]) -> BackboneSpec:
@@ -101,10 +106,8 @@ def load_weights(path: Path) -> Model:
     )
     head = None
     try:
-        arch, preprocessing = (
-            architecture_from(header["architecture"]),
-            preprocessing_from(header["preprocessing"]),
-        )
+        arch = architecture_from(header["architecture"])
+        preprocessing = preprocessing_from(header["preprocessing"])
         if header["format"] == PREDICTOR_FORMAT:
             names = [name for name in tensors if name.startswith(_HEAD)]
             head = SavedHead(
@@ -115,11 +118,13 @@ def load_weights(path: Path) -> Model:
         raise UserError(f"{path} has a damaged header ({error}).") from error
     backbone = backbone_from(arch, tensors, str(path))
     model = Model(backbone, preprocessing, str(path), header.get("step"), header.get("origin"))
-    model.verdict, model.saved_head = header.get("verdict"), head
+    model.verdict = header.get("verdict")
+    model.saved_head = head
     return model
 
 
-CHECKPOINT, CHECKPOINT_VERSION = "checkpoint", 2
+CHECKPOINT = "checkpoint"
+CHECKPOINT_VERSION = 2
 KEPT = 2
 
 

@@ -25,10 +25,13 @@ from dinocli.weights.model import (
 )
 from dinocli.weights.native import architecture_from
 
-INPUT, OUTPUTS, OPSET = "pixel_values", ["cls", "patches"], 18
+INPUT = "pixel_values"
+OUTPUTS = ["cls", "patches"]
+OPSET = 18
 WORDS = "preprocessing"  # the metadata key that tells a person how to prepare the input
 _LARGEST_FILE = 2**31 - 2**26
-_HEADER, _PREFIX = "dinocli", "backbone."
+_HEADER = "dinocli"
+_PREFIX = "backbone."
 
 
 def _program(module: nn.Module, example: Tensor, outputs: list[str], varying: dict[int, Any]) -> Any:
@@ -226,10 +229,15 @@ def _one_pass(source: str, shape: str, result: str, resample: str) -> str:
 
 def _graph_text(model: Model, sizing: Resizer | int) -> str:
     """A number as `sizing` keeps the image's shape, with about so many patches."""
-    channels, fit, resample, sides = model.arch.channels, "area", "bicubic", "rows, columns"
+    channels = model.arch.channels
+    fit = "area"
+    resample = "bicubic"
+    sides = "rows, columns"
     last = "prepared = Identity(normalised)"
     if isinstance(sizing, Resizer):
-        fit, resample, sides = sizing.fit, sizing.resample, f"{sizing.height}, {sizing.width}"
+        fit = sizing.fit
+        resample = sizing.resample
+        sides = f"{sizing.height}, {sizing.width}"
         target = [
             round(side / (1 if fit == "pad" else sizing.share)) for side in (sizing.height, sizing.width)
         ]
@@ -314,7 +322,7 @@ def add_raw_input(model: Model, path: Path, size: int) -> None:
 
     plain = onnx.load(path, format="protobuf")
     notes = {entry.key: entry.value for entry in plain.metadata_props}
-    save_with_raw_input(model, plain, path, model.preprocessing.frame(size, size), notes)
+    save_with_raw_input(model, plain, path, model.preprocessing.resizer(size, size), notes)
 
 
 def raw_input_snippet(model: Model, path: str, outputs: str = "features, patches") -> str:

@@ -68,7 +68,8 @@ def _prefix_of_the_backbone(names: list[str], source: str) -> str:
 def backbone_in(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
     """Its tensors, without their prefix. Says what was taken and what was left."""
     prefix = _prefix_of_the_backbone(list(tensors), source)
-    taken, left = {}, set()
+    taken = {}
+    left = set()
     for name, tensor in tensors.items():
         if name.startswith(prefix) and not _HEADS.match(name, len(prefix)):
             taken[name[len(prefix) :]] = tensor
@@ -197,7 +198,9 @@ def _guessed_heads(width: int, is_rotary: bool, source: str) -> int:
 
 
 def translate(theirs: Mapping[str, Tensor], known: Known, source: str) -> Backbone:
-    tensors, heads, base = _renamed(theirs, source), known.heads, known.rotary_base
+    tensors = _renamed(theirs, source)
+    heads = known.heads
+    base = known.rotary_base
     has_evas_names = any(name.endswith((".gamma_1", ".q_bias")) for name in theirs)
     if has_evas_names and "pos_embed" in tensors:
         raise UserError(

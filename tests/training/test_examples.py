@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.linear_model import Ridge
 
 import dinocli
-from dinocli.data.taught import taught_in
+from dinocli.data.seen_examples import seen_in_training_by
 from dinocli.errors import UserError
 from dinocli.options import DecodeOptions
 from dinocli.training.examples import rows_to_use, with_examples_repeated
@@ -171,7 +171,7 @@ def test_a_student_inherits_its_teachers_examples(images, examples, model):
     with pytest.raises(UserError, match="48 are examples"):
         dinocli.train("distill", images, teacher=model, eval_data=examples, overrides=settings)
     dinocli.train("distill", images, teacher=model, overrides=settings)
-    assert len(taught_in(dinocli.load_model("runs/distill").origin)) == 48
+    assert len(seen_in_training_by(dinocli.load_model("runs/distill").origin)) == 48
 
 
 def test_scoring_on_examples_or_their_groups_is_refused(images, examples, weights):

@@ -19,7 +19,8 @@ from dinocli.options import DecodeOptions
 
 NO_VALUE = -1  # nodata, and anything negative
 COLOUR = 2**40  # added to 0xRRGGBB. A grey stays its own number, so black is 0 however it was saved.
-_BLOCK, _VALUES_TRIED = 4096, 16
+_BLOCK = 4096
+_VALUES_TRIED = 16
 
 
 def blocks_of(width: int, height: int, side: int = _BLOCK) -> Iterator[Box]:
@@ -42,7 +43,8 @@ def _as_values(bands: Values) -> Values:
         raise Unreadable(f"it has {bands.shape[2]} bands. Save one, with each class's number")
     values = colours_as_values(bands[..., :3]) if bands.shape[2] > 2 else bands[..., 0]
     if bands.shape[2] in (2, 4) and not 0 < (alpha := bands[..., -1]).min() == alpha.max():
-        painted, is_thick = alpha > alpha.max() / 8, alpha > alpha.max() / 2
+        painted = alpha > alpha.max() / 8
+        is_thick = alpha > alpha.max() / 2
         values = np.where(painted, values, 0) if values[painted].any() else is_thick.astype(np.uint8) * 255
     if values.dtype.kind == "f":
         is_there = np.abs(values) < 2**32
@@ -61,7 +63,8 @@ class MaskFile:
     place: Georeference | None = None
 
     def __init__(self, path: Path, options: DecodeOptions) -> None:
-        self.path, self._whole = path, None
+        self.path = path
+        self._whole = None
         with self._reading():
             if extension(path.name) in TIFF_EXTENSIONS:
                 self._open_tiff()
@@ -82,7 +85,8 @@ class MaskFile:
         self._tiff = tiff = rasterio.open(self.path.absolute(), driver="GTiff")
         if tiff.subdatasets or (tiff.count in (2, 4) and tiff.colorinterp[-1].name != "alpha"):
             raise Unreadable("it has several pages or bands. Save one, with each class's number")
-        self.width, self.height = tiff.width, tiff.height
+        self.width = tiff.width
+        self.height = tiff.height
         self.is_lossy = tiff.profile.get("compress") == "jpeg"
         self.place = Georeference.of(tiff)
         if tiff.colorinterp[0].name == "palette" and tiff.tags(1, ns="IMAGE_STRUCTURE").get("NBITS") is None:
@@ -93,7 +97,8 @@ class MaskFile:
             check_size(*stored.size, options)
             # Pillow stretches greys of two and four bits to 255.
             stretch = {"L;2": 85, "L;4": 17}.get(str(stored.tile[0].args) if stored.tile else "", 1)
-            self.is_lossy, picture = stored.format in ("JPEG", "MPO"), ImageOps.exif_transpose(stored)
+            self.is_lossy = stored.format in ("JPEG", "MPO")
+            picture = ImageOps.exif_transpose(stored)
         self.width, self.height = picture.size
         if picture.mode == "P" and picture.info.get("transparency", 0) not in (0, 255):
             clear = picture.convert("RGBA")
@@ -113,7 +118,8 @@ class MaskFile:
             return self._whole[top:bottom, left:right]
         with self._reading(), warnings.catch_warnings(action="ignore"):
             bands = np.moveaxis(self._tiff.read(window=((top, bottom), (left, right))), 0, 2)
-            values, nodata = _as_values(bands), self._tiff.nodata
+            values = _as_values(bands)
+            nodata = self._tiff.nodata
         # Tools tag 0 so that the background is drawn clear. Whether it was marked is for --unmarked to say.
         if nodata and (is_nodata := (bands == nodata).all(2)).any():
             return np.where(is_nodata, np.int64(NO_VALUE), values)

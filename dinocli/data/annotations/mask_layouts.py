@@ -28,8 +28,11 @@ from dinocli.data.names import (
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.files import read_text
 
-IMAGES, MASKS, _LABELS = "images", "masks", "labels"
-_BESIDE_IMAGES, _JSON = (MASKS, _LABELS, "annotations"), ("json", "geojson")
+IMAGES = "images"
+MASKS = "masks"
+_LABELS = "labels"
+_BESIDE_IMAGES = (MASKS, _LABELS, "annotations")
+_JSON = ("json", "geojson")
 _YOLO_LINE = re.compile(r"\s*($|[0-9]+([ \t]+[-+.0-9e]+){4})")
 _MOST_JSON_TRIED = 8
 _MOST_WITHOUT_A_FILE = 3  # for each image with one. More are likelier to be unfinished than empty.
@@ -109,7 +112,8 @@ def _kind(path: Path) -> str | None:
 
 
 def _add_coco(found: _Found, path: Path, split: str | None) -> None:
-    coco, part = read_coco(path), path.stem.rpartition("_")[2]
+    coco = read_coco(path)
+    part = path.stem.rpartition("_")[2]
     split = split or (_split(part) if role_of(_split(part)) else None)
     start = Path(os.path.abspath(path.parent))
     for image in coco.images:
@@ -152,7 +156,7 @@ def _add_folder(found: _Found, folder: Path, others: list[Path], split: str | No
     if mask_names:
         rest = [each for each in images if each.name not in mask_names and each.name not in by_products]
         return found.add(rest, [each for each in images if each.name in mask_names], split, is_needed=True)
-    for other in [*others, folder, *[folder.parent] * (folder.name == IMAGES)] if images else ():
+    for other in [*others, folder, *([folder.parent] if folder.name == IMAGES else [])] if images else ():
         if _add_outlines(found, images, _files(other, *_JSON), split):
             break
     return None
@@ -170,7 +174,9 @@ def _add_voc(found: _Found, root: Path) -> None:
 
 
 def _add_part(found: _Found, root: Path, split: str | None) -> None:
-    own, images, others = _Found(), _folder(root, IMAGES), [_folder(root, name) for name in _BESIDE_IMAGES]
+    own = _Found()
+    images = _folder(root, IMAGES)
+    others = [_folder(root, name) for name in _BESIDE_IMAGES]
     splits = _splits_in(images)
     if images.is_dir() and others[0].is_dir():
         folders = {each for each in _entries(images) if each.is_dir()}
@@ -196,7 +202,8 @@ def _add_part(found: _Found, root: Path, split: str | None) -> None:
 
 
 def _search(source: str) -> _Found:
-    found, root = _Found(), Path(source)
+    found = _Found()
+    root = Path(source)
     if root.is_file() and extension(source) in _JSON:
         if (kind := kind_of(root)) == COCO:
             _add_coco(found, root, None)
@@ -244,7 +251,8 @@ def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
         log.info(
             f"Left out {counted(len(left_out), 'image')} without a file of outlines, as not annotated yet."
         )
-    pairs, images = [pair for pair in found.pairs if pair[0] not in left_out], ImageSetBuilder()
+    pairs = [pair for pair in found.pairs if pair[0] not in left_out]
+    images = ImageSetBuilder()
     for image, _, split in pairs:
         images.add(os.fspath(image), split=split, group=original_of(image.name))
     return replace(
@@ -267,7 +275,8 @@ def one_side(images: ImageSet, as_queries: bool) -> ImageSet:
 
 def sides_of(images: ImageSet) -> tuple[Indices, Indices]:
     """The rows of the examples and of the queries. Without both splits, each is all of them."""
-    train, held_out = rows_of(images.splits, TRAIN), query_role(images.splits)
+    train = rows_of(images.splits, TRAIN)
+    held_out = query_role(images.splits)
     if held_out and len(train):
         return train, rows_of(images.splits, held_out)
     return np.arange(len(images)), np.arange(len(images))

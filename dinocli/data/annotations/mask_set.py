@@ -32,7 +32,10 @@ from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.options import DecodeOptions, plain_name
 
 _SPECIAL_NAMES = {BACKGROUND: 0, "ignore": UNMARKED, "ignore*": UNMARKED}  # as `plain_name` spells them
-_MOST_MARKED, _FILES_LOOKED_AT, _SIDE_LOOKED_AT = 0.15, 8, 1024  # in the test for scribbles
+# The limits of the test that tells scribbles from full masks.
+_MOST_MARKED = 0.15
+_FILES_LOOKED_AT = 8
+_SIDE_LOOKED_AT = 1024
 _UNSEEN = 0.2  # a mark differs from what is beside it by fewer standard deviations than this
 
 
@@ -44,7 +47,8 @@ class _Photo(NamedTuple):
 
 def _photo(images: ImageSet, row: int, decoding: DecodeOptions) -> _Photo:
     with reading("", DecodeIssues()):  # a bad image is named when it is used
-        scene, orientation = open_scene(images, row, decoding), 1
+        scene = open_scene(images, row, decoding)
+        orientation = 1
         with suppress(OSError), images.open(row) as file, Image.open(file) as picture:
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
         return _Photo((scene.width, scene.height), orientation, scene.georeference)
@@ -75,7 +79,9 @@ def _lie_alike(one: Georeference, other: Georeference, width: int, height: int) 
 def _from_masks(
     paths: list[Path], photos: list[_Photo], decoding: DecodeOptions, unmarked: int | None
 ) -> tuple[list[_Annotation], dict[int, str]]:
-    opened, files, sizes = lru_cache(1)(lambda path: MaskFile(path, decoding)), [], []
+    opened = lru_cache(1)(lambda path: MaskFile(path, decoding))
+    files = []
+    sizes = []
     for path, photo in zip(paths, photos, strict=True):
         file = opened(path)
         if file.place and photo.place and not _lie_alike(file.place, photo.place, file.width, file.height):
@@ -194,10 +200,8 @@ class MaskSet:
         rows = [(images, row) for images in sets for row in range(len(images))]
         photos = [_photo(images, row, decoding) for images, row in rows]
         files = [Path(name) if images.masks and (name := images.masks[row]) else None for images, row in rows]
-        paths, masks = (
-            [Path(images.path(row)) for images, row in rows],
-            [each for each in files if each and is_image(each.name)],
-        )
+        paths = [Path(images.path(row)) for images, row in rows]
+        masks = [each for each in files if each and is_image(each.name)]
         if len(masks) == len(files):
             annotations, names = _from_masks(masks, photos, decoding, unmarked)
         elif masks:
@@ -243,7 +247,8 @@ class MaskSet:
         return self.annotations[row].read(box or (0, 0, *self.annotations[row].size))
 
     def check_as_examples(self) -> None:
-        classes, totals = self.classes, self.pixels.sum(0)
+        classes = self.classes
+        totals = self.pixels.sum(0)
         where = os.path.commonpath([path.absolute() for path in annotation_files(self.images)] or [Path()])
         if len(classes) < 2:
             raise UserError(
@@ -265,7 +270,8 @@ class MaskSet:
 
     def _are_scribbles(self) -> bool:
         """Few pixels are marked, with several classes in an image, and the marks follow no edge in it."""
-        totals, marked = self.pixels.sum(0), self.pixels[:, 1:UNMARKED] > 0
+        totals = self.pixels.sum(0)
+        marked = self.pixels[:, 1:UNMARKED] > 0
         several = np.flatnonzero(marked.sum(1) > 1)
         if totals[0] < (1 - _MOST_MARKED) * totals.sum() or 2 * len(several) < max(marked.any(1).sum(), 1):
             return False
@@ -283,11 +289,13 @@ class MaskSet:
 
         boxes = blocks_of(*self.annotations[row].size, _SIDE_LOOKED_AT)
         box = next(box for box in boxes if (self.mask(row, box) % UNMARKED).any())
-        mask, found = self.mask(row, box), {}
+        mask = self.mask(row, box)
+        found = {}
         values = open_scene(self.images, row, self.decoding).read(box, 1).values.astype(np.float32)
         for number in {*np.unique(mask).tolist()} - {0, UNMARKED}:
             beside = ndimage.maximum_filter(mask == number, 9) & (mask == 0)
-            inside, outside = values[mask == number], values[beside]
+            inside = values[mask == number]
+            outside = values[beside]
             found[number] = float((np.abs(inside.mean(0) - outside.mean(0)) / (outside.std(0) + 1e-6)).max())
         return found
 

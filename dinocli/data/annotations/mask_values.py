@@ -18,13 +18,15 @@ from dinocli.options import plain_name
 
 UNMARKED = 255  # as in Pascal VOC
 Mask = npt.NDArray[np.uint8]
-NAMES_FILE, BACKGROUND = "class_names.txt", "background"
+NAMES_FILE = "class_names.txt"
+BACKGROUND = "background"
 _VOC_BORDER = COLOUR + 0xE0E0C0
 _SMALL = 25  # class numbers start below this, and greys that were chosen to be seen do not
 _FEWEST_PIXELS = 25  # of a class that is nowhere three pixels wide
 _NOISE = 40  # how far compression moves a colour, of 255
 _CANDIDATES = 256
-_FEW_OBJECTS, _MANY_OBJECTS = 8, 64
+_FEW_OBJECTS = 8
+_MANY_OBJECTS = 64
 
 
 @dataclass
@@ -95,7 +97,8 @@ def _distance_from_blends(colours: Values, mains: Values) -> Values:
 def _mains_among_noise(pixels: Counter[int], solid: Counter[int], white: int) -> list[int]:
     """The values that were meant: those that fill areas, and then those of thin lines."""
     values = [value for value, _ in pixels.most_common()]
-    colours, counts = _as_rgb(values, white), np.array([pixels[each] for each in values])
+    colours = _as_rgb(values, white)
+    counts = np.array([pixels[each] for each in values])
     near = [counts[np.abs(colours - each).max(1) <= _NOISE] for each in colours[:_CANDIDATES]]
     mains = [
         at
@@ -135,16 +138,19 @@ def _are_instances(files: Sequence[MaskHistogram], values: set[int], where: Path
 
 def snap_to_class_values(files: Sequence[MaskHistogram], named: int, where: Path) -> dict[int, int]:
     """For each value, the one that was meant."""
-    pixels, solid = Counter[int](), Counter[int]()
+    pixels = Counter[int]()
+    solid = Counter[int]()
     for file in files:
         pixels.update({value: count for value, count in file.pixels.items() if value != NO_VALUE})
         solid.update(file.solid)
-    values, is_lossy = sorted(pixels), any(file.is_lossy for file in files)
+    values = sorted(pixels)
+    is_lossy = any(file.is_lossy for file in files)
     if len(values) < 2:
         return {value: value for value in values}
     has_colours = values[-1] >= COLOUR
     white = 255 if has_colours or values[-1] <= 255 else 65535
-    small, thin = [each for each in values if 0 < each < _SMALL], [each for each in values if not solid[each]]
+    small = [each for each in values if 0 < each < _SMALL]
+    thin = [each for each in values if not solid[each]]
     is_soft = len(thin) >= max(3, len(values) / 2) and (
         has_colours
         or (solid[0] and values[-1] > 7 / 8 * white and any(_SMALL <= each < white for each in thin))
@@ -235,7 +241,8 @@ def _numbered(mains: list[int], legend: Legend, where: Path) -> tuple[dict[int, 
 
 def coding_of(files: Sequence[MaskHistogram], where: Path, unmarked: int | None) -> Coding:
     """`where` is the masks' folder, and `unmarked` the value that the user gave for that."""
-    legend, colours = Legend.near(where), [dict[int, int]() for _ in files]
+    legend = Legend.near(where)
+    colours = [dict[int, int]() for _ in files]
     if _goes_by_colour(files):
         log.info("The masks' palettes differ, so the classes go by colour.")
         files, colours = (list(each) for each in zip(*map(_by_colour, files), strict=True))

@@ -24,7 +24,9 @@ from dinocli.files import file_stamp, parse_json, read_text
 from dinocli.options import plain_name
 
 Geometry = dict[str, Any]  # as in GeoJSON
-COCO, LABELME, GEOJSON = "COCO", "LabelMe", "GeoJSON"
+COCO = "COCO"
+LABELME = "LabelMe"
+GEOJSON = "GeoJSON"
 _CLASS_KEYS = ("classification", "classname", "class", "label", "category", "classid")
 _LARGEST_UNCHECKED = 2**13
 _FURTHEST_POINT = 2**30  # the rasteriser counts in 32 bits
@@ -66,7 +68,8 @@ class Drawing:
     def read(self, box: Box, classes: Mapping[str, int]) -> Values:
         from rasterio import Affine, features
 
-        values, bounds = np.zeros((box[3] - box[1], box[2] - box[0]), np.uint8), self.bounds
+        values = np.zeros((box[3] - box[1], box[2] - box[0]), np.uint8)
+        bounds = self.bounds
         inside = np.flatnonzero(((bounds[:, :2] < box[2:]) & (bounds[:, 2:] >= box[:2])).all(1))
         order = sorted(inside, key=lambda at: -_area(self.shapes[at][1]))
         if shapes := [(self.shapes[at][1], classes[self.shapes[at][0]]) for at in order]:
@@ -144,7 +147,8 @@ def _run_lengths(text: str) -> list[int]:
     runs: list[int] = []
     number = shift = 0
     for group in (ord(letter) - 48 for letter in text):
-        number, shift = number | (group & 31) << shift, shift + 5
+        number = number | (group & 31) << shift
+        shift = shift + 5
         if not group & 32:
             runs.append(number - (bool(group & 16) << shift) + (runs[-2] if len(runs) > 2 else 0))
             number = shift = 0
@@ -155,7 +159,8 @@ def _coco_geometries(segmentation: Any) -> list[Geometry]:
     if not isinstance(segmentation, dict):
         parts = segmentation if isinstance(segmentation[0], list) else [segmentation]
         return [each for part in parts for each in _polygon(part)]
-    counts, (height, width) = segmentation["counts"], segmentation["size"]
+    counts = segmentation["counts"]
+    (height, width) = segmentation["size"]
     runs = _run_lengths(counts) if isinstance(counts, str) else counts
     if sum(runs) != height * width:
         raise ValueError(f"the runs of a mask do not add up to its {width} × {height} pixels")
@@ -190,7 +195,9 @@ class Coco:
 
 @lru_cache(4)
 def _cached_coco(path: Path, stamp: object) -> Coco:
-    content, here, part = _json(path), Path(os.path.abspath(path)).parent, path.stem.rpartition("_")[2]
+    content = _json(path)
+    here = Path(os.path.abspath(path)).parent
+    part = path.stem.rpartition("_")[2]
     roots = [here, here.parent] if here.name.lower() == "annotations" else [here]
     folders = [root / each for root in roots for each in ("", f"images/{part}", part, "images", "data")]
     coco = Coco({}, [], defaultdict(list), {each["id"]: str(each["name"]) for each in content["categories"]})
@@ -217,14 +224,16 @@ def _disc(centre: Values, radius: float) -> list[Geometry]:
 
 
 def _labelme_geometries(shape: Any) -> list[Geometry]:
-    kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float)
+    kind = shape.get("shape_type") or "polygon"
+    points = np.array(shape["points"], float)
     if kind == "mask":
         with Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as bitmap:
             return _traced(np.asarray(bitmap.convert("L")), *points.min(0).astype(int).tolist())
     if kind == "circle":
         return _disc(points[0], math.dist(*points))
     if kind == "rectangle":
-        (left, top), (right, bottom) = points.min(0), points.max(0)
+        (left, top) = points.min(0)
+        (right, bottom) = points.max(0)
         return _polygon([left, top, right, top, right, bottom, left, bottom])
     if kind not in ("line", "linestrip", "point", "points"):
         return _polygon(points)
@@ -254,7 +263,8 @@ def _yolo_names(labels: Path) -> dict[int, str]:
 
 def _yolo(path: Path, width: int, height: int) -> Drawing:
     """Its first class is 0, which here is the background, so each number is one higher."""
-    names, numbers = _yolo_names(path), dict[str, int]()
+    names = _yolo_names(path)
+    numbers = dict[str, int]()
     drawing = Drawing(width, height, numbers=numbers)
     for number, *words in filter(None, map(str.split, read_text(path).splitlines())):
         if len(words) < 6:

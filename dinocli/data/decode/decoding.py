@@ -43,8 +43,10 @@ from dinocli.options import DecodeOptions
 
 def open_image(images: ImageSet, row: int, options: DecodeOptions, side: float, stack: ExitStack) -> Scene:
     """It can be read until `stack` is closed. A JPEG may come reduced, down to `side`."""
-    file, frame = stack.enter_context(images.open(row)), images.frame(row)
-    start, kind = file.read(132), extension(images.file(row))
+    file = stack.enter_context(images.open(row))
+    frame = images.frame(row)
+    start = file.read(132)
+    kind = extension(images.file(row))
     file.seek(0)
     if not start:
         raise Unreadable("the file is empty")
@@ -63,7 +65,8 @@ def open_image(images: ImageSet, row: int, options: DecodeOptions, side: float, 
 
 def _open_tiff(file: BinaryIO, frame: int | None, options: DecodeOptions, stack: ExitStack) -> Scene:
     opened = stack.enter_context(open_tiff(file))
-    is_map, path = is_gdals(opened), path_of(file)
+    is_map = is_gdals(opened)
+    path = path_of(file)
     if path and opened.pages[0].is_tiled and not is_map and (slide := SlideScene.of(path, options)):
         return slide
     found = images_in(opened, options)
@@ -77,7 +80,8 @@ def _open_tiff(file: BinaryIO, frame: int | None, options: DecodeOptions, stack:
     if not tiff.has_plain_values(scene.page):
         return WholeScene(read_picture(file, b"", options, np.inf, image.levels[0][0].number), scene)
     if image.in_series:
-        series, (_, place, shape) = opened.series[image.in_series[0]], image.in_series
+        series = opened.series[image.in_series[0]]
+        (_, place, shape) = image.in_series
         check_size(shape[1], series.size // (shape[1] * shape[2]), options)
         values = np.moveaxis(series.asarray(maxworkers=1), series.axes.find("S"), -1).reshape(-1, *shape)[
             place
@@ -89,7 +93,8 @@ def _open_tiff(file: BinaryIO, frame: int | None, options: DecodeOptions, stack:
 
 
 # In each process. Training takes its tiles from a window of files, and a batch may span two windows.
-_MOST_OPEN, _MOST_SLOW = 64, GROUP_WINDOW + 1
+_MOST_OPEN = 64
+_MOST_SLOW = GROUP_WINDOW + 1
 _open: weakref.WeakKeyDictionary[Cut, OrderedDict[object, Scene]] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):  # a worker would share its parent's places in the files
     os.register_at_fork(after_in_child=_open.clear)
@@ -103,7 +108,8 @@ def open_scene(images: ImageSet, row: int, options: DecodeOptions) -> Scene:
 
 
 def scene_of(cut: Cut, file: int, options: DecodeOptions) -> Scene:
-    scenes, key = _open.setdefault(cut, OrderedDict()), (file, options.channels, options.bands)
+    scenes = _open.setdefault(cut, OrderedDict())
+    key = (file, options.channels, options.bands)
     if key not in scenes:
         scenes[key] = open_scene(cut.whole, file, options)
     scenes.move_to_end(key)
@@ -112,7 +118,8 @@ def scene_of(cut: Cut, file: int, options: DecodeOptions) -> Scene:
 
 
 def _forget_the_oldest(scenes: OrderedDict[object, Scene]) -> None:
-    held, slow = {False: 0, True: 0}, 0
+    held = {False: 0, True: 0}
+    slow = 0
     for age, (key, scene) in enumerate(reversed(list(scenes.items()))):
         scene.trim(room := max(scene.room - held[scene.is_slow], 0))
         slow += scene.is_slow
@@ -189,7 +196,8 @@ def as_pixels(raster: Raster, path: str, options: DecodeOptions, issues: DecodeI
 
 
 def checked(raster: Raster, options: DecodeOptions) -> Raster:
-    values, found = raster.values, raster.values.shape[2]
+    values = raster.values
+    found = raster.values.shape[2]
     if values.dtype.kind not in "uif" or not values.size:
         raise Unreadable(f"it holds no picture, but {values.size} values of type {values.dtype}")
     if (found, options.channels) == (3, 1):
@@ -224,7 +232,9 @@ class BadFiles:
     def __init__(self, total: int, options: DecodeOptions, silent: bool = False) -> None:
         self._warn: Callable[[str], None] = (lambda _: None) if silent else log.warning
         self.reasons: dict[str, str] = {}
-        self._total, self._strict, self._max_share = total, options.strict, options.max_bad_share
+        self._total = total
+        self._strict = options.strict
+        self._max_share = options.max_bad_share
         self._remarked: set[str] = set()
 
     def add(self, issues: DecodeIssues) -> None:

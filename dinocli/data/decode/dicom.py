@@ -61,7 +61,8 @@ def comparable(first: Column, second: Column) -> bool:
     return not all(keys) or len(keys[0] | keys[1]) == 1
 
 
-_DICOM_EXTENSIONS, _MARK_AT = ("dcm", "dicom", "ima"), 128
+_DICOM_EXTENSIONS = ("dcm", "dicom", "ima")
+_MARK_AT = 128
 _MOST_FRAMES = 100_000  # more is a damaged header
 _PIXEL_TAG_BYTES = 12
 _KEYS = [
@@ -102,7 +103,8 @@ def is_instrument_file(path: str) -> bool:
 
 def frames_are_there(header: Any, file: BinaryIO) -> bool:
     """Whether the pixel data, at which `file` stands, has room for the frames that the header states."""
-    stated, syntax = int(header.get("NumberOfFrames") or 1), header.file_meta.TransferSyntaxUID
+    stated = int(header.get("NumberOfFrames") or 1)
+    syntax = header.file_meta.TransferSyntaxUID
     if stated == 1 or syntax.is_deflated:
         return 0 < stated <= _MOST_FRAMES
     if syntax.is_encapsulated:  # each frame takes a fragment at least
@@ -110,7 +112,8 @@ def frames_are_there(header: Any, file: BinaryIO) -> bool:
         file.seek(_PIXEL_TAG_BYTES, os.SEEK_CUR)
         encaps.parse_basic_offsets(file)
         return bool(1 < stated <= min(encaps.parse_fragments(file)[0], _MOST_FRAMES))
-    needed, start = optional_module("pydicom.pixels.utils", "DICOM").get_expected_length(header), file.tell()
+    needed = optional_module("pydicom.pixels.utils", "DICOM").get_expected_length(header)
+    start = file.tell()
     return bool(1 < stated <= _MOST_FRAMES and needed <= file.seek(0, os.SEEK_END) - start)
 
 
@@ -126,7 +129,8 @@ def frames_and_patient(path: str) -> tuple[int, str | None]:
     return count, patient_group(number, study) or path
 
 
-_LOSSLESS_JPEG, _JPEG_LS = ("JPEGLossless", "JPEGLosslessSV1"), ("JPEGLSLossless", "JPEGLSNearLossless")
+_LOSSLESS_JPEG = ("JPEGLossless", "JPEGLosslessSV1")
+_JPEG_LS = ("JPEGLSLossless", "JPEGLSNearLossless")
 
 
 def is_available(syntax: str) -> bool:
@@ -166,10 +170,8 @@ def _holder(header: Any, frame: int, sequence: str) -> Any:
 
 def _window(holder: Any, remarks: dict[str, str]) -> tuple[float, float] | None:
     """Black and white, by the standard's formula for the first window."""
-    kind, given = (
-        holder.get("VOILUTFunction") or "LINEAR",
-        [holder.get(f"Window{key}") for key in ("Center", "Width")],
-    )
+    kind = holder.get("VOILUTFunction") or "LINEAR"
+    given = [holder.get(f"Window{key}") for key in ("Center", "Width")]
     if kind == "SIGMOID" or (None in given and holder.get("VOILUTSequence")):
         remarks["curve"] = "asks to be shown through a curve. A straight line is used, in all such files."
     if None not in given:
@@ -181,9 +183,11 @@ def _window(holder: Any, remarks: dict[str, str]) -> tuple[float, float] | None:
 
 
 def read_dicom(file: BinaryIO, frame: int, options: DecodeOptions) -> Raster:
-    pydicom, pixels = _pydicom(), _pydicom().pixels
+    pydicom = _pydicom()
+    pixels = _pydicom().pixels
     header = pydicom.dcmread(file, stop_before_pixels=True)
-    start, is_deflated = file.tell(), header.file_meta.TransferSyntaxUID.is_deflated
+    start = file.tell()
+    is_deflated = header.file_meta.TransferSyntaxUID.is_deflated
     if "Rows" not in header or not (file.read(1) or is_deflated):
         raise Unreadable("it is a DICOM without pixels")
     check_size(header.Columns, header.Rows, options)
@@ -210,6 +214,7 @@ def read_dicom(file: BinaryIO, frame: int, options: DecodeOptions) -> Raster:
     raster.window = _window(_holder(header, frame, "FrameVOILUTSequence"), raster.remarks)
     raster.states_window = raster.window is not None
     if not raster.window and rescaled.dtype != np.uint8:  # for runs and embedding files that store no range
-        low, high = float(rescaled.min()), float(rescaled.max())
+        low = float(rescaled.min())
+        high = float(rescaled.max())
         raster.window = low, max(high, low + 1e-3 * max(abs(low), 1))
     return raster

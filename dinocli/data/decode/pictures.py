@@ -68,7 +68,8 @@ def _read(file: BinaryIO, start: bytes, options: DecodeOptions, side: float, pag
             image.draft(None, (math.ceil(side), math.ceil(side)))
         reduced_by = full_width / image.width
         image.load()
-        values, has_alpha = upright(_values(image), _orientation(image, remarks)), image.has_transparency_data
+        values = upright(_values(image), _orientation(image, remarks))
+        has_alpha = image.has_transparency_data
         raster = Raster.with_alpha(values, remarks) if has_alpha else Raster(values, None, remarks)
         raster.reduced_by = reduced_by
         return raster

@@ -20,7 +20,9 @@ Values = npt.NDArray[Any]
 PAGES = "has several frames or pages. The first is used, in all such files."
 WHITE = 255
 LEVEL_ROUNDING = 1.02  # a pyramid's sides are whole numbers, so a quarter is seldom exactly that
-BYTES_OF_TILES, _BYTES_OF_SLOW_FILES = 2**26, 2**30  # kept decoded, in each process
+# Each process keeps so many bytes of decoded pixels.
+BYTES_OF_TILES = 2**26
+_BYTES_OF_SLOW_FILES = 2**30
 _PIXELS_IN_A_STRIP = 2**17
 
 
@@ -104,11 +106,9 @@ class WholeScene(Scene):
     is_slow = True
 
     def __init__(self, raster: Raster, source: Scene | None = None) -> None:
-        self._raster, self.held, self.georeference = (
-            raster,
-            raster.values.nbytes,
-            source.georeference if source else None,
-        )
+        self._raster = raster
+        self.held = raster.values.nbytes
+        self.georeference = source.georeference if source else None
         self.height, self.width = raster.values.shape[:2]
 
     def read(self, box: Box, scale: float) -> Raster:
@@ -152,7 +152,8 @@ _ADVICE = "--range LO HI (data.range in a recipe) sets the values that mean blac
 
 def measurements(raster: Raster, options: DecodeOptions) -> Floats:
     """The wanted bands as floats, with NaN where nothing was measured. Grey stays one band."""
-    own, found = raster.values, raster.values.shape[2]
+    own = raster.values
+    found = raster.values.shape[2]
     values = own.astype(np.float32)
     if own.dtype.kind == "f":
         values[~(np.abs(values) < _BEYOND_ANY_MEASUREMENT)] = np.nan
@@ -185,7 +186,8 @@ def scaled(raster: Raster, options: DecodeOptions) -> Floats:
 
 
 def to_8_bits(raster: Raster, options: DecodeOptions) -> npt.NDArray[np.uint8]:
-    own, shape = raster.values, (*raster.values.shape[:2], options.used_bands)
+    own = raster.values
+    shape = (*raster.values.shape[:2], options.used_bands)
     given = options.range_for(own.dtype == np.uint8)
     has_scale = own.dtype != np.uint8 or given is not None or raster.window not in (None, (0, WHITE))
     is_plain = raster.alpha is None and raster.missing is None and not raster.white_is_zero
@@ -227,9 +229,11 @@ def refuse_unknown_range(raster: Raster, options: DecodeOptions, is_whole: bool)
 
 def _remark_on_the_scale(raster: Raster, options: DecodeOptions) -> None:
     """One range serves a set, so a single file may fall outside it."""
-    (black, white), values = _ends(raster, options), measurements(raster, options)
+    (black, white) = _ends(raster, options)
+    values = measurements(raster, options)
     shares = (values - black) / (white - black)
-    values, shares = np.broadcast_to(values, shares.shape)[~np.isnan(shares)], shares[~np.isnan(shares)]
+    values = np.broadcast_to(values, shares.shape)[~np.isnan(shares)]
+    shares = shares[~np.isnan(shares)]
     if not len(values):
         raster.remarks["empty"] = "holds almost nothing but nodata, which is filled in."
     elif 0 < shares.max() <= 1 / 16:

@@ -29,8 +29,14 @@ from dinocli.options import DecodeOptions
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GDAL_NODATA = 42113
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
-_UNSPECIFIED, _PREMULTIPLIED, _JPEG = 0, 1, 7
+_WHITE_IS_ZERO = 0
+_BLACK_IS_ZERO = 1
+_RGB = 2
+_PALETTE = 3
+_YCBCR = 6
+_UNSPECIFIED = 0
+_PREMULTIPLIED = 1
+_JPEG = 7
 
 
 def has_plain_values(page: Any) -> bool:
@@ -77,12 +83,14 @@ def _mark_nodata(raster: Raster, text: str) -> None:
 
 def _split_off_last_band(raster: Raster, sample: Values, page: Any, options: DecodeOptions) -> None:
     """Writers mark a fourth band as alpha by default, and OpenCV marks real alpha as nothing."""
-    values, extra = raster.values, tuple(page.extrasamples)
+    values = raster.values
+    extra = tuple(page.extrasamples)
     bands = values.shape[2]
     may_be_alpha = (page.photometric == _RGB and bands == 4) or any(extra[-1:])
     if not may_be_alpha or bands in (options.channels, *(options.bands or ())):
         return
-    last, top = thinned(sample[..., -1]), full_scale(values)
+    last = thinned(sample[..., -1])
+    top = full_scale(values)
     # Alpha is opaque over most of what it shows, or else equally clear all over. GDAL's is 255 in any type.
     is_graded = (
         last.min() < last.max() and np.mean(last[last > 0] < top) > 0.5 and _PREMULTIPLIED not in extra
@@ -92,10 +100,8 @@ def _split_off_last_band(raster: Raster, sample: Values, page: Any, options: Dec
     is_data = extra == (_UNSPECIFIED,) or ((is_faint or is_graded) and not is_gdals)
     if is_data and bands != 4:
         return
-    raster.values, raster.missing = (
-        values[..., :-1],
-        None if raster.missing is None else raster.missing[..., : bands - 1],
-    )
+    raster.values = values[..., :-1]
+    raster.missing = None if raster.missing is None else raster.missing[..., : bands - 1]
     if not is_data:
         raster.alpha = values[..., -1:].astype(np.uint8) if is_gdals else values[..., -1:]
         raster.is_premultiplied = _PREMULTIPLIED in extra
@@ -106,7 +112,9 @@ def _split_off_last_band(raster: Raster, sample: Values, page: Any, options: Dec
         )
 
 
-_SPOTS, _SPOT = 4, 64  # a grid of small squares stands for the whole image
+# A grid of small squares stands for the whole image.
+_SPOTS = 4
+_SPOT = 64
 _APERIO_YCBCR = 33003
 
 
@@ -115,8 +123,11 @@ class TiffScene(Scene):
 
     def __init__(self, opened: Any, image: TiffImage, options: DecodeOptions, stack: ExitStack) -> None:
         self._levels = [[load_page(opened, page, stack) for page in level] for level in image.levels]
-        self.page, self._options = self._levels[0][0], options
-        self.width, self.height, self.mpp = self.page.imagewidth, self.page.imagelength, image.mpp
+        self.page = self._levels[0][0]
+        self._options = options
+        self.width = self.page.imagewidth
+        self.height = self.page.imagelength
+        self.mpp = image.mpp
         self.is_slow = not (self.page.is_tiled or self.page.is_final)
         self._segments: OrderedDict[tuple[int, int], Values] = OrderedDict()
         self._lacks_channels = image.lacks_channels
@@ -130,7 +141,8 @@ class TiffScene(Scene):
                     f"its header says {self.width:,}×{self.height:,} pixels, and it holds "
                     f"{len(page.dataoffsets):,} of the {needed:,} parts that those take"
                 )
-            end, size = np.add(page.dataoffsets, page.databytecounts).max(), page.parent.filehandle.size
+            end = np.add(page.dataoffsets, page.databytecounts).max()
+            size = page.parent.filehandle.size
             if end > size:
                 raise Unreadable(f"it is cut off after {size:,} of at least {end:,} bytes")
 
@@ -151,7 +163,8 @@ class TiffScene(Scene):
         left, right = _at_level(box[0], box[2], self.width, level[0].imagewidth)
         top, bottom = _at_level(box[1], box[3], self.height, level[0].imagelength)
         check_size(right - left, bottom - top, self._options)
-        box, gaps = (left, top, right, bottom), np.zeros((bottom - top, right - left, 1), bool)
+        box = (left, top, right, bottom)
+        gaps = np.zeros((bottom - top, right - left, 1), bool)
         planes = [
             _uncompressed(page, plane, box) if page.is_final else self._decoded(page, plane, box, gaps)
             for page in level
@@ -175,15 +188,18 @@ class TiffScene(Scene):
         )
 
     def _decoded(self, page: Any, plane: int, box: Box, gaps: Values) -> Values:
-        (left, top, right, bottom), (planes, _, height, width, bands) = box, page.shaped
+        (left, top, right, bottom) = box
+        (planes, _, height, width, bands) = page.shaped
         tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
         check_size(wide, min(tall, height), self._options)
-        first, across = plane * len(page.dataoffsets) // planes, -(-width // wide)
+        first = plane * len(page.dataoffsets) // planes
+        across = -(-width // wide)
         values = np.zeros((bottom - top, right - left, bands), page.dtype)
         for y, x in product(range(top - top % tall, bottom, tall), range(left - left % wide, right, wide)):
             place = np.s_[max(y - top, 0) : y + tall - top, max(x - left, 0) : x + wide - left]
             if page.databytecounts[index := first + y // tall * across + x // wide]:
-                part, segment = values[place], self._segment(page, index)
+                part = values[place]
+                segment = self._segment(page, index)
                 part[:] = segment[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]]
             else:  # a sparse file leaves out what is empty
                 gaps[place] = True
@@ -204,8 +220,10 @@ class TiffScene(Scene):
 
 def _uncompressed(page: Any, plane: int, box: Box) -> Values:
     """Its one strip may be the whole image."""
-    (left, top, right, bottom), (_, _, height, width, bands) = box, page.shaped
-    kind, file = page.dtype.newbyteorder(page.parent.byteorder), page.parent.filehandle
+    (left, top, right, bottom) = box
+    (_, _, height, width, bands) = page.shaped
+    kind = page.dtype.newbyteorder(page.parent.byteorder)
+    file = page.parent.filehandle
     values = np.empty((bottom - top, right - left, bands), kind)
     for row, part in enumerate([values] if right - left == width else values, plane * height + top):
         file.seek(page.dataoffsets[0] + (row * width + left) * bands * kind.itemsize)
@@ -276,7 +294,8 @@ class SlideScene(Scene):
     dust = 0.0005  # 5 × 5 px in a tile of 224, which at 20× is less than a nucleus
 
     def __init__(self, path: str, options: DecodeOptions) -> None:
-        self._path, self._options = path, options
+        self._path = path
+        self._options = options
         self._open()
         self.width, self.height = self._slide.dimensions
         self.mpp = max(float(self._slide.properties.get("openslide.mpp-x", 0)), 0) or None

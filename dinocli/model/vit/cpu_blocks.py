@@ -24,7 +24,9 @@ Backward = Callable[[Tensor], Tensor]
 
 
 # What this file computes: each module of a block by its exact class, and nothing else.
-_LINEAR, _NORM, _SCALE = (nn.Linear,), (nn.LayerNorm,), (LayerScale, nn.Identity)
+_LINEAR = (nn.Linear,)
+_NORM = (nn.LayerNorm,)
+_SCALE = (LayerScale, nn.Identity)
 _KNOWN: dict[str, tuple[type, ...]] = {
     "": (Block,),
     **{"norm1": _NORM, "attn": (Attention,), "attn.qkv": _LINEAR, "attn.proj": _LINEAR, "ls1": _SCALE},
@@ -61,10 +63,13 @@ class _Linear:
     def __init__(self, linear: nn.Linear, dtype: torch.dtype, layerscale: nn.Module | None = None) -> None:
         self._linear = linear
         self._gamma = layerscale.gamma if isinstance(layerscale, LayerScale) else None
-        weight, bias = linear.weight.detach(), linear.bias.detach()
+        weight = linear.weight.detach()
+        bias = linear.bias.detach()
         if self._gamma is not None:
-            weight, bias = weight * self._gamma.detach()[:, None], bias * self._gamma.detach()
-        self._weight, self._bias = weight.to(dtype), bias.to(dtype)
+            weight = weight * self._gamma.detach()[:, None]
+            bias = bias * self._gamma.detach()
+        self._weight = weight.to(dtype)
+        self._bias = bias.to(dtype)
         self._fused = dtype == torch.bfloat16 and cpu_has_bf16()
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
@@ -81,7 +86,9 @@ class _Linear:
 
     def unfold_gradients(self) -> None:
         """Turn the gradients of the folded weights into those of the parameters."""
-        weight, bias, gamma = self._linear.weight, self._linear.bias, self._gamma
+        weight = self._linear.weight
+        bias = self._linear.bias
+        gamma = self._gamma
         if gamma is not None and weight.grad is not None and bias.grad is not None:
             gamma.grad = torch.linalg.vecdot(weight.grad, weight) + bias.grad * bias
             weight.grad *= gamma[:, None]
@@ -92,7 +99,10 @@ class _Branch:
     """norm → linear → attention or GELU → linear."""
 
     def __init__(self, norm: nn.LayerNorm, first: _Linear, second: _Linear, heads: int | None) -> None:
-        self.norm, self.first, self.second, self.heads = norm, first, second, heads
+        self.norm = norm
+        self.first = first
+        self.second = second
+        self.heads = heads
 
     def _normed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.native_layer_norm(x, x.shape[-1:], self.norm.weight, self.norm.bias, self.norm.eps)
@@ -102,7 +112,8 @@ class _Branch:
         return self.second(_attention(inner, self.heads)[0] if self.heads else inner)
 
     def train(self, x: Tensor) -> tuple[Tensor, Backward]:
-        norm, inner = self.norm, self.first(self._normed(x)[0])
+        norm = self.norm
+        inner = self.first(self._normed(x)[0])
         kept, attention_backward = _attention(inner, self.heads) if self.heads else (inner, None)
 
         def backward(grad: Tensor) -> Tensor:
@@ -157,7 +168,9 @@ class _Run(NamedTuple):
 
 
 def _runs(kept_rows: KeptRows | None, crops: int) -> list[_Run]:
-    runs, crop, packed = [], 0, 0
+    runs = []
+    crop = 0
+    packed = 0
     for scale, members in groupby(kept_rows.scale.tolist() if kept_rows else [1.0] * crops):
         count = len(list(members))
         if scale:
@@ -186,7 +199,9 @@ class _AllBranches(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, branches: list[_Branch], kept_rows: Sequence[KeptRows | None], dtype: torch.dtype
     ) -> Tensor:
-        x, ctx.dtype, ctx.backwards = x.clone(), dtype, []
+        x = x.clone()
+        ctx.dtype = dtype
+        ctx.backwards = []
         for branch, alive in zip(branches, kept_rows, strict=True):
             if runs := _runs(alive, len(x)):
                 packed = _pack(x, runs, dtype, scaled=False)
@@ -216,7 +231,8 @@ class CpuBlocks:
         self._dtype = dtype
         self._branches: list[_Branch] = []
         for block in blocks:
-            attn, mlp = block.attn, block.mlp
+            attn = block.attn
+            mlp = block.mlp
             assert isinstance(mlp, Mlp)
             self._branches += [
                 _Branch(

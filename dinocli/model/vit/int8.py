@@ -32,9 +32,11 @@ class PackedLinear(nn.Module):
         return fused_linear(x.bfloat16(), self._weight, self._bias)
 
 
-_LEVELS, _TINY = 255, 1e-6
+_LEVELS = 255
+_TINY = 1e-6
 # Without VNNI, x86 adds two neighbouring products of a byte and a weight in 16 bits, which can overflow.
-_SAFE_WEIGHT, _LARGEST_WEIGHT = 63, 127
+_SAFE_WEIGHT = 63
+_LARGEST_WEIGHT = 127
 # The share of a channel's range that moves into the weights (SmoothQuant, Xiao et al. 2023).
 _SMOOTHING = 0.5
 # Torch's row-wise quantiser ends each row with its step and its lowest value, as two floats.
@@ -46,7 +48,8 @@ class _Product:
 
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         self._packed = torch.ops.onednn.qlinear_prepack(weight, None)
-        self._scales, self._zeros = scales, torch.zeros(len(weight), dtype=torch.long)
+        self._scales = scales
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
 
     def __call__(self, levels: Tensor) -> Tensor:
         out: Tensor = torch.ops.onednn.qlinear_pointwise(
@@ -87,7 +90,8 @@ class Int8Linear(nn.Module):
         reach, pull = (each.abs().amax(0).clamp(min=_TINY) for each in (rows - centre, weight))
         reach = reach.clamp(min=reach.median())  # a channel that is silent here may be loud on other images
         self.gain = pull ** (1 - _SMOOTHING) / reach**_SMOOTHING
-        self.shift, self.bias = -centre * self.gain, bias + weight @ centre
+        self.shift = -centre * self.gain
+        self.bias = bias + weight @ centre
         smoothed = weight / self.gain
         scales = self._scales_for(smoothed).clamp(min=_TINY**2)
         whole = (smoothed / scales[:, None]).round()
@@ -105,7 +109,8 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._given is not None:
-            given, self._given = self._given, None
+            given = self._given
+            self._given = None
             self._calibrate(x.flatten(0, -2), *given)
             return F.linear(x, *given)
         return self._multiply(torch.addcmul(self.shift, x, self.gain))
@@ -128,12 +133,14 @@ class OnnxInt8Linear(Int8Linear):
         return weight.abs().amax(1) / _SAFE_WEIGHT  # another runtime may pair them in another way
 
     def _keep(self, weight: Tensor, scales: Tensor) -> None:
-        self.weight, self.scales = weight.T.contiguous(), scales
+        self.weight = weight.T.contiguous()
+        self.scales = scales
 
     def _multiply(self, x: Tensor) -> Tensor:
         lowest = x.amin(-1, keepdim=True)
         step = (x.amax(-1, keepdim=True) - lowest).clamp(min=_TINY) / _LEVELS
-        operator, shape = torch.onnx.ops.symbolic, (*x.shape[:-1], len(self.scales))
+        operator = torch.onnx.ops.symbolic
+        shape = (*x.shape[:-1], len(self.scales))
         inputs = (x - lowest) / step, torch.tensor(1.0)
         levels = operator("QuantizeLinear", inputs, dtype=torch.uint8, shape=x.shape)
         whole = operator("MatMulInteger", (levels, self.weight), dtype=torch.int32, shape=shape)
@@ -143,7 +150,8 @@ class OnnxInt8Linear(Int8Linear):
 
 def made_up_images(channels: int, size: int) -> Tensor:
     """Noise with detail at every scale, as normalised pixels. A model's large channels show on any image."""
-    generator, images = torch.Generator().manual_seed(0), 4
+    generator = torch.Generator().manual_seed(0)
+    images = 4
     octaves = [
         F.interpolate(torch.randn(images, channels, side, side, generator=generator), size, mode="bilinear")
         for side in (2**power for power in range(size.bit_length()))
@@ -151,7 +159,8 @@ def made_up_images(channels: int, size: int) -> Tensor:
     return torch.stack(octaves).sum(0).div(len(octaves) ** 0.5)
 
 
-_TIMINGS, _BEYOND_NOISE = 3, 1.05
+_TIMINGS = 3
+_BEYOND_NOISE = 1.05
 _Layer = type[Int8Linear | PackedLinear]
 
 
@@ -213,7 +222,8 @@ def seconds_for(block: Block, hardware: Hardware, x: Tensor, angles: Tensor | No
 
 def warn_unless_faster(quantised: Block, plain: Block, x: Tensor, angles: Tensor | None) -> None:
     """`plain` is used up."""
-    int8, usual = Hardware(x.device, "int8"), Hardware(x.device, fastest_precision(x.device))
+    int8 = Hardware(x.device, "int8")
+    usual = Hardware(x.device, fastest_precision(x.device))
     pack_blocks([plain], usual)
     turns = [
         (seconds_for(quantised, int8, x, angles), seconds_for(plain, usual, x, angles))

@@ -14,7 +14,9 @@ ROTARY_BASE = 100.0
 
 def apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
     """Each number in a head's first half is paired with the one at its place in the second."""
-    (first, second), cos, sin = heads.chunk(2, dim=-1), angles.cos(), angles.sin()
+    (first, second) = heads.chunk(2, dim=-1)
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
@@ -72,13 +74,15 @@ class Attention(nn.Module):
     def from_queries(self, queries: Tensor, places: Tensor, x: Tensor, angles: Tensor | None) -> Tensor:
         """Attention of the few tokens at `places` over all of them, before the output projection."""
         sizes = [x.shape[-1], 2 * x.shape[-1]]
-        (q_weight, kv_weight), (q_bias, kv_bias) = self.qkv.weight.split(sizes), self.bias().split(sizes)
+        (q_weight, kv_weight) = self.qkv.weight.split(sizes)
+        (q_bias, kv_bias) = self.bias().split(sizes)
         (q,) = self.split(F.linear(queries, q_weight, q_bias), 1)
         if q.shape[2] == 1 and angles is None:
             return self._from_one_query(q, x, kv_weight, kv_bias)
         k, v = self.split(F.linear(x, kv_weight, kv_bias), 2)
         if angles is not None:
-            q, k = apply_rope(q, angles[places][:, None]), apply_rope(k, angles)
+            q = apply_rope(q, angles[places][:, None])
+            k = apply_rope(k, angles)
         return attend(q, k, v)
 
     def _from_one_query(self, q: Tensor, x: Tensor, kv_weight: Tensor, kv_bias: Tensor) -> Tensor:
@@ -206,7 +210,8 @@ class BlockStack(Protocol):
 
 class AutogradBlocks:
     def __init__(self, blocks: Sequence[Block], run: BlockRunner = run_block) -> None:
-        self._blocks, self._run = blocks, run
+        self._blocks = blocks
+        self._run = run
 
     def __call__(
         self, x: Tensor, kept_rows: Sequence[KeptRows | None], angles: Tensor | None = None
@@ -220,7 +225,8 @@ class AutogradBlocks:
 
 
 # The paper's: the shares of noise and of the identity in each product of two matrices.
-_QUERIES_BY_KEYS, _VALUES_BY_OUTPUT = (0.7, 0.7), (0.4, -0.4)
+_QUERIES_BY_KEYS = (0.7, 0.7)
+_VALUES_BY_OUTPUT = (0.4, -0.4)
 
 
 def _factors(noise: float, identity: float, width: int, rank: int) -> tuple[Tensor, Tensor]:
@@ -234,7 +240,8 @@ def _factors(noise: float, identity: float, width: int, rank: int) -> tuple[Tens
 @torch.no_grad()
 def mimic_trained_attention(attention: Attention) -> None:
     queries, keys, values = attention.qkv.weight.chunk(3)
-    width, heads = len(queries), attention.heads
+    width = len(queries)
+    heads = attention.heads
     for query, key in zip(queries.chunk(heads), keys.chunk(heads), strict=True):
         query[:], key[:] = _factors(*_QUERIES_BY_KEYS, width, width // heads)
     output, values[:] = _factors(*_VALUES_BY_OUTPUT, width, width)

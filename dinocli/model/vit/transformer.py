@@ -116,7 +116,8 @@ class Architecture(BackboneSpec):
         return self.prefix + (size // self.patch_size) ** 2
 
     def block(self) -> Block:
-        gated, key_bias = self.ffn == "swiglu", not self.rotary_base
+        gated = self.ffn == "swiglu"
+        key_bias = not self.rotary_base
         return Block(
             self.width,
             self.heads,
@@ -136,11 +137,13 @@ class Architecture(BackboneSpec):
         return one + (self.depth - 1) * (two - one)
 
     def flops(self, size: int, wanted: float) -> tuple[float, float, float]:
-        tokens, width = self.tokens(size), self.width
+        tokens = self.tokens(size)
+        width = self.width
         feed_forward = (2 if self.ffn == "mlp" else 3) * width * self.hidden
         keys_and_values = 2 * width**2
         rest = 2 * width**2 + feed_forward + 2 * tokens * width
-        (channels, side), stem = self.projected, 0
+        (channels, side) = self.projected
+        stem = 0
         for inputs, outputs, stride in self.stem_layers:
             size //= stride
             stem += size**2 * 9 * inputs * outputs
@@ -257,7 +260,8 @@ class VisionTransformer(Backbone):
         grid = self.arch.grid
         if (rows, columns) == (grid, grid):
             return self.pos_embed
-        table, antialias = self.pos_embed[0, 1:].view(grid, grid, -1), self.arch.antialiases
+        table = self.pos_embed[0, 1:].view(grid, grid, -1)
+        antialias = self.arch.antialiases
         if _follows_transformers(table):
             planes = table[None].permute(0, 3, 1, 2)
             resized = F.interpolate(planes, (rows, columns), mode="bicubic", antialias=antialias).permute(
@@ -292,7 +296,8 @@ class VisionTransformer(Backbone):
         cls: Tensor = self.cls_token
         if not arch.rotary_base:
             table = self.position_table(shape[2] // arch.patch_size, shape[3] // arch.patch_size)
-            cls, patches = cls + table[:, :1], patches + table[:, 1:]
+            cls = cls + table[:, :1]
+            patches = patches + table[:, 1:]
         front = [cls, *([self.register_tokens] if arch.registers else [])]
         return torch.cat([*(token.expand(shape[0], -1, -1) for token in front), patches], dim=1)
 
@@ -385,7 +390,8 @@ class VisionTransformer(Backbone):
 
     def cls_attention(self, pixels: Tensor) -> Tensor:
         """[images, heads, patches]: how much the last block's CLS attends to each patch."""
-        last, angles = self.all_blocks[-1], self._angles(pixels)
+        last = self.all_blocks[-1]
+        angles = self._angles(pixels)
         x = AutogradBlocks(self.body_blocks)(self.to_tokens(pixels), [None] * 2 * self.arch.depth, angles)
         q, k, _ = last.attn.project(last.norm1(x), angles)
         return attention_weights(q[:, :, :1], k)[:, :, 0, self.arch.prefix :]

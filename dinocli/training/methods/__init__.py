@@ -23,7 +23,8 @@ class Policy:
     keys: str  # the recipe keys that only this method reads; a final dot means a section
     check: Callable[[Recipe], None] = lambda _: None
     has_prototypes: bool = False  # a head that is warmed up, and that a later run can reuse
-    distills: bool = False  # a frozen model, from which the student's shape and preprocessing follow
+    distills: bool = False  # the student's shape and preprocessing follow from `distill.teacher`
+    trains_timm_networks: bool = False
     needs_trained_weights: bool = False
     uses_survey: bool = False  # even where the recipe leaves no size or turn open
     keeps_size: bool = False  # an auto size is the starting model's, even in a short run
@@ -42,7 +43,8 @@ def _check_dinov2(recipe: Recipe) -> None:
             "loss.ibot",
             "masks.probability",
         )
-    teacher, student = recipe.teacher.temperature, recipe.student.temperature
+    teacher = recipe.teacher.temperature
+    student = recipe.student.temperature
     if max(teacher.start, teacher.end) > student:
         raise Conflict(
             f"teacher.temperature reaches {max(teacher.start, teacher.end):g}, above student.temperature "
@@ -52,6 +54,11 @@ def _check_dinov2(recipe: Recipe) -> None:
             "teacher.temperature.end",
             "student.temperature",
         )
+
+
+def _check_distill(recipe: Recipe) -> None:
+    if recipe.model.arch == "auto":
+        raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
 
 
 POLICIES = {
@@ -71,7 +78,14 @@ POLICIES = {
         usual_batch_on_a_gpu=32,
         frozen_share=1 / 2,  # anomalies reads the middle blocks, which the anchor does not hold
     ),
-    "distill": Policy("distill.", distills=True, usual_batch=32, usual_batch_on_a_gpu=32),
+    "distill": Policy(
+        "distill.",
+        _check_distill,
+        distills=True,
+        trains_timm_networks=True,
+        usual_batch=32,
+        usual_batch_on_a_gpu=32,
+    ),
     "coding_rate": Policy("coding_rate."),
 }
 

@@ -23,10 +23,13 @@ from dinocli.training.methods.base import (
 from dinocli.training.recipe.keys import Resolver
 
 _FEWEST_CHOSEN = 512  # a guess; fewer images are soon learned by heart
-_MOST_CHOSEN, _MOST_IN_A_BANK = 2**14, 2**16  # every step compares its images with the whole bank
+# Every step compares its images with the whole bank.
+_MOST_CHOSEN = 2**14
+_MOST_IN_A_BANK = 2**16
 _FEWEST_IMAGES = 8  # a guess; the covariances of fewer say nothing
 # Spare directions and passes for the randomised PCA (Halko, Martinsson and Tropp 2011).
-_OVERSAMPLING, POWER_ITERATIONS = 32, 3
+_OVERSAMPLING = 32
+POWER_ITERATIONS = 3
 
 
 def bank_images(
@@ -74,7 +77,8 @@ class Bank(Teacher[BankTargets]):
         self, student: Network, shape: tuple[int, int], temperature: float, centre_on: int | None
     ) -> None:
         super().__init__(student)
-        self.temperature, self._centre_on = temperature, centre_on
+        self.temperature = temperature
+        self._centre_on = centre_on
         self.vectors = torch.zeros(shape, device=next(student.parameters()).device)  # each of length 1
         # The student's CLS token, once centred, goes through the rotation to meet the bank.
         self.rotation = self.vectors.new_zeros(student.backbone.arch.width, shape[1])
@@ -130,7 +134,8 @@ class Neighbours(LossTerm[BankTargets]):
     """The student, from one view, should find the same images near as the image's own vector does."""
 
     def __call__(self, tokens: Tokens, targets: BankTargets, view: str, rows: slice) -> Tensor:
-        bank, cls = targets.bank, centred(tokens.cls)
+        bank = targets.bank
+        cls = centred(tokens.cls)
         # Normalised before the projection, so that the dimensions which it drops shrink: k-NN sees them.
         student = F.normalize(cls, dim=1) @ bank.rotation
         scores, wanted = (

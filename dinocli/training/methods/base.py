@@ -23,7 +23,8 @@ class Network(nn.Module):
 
     def __init__(self, backbone: Backbone, heads: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.backbone, self.heads = backbone, nn.ModuleDict(heads)
+        self.backbone = backbone
+        self.heads = nn.ModuleDict(heads)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class MethodContext:
     examples: int  # among those images
     classes: int  # of the examples, or 0
     batch_size: int
-    course: StepBudget
+    step_budget: StepBudget
     start_flops: float  # for an image of `Passes.over_whole_images` from the start
     feature_spread: float  # one minus the mean cosine of the start's features; 0 unless like photos
 

@@ -33,7 +33,9 @@ class Projection(Targets):
     """Each view is the other's target, so all that the terms share is the head's output."""
 
     def __init__(self, student: Network, images: int, epsilon: float) -> None:
-        self._head, self.images, self.epsilon = student.heads[HEAD], images, epsilon
+        self._head = student.heads[HEAD]
+        self.images = images
+        self.epsilon = epsilon
         self._vectors: Tensor | None = None
 
     def of(self, tokens: Tokens) -> Tensor:
@@ -60,7 +62,8 @@ class Alignment(LossTerm[Projection]):
 
 def _spread(vectors: Tensor, targets: Projection) -> Tensor:
     """Minus log det(I + d/(nε²) ZᵀZ), over the number of directions that the batch can fill."""
-    count, dimensions = 2 * targets.images, vectors.shape[1]
+    count = 2 * targets.images
+    dimensions = vectors.shape[1]
     own = vectors.T @ vectors
     # The whole batch's value, with a gradient for this rank's rows.
     gram = distributed.all_reduce(own.detach().clone()) + (own - own.detach())
@@ -96,7 +99,8 @@ class CodingRate(Method[Projection]):
     share_for_evaluations: ClassVar[float] = 0.03  # its models are so small that reading the files counts
 
     def heads(self, width: int) -> dict[str, nn.Module]:
-        hidden, dimensions = self.settings.head_width, self.settings.dimensions
+        hidden = self.settings.head_width
+        dimensions = self.settings.dimensions
         return {HEAD: nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, dimensions))}
 
     def teacher(self, student: Network, copy_student: Callable[[], Network]) -> NoTeacher:
@@ -115,14 +119,16 @@ class CodingRate(Method[Projection]):
         return {"spread": self._spread_over(1)}
 
     def collapse(self, health: Mapping[str, float]) -> Collapse | None:
-        worst, best = self._spread_over(1), self._spread_over(self.directions)
+        worst = self._spread_over(1)
+        best = self._spread_over(self.directions)
         if worst - health["spread"] >= _LEAST_SPREAD * (worst - best):
             return None
         return Collapse("one direction", "Check that the images differ, or raise coding_rate.weight.")
 
 
 def plan_coding_rate(resolver: Resolver, context: MethodContext) -> CodingRate:
-    settings, crops = resolver.recipe.coding_rate, resolver.recipe.crops.global_
+    settings = resolver.recipe.coding_rate
+    crops = resolver.recipe.crops.global_
     if context.batch_size < 2:
         raise UserError(
             "coding_rate spreads images apart, so it needs 2 or more, in the data and in train.batch_size."

@@ -72,7 +72,8 @@ class TeacherBank(Bank):
         return self._method.centring_flops(self.student.backbone.arch)
 
     def prepare(self, passes: Passes) -> None:
-        theirs, width = passes.over_whole_images(read_cls), self.vectors.shape[1]
+        theirs = passes.over_whole_images(read_cls)
+        width = self.vectors.shape[1]
         was_read = theirs.any(1)
         theirs[was_read] -= theirs[was_read].mean(0)
         theirs = principal_components(theirs, width) if theirs.shape[1] > width else theirs
@@ -81,10 +82,12 @@ class TeacherBank(Bank):
 
 
 def plan_distill(resolver: Resolver, context: MethodContext) -> Distill:
-    recipe, model = resolver.recipe, context.model
-    settings, crops = recipe.distill, recipe.crops.global_
+    recipe = resolver.recipe
+    model = context.model
+    settings = recipe.distill
+    crops = recipe.crops.global_
     augmentation = Augmentation.resolve(resolver, context.size, context.quarter_turns)
-    work = context.course.steps * context.batch_size * model.student_flops(context.size, 1, trains=True)
+    work = context.step_budget.steps * context.batch_size * model.student_flops(context.size, 1, trains=True)
     affordable = int(
         _SHARE_FOR_THE_BANK * work / (context.start_flops + model.arch.forward_flops(context.size))
     )

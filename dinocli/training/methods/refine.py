@@ -48,7 +48,7 @@ class BankSpec:
     keep: float
     anchors: bool
     temperature: float
-    course: StepBudget
+    step_budget: StepBudget
     centre_on: int | None  # the images that estimate the mean CLS token, which `finish` subtracts
 
     @property
@@ -86,7 +86,9 @@ class ReadoutBank(Bank):
 
     def is_ready(self, step: int) -> bool:
         rounds = self.spec.rounds
-        return self.rounds_done == rounds or step < self.rounds_done * self.spec.course.total(step) / rounds
+        return (
+            self.rounds_done == rounds or step < self.rounds_done * self.spec.step_budget.total(step) / rounds
+        )
 
     def flops_to_come(self) -> float:
         spec = self.spec
@@ -169,7 +171,8 @@ _LEAST_KEPT = 0.3
 _PASSES = 6
 # Solving the targets again is what makes a longer run better, so it may add this share to the steps' FLOPs.
 _SHARE_FOR_RENEWING = 0.35
-_FEWEST_STEPS_IN_A_ROUND, _MOST_ROUNDS = 50, 2**14
+_FEWEST_STEPS_IN_A_ROUND = 50
+_MOST_ROUNDS = 2**14
 _FEWEST_ROUNDS_OF_GUESSES = 3
 
 
@@ -245,7 +248,7 @@ def _rounds_to_use(images: int, bank_size: int, context: MethodContext) -> int:
 
 def _images_used(resolver: Resolver, context: MethodContext) -> int:
     settings = resolver.recipe.refine
-    affordable = context.course.steps * context.batch_size // _PASSES
+    affordable = context.step_budget.steps * context.batch_size // _PASSES
     if (size := settings.bank_size) and settings.rounds != "auto":
         counts = range(size, max(min(affordable, context.images), size) + 1)
         fitting = bisect_right(
@@ -258,7 +261,7 @@ def _images_used(resolver: Resolver, context: MethodContext) -> int:
 def _rounds(
     resolver: Resolver, context: MethodContext, bank: BankSpec, images: int, student: ViewSpec
 ) -> int:
-    steps = context.course.steps
+    steps = context.step_budget.steps
     each = student.mean_over_steps(lambda view: context.model.student_flops(view.size, 1, trains=True))
     later = int(
         _SHARE_FOR_RENEWING * steps * context.batch_size * each / bank.round_flops(context.model.arch)
@@ -273,7 +276,7 @@ def _rounds(
             f"{images:,} images take {counted(needed, 'round')} of {bank.images:,}, and the run has room for "
             f"{min(rounds, steps, _MOST_ROUNDS):,}. Lower refine.images, or raise refine.bank_size."
         )
-    if rounds > steps and not context.course.is_timed:
+    if rounds > steps and not context.step_budget.is_timed:
         raise UserError(f"refine.rounds is {rounds:,}, more than the run's {steps:,} steps. Lower it.")
     return rounds
 
@@ -317,7 +320,7 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
         keep=resolver.auto("refine.keep", settings.keep, max(round(context.feature_spread, 2), _LEAST_KEPT)),
         anchors=settings.anchor > 0,
         temperature=settings.temperature,
-        course=context.course,
+        step_budget=context.step_budget,
         centre_on=settings.centre_on,
     )
     neighbours = neighbours_term(recipe.method, STUDENT, context.batch_size)

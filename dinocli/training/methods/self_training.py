@@ -20,7 +20,8 @@ UNKNOWN = -1
 # The share of each class's guesses that is trained on in the last round. It rises from none, because the
 # starting model's wrong guesses would be learned by heart.
 _LAST_SHARE = 0.8
-_TEMPERATURE, _SMOOTHING = 0.1, 0.1
+_TEMPERATURE = 0.1
+_SMOOTHING = 0.1
 
 
 def class_scores(features: Tensor, labels: Tensor, classes: int, width: int) -> Tensor:
@@ -38,7 +39,8 @@ def class_scores(features: Tensor, labels: Tensor, classes: int, width: int) -> 
 def surer_guesses(scores: Tensor, share: float) -> Tensor:
     """Each class keeps the same share of its guesses, or the easy ones would crowd out the rest."""
     best, guesses = scores.topk(2)
-    margins, kept = best[:, 0] - best[:, 1], torch.full((len(scores),), UNKNOWN)
+    margins = best[:, 0] - best[:, 1]
+    kept = torch.full((len(scores),), UNKNOWN)
     for code in guesses[:, 0].unique():
         rows = (guesses[:, 0] == code).nonzero()[:, 0]
         kept[rows[margins[rows].topk(int(share * len(rows))).indices]] = code
@@ -57,13 +59,16 @@ class ClassGuesses:
 
     def renew(self, features: Tensor, given: Tensor, progress: float) -> None:
         """A row of `features` ends with the CLS token, and is 0 for a bad file."""
-        (width, classes), was_read = self.directions.shape, features.any(1)
-        features, given = features[was_read], given[was_read]
+        (width, classes) = self.directions.shape
+        was_read = features.any(1)
+        features = features[was_read]
+        given = given[was_read]
         if len(given[given != UNKNOWN].unique()) < 2:
             raise UserError("The examples in use are of one class. Mend their files, or raise refine.images.")
         guessed = surer_guesses(class_scores(features, given, classes, width), _LAST_SHARE * progress)
         labels = torch.where(given == UNKNOWN, guessed, given)
-        cls, targets = features[:, -width:], F.one_hot(labels[labels != UNKNOWN], classes).float()
+        cls = features[:, -width:]
+        targets = F.one_hot(labels[labels != UNKNOWN], classes).float()
         rows = F.normalize(cls - cls.mean(0), dim=1)[labels != UNKNOWN]
         directions = ridge(rows, targets, [1])[0][0]
         of_all = torch.full((len(was_read),), UNKNOWN).masked_scatter(was_read, labels)

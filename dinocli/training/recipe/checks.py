@@ -48,7 +48,8 @@ def _check_blocks(model: Model) -> None:
 def check_geometry(recipe: Recipe) -> None:
     if recipe.model.arch != "auto" or all(dimensions(recipe.model)):
         _check_blocks(recipe.model)
-    patch, crops = recipe.model.patch_size, recipe.crops
+    patch = recipe.model.patch_size
+    crops = recipe.crops
     sizes = {"crops.global.size": crops.global_.size, "refine.small_size": recipe.refine.small_size or "auto"}
     if crops.local.count:
         sizes["crops.local.size"] = crops.local.size
@@ -67,7 +68,8 @@ def used_bands(data: Data) -> list[int]:
 
 
 def check_bands(data: Data) -> None:
-    used, default = used_bands(data), Data()
+    used = used_bands(data)
+    default = Data()
     if max(used) > data.channels != 3 or len(set(used)) < len(used):
         raise Conflict(
             f"data.bands must be different numbers from 1 to data.channels, which is {data.channels}.",
@@ -87,20 +89,23 @@ def check_bands(data: Data) -> None:
             )
 
 
+def _is_from_scratch(recipe: Recipe) -> bool:
+    """A student starts from part of its teacher."""
+    return not recipe.model.init and not policy_of(recipe).distills
+
+
 def check_recipe(recipe: Recipe) -> None:
-    if recipe.model.arch == "auto" and policy_of(recipe).distills:
-        raise Conflict("model.arch=auto is for a run from scratch, and not for distill.", "model.arch")
     if recipe.data.examples and not policy_of(recipe).takes_examples:
         raise Conflict(
             f"method={recipe.method} learns from no labels. Use the recipe refine, or drop data.examples.",
             "data.examples",
         )
-    if recipe.model.arch.startswith("timm/") and not policy_of(recipe).distills:
+    if recipe.model.arch.startswith("timm/") and not policy_of(recipe).trains_timm_networks:
         raise Conflict(
             f"model.arch={recipe.model.arch} can be trained only by distill.", "model.arch", "method"
         )
     # Otherwise the weights decide, and they are not loaded yet.
-    if recipe.model.init is None and not policy_of(recipe).distills:
+    if _is_from_scratch(recipe):
         check_geometry(recipe)
         check_bands(recipe.data)
         if recipe.head.reuse:
@@ -135,7 +140,10 @@ def _layer(recipe: Recipe, *keys: str) -> int:
 
 def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """The keys that have no effect, each with the keys that make it so. A final dot means a section."""
-    model, crops, optimizer, values = recipe.model, recipe.crops, recipe.optimizer, flatten(recipe)
+    model = recipe.model
+    crops = recipe.crops
+    optimizer = recipe.optimizer
+    values = flatten(recipe)
     yield keys_of_other_methods(recipe), "method"
     for switch, keys in {
         "loss.dino": "crops.local.",
@@ -162,16 +170,13 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
     if (recipe.data.channels, recipe.data.bands) != (3, None):
         yield "crops.jitter.saturation crops.jitter.hue crops.greyscale", "data.channels data.bands"
     if not recipe.data.tile:
-        yield (
-            "data.tile_overlap data.tile_mpp data.min_tissue data.keep_blank"
-            + " data.tile_scale" * (recipe.data.tile_scale < 1),
-            "data.tile",
-        )
+        scale = " data.tile_scale" if recipe.data.tile_scale < 1 else ""
+        yield f"data.tile_overlap data.tile_mpp data.min_tissue data.keep_blank{scale}", "data.tile"
     elif recipe.data.fit == "crop":
         yield "data.fit", "data.tile"
-    if not model.init and not policy_of(recipe).distills:
+    if _is_from_scratch(recipe):
         yield "model.shrink_position_table", "model.init"
-    if model.init or policy_of(recipe).distills:
+    if not _is_from_scratch(recipe):
         yield "model.layerscale model.attention_init", "model.init" if model.init else "method"
     elif "auto" not in (model.width, model.depth, model.heads) and (model.arch, model.ffn) != (
         "giant",
@@ -192,7 +197,8 @@ def _switched_off(recipe: Recipe) -> Iterator[tuple[str, str]]:
 def check_unused(recipe: Recipe) -> None:
     values = flatten(recipe)
     for keys, switch_keys in _switched_off(recipe):
-        switches, names = switch_keys.split(), keys.split()
+        switches = switch_keys.split()
+        names = keys.split()
         switched_at = _layer(recipe, *switches)
         for key, layer in recipe.given.items():
             is_named = key in names or any(name.endswith(".") and key.startswith(name) for name in names)
@@ -209,7 +215,8 @@ def check_unused(recipe: Recipe) -> None:
 
 def is_deliberate(recipe: Recipe, key: str, switch: str) -> bool:
     """Whether `key` was set with `switch` in view. A printed recipe lists defaults that nobody chose."""
-    layer, switched_at = _layer(recipe, key), _layer(recipe, switch)
+    layer = _layer(recipe, key)
+    switched_at = _layer(recipe, switch)
     is_default = flatten(recipe)[key] == flatten(Recipe())[key]
     return layer > switched_at or layer == COMMAND_LINE or (layer == switched_at and not is_default)
 

@@ -68,7 +68,8 @@ def parse_recipe(text: str, name: str) -> list[Setting]:
 
 def parse_override(override: str) -> list[Setting]:
     key, equals, text = override.partition("=")
-    key, origin = key.strip(), f"--set {override}"
+    key = key.strip()
+    origin = f"--set {override}"
     if not equals or not text.strip():
         raise UserError(f"{origin}: write it as KEY=VALUE, such as train.steps=1000.")
     if key == "extends":

@@ -1,4 +1,4 @@
-"""Scheduled values, each a function of the step and of the run's course."""
+"""Scheduled values, each a function of the step and of the run's step budget."""
 
 import math
 from bisect import bisect_right
@@ -51,17 +51,17 @@ class Ramp:
     end: float
     over: Duration
     shape: Shape
-    course: StepBudget
+    step_budget: StepBudget
 
     def at(self, step: int) -> float:
-        return _between(self.start, self.end, step, self.course.steps_in(self.over, step), self.shape)
+        return _between(self.start, self.end, step, self.step_budget.steps_in(self.over, step), self.shape)
 
 
 @dataclass(frozen=True)
 class Schedule:
     """The heads train alone at first. Then the rate rises to its peak, and falls until the run ends."""
 
-    course: StepBudget
+    step_budget: StepBudget
     head_warmup: Duration
     head_lr: float
     rates: tuple[float, float, float]  # first, peak, last
@@ -75,11 +75,12 @@ class Schedule:
         return frozen, in_steps(self.warmup, total - frozen)
 
     def trains_backbone(self, step: int) -> bool:
-        return step >= self.course.steps_in(self.head_warmup, step)
+        return step >= self.step_budget.steps_in(self.head_warmup, step)
 
     def lr(self, step: int) -> float:
         """The rate of the optimiser step that follows `step` finished ones."""
-        total, (first, peak, last) = self.course.total(step), self.rates
+        total = self.step_budget.total(step)
+        (first, peak, last) = self.rates
         frozen, warmup = self.warmups(total)
         if step < frozen:
             return self.head_lr

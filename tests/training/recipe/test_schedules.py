@@ -16,7 +16,7 @@ def paper(images, steps, *overrides):
         backbone_frozen=not schedule.trains_backbone(step),
         lr=schedule.lr(step),
         prototype_lr=schedule.lr(step)
-        * (step >= schedule.course.steps_in(method.held_for("cls.prototypes"), step)),
+        * (step >= schedule.step_budget.steps_in(method.held_for("cls.prototypes"), step)),
         weight_decay=schedule.weight_decay.at(step),
         **method.scheduled(step),
     )

@@ -31,9 +31,12 @@ class Dino(LossTerm[DinoTargets]):
         teacher = targets.rows[CLS].unflatten(0, (-1, 2))[rows]
         pairs = 2 * sum(each.count for each in targets.step.views.values()) - 2
         if view == GLOBAL:
-            student, teacher, pairs_each = tokens.cls[:, None], teacher.flip(1).flatten(0, 1)[:, None], 1
+            student = tokens.cls[:, None]
+            teacher = teacher.flip(1).flatten(0, 1)[:, None]
+            pairs_each = 1
         else:
-            student, pairs_each = tokens.cls.unflatten(0, (images, -1)), 2
+            student = tokens.cls.unflatten(0, (images, -1))
+            pairs_each = 2
         shares = teacher.new_full((len(student),), pairs_each / (targets.step.images * pairs))
         return targets.cross_entropy(CLS, student, teacher, shares, self.weight)
 
@@ -122,7 +125,9 @@ class DinoV2(Method[DinoTargets]):
 
 def _views(resolver: Resolver, context: MethodContext) -> dict[str, ViewSpec]:
     recipe = resolver.recipe
-    large, local, patch = recipe.crops.global_, recipe.crops.local, context.model.arch.patch_size
+    large = recipe.crops.global_
+    local = recipe.crops.local
+    patch = context.model.arch.patch_size
     augmentation = Augmentation.resolve(resolver, context.size, context.quarter_turns)
     masks = recipe.masks if recipe.loss.ibot else None
     views = {GLOBAL: ViewSpec(context.size, large.scale, augmentation, large.blur, large.solarize, masks)}
@@ -135,16 +140,17 @@ def _views(resolver: Resolver, context: MethodContext) -> dict[str, ViewSpec]:
     return views
 
 
-def _teacher(resolver: Resolver, course: StepBudget) -> TeacherSpec:
+def _teacher(resolver: Resolver, step_budget: StepBudget) -> TeacherSpec:
     teacher = resolver.recipe.teacher
-    temperature, momentum = teacher.temperature, teacher.momentum
+    temperature = teacher.temperature
+    momentum = teacher.momentum
     # An average over a fifteenth of the run, which did best in short runs, up to DINO's 0.996.
-    automatic = significant(1 - min(max(15 / course.steps, 0.004), 0.15))
+    automatic = significant(1 - min(max(15 / step_budget.steps, 0.004), 0.15))
     start = resolver.auto("teacher.momentum.start", momentum.start, automatic)
     end = resolver.auto("teacher.momentum.end", momentum.end, start)
     return TeacherSpec(
-        Ramp(temperature.start, temperature.end, temperature.over, temperature.shape, course),
-        Ramp(start, end, momentum.over, momentum.shape, course),
+        Ramp(temperature.start, temperature.end, temperature.over, temperature.shape, step_budget),
+        Ramp(start, end, momentum.over, momentum.shape, step_budget),
         teacher.balance,
         teacher.center_momentum,
         resolver.recipe.student.temperature,
@@ -152,8 +158,10 @@ def _teacher(resolver: Resolver, course: StepBudget) -> TeacherSpec:
 
 
 def plan_dinov2(resolver: Resolver, context: MethodContext) -> DinoV2:
-    recipe, views = resolver.recipe, _views(resolver, context)
-    head, loss = recipe.head, recipe.loss
+    recipe = resolver.recipe
+    views = _views(resolver, context)
+    head = recipe.head
+    loss = recipe.loss
     # A guess of eight images to a prototype, up to the paper's 65,536.
     automatic = 2 ** min(max(round(math.log2(context.images / 8)), 10), 16)
     prototypes = {CLS: resolver.auto("head.prototypes", head.prototypes, automatic)}
@@ -167,7 +175,7 @@ def plan_dinov2(resolver: Resolver, context: MethodContext) -> DinoV2:
     return DinoV2(
         views,
         terms,
-        _teacher(resolver, context.course),
+        _teacher(resolver, context.step_budget),
         prototypes,
         head.width,
         head.bottleneck,

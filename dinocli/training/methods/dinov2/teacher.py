@@ -20,8 +20,10 @@ from dinocli.training.methods.dinov2.losses import (
 )
 from dinocli.training.recipe.schedules import Ramp
 
-CLS, PATCH = "cls", "patch"
-GLOBAL, LOCAL = "global", "local"
+CLS = "cls"
+PATCH = "patch"
+GLOBAL = "global"
+LOCAL = "local"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def head_for(network: Network, kind: str) -> Head:
 
 class DinoTargets(Targets):
     def __init__(self, step: StepContext, student: Network, student_temperature: float) -> None:
-        self.step, self._student, self._temperature = step, student, student_temperature
+        self.step = step
+        self._student = student
+        self._temperature = student_temperature
         # Each by CLS and PATCH. The teacher's bottleneck vectors are [2 · images, …] and [masked patches, …].
         self.rows: dict[str, Tensor] = {}
         self.distributions: dict[str, Distribution] = {}
@@ -50,7 +54,8 @@ class DinoTargets(Targets):
 
     @cached_property
     def _losses(self) -> dict[Head, PrototypeLoss]:
-        execution, scale = self.step.execution, self.step.loss_scale
+        execution = self.step.execution
+        scale = self.step.loss_scale
         return {
             head: PrototypeLoss(
                 head.scaled_prototypes(),
@@ -77,8 +82,10 @@ class DinoTargets(Targets):
         del self._losses
 
     def health(self) -> dict[str, Tensor]:
-        rows, distribution = self.rows[CLS], self.distributions[CLS]
-        entropy, total = rows.new_zeros(()), torch.zeros_like(distribution.offset)
+        rows = self.rows[CLS]
+        distribution = self.distributions[CLS]
+        entropy = rows.new_zeros(())
+        total = torch.zeros_like(distribution.offset)
         winners = torch.zeros_like(total)
         for tile in distribution.probabilities(rows):
             entropy = entropy + torch.special.entr(tile).sum()
@@ -96,13 +103,15 @@ class DinoTargets(Targets):
 class MovingAverage(Teacher[DinoTargets]):
     def __init__(self, spec: TeacherSpec, student: Network, network: Network) -> None:
         super().__init__(student)
-        self._spec, self.network = spec, network
+        self._spec = spec
+        self.network = network
         self.centers = {
             kind: torch.zeros_like(head_for(network, kind).prototypes[:, 0]) for kind in (CLS, PATCH)
         }
 
     def targets(self, step: StepContext) -> DinoTargets:
-        spec, hardware = self._spec, step.execution.hardware
+        spec = self._spec
+        hardware = step.execution.hardware
         heads = {kind: head_for(self.network, kind) for kind in (CLS, PATCH)}
         rows: dict[str, list[Tensor]] = {CLS: [], PATCH: []}
         with hardware.autocast():

@@ -33,7 +33,7 @@ def digests_of(images: ImageSet) -> list[str | None]:
     return digests
 
 
-def taught_in(*records: Mapping[str, Any]) -> set[str]:
+def seen_in_training_by(*records: Mapping[str, Any]) -> set[str]:
     return {digest for record in records for digest in record.get(TAUGHT, "").split()}
 
 
