@@ -84,7 +84,7 @@ def select(
         picks, in_order = _picked(kind, known, found, n)
         if out:
             cards = [Card.of(found.source, int(found.rows[at])) for at in in_order]
-            lines = ["Like images stand together. Skip any that you are not sure of."]
+            lines = ["Similar images are shown together. Skip any that you are not sure of."]
             decoding = decoding_of(items, embedder)
             shown = Page(
                 "Images to label",
