@@ -47,8 +47,9 @@ def task_of(model: Model) -> type[Task]:
     return task_named(model.saved_head.task)
 
 
-def task_to_fit(command: str, request: Request, name: str | None) -> type[Task]:
-    """The task of that `name`, or else the first that suits the examples."""
+def task_to_fit(command: str, request: Request) -> type[Task]:
+    """The task that was named, or else the first that suits the examples."""
+    name = request.task
     kinds = (kind for kind in map(task_named, TASKS) if kind.command == command)
     if name is None:
         return next(kind for kind in kinds if kind.suits(request))
@@ -57,10 +58,10 @@ def task_to_fit(command: str, request: Request, name: str | None) -> type[Task]:
     return task_named(name)
 
 
-def task_for(command: str, request: Request, name: str | None = None) -> type[Task]:
+def task_for(command: str, request: Request) -> type[Task]:
     """The task to fit to the examples, or without any that of the saved predictor."""
     if request.examples:
-        return task_to_fit(command, request, name)
+        return task_to_fit(command, request)
     model = next(map(as_model, request.models), None)
     if model is None or model.saved_head is None:
         raise UserError(f"Give {_EXAMPLES_FLAG[command]}, or as the model a file from dino {command} --save.")
@@ -70,8 +71,10 @@ def task_for(command: str, request: Request, name: str | None = None) -> type[Ta
         raise UserError(
             f"{model.name} was saved by dino {kind.command}. Use that, or give {_EXAMPLES_FLAG[command]}."
         )
-    if name not in (None, kind.name):
-        raise UserError(f"{model.name} predicts {kind.name}. For {name}, give {_EXAMPLES_FLAG[command]}.")
+    if request.task not in (None, kind.name):
+        raise UserError(
+            f"{model.name} predicts {kind.name}. For {request.task}, give {_EXAMPLES_FLAG[command]}."
+        )
     return kind
 
 

@@ -20,11 +20,12 @@ def _request(
     save: PathLike | None,
     overwrite: bool,
     options: dict[str, Any],
+    task: str | None = None,
     **settings: Any,
 ) -> Request:
     given = None if images is None else ImagesArgument(images, options)
     chosen = given.options if given else Options(**options)
-    request = Request(given, examples, model_names(model), chosen, out, save, overwrite, settings)
+    request = Request(given, examples, model_names(model), chosen, out, save, overwrite, settings, task)
     check_request(request)
     return request
 
@@ -42,6 +43,7 @@ def predict(
     outlines: PathLike | None = None,
     regions: PathLike | None = None,
     unmarked: int | None = None,
+    pixel_size: str | None = None,
     save: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
@@ -58,11 +60,12 @@ def predict(
         "outlines": outlines,
         "regions": regions,
         "unmarked": unmarked,
+        "pixel_size": pixel_size,
     }
-    request = _request(images, source, model, out, save, overwrite, options, **settings)
+    request = _request(images, source, model, out, save, overwrite, options, task, **settings)
     if save and not source:
         raise UserError("--save needs --examples to learn from.")
-    return answer(task_for("predict", request, task), request)
+    return answer(task_for("predict", request), request)
 
 
 @torch_settings_restored()

@@ -51,14 +51,12 @@ def knn_eval(
     settings = Options(**options)
     names = model_names(models)
     ks = [k] if isinstance(k, int) else k
-    has_masks = any(map(is_mask_set, sources))
+    has_masks = not task and any(map(is_mask_set, sources))
     usual = PATCH_TEMPERATURE if has_masks else TEMPERATURE
     check_temperature(used := usual if temperature is None else temperature)
     if min(ks, default=1) < 1 or (has_masks and len(ks) > 1):
         raise UserError("k must be 1 or more, and masks are scored with one k at a time.")
     if has_masks:
-        if task:
-            raise UserError("--task is for labels, and this set has masks.")
         refuse_unused_columns([], settings.columns)
         k = ks[0] if ks else PATCH_NEIGHBOURS
         return {"temperature": used, **_score_masks(sources, names, k, used, unmarked, settings)}

@@ -51,9 +51,10 @@ def select(
         out = stack.enter_context(open_page(page, overwrite, [*given.paths, *sources], given.is_in_memory))
         items = given.unlabelled(sources, with_groups=bool(page and given.options.group_column))
         is_begun = bool(sources) and not has_no_labels(sources[0], given.options.columns)
-        request = Request(given, sources[0] if is_begun else None, [], given.options, None, None, False, {})
+        source = sources[0] if is_begun else None
+        request = Request(given, source, [], given.options, None, None, False, {}, task)
         earlier = [request.labelled] if is_begun else []
-        kind = _task(request, task)
+        kind = _task(request)
         protect([out], sets := [*earlier, items])
         embedder = embedder_for(given.options, model_names(model), sets)
         if embedder and isinstance(items, ImageSet):
@@ -101,8 +102,8 @@ def select(
     return [found.source.name(int(found.rows[at])) for at in picks]
 
 
-def _task(request: Request, name: str | None) -> type[PooledTask]:
-    kind = task_to_fit("predict", request, name) if request.examples or name else Classifier
+def _task(request: Request) -> type[PooledTask]:
+    kind = task_to_fit("predict", request) if request.examples or request.task else Classifier
     if not issubclass(kind, PooledTask):
         raise UserError(f"select is for labels of whole images or tiles, and not for {kind.name}.")
     return kind

@@ -91,6 +91,10 @@ def predict(
         Path | None, typer.Option(metavar="FOLDER", help="In a stream, write each image's mask here.")
     ] = None,
     unmarked: _Unmarked = None,
+    pixel_size: Annotated[
+        str | None,
+        typer.Option(metavar="LENGTH", help="Such as 0.25um, for the areas in files that state no size."),
+    ] = None,
     save: _Save = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
@@ -109,6 +113,7 @@ def predict(
         regions=regions,
         task=task,
         unmarked=unmarked,
+        pixel_size=pixel_size,
         save=save,
         overwrite=overwrite,
         **options,

@@ -47,7 +47,9 @@ from dinocli.options import Columns, DecodeOptions, Tiling, plain_name
 RUN_MARKER = "dino-run.json"
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str], says: bool = False) -> Iterator[str]:
+def walk(
+    folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset(), says: bool = False
+) -> Iterator[str]:
     """Paths below the folder, with `/` between their parts, in sorted order."""
     real = os.path.realpath(folder)
     if real in ancestors:
@@ -71,7 +73,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str], says: bool = Fals
         if is_clutter(name.rstrip("/")) or name in drawn:
             continue
         if name.endswith("/"):
-            yield from _walk(folder + name, prefix + name, ancestors | {real}, says)
+            yield from walk(folder + name, prefix + name, ancestors | {real}, says)
         else:
             yield prefix + name
 
@@ -112,7 +114,7 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
         return is_instrument_file(root + name)
 
     def files() -> Iterator[str]:
-        for name in _walk(root, "", frozenset(), says=True):
+        for name in walk(root, says=True):
             if name.endswith("/"):
                 closed.append(name)
             else:
@@ -130,7 +132,7 @@ def shards_in(folder: str) -> list[str]:
     """The tar and Parquet files below a folder that holds no loose images."""
     root = folder.rstrip("/") + "/"
     shards = []
-    for name in _walk(root, "", frozenset()):
+    for name in walk(root):
         if extension(name) in ("tar", "parquet"):
             shards.append(root + name)
         elif is_image(name):

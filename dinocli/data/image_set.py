@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageOps
 
+from dinocli.data.annotations.records import Marks
 from dinocli.data.shards import ROW_BITS, holds_files, read_member
 from dinocli.errors import UserError, log
 from dinocli.files import parse_json
@@ -225,7 +226,7 @@ class ImageSet:
     splits: Column
     groups: Column
     tiles: Tiles | None = field(default=None, kw_only=True)  # where each row is only a part of its file
-    masks: Column | None = field(default=None, kw_only=True)  # the path of each row's mask
+    masks: tuple[Marks, ...] | None = field(default=None, kw_only=True)  # each row's annotations
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -259,7 +260,7 @@ class ImageSet:
             splits=self.splits.take(rows),
             groups=self.groups.take(rows),
             tiles=self.tiles.take(rows) if self.tiles else None,
-            masks=self.masks.take(rows) if self.masks else None,
+            masks=None if self.masks is None else tuple(self.masks[row] for row in rows),
         )
 
     @classmethod

@@ -283,10 +283,16 @@ def _stem(name: str) -> str:
     return unicodedata.normalize("NFC", name.rpartition(".")[0])
 
 
-def _stems_of_an_image(name: str) -> list[str]:
+def stems_of_an_image(name: str) -> list[str]:
     """What its annotation may be named after, the likeliest first."""
     stem = _stem(name)
     return [stem, unicodedata.normalize("NFC", name), re.sub(r"(\.ome|_sat|_image|_img)$", "", stem)]
+
+
+def stems_of_an_annotation(name: str) -> list[str]:
+    """What its image may be called, the likeliest first."""
+    match = _MASK_NAME.fullmatch(stem := _stem(name))
+    return [stem, match[1]] if match else [stem]
 
 
 def annotations_by_image(images: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:
@@ -299,14 +305,14 @@ def annotations_by_image(images: Iterable[str], files: Iterable[str]) -> dict[st
             ended[match[1]].append(name)
     found = {}
     for image in images:
-        candidates = (plain.get(stem, []) + ended.get(stem, []) for stem in _stems_of_an_image(image))
+        candidates = (plain.get(stem, []) + ended.get(stem, []) for stem in stems_of_an_image(image))
         found[image] = next(filter(None, candidates), [])
     return found
 
 
 def masks_among(names: Collection[str]) -> tuple[set[str], set[str]]:
     """Of one folder's files: the masks of others among them, and tools' other pictures of those."""
-    stems = {stem for name in names for stem in _stems_of_an_image(name)}
+    stems = {stem for name in names for stem in stems_of_an_image(name)}
     masks, by_products = (
         {name for name in names if (match := pattern.fullmatch(_stem(name))) and match[1] in stems}
         for pattern in (_MASK_NAME, _BY_PRODUCT_NAME)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from dinocli.data.decode.dicom import frames_and_patient, is_dicom
+from dinocli.data.decode.dicom import frames_and_patient, is_dicom, slide_series
 from dinocli.data.decode.raster import own_settings
 from dinocli.data.image_set import ImageSet, ImageSetBuilder, file_and_box, tile_name
 from dinocli.data.names import TIFF_EXTENSIONS, extension, is_image
@@ -249,6 +249,7 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
     stacks = 0
     slices = 0
     joined = 0
+    levels = 0
     owners = dict[object, str]()
     for row, path in enumerate(images.paths()):
         label = images.labels[row]
@@ -262,6 +263,9 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
         is_stack = frame is not None
         if not archive and is_dicom(file):
             count, subject = frames_and_patient(file)
+            if frame is None and (series := slide_series(file)):
+                count = int(owners.setdefault(series, file) == file)  # its other files are its other levels
+                levels += not count
             frames = list(range(count))
             is_stack = is_stack or count > 1
         elif _is_tiff(file) and not is_stack and plain_members[archive] < _PLAIN_MEMBERS:
@@ -285,6 +289,8 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
                 found.add(tile_name(f"{file}#{each}", box), label, split, group or subject or file, *place)
     if stacks and not silent:
         log.info(f"Took {counted(stacks, 'stack')} as {slices:,} images: FILE#0, FILE#1 and so on.")
+    if levels and not silent:
+        log.info(f"Read {counted(levels, 'DICOM file')} as further levels of a slide.")
     if joined and not silent:
         log.info(f"Read {counted(joined, 'OME-TIFF file')} as further channels of the others.")
     return found.build()

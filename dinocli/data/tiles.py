@@ -116,7 +116,7 @@ def for_stitching(options: DecodeOptions, keeps_blank: bool = True) -> DecodeOpt
 
 def _resolutions(images: ImageSet) -> list[float]:
     """The microns per pixel that a sample of the slides state."""
-    kinds = SLIDE_EXTENSIONS | TIFF_EXTENSIONS
+    kinds = SLIDE_EXTENSIONS | TIFF_EXTENSIONS | {"dcm"}
     found = []
     rows = np.flatnonzero(
         [extension(file_in(path) if "#" in path else path) in kinds for path in images.paths()]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dinocli.data.annotations.mask_layouts import is_mask_set
-from dinocli.data.finding import find_images, refuse_unused_columns, say_how_understood
+from dinocli.data.annotations.mask_layouts import find_labelled
+from dinocli.data.finding import refuse_unused_columns, say_how_understood
 from dinocli.data.image_set import ImageSet
 from dinocli.data.label_values import numbers_of
 from dinocli.data.labels_file import newest_download
@@ -53,12 +53,10 @@ from dinocli.weights.loading import Named
 PIPE = "standard input"
 
 
-def open_labelled(name: str, columns: Columns) -> Labelled:
-    if is_mask_set(name):
-        raise UserError(f"{name} is labelled by masks, which only knn-eval, predict and train take.")
+def open_labelled(name: str, columns: Columns, task: str | None = None) -> Labelled:
     if holds_embeddings(name):
         return _with_clean_labels(read_embeddings(Path(name)), name)
-    refuse_two_labels(images := find_images([newest_download(name)], columns), name)
+    refuse_two_labels(images := find_labelled(newest_download(name), columns, task), name)
     return images
 
 
@@ -86,7 +84,7 @@ class Sets:
     def __init__(self, names: Sequence[str], columns: Columns, task: str | None = None) -> None:
         refuse_unused_columns([name for name in names if not holds_embeddings(name)], columns)
         self.names = list(names) or [PIPE]
-        self._items = [open_labelled(name, columns) for name in names] or [_from_pipe()]
+        self._items = [open_labelled(name, columns, task) for name in names] or [_from_pipe()]
         self.is_regression = is_regression(self._items[0].labels, task, self.names[0])
         if len(self._items) > 1 and self.is_regression:
             numbers_of(self._items[1].labels, self.names[1])  # refuses a label that is no number

@@ -103,7 +103,7 @@ class MaskSplit:
         tiles = patch_grids(embedder, self.queries.tiles, advance, bad_files[1])
         for file, own in groupby(tiles, lambda tile: tile.file):
             votes = (Votes(tile.box, head(tile.grid, shared.get(file))) for tile in own)
-            for box, guess in mask_blocks(self.queries.annotations[file].size, votes, self.examples.classes):
+            for box, guess in mask_blocks(self.queries.masks[file].size, votes, self.examples.classes):
                 found[file] += overlap(self.queries.mask(file, box), guess, self.classes)
         if skipped is not None:
             skipped.update(*(each.reasons for each in bad_files))

@@ -1,7 +1,7 @@
 """Fitting a head for masks to examples, and measuring its IoU on those that are held out."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ from dinocli.data.image_set import Box, Indices
 from dinocli.data.preprocessing import resize
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import patch_grid, patch_grids
-from dinocli.errors import UserError, log
+from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.iou import ious, overlap
-from dinocli.heads.masks import ExamplePatches, MaskHead, View, fit_masks
-from dinocli.heads.probe import assign_folds, rarest_of
-from dinocli.options import Advance, ProgressBar
+from dinocli.evaluation.mask_folds import FOLDS, contradicted, folds_of_places, folds_of_units, units_of_files
+from dinocli.heads.masks import ExamplePatches, MaskHead, View, fit_masks, fit_pixels
+from dinocli.options import ProgressBar
 
 _BYTES_OF_VIEWS = 2**30
 _TURNS = ((False, 0), (True, 0), (True, 2), (False, 1))  # a mirror or not, and then quarter turns
@@ -31,10 +31,10 @@ _PATCHES_FOR_STEPS = 10 * 32 * 32
 # The limits of that factor.
 _FEWEST_STEPS = 0.3
 _MOST_STEPS = 5
-_FOLDS = 3
 _SHARE_FOR_A_FOLD = 0.4
 _ENOUGH_FOR_ONE_FOLD = 60
-_SAME_OBJECT = 0.45  # other exposures of a part had 0.5 to 0.8, and other images of five sets 0.4 at most
+# Samples lie within large areas, so they cannot show the detail that the pixels add. It may cost this much.
+_COST_OF_DETAIL = 2  # points of mIoU
 LEARNED = 10  # percent of IoU
 
 
@@ -68,6 +68,10 @@ def _chosen(examples: MaskSet, most: int) -> Indices:
     return np.sort(marked[:most])
 
 
+def _turned(plane: Tensor, turn: tuple[bool, int]) -> Tensor:
+    return (plane.flip(1) if turn[0] else plane).rot90(turn[1])
+
+
 def _views(
     examples: MaskSet, embedder: Embedder, progress: ProgressBar
 ) -> tuple[list[list[View]], list[tuple[int, Box]], int]:
@@ -75,7 +79,7 @@ def _views(
     model = embedder.model
     blocks = embedder.features.blocks
     numbers = len(blocks) * model.width + (model.arch.channels + 1) * model.patch_size**2
-    room = max(_BYTES_OF_VIEWS // (2 * numbers * math.prod(embedder.grid)), _FOLDS)
+    room = max(_BYTES_OF_VIEWS // (2 * numbers * math.prod(embedder.grid)), FOLDS)
     tiles = examples.tiles.take(rows := _chosen(examples, room))
     places = torch.full((UNMARKED + 1,), UNMARKED, dtype=torch.uint8)
     places[examples.classes] = torch.arange(len(examples.classes), dtype=torch.uint8)
@@ -88,46 +92,17 @@ def _views(
             views = list[View]()
             mask = torch.tensor(examples.mask(file, tile.box))
             for turn in _TURNS[: room // len(tiles)]:
-                pixels, targets = (
-                    (each.flip(1) if turn[0] else each).rot90(turn[1]) for each in (tile.pixels, mask)
-                )
+                pixels, targets = (_turned(each, turn) for each in (tile.pixels, mask))
                 grid = patch_grid(embedder, pixels) if views else tile.grid
                 pixels = network_input(embedder, pixels, grid).cpu()
                 targets = F.interpolate(targets[None, None], pixels.shape[1:], mode="nearest-exact")[0, 0]
                 views.append(View(pixels.half(), grid.half(), places[targets.long()]))
-            if views := [view for view in views if (view.targets != UNMARKED).any()]:
+            if (views[0].targets != UNMARKED).any():
                 found.append(views)
                 seen.append((file, tile.box))
     if not found:
         raise UserError("None of the examples that can be read has a marked pixel.")
     return found, seen, len(bad_files.reasons) + len(examples.tiles.uncut)
-
-
-def _layout_cosines(planes: Iterable[Tensor]) -> Tensor:
-    """How alike images are, place by place, in what sets each apart from the average one."""
-    small = torch.stack([F.adaptive_avg_pool2d(each.float(), 8) for each in planes])
-    small -= small.mean(0)
-    rows = F.normalize((small / (small.std((0, 2, 3), keepdim=True) + 1e-6)).flatten(1))
-    return rows @ rows.T
-
-
-def _units(views: Sequence[View], groups: Indices, classes: int, are_tiles: bool) -> Indices:
-    """A number that a group shares, and so do shots of one object: those alike in features and in masks."""
-    from scipy.sparse.csgraph import connected_components
-
-    is_linked = groups[:, None] == groups
-    if not are_tiles:
-        features = _layout_cosines(view.grid.permute(2, 0, 1) for view in views)
-        masks = _layout_cosines(view.targets == torch.arange(classes)[:, None, None] for view in views)
-        is_linked |= (features.minimum(masks) > _SAME_OBJECT).numpy()
-    return np.asarray(connected_components(is_linked)[1])
-
-
-def _folds(has_class: np.ndarray, units: Indices) -> Indices:
-    """Deal out the units in the order of their rarest classes, so that each class is in every fold."""
-    of_units = np.stack([has_class[units == unit].any(0) for unit in range(units.max() + 1)])
-    order = rarest_of(of_units).argsort(kind="stable").argsort()
-    return assign_folds(order[units], units, _FOLDS)
 
 
 def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embedder: Embedder) -> np.ndarray:
@@ -141,51 +116,104 @@ def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embed
     return total
 
 
-def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> MaskFit:
-    """Short runs, each without one fold, give the IoUs. The last then goes on with all the examples."""
-    tiles, seen, skipped = _views(examples, embedder, progress)
-    files = [file for file, _ in seen]
+def _has_class(views: Iterable[View], classes: int) -> np.ndarray:
+    """[views, classes]"""
+    counts = [np.bincount(view.targets.ravel(), minlength=UNMARKED)[:classes] for view in views]
+    return np.reshape(counts, (-1, classes)) > 0
+
+
+def _part(tiles: Iterable[list[View]], are_kept: Iterable[Tensor]) -> list[View]:
+    """The views with only some of their marks. Each tile has a flag for every pixel, or one for all."""
+    found = []
+    for views, is_kept in zip(tiles, are_kept, strict=True):
+        for view, turn in zip(views, _TURNS, strict=False):
+            if not is_kept.all():
+                kept = _turned(is_kept.byte(), turn)[None, None]
+                kept = F.interpolate(kept, view.targets.shape, mode="nearest-exact")[0, 0]
+                view = view._replace(targets=view.targets.masked_fill(kept == 0, UNMARKED))
+            if (view.targets != UNMARKED).any():
+                found.append(view)
+    return found
+
+
+def _folds(
+    examples: MaskSet, views: list[View], seen: list[tuple[int, Box]]
+) -> tuple[list[Tensor], int, str]:
+    """The fold of each tile or of its pixels, the number of groups, and a word for what is held out."""
     count = len(examples.classes)
-    has_class = np.stack(
-        [np.bincount(views[0].targets.ravel(), minlength=UNMARKED)[:count] > 0 for views in tiles]
-    )
+    files = [file for file, _ in seen]
     groups = examples.images.groups.codes[files].astype(np.int64)
     groups = np.where(groups >= 0, groups, -1 - np.array(files))
-    units = _units([views[0] for views in tiles], groups, count, bool(examples.tiles.tiles))
+    if len({*groups}) == 1:
+        folds, held_out = folds_of_places(views, [box for _, box in seen], count)
+        return folds, 1, held_out
+    units = units_of_files(views, groups, count, bool(examples.tiles.tiles))
     if (apart := len({*units})) < len({*groups}):
         log.info(
             f"Some examples look like shots of one object. They are held out together, in {apart} groups."
         )
-    folds = _folds(has_class, units)
+    return (
+        list(torch.from_numpy(folds_of_units(_has_class(views, count), units))[:, None, None]),
+        apart,
+        "those",
+    )
+
+
+def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> MaskFit:
+    """Short runs, each without one fold, give the IoUs. The last then goes on with all the examples.
+
+    They also show whether the pixels' own values help.
+    """
+    tiles, seen, skipped = _views(examples, embedder, progress)
+    files = [file for file, _ in seen]
+    count = len(examples.classes)
+    upright = [views[0] for views in tiles]
+    if wrong := contradicted(upright, files, count):
+        raise UserError(
+            f"The other examples contradict the classes in {abbreviate(map(examples.images.path, wrong))}. "
+            "Number each class alike in all masks, or move those away."
+        )
+    folds, apart, what_is_held_out = _folds(examples, upright, seen)
     length = math.sqrt(len(tiles) * math.prod(embedder.grid) / _PATCHES_FOR_STEPS)
     steps = round(STEPS * min(max(length, _FEWEST_STEPS), _MOST_STEPS))
-    tests = range(folds.max() + 1 if folds.any() else 0)
     short = round(_SHARE_FOR_A_FOLD * steps)
-    tests = tests[:1] if apart >= _ENOUGH_FOR_ONE_FOLD else tests
+    tests = [
+        (taught, asked)
+        for fold in range(1 if apart >= _ENOUGH_FOR_ONE_FOLD else FOLDS)
+        if (taught := _part(tiles, (each != fold for each in folds)))
+        and (asked := _part(([view] for view in upright), (each == fold for each in folds)))
+    ]
     head = None
-    overlaps = np.zeros((2, count), np.int64)
+    overlaps = np.zeros((2, 2, count), np.int64)  # without the pixels' own values, and with them
     is_tested = np.zeros(count, bool)
-
-    def fit(is_used: np.ndarray, steps: int, advance: Advance, start: MaskHead | None = None) -> MaskHead:
-        views = [view for at in np.flatnonzero(is_used) for view in tiles[at]]
-        return fit_masks(views, count, steps, embedder.hardware, advance, start)
-
     with progress("Learning from the examples", steps + short * len(tests)) as advance:
-        for fold in tests:
-            head = fit(folds != fold, short, advance)
-            is_known = has_class[folds != fold].any(0)
-            overlaps += _overlaps(
-                head, (tiles[at][0] for at in np.flatnonzero(folds == fold)), is_known, embedder
-            )
-            is_tested |= is_known & has_class[folds == fold].any(0)
-        head = fit(folds >= 0, steps, advance, head)
-    scores = held_out = np.where(is_tested, ious(overlaps), np.nan)
+        for taught, asked in tests:
+            head = fit_masks(taught, count, short, embedder.hardware, advance)
+            is_known = np.asarray(_has_class(taught, count).any(0))
+            head.by_pixel = fit_pixels(head, taught)
+            overlaps[1] += _overlaps(head, asked, is_known, embedder)
+            head.by_pixel = None
+            overlaps[0] += _overlaps(head, asked, is_known, embedder)
+            is_tested |= is_known & _has_class(asked, count).any(0)
+        all_views = _part(tiles, [torch.tensor(True)] * len(tiles))
+        head = fit_masks(all_views, count, steps, embedder.hardware, advance, head)
+    plain, mixed = (ious(each)[is_tested].sum() / max(is_tested.sum(), 1) for each in overlaps)
+    totals = examples.pixels.sum(0)
+    are_samples = 2 * totals[UNMARKED] > totals.sum()
+    uses_pixels = is_tested.any() and mixed > plain - are_samples * _COST_OF_DETAIL
+    head.by_pixel = fit_pixels(head, upright) if uses_pixels else None
+    scores = held_out = np.where(is_tested, ious(overlaps[int(uses_pixels)]), np.nan)
     if not is_tested.all():  # what it cannot draw even on its own examples was surely not learned
-        own = (views[0] for views, has in zip(tiles, has_class, strict=True) if (has & ~is_tested).any())
+        own = (
+            view
+            for view, has in zip(upright, _has_class(upright, count), strict=True)
+            if (has & ~is_tested).any()
+        )
         scores = np.where(is_tested, held_out, ious(_overlaps(head, own, np.ones(count, bool), embedder)))
     names = list(examples.names.values())
     facts = {
         "examples": len(set(files)),
+        "held_out": what_is_held_out,
         "skipped_examples": skipped,
         "iou": {
             name: None if np.isnan(each) else round(float(each), 1)
@@ -193,5 +221,5 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
         },
         "not_learned": [name for name, each in zip(names, scores, strict=True) if not each >= LEARNED],
     }
-    patches = ExamplePatches.of([views[0].grid for views in tiles], embedder.model.width)
+    patches = ExamplePatches.of([view.grid for view in upright], embedder.model.width)
     return MaskFit(head, facts, patches, seen)

@@ -26,6 +26,11 @@ _CROP_SIDE = 8
 _LOOSE_PATCHES = 128
 _RATE = 6e-3
 _DECAY = 0.05
+_PIXEL_HIDDEN = 32
+_PIXEL_STEPS = 300
+_PIXELS_OF_A_CLASS = 2**15
+_PIXELS_IN_A_STEP = 1024
+_PIXEL_SHARE = 0.6  # over half, so that a pixel which is sure of its class overrules its patch
 _PATCHES_KEPT = 2048
 _EXAMPLES_TRIED = 32
 # On four sets, new images were at most 0.06 further than the furthest example, and other sets' at least 0.11.
@@ -43,6 +48,19 @@ def _convolution(inputs: int, outputs: int, dilation: int = 1) -> nn.Module:
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
+class PixelClassifier(nn.Sequential):
+    """Logits from each pixel's own values, for what is too small for a patch, and known by its colour."""
+
+    def __init__(self, bands: int, classes: int) -> None:
+        super().__init__(
+            nn.Linear(bands, _PIXEL_HIDDEN),
+            nn.ReLU(),
+            nn.Linear(_PIXEL_HIDDEN, _PIXEL_HIDDEN),
+            nn.ReLU(),
+            nn.Linear(_PIXEL_HIDDEN, classes),
+        )
+
+
 class MaskHead(nn.Module):
     """Coarse logits from each patch, plus a correction from convolutions at half the size."""
 
@@ -54,6 +72,7 @@ class MaskHead(nn.Module):
     def __init__(self, width: int, bands: int, classes: int, patch: int) -> None:
         super().__init__()
         self.classes = classes
+        self.by_pixel: PixelClassifier | None = None
         stride = 1 if patch % 2 else 2
         self.mean = nn.Buffer(torch.zeros(width))
         self.std = nn.Buffer(torch.ones(width))
@@ -95,12 +114,20 @@ class MaskHead(nn.Module):
         logits: Tensor = coarse + self.on_both(torch.cat([fine, hints], 1)).float().contiguous()
         return logits
 
+    def chances(self, pixels: Tensor, grid: Tensor) -> Tensor:
+        """[images, classes, height, width]: probabilities."""
+        found: Tensor = self(pixels, grid).softmax(1)
+        if self.by_pixel is None:
+            return found
+        values = ((pixels - self.pixel_mean) / self.pixel_std).permute(0, 2, 3, 1)
+        own: Tensor = self.by_pixel(values).float().softmax(3).permute(0, 3, 1, 2)
+        return (1 - _PIXEL_SHARE) * found + _PIXEL_SHARE * own
+
     @torch.no_grad()
     def probabilities(self, pixels: Tensor, grid: Tensor, hardware: Hardware) -> Tensor:
         """[classes, height, width] for one image, on the CPU."""
         with _autocast(hardware):
-            logits: Tensor = self(pixels[None].to(self.mean), grid[None].to(self.mean))[0]
-        return logits.softmax(0).cpu()
+            return self.chances(pixels[None].to(self.mean), grid[None].to(self.mean))[0].cpu()
 
 
 class ExamplePatches(nn.Module):
@@ -273,6 +300,30 @@ def fit_masks(
             optimizer.step()
             advance(1)
     return head.eval()
+
+
+@torch.enable_grad()
+def fit_pixels(head: MaskHead, views: Sequence[View]) -> PixelClassifier:
+    """Seeded. Classes are drawn as often as they are marked, up to a limit that protects rare ones."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        marked = [view.targets != UNMARKED for view in views]
+        every = 1 + sum(int(each.sum()) for each in marked) // 2**22
+        values = torch.cat([view.pixels[:, own].T[::every] for view, own in zip(views, marked, strict=True)])
+        targets = torch.cat(
+            [view.targets[own][::every] for view, own in zip(views, marked, strict=True)]
+        ).long()
+        values = (values.float() - head.pixel_mean.flatten().cpu()) / head.pixel_std.flatten().cpu()
+        weights = (_PIXELS_OF_A_CLASS / targets.bincount()).clamp(max=1)[targets]
+        drawn = torch.multinomial(weights, _PIXEL_STEPS * _PIXELS_IN_A_STEP, replacement=True)
+        network = PixelClassifier(values.shape[1], head.classes)
+        optimizer = torch.optim.Adam(network.parameters(), fused=True)
+        for step, rows in enumerate(drawn.split(_PIXELS_IN_A_STEP)):
+            optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / _PIXEL_STEPS)
+            optimizer.zero_grad()
+            F.cross_entropy(network(values[rows]), targets[rows]).backward()
+            optimizer.step()
+    return network.to(head.mean.device)
 
 
 class Votes(NamedTuple):

@@ -1,9 +1,11 @@
 """The areas of a mask's classes, and the place and size of each object, in physical units where known."""
 
+import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,16 @@ import numpy as np
 from PIL import Image
 
 from dinocli.data.annotations.outlines import Geometry
+from dinocli.data.annotations.records import Points
 from dinocli.data.decode import tiff
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
-from dinocli.data.decode.dicom import starts_as_dicom
+from dinocli.data.decode.dicom import pixel_spacing, slide_series, starts_as_dicom
 from dinocli.data.decode.raster import BYTES_OF_TILES
 from dinocli.data.image_set import Georeference, ImageSet
 from dinocli.data.names import SLIDE_EXTENSIONS, extension
-from dinocli.data.stacks import images_in, open_tiff
+from dinocli.data.stacks import open_tiff, path_of
 from dinocli.embedding.rows import Row
-from dinocli.errors import log, optional_module
+from dinocli.errors import UserError, log
 from dinocli.options import DecodeOptions
 
 AREA_COLUMNS = ("path", "class", "pixels", "percent", "area", "unit", "unfamiliar")
@@ -38,16 +41,9 @@ OBJECT_COLUMNS = (
     "map_x",
     "map_y",
 )
-_IMAGEJ_MICRONS = {
-    "nm": 1e-3,
-    "micron": 1,
-    "microns": 1,
-    "um": 1,
-    "µm": 1,
-    "\\u00B5m": 1,
-    "mm": 1e3,
-    "cm": 1e4,
-}
+_MICRONS = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_MICRONS |= dict.fromkeys(("um", "µm", "\u03bcm", "micron", "microns", "\\u00B5m"), 1)  # the last is ImageJ's
+_LENGTH = r"([0-9]*\.?[0-9]+(?:e-?[0-9]{1,2})?)"
 _SQUARE_MICRONS = "um2"
 _EVEN_ENOUGH = 1.05
 
@@ -60,6 +56,21 @@ class Scale:
     unit: str | None = None
     place: Georeference | None = None
     slide_mpp: float | None = None  # only for a whole slide
+    origin: tuple[int, int] = (0, 0)  # of a slide's scanned part
+
+    @classmethod
+    def of_pixel_size(cls, text: str) -> "Scale":
+        """From `0.25um`, or `0.5x2um` for oblong pixels."""
+        match = re.fullmatch(rf"{_LENGTH}(?:\s*[x×]\s*{_LENGTH})?\s*(\S+)", str(text).strip())
+        if not (match and match[3] in _MICRONS and (area := float(match[1]) * float(match[2] or match[1]))):
+            raise UserError(
+                f"--pixel-size takes a length and its unit, such as 0.25um, 0.1mm or 10m, not {text}."
+            )
+        unit = {"mm": "mm", "cm": "mm", "m": "m"}.get(match[3], "um")
+        return cls(area * (_MICRONS[match[3]] / _MICRONS[unit]) ** 2, f"{unit}2")
+
+    def or_else(self, given: "Scale | None") -> "Scale":
+        return self if self.area or not given else replace(self, area=given.area, unit=given.unit)
 
     def of(self, pixels: int) -> Row:
         return {"pixels": pixels, "area": self.area and float(f"{pixels * self.area:.8g}"), "unit": self.unit}
@@ -71,8 +82,10 @@ def _on_the_ground(place: Georeference, width: int, height: int) -> float | None
 
     matrix = place.matrix
     crs = place.profile.get("crs")
-    if matrix is None or not crs or not (crs.is_projected or crs.is_geographic):
+    if matrix is None or not crs:
         return None
+    if not (crs.is_projected or crs.is_geographic):  # a site's own grid
+        return float(abs(np.linalg.det(matrix)) * crs.units_factor[1] ** 2)
     spots = np.array([(width / 2, height / 2), (0, 0), (width - 1, height - 1)])[:, None] + [
         (0, 0),
         (1, 0),
@@ -88,11 +101,22 @@ def _on_the_ground(place: Georeference, width: int, height: int) -> float | None
     return float(stated if abs(stated / areas[0] - 1) < 0.01 else areas[0])
 
 
-def _microscopes(opened: Any, options: DecodeOptions) -> float | None:
+def _microscopes(opened: Any) -> float | None:
     """A pixel's square microns, from OME or ImageJ."""
-    if microns := _IMAGEJ_MICRONS.get((opened.imagej_metadata or {}).get("unit", "")):
+    import tifffile
+
+    if microns := _MICRONS.get((opened.imagej_metadata or {}).get("unit", "")):
         return float(microns**2 / np.prod(opened.pages[0].resolution))
-    return (mpp := images_in(opened, options)[0].mpp) and mpp**2
+    if not opened.ome_metadata:
+        return None
+    images = tifffile.xml2dict(opened.ome_metadata)["OME"]["Image"]
+    pixels = (images[0] if isinstance(images, list) else images)["Pixels"]
+    sides = [
+        float(pixels[key]) * _MICRONS[pixels.get(f"{key}Unit", "µm")]
+        for key in ("PhysicalSizeX", "PhysicalSizeY")
+        if key in pixels
+    ]
+    return sides[0] * sides[-1] if sides and 0 < min(sides) <= max(sides) < math.inf else None
 
 
 def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
@@ -101,9 +125,9 @@ def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
         start = file.read(132)
         file.seek(0)
         if starts_as_dicom(start):
-            spacing = optional_module("pydicom", "DICOM").dcmread(file, stop_before_pixels=True).PixelSpacing
-            return Scale(float(spacing[0] * spacing[1]), "mm2")
-        if start[:4] not in tiff.STARTS and extension(images.file(row)) not in SLIDE_EXTENSIONS:
+            if images.frame(row) is not None or not slide_series(path_of(file)):
+                return Scale(math.prod(pixel_spacing(file, images.frame(row) or 0)), "mm2")
+        elif start[:4] not in tiff.STARTS and extension(images.file(row)) not in SLIDE_EXTENSIONS:
             return Scale()
         scene = open_scene(images, row, options)
         if place := scene.georeference:
@@ -111,11 +135,13 @@ def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
             with reading("", DecodeIssues()):  # it keeps its place, even if that is not on Earth
                 area = _on_the_ground(place, scene.width, scene.height)
             return Scale(area, "m2" if area else None, place)
-        if scene.mpp and (not scene.is_slow and (isinstance(scene, tiff.SlideScene) or scene.page.is_tiled)):  # type: ignore[attr-defined]
-            return Scale(scene.mpp**2, _SQUARE_MICRONS, slide_mpp=scene.mpp)
+        if isinstance(scene, tiff.SlideScene):
+            area = scene.mpp and scene.mpp * (scene.mpp_down or scene.mpp)
+            return Scale(area, _SQUARE_MICRONS if area else None, None, scene.mpp, scene.origin)
+        slide_mpp = scene.mpp if isinstance(scene, tiff.TiffScene) and scene.page.is_tiled else None
         with open_tiff(file) as opened:
-            if area := _microscopes(opened, options):
-                return Scale(area, _SQUARE_MICRONS)
+            if area := _microscopes(opened) or (slide_mpp and slide_mpp**2):
+                return Scale(area, _SQUARE_MICRONS, slide_mpp=slide_mpp)
     return Scale()
 
 
@@ -141,8 +167,8 @@ def _polygons(mask: Path) -> Iterator[tuple[Geometry, float]]:
             yield from features.shapes(rasterio.band(file, 1))
 
 
-def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[tuple[Geometry, Row]]:
-    """Each connected area of a class other than 0, with its outline on the map or else in pixels."""
+def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[tuple[int, list[Points], Row]]:
+    """Each connected area of a class other than 0: that class, its rings in pixels, and its measures."""
     place = scale.place if scale.place and scale.place.matrix is not None else None
     for geometry, number in _polygons(mask):
         if not number or number not in names:
@@ -161,5 +187,4 @@ def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[t
         row |= dict(zip(("left", "top", "right", "bottom"), box, strict=True))
         if place:
             row["map_x"], row["map_y"] = place.on_map((x, y)).tolist()
-            geometry = geometry | {"coordinates": [place.on_map(ring).tolist() for ring in rings]}
-        yield geometry, row
+        yield int(number), rings, row

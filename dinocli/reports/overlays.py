@@ -2,7 +2,7 @@
 
 import colorsys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from dinocli.data.annotations.mask_set import numbered_name
 from dinocli.data.annotations.mask_values import UNMARKED, Mask
+from dinocli.data.decode.decoding import DecodeIssues, as_pixels, open_scene, reading
 from dinocli.data.decode.raster import BYTES_OF_TILES
-from dinocli.data.image_set import Box, Georeference
+from dinocli.data.image_set import Box, Georeference, ImageSet
 from dinocli.heads.masks import BLOCK, joined
+from dinocli.options import DecodeOptions
 from dinocli.reports.sheets import as_picture, caption, default_bands, lay_out, scaled
 
 SHOWN = 12
@@ -24,6 +26,8 @@ PALETTE = [
     *(tuple(round(255 * part) for part in colorsys.hsv_to_rgb(0.382 * at % 1, 0.9, 1)) for at in range(254)),
     (255, 255, 255),
 ]
+_CLOSE_UPS = 3
+_SHRUNK_TOO_FAR = 4
 _MOST_IN_A_PNG = 2**26  # Pillow warns of a file not much larger
 
 
@@ -72,9 +76,33 @@ def overlay(pixels: Tensor, mask: Mask, name: str) -> Image.Image:
     strip = caption(name, 2 * original.width + 2)
     sheet = Image.new("RGB", (strip.width, original.height + strip.height), "white")
     sheet.paste(original)
-    sheet.paste(Image.composite(colours, original, Image.fromarray(opacity)), (original.width + 2, 0))
+    # Over grey, the colours show on any image, even on a stain of their own hue.
+    under = original.convert("L").convert("RGB")
+    sheet.paste(Image.composite(colours, under, Image.fromarray(opacity)), (original.width + 2, 0))
     sheet.paste(strip, (0, original.height))
     return sheet
+
+
+class CloseUps:
+    """The parts of a huge image whose classes are most mixed, to be drawn at full resolution."""
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._is_huge = max(size) > _SHRUNK_TOO_FAR * OVERLAY_SIDE
+        self._best: list[tuple[float, Box, Mask]] = []
+
+    def consider(self, box: Box, block: Mask) -> None:
+        if self._is_huge and block.shape == (BLOCK, BLOCK):
+            shares = (
+                np.bincount(block[::4, ::4].ravel(), minlength=UNMARKED)[:UNMARKED] / block[::4, ::4].size
+            )
+            mixture = float(shares.sum() ** 2 - np.square(shares).sum() + shares.sum() / 100)
+            self._best = sorted([*self._best, (mixture, box, block)], key=lambda each: -each[0])[:_CLOSE_UPS]
+
+    def drawn(self, images: ImageSet, file: int, decoding: DecodeOptions) -> Iterator[Image.Image]:
+        for _, box, block in self._best:
+            with reading("", issues := DecodeIssues()):
+                pixels = as_pixels(open_scene(images, file, decoding).read(box, 1), "", decoding, issues)
+                yield overlay(pixels, block, f"{images.path(file)}, close-up at {box[0]}, {box[1]}")
 
 
 def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str]) -> Image.Image:

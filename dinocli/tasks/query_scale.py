@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dinocli.data.annotations.mask_set import LIKE_SIDES
 from dinocli.data.decode.decoding import DecodeIssues, as_pixels, decode, open_image, reading
 from dinocli.data.decode.raster import Scene
 from dinocli.data.image_set import Box, ImageSet
@@ -22,7 +23,6 @@ from dinocli.heads.masks import ExamplePatches, MaskHead
 from dinocli.options import DecodeOptions, Tiling
 from dinocli.reports.measurements import scale_of
 
-_LIKE_SIDES = 1.5  # a query up to so many times as wide as the largest example is taken whole
 _TILES_TRIED = 4
 _WHOLE_FROM = 0.4  # of the way from the tiles to the whole. Wider views of six sets reached 0.24.
 _SPOTS = [(x / 6, y / 6) for x in (3, 1, 5, 2, 4) for y in (3, 5, 1, 4, 2)]  # the middle first
@@ -101,9 +101,9 @@ def _tile_side(
         own = scale_of(images, file, decoding) if scale.physical else None
         if scale.physical and own and own.area and own.unit == scale.unit:
             side = scale.physical / math.sqrt(own.area)
-            is_alike = math.sqrt(width * height) <= _LIKE_SIDES * side * scale.largest / scale.usual
+            is_alike = math.sqrt(width * height) <= LIKE_SIDES * side * scale.largest / scale.usual
             return 0 if is_alike else min(math.ceil(side), width, height)
-        if math.sqrt(width * height) <= _LIKE_SIDES * scale.largest:
+        if math.sqrt(width * height) <= LIKE_SIDES * scale.largest:
             return 0
         # It may show more than an example, or as much with more pixels.
         side = min(round(scale.usual), width, height)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch import Tensor
 
 from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, one_side
@@ -35,12 +35,20 @@ from dinocli.embedding.setup import mixed_patch_embedder
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.mask_fitting import LEARNED, fit_and_test, network_input
 from dinocli.files import STANDARD_OUTPUT, DefaultName, file_stamp, mark_as_ours
-from dinocli.heads.masks import ExamplePatches, MaskHead, Votes, blocks_to_mix, joined, mask_blocks
+from dinocli.heads.masks import (
+    ExamplePatches,
+    MaskHead,
+    PixelClassifier,
+    Votes,
+    blocks_to_mix,
+    joined,
+    mask_blocks,
+)
 from dinocli.options import Advance, Options, ProgressBar
-from dinocli.reports.geojson import feature_writer
+from dinocli.reports.geojson import Coordinates, feature_writer
 from dinocli.reports.heat_maps import unused_name
 from dinocli.reports.measurements import AREA_COLUMNS, OBJECT_COLUMNS, Scale, area_rows, objects_in, scale_of
-from dinocli.reports.overlays import OVERLAY_SIDE, SHOWN, overlay, overlay_sheet, save_mask
+from dinocli.reports.overlays import OVERLAY_SIDE, PALETTE, SHOWN, CloseUps, overlay, overlay_sheet, save_mask
 from dinocli.reports.sheets import picture_names, save_picture
 from dinocli.tasks.patch_graphs import graph_writer
 from dinocli.tasks.query_scale import ExampleScale, at_the_examples_scale
@@ -64,7 +72,8 @@ def quality_in_words(facts: dict[str, Any]) -> str:
     sentences = [f"Learned from {counted(facts['examples'], 'example')}."]
     if known:
         listed = ", ".join(f"{each:.0f}% for {_shown(name)}" for name, each in known.items())
-        sentences.append(f"IoU on those held out: {listed} (mean {np.mean([*known.values()]):.0f}%).")
+        mean = np.mean([*known.values()])
+        sentences.append(f"IoU on {facts.get('held_out', 'those')} held out: {listed} (mean {mean:.0f}%).")
     if unknown := [_shown(name) for name in facts["iou"] if name not in known]:
         sentences.append(f"Too few examples show {abbreviate(unknown, 8)} to hold one out.")
     return " ".join(sentences)
@@ -116,6 +125,7 @@ class MaskJob(Job["Segmenter"]):
     queries: ImageSet | None
     _examples: ImageSet | None = None
     _images = _skipped = 0
+    _has_said_own_size = False
 
     def check(self) -> None:
         request = self.request
@@ -124,6 +134,12 @@ class MaskJob(Job["Segmenter"]):
             raise UserError("--unmarked is for --examples with masks or outlines.")
         if request.settings["regions"] and not request.is_stream:
             raise UserError("--regions is for the masks of a stream. Give -o FOLDER instead.")
+        size = request.settings["pixel_size"]
+        self._given_scale = None if size is None else Scale.of_pixel_size(size)
+        if size and not request.images:
+            raise UserError(
+                "--pixel-size would apply to IMAGES, and none are given. A predictor stores none."
+            )
         is_for_rows = out is None or out == STANDARD_OUTPUT or isinstance(out, DefaultName)
         is_for_rows = is_for_rows or Path(out or "").suffix in (".csv", ".parquet", ".jsonl", ".geojson")
         if request.images and not request.is_stream and is_for_rows:
@@ -159,6 +175,7 @@ class MaskJob(Job["Segmenter"]):
         assert embedder is not None and self._examples is not None
         (examples,) = MaskSet.checked([self._examples], embedder.decoding, self.request.settings["unmarked"])
         examples.check_as_examples()
+        examples = examples.at_full_size(math.isqrt(embedder.resizer.height * embedder.resizer.width))
         out = self.outputs.get("out") or self.outputs.get("save")
         return Segmenter.fit(examples, embedder, self.request.options.progress, out.work if out else None)
 
@@ -187,7 +204,12 @@ class MaskJob(Job["Segmenter"]):
         size = first.file_size
         counts = np.zeros(UNMARKED + 1, np.int64)
         scale = scale_of(images, first.file, segmenter.embedder.decoding)
+        if self._given_scale and scale.area and not self._has_said_own_size:
+            self._has_said_own_size = True
+            log.info(f"{images.path(first.file)} states its pixels' size. Such files keep their own.")
+        scale = scale.or_else(self._given_scale)
         mosaic = Mosaic(first, OVERLAY_SIDE) if shown else None
+        close_ups = CloseUps(size if shown else (0, 0))
         small = np.zeros(mosaic.preview.shape[:2] if mosaic else (0, 0), np.uint8)
         ys, xs = (
             ((np.arange(count) + 0.5) * side / max(count, 1)).astype(int)
@@ -208,6 +230,7 @@ class MaskJob(Job["Segmenter"]):
                 rows = (top <= ys) & (ys < bottom)
                 columns = (left <= xs) & (xs < right)
                 small[np.ix_(rows, columns)] = block[np.ix_(ys[rows] - top, xs[columns] - left)]
+                close_ups.consider((left, top, right, bottom), block)
                 yield (left, top, right, bottom), block
 
         if path:
@@ -215,7 +238,10 @@ class MaskJob(Job["Segmenter"]):
         else:
             deque(counted_blocks(), maxlen=0)
         if mosaic and shown:
-            overlay(mosaic.preview, small, images.path(first.file)).save(shown)
+            name = images.path(first.file)
+            near = close_ups.drawn(images, first.file, segmenter.embedder.decoding)
+            pictures = [overlay(mosaic.preview, small, name), *near]
+            pictures[0].save(shown, "TIFF", save_all=True, append_images=pictures[1:])
         areas = area_rows({name: int(counts[number]) for number, name in segmenter.names.items()}, scale)
         return _Answer(
             path.name if path else None, list(areas), segmenter.is_unfamiliar(likenesses), bool(shown)
@@ -226,26 +252,22 @@ class MaskJob(Job["Segmenter"]):
         outlines = self.outputs.get("outlines")
         first = next(tiles)
         file = first.file
-        shown = out.work / f"{file}.png" if file in self._to_show or not self._overlays else None
+        shown = out.work / f"{file}.tif" if file in self._to_show or not self._overlays else None
         answer, scale = self._measure(
             self._files, chain([first], tiles), out.staged / self._names[file], shown
         )
         mask = out.staged / str(answer.mask)
         with ExitStack() as stack:
             rows = stack.enter_context(open_text(out.work / f"{file}.jsonl", "w"))
+            coordinates = Coordinates(scale.place, scale.origin)
             add = outlines and stack.enter_context(
-                feature_writer(outlines.staged / f"{mask.stem}.geojson", "annotation")
+                feature_writer(outlines.staged / f"{mask.stem}.geojson", "annotation", coordinates.stated_crs)
             )
-            crs = scale.place and scale.place.matrix is not None and scale.place.profile.get("crs")
-            for geometry, row in objects_in(mask, self.task.names, scale):
+            for number, rings, row in objects_in(mask, self.task.names, scale):
                 rows.write(json.dumps(row) + "\n")
                 if add:
-                    add(
-                        geometry,
-                        crs,
-                        row["class"],
-                        {key: row[key] for key in ("class", "pixels", "area", "unit")},
-                    )
+                    properties = {key: row[key] for key in ("class", "pixels", "area", "unit")}
+                    add(coordinates, rings, row["class"], PALETTE[number], properties)
         return answer
 
     def _is_there(self, file: int) -> bool:
@@ -274,7 +296,13 @@ class MaskJob(Job["Segmenter"]):
         self._overlays: list[Image.Image] = []
         kept = None if self.request.is_in_memory else out.work  # arrays may have changed
         journal = image_journal(
-            kept, embedder, tiles, checksums(segmenter.head), segmenter.names, self._names
+            kept,
+            embedder,
+            tiles,
+            checksums(segmenter.head),
+            segmenter.names,
+            self._names,
+            self.request.settings["pixel_size"],
         )
         bad_files = BadFiles(len(tiles), embedder.decoding)
         written = []
@@ -299,8 +327,8 @@ class MaskJob(Job["Segmenter"]):
                     write(OBJECT_COLUMNS, file, map(json.loads, lines))
                 written.append(str(answer.mask))
                 if answer.has_overlay:
-                    with Image.open(out.work / f"{file}.png") as picture:
-                        self._overlays.append(picture.copy())
+                    with Image.open(out.work / f"{file}.tif") as picture:
+                        self._overlays += ImageSequence.all_frames(picture)
                 yield self._row(self._files.path(file), answer, out.path)
         self._skipped = len(bad_files.reasons) + len(tiles.uncut)
         save_picture(overlay_sheet(self._overlays, segmenter.names), out.staged / SHEET)
@@ -364,7 +392,7 @@ class MaskJob(Job["Segmenter"]):
 class Segmenter(Task):
     name = "masks"
     job = MaskJob
-    settings = frozenset({"outlines", "regions", "unmarked"})
+    settings = frozenset({"outlines", "regions", "unmarked", "pixel_size"})
 
     embedder: Embedder
     head: MaskHead
@@ -409,6 +437,8 @@ class Segmenter(Task):
         model = embedder.model
         with torch.device("meta"):
             head = MaskHead(len(tensors["mean"]), model.arch.channels, len(names), model.patch_size)
+            if any(name.startswith("by_pixel.") for name in tensors):
+                head.by_pixel = PixelClassifier(model.arch.channels, len(names))
         head.load_state_dict({name: tensors[name] for name in head.state_dict()}, assign=True)
         segmenter = cls(
             embedder, head.to(embedder.hardware.device).eval(), names, settings["facts"], None, None
@@ -497,7 +527,7 @@ class Segmenter(Task):
         return {"path": image.path(0), "mask": mask, "classes": self.names, "unfamiliar": unfamiliar}
 
     def write_onnx(self, path: Path, exported: Embedder, typical: Iterable[Tensor]) -> None:
-        write = graph_writer(exported, self.head, lambda pixels, grid: self.head(pixels, grid).softmax(1))
+        write = graph_writer(exported, self.head, self.head.chances)
         write(path, {"task": self.name, "classes": json.dumps(self.names)}, _mask_text(list(self.names)))
 
     def _whole_mask(self, pixels: Tensor) -> Mask:

@@ -39,6 +39,7 @@ class Request:
     save: PathLike | None
     overwrite: bool
     settings: dict[str, Any]  # the arguments that only some tasks take; None is not given
+    task: str | None = None  # as the user named it
 
     @property
     def is_stream(self) -> bool:
@@ -53,7 +54,7 @@ class Request:
     def labelled(self) -> Labelled:
         """The examples, where they have a label for each image."""
         assert self.examples is not None
-        return open_labelled(self.examples, self.options.columns)
+        return open_labelled(self.examples, self.options.columns, self.task)
 
 
 class Check(NamedTuple):

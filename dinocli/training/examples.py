@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dinocli.data.annotations.mask_layouts import is_mask_set
-from dinocli.data.finding import find_images, places_among
+from dinocli.data.annotations.mask_layouts import find_labelled, is_mask_set
+from dinocli.data.finding import places_among
 from dinocli.data.image_set import Column, ImageSet, ImageSetBuilder, Indices
 from dinocli.data.label_values import why_not_classes
 from dinocli.data.labels_file import newest_download
@@ -24,7 +24,7 @@ def find_examples(source: str, columns: Columns) -> ImageSet:
     """The rows that `predict` would take as examples, in its order."""
     if is_mask_set(source):
         raise UserError(f"{source} has masks, and training takes only examples of classes. Leave it out.")
-    found = find_images([newest_download(source)], columns)
+    found = find_labelled(newest_download(source), columns)
     refuse_two_labels(found, source)
     rows = rows_in_role(found, source, as_queries=False)
     if reason := why_not_classes(found.labels.take(rows)):

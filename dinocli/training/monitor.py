@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from dinocli import distributed
-from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, sides_of
+from dinocli.data.annotations.mask_layouts import find_labelled, find_mask_set, is_mask_set, sides_of
 from dinocli.data.annotations.mask_set import MaskSet
 from dinocli.data.cropping import whole_images
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.decoded import DecodedImages
-from dinocli.data.finding import find_images
 from dinocli.data.image_set import ImageSet, Indices
 from dinocli.data.loader import fixed_sample
 from dinocli.data.preprocessing import Resizer
@@ -165,11 +164,9 @@ def _embed(
 
 
 def images_to_score(name: str, columns: Columns, most: int | None, task: str | None) -> ImageSet:
-    if is_mask_set(name):
-        if task:
-            raise UserError(f"eval.task is for labels, and {name} has masks.")
+    if not task and is_mask_set(name):
         return masks_to_score(name, most)
-    labelled = find_images([name], columns)
+    labelled = find_labelled(name, columns, task)
     refuse_two_labels(labelled, name)
     is_regression(labelled.labels, task, name)  # refuses labels that cannot be scored
     sides = single_set_rows(labelled, name)[:2]

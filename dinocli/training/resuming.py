@@ -180,6 +180,7 @@ def load_index(
                 spans=arrays["spans"],
                 members=arrays["members"],
                 tiles=None,
+                masks=None,
                 **columns,
             )
             cut = {name: arrays[name] for name in _OF_TILES} if "boxes" in arrays else {}

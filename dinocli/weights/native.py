@@ -77,7 +77,7 @@ def is_ours(path: Path) -> bool:
 WEIGHTS_FORMAT = "weights"
 WEIGHTS_VERSION = 4
 PREDICTOR_FORMAT = "predictor"
-PREDICTOR_VERSION = 3
+PREDICTOR_VERSION = 4
 _HEAD = "head."
 BEST = "best.safetensors"
 LAST = "last.safetensors"

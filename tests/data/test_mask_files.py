@@ -82,6 +82,7 @@ THREE_CLASSES = {
     "a clear index": lambda mask, _: encoded(paletted(mask, (2, 0, 1)), transparency=2),
     "numbers in the red band": lambda mask, _: np.dstack([mask, 0 * mask, 0 * mask]),
     "black, grey and white": lambda mask, _: np.uint8([0, 127, 255])[mask],
+    "down from 255": lambda mask, _: np.uint8([0, 254, 255])[mask],
     "2 bits": lambda mask, _: packed(mask, 2),
     "4 bits": lambda mask, _: packed(mask, 4),
     "16 bits": lambda mask, _: mask.astype(np.uint16),

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -55,6 +55,41 @@ def _as_values(bands: Values) -> Values:
     return values if values.dtype == np.uint8 else values.astype(np.int64).clip(min=NO_VALUE)
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with own_settings():
+            yield
+    except (OSError, ValueError, SyntaxError, LookupError, Unreadable) as error:
+        raise UserError(f"Cannot read the mask {path}: {str(error).rstrip('.')}.") from error
+
+
+def _page_of(path: Path, page: int) -> Values:
+    import tifffile
+
+    return tifffile.imread(path, key=page)
+
+
+def marked_pages(path: Path) -> list[bool]:
+    """For each page of a stack of labels, whether it marks anything. Empty for any other mask."""
+    import tifffile
+
+    if extension(path.name) not in TIFF_EXTENSIONS:
+        return []
+    with _reading(path), tifffile.TiffFile(path) as tiff:
+        pages = [page.aspage() for page in tiff.pages]
+        pages = [page for page in pages if not (page.is_reduced or page.is_mask)]
+        return [bool(page.asarray().any()) for page in pages] if len(pages) > 1 else []
+
+
+def is_on_a_map(path: Path) -> bool:
+    import rasterio
+
+    with suppress(OSError), own_settings(), rasterio.open(path.absolute(), driver="GTiff") as tiff:
+        return bool(tiff.crs and not tiff.transform.is_identity)
+    return False
+
+
 class MaskFile:
     """A TIFF is read in parts, so it may be as large as a slide."""
 
@@ -62,22 +97,17 @@ class MaskFile:
     is_lossy = False
     place: Georeference | None = None
 
-    def __init__(self, path: Path, options: DecodeOptions) -> None:
+    def __init__(self, path: Path, options: DecodeOptions, page: int | None = None) -> None:
         self.path = path
         self._whole = None
-        with self._reading():
-            if extension(path.name) in TIFF_EXTENSIONS:
+        with _reading(path):
+            if page is not None:
+                self._whole = _as_values(np.atleast_3d(_page_of(path, page)))
+                self.height, self.width = self._whole.shape
+            elif extension(path.name) in TIFF_EXTENSIONS:
                 self._open_tiff()
             else:
                 self._whole = self._decoded(options)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            with own_settings():
-                yield
-        except (OSError, ValueError, SyntaxError, Unreadable) as error:
-            raise UserError(f"Cannot read the mask {self.path}: {str(error).rstrip('.')}.") from error
 
     def _open_tiff(self) -> None:
         import rasterio
@@ -116,7 +146,7 @@ class MaskFile:
         left, top, right, bottom = box
         if self._whole is not None:
             return self._whole[top:bottom, left:right]
-        with self._reading(), warnings.catch_warnings(action="ignore"):
+        with _reading(self.path), warnings.catch_warnings(action="ignore"):
             bands = np.moveaxis(self._tiff.read(window=((top, bottom), (left, right))), 0, 2)
             values = _as_values(bands)
             nodata = self._tiff.nodata
@@ -124,6 +154,73 @@ class MaskFile:
         if nodata and (is_nodata := (bands == nodata).all(2)).any():
             return np.where(is_nodata, np.int64(NO_VALUE), values)
         return values
+
+    def painted(self, values: Values) -> Values:
+        """Where a part of a mask of one class shows that class. Its edges may be soft, or noisy."""
+        if self.palette is not None and self.palette[0] == 255:  # white comes first
+            values = self.palette[values]
+        shades = values
+        if values.max() >= COLOUR:
+            shades = np.where(
+                values >= COLOUR, (values[..., None] >> np.array([16, 8, 0]) & 255).max(2), values
+            )
+        if not self.is_lossy and len(solid := _solid(shades).keys() - {0, NO_VALUE}) > 1:
+            raise UserError(
+                f"{self.path} is named as the mask of one class, but it marks with {len(solid)} values. Save "
+                "it in black and white."
+            )
+        return np.asarray(shades > (127 if self.is_lossy else max(shades.max(), 0) // 2))
+
+
+class MaskUnderScene(MaskFile):
+    """The part of a raster of labels that a scene covers, on that scene's own grid."""
+
+    def __init__(
+        self, path: Path, options: DecodeOptions, place: Georeference, size: tuple[int, int]
+    ) -> None:
+        super().__init__(path, options)
+        self._own_place = self.place
+        self.place = place
+        self.width, self.height = size
+
+    def read(self, box: Box) -> Values:
+        from rasterio import Affine, warp
+
+        assert self.place is not None and self._own_place is not None
+        own = self._tiff
+        crs = self.place.profile["crs"]
+        found = np.full((box[3] - box[1], box[2] - box[0]), NO_VALUE, np.float64)
+
+        def grid(place: Georeference, left: int, top: int) -> Affine:
+            assert place.matrix is not None
+            return Affine(*(place.matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]])[:2].ravel())
+
+        with _reading(self.path):
+            spots = np.stack(np.meshgrid(np.linspace(box[0], box[2], 9), np.linspace(box[1], box[3], 9)), 2)
+            moved = warp.transform(crs, own.crs, *self.place.on_map(spots.reshape(-1, 2)).T)
+            points = self._own_place.on_map(np.transpose(moved), backwards=True)
+            ends = np.stack([points.min(0) - 1, points.max(0) + 2]).clip(0, (own.width, own.height))
+            left, top, right, bottom = ends.astype(int).ravel().tolist()
+            if left < right and top < bottom:
+                warp.reproject(
+                    super().read((left, top, right, bottom)).astype(np.float64),
+                    found,
+                    src_transform=grid(self._own_place, left, top),
+                    src_crs=own.crs,
+                    dst_transform=grid(self.place, *box[:2]),
+                    dst_crs=crs,
+                    init_dest_nodata=False,
+                )
+        return found.astype(np.int64)
+
+
+def _solid(values: Values) -> dict[int, int]:
+    """Counts the pixels whose eight neighbours are the same."""
+    centres = values[1:-1, 1:-1]
+    across = (values[:, :-2] == values[:, 1:-1]) & (values[:, 2:] == values[:, 1:-1])
+    is_solid = across[:-2] & across[1:-1] & across[2:]
+    is_solid &= (values[:-2, 1:-1] == centres) & (values[2:, 1:-1] == centres)
+    return _counted(centres[is_solid])
 
 
 def _counted(values: Values) -> dict[int, int]:
@@ -149,11 +246,7 @@ class MaskHistogram:
         census = cls(file.palette, file.is_lossy)
         for values in map(file.read, blocks_of(file.width, file.height)):
             census.pixels.update(found := _counted(values))
-            centres = values[1:-1, 1:-1]
-            across = (values[:, :-2] == values[:, 1:-1]) & (values[:, 2:] == values[:, 1:-1])
-            is_solid = across[:-2] & across[1:-1] & across[2:]
-            is_solid &= (values[:-2, 1:-1] == centres) & (values[2:, 1:-1] == centres)
-            census.solid.update(_counted(centres[is_solid]))
+            census.solid.update(_solid(values))
             objects = [value for value in found if value > 0]
             for value in objects[: _VALUES_TRIED - len(census.is_one_object)]:
                 census.is_one_object.append(ndimage.label(values == value, np.ones((3, 3)))[1] == 1)

@@ -1,8 +1,9 @@
 """A set whose masks or outlines have been read once: its classes, and each image's mask."""
 
+import math
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -13,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from PIL import ExifTags, Image
 
-from dinocli.data.annotations.mask_files import MaskFile, MaskHistogram, blocks_of
+from dinocli.data.annotations.mask_files import MaskFile, MaskHistogram, MaskUnderScene, blocks_of
 from dinocli.data.annotations.mask_values import (
     BACKGROUND,
     UNMARKED,
@@ -22,51 +23,51 @@ from dinocli.data.annotations.mask_values import (
     coding_of,
     is_background,
 )
-from dinocli.data.annotations.outlines import Drawing, read_drawing
+from dinocli.data.annotations.outlines import Drawing, Photo, drawings_of
+from dinocli.data.annotations.records import LabelRaster, Marks
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
-from dinocli.data.decode.raster import upright
+from dinocli.data.decode.raster import Scene, Values, upright
 from dinocli.data.image_set import Box, Georeference, ImageSet, Indices
-from dinocli.data.names import is_image
 from dinocli.data.tiles import for_stitching, into_tiles
 from dinocli.errors import UserError, abbreviate, counted, log
-from dinocli.options import DecodeOptions, plain_name
+from dinocli.options import DecodeOptions, Tiling
 
-_SPECIAL_NAMES = {BACKGROUND: 0, "ignore": UNMARKED, "ignore*": UNMARKED}  # as `plain_name` spells them
+LIKE_SIDES = 1.5  # an image up to so many times as wide as it is seen is still taken whole
 # The limits of the test that tells scribbles from full masks.
 _MOST_MARKED = 0.15
 _FILES_LOOKED_AT = 8
 _SIDE_LOOKED_AT = 1024
 _UNSEEN = 0.2  # a mark differs from what is beside it by fewer standard deviations than this
+# The limits of the test that takes outlines for samples of their classes.
+_MOST_SAMPLED = 0.5
+_SHAPES_LOOKED_AT = 8
+_SAMPLE_CONTRAST = 0.5
+_BESIDE = 4  # pixels
 
 
-class _Photo(NamedTuple):
-    size: tuple[int, int] | None  # width and height when upright; None if it cannot be read
-    orientation: int
-    place: Georeference | None
-
-
-def _photo(images: ImageSet, row: int, decoding: DecodeOptions) -> _Photo:
+def _photo(images: ImageSet, row: int, decoding: DecodeOptions) -> Photo:
     with reading("", DecodeIssues()):  # a bad image is named when it is used
         scene = open_scene(images, row, decoding)
         orientation = 1
         with suppress(OSError), images.open(row) as file, Image.open(file) as picture:
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-        return _Photo((scene.width, scene.height), orientation, scene.georeference)
-    return _Photo(None, 1, None)
+        return Photo(
+            images.path(row), (scene.width, scene.height), orientation, scene.georeference, scene.origin
+        )
+    return Photo(images.path(row), None)
 
 
-class _Annotation(NamedTuple):
+class _ImageMask(NamedTuple):
     size: tuple[int, int]
     read: Callable[[Box], Mask]
     pixels: npt.NDArray[np.int64]  # [256]
 
-    def turned(self, orientation: int) -> "_Annotation":
+    def turned(self, orientation: int) -> "_ImageMask":
         def read(box: Box) -> Mask:
-            return upright(self.read((0, 0, *self.size)), orientation)[
-                box[1] : box[3], box[0] : box[2]
-            ].copy()
+            whole = upright(self.read((0, 0, *self.size)), orientation)
+            return whole[box[1] : box[3], box[0] : box[2]].copy()
 
-        return _Annotation(self.size[::-1] if orientation > 4 else self.size, read, self.pixels)
+        return _ImageMask(self.size[::-1] if orientation > 4 else self.size, read, self.pixels)
 
 
 def _lie_alike(one: Georeference, other: Georeference, width: int, height: int) -> bool:
@@ -77,64 +78,40 @@ def _lie_alike(one: Georeference, other: Georeference, width: int, height: int) 
 
 
 def _from_masks(
-    paths: list[Path], photos: list[_Photo], decoding: DecodeOptions, unmarked: int | None
-) -> tuple[list[_Annotation], dict[int, str]]:
-    opened = lru_cache(1)(lambda path: MaskFile(path, decoding))
+    rasters: list[LabelRaster], photos: list[Photo], decoding: DecodeOptions, unmarked: int | None
+) -> tuple[list[_ImageMask], dict[int, str]]:
+    @lru_cache(1)
+    def opened(row: int) -> MaskFile:
+        raster = rasters[row]
+        photo = photos[row]
+        if raster.covers_a_map and photo.place and photo.size:
+            return MaskUnderScene(raster.path, decoding, photo.place, photo.size)
+        return MaskFile(raster.path, decoding, raster.page)
+
     files = []
     sizes = []
-    for path, photo in zip(paths, photos, strict=True):
-        file = opened(path)
+    for row, photo in enumerate(photos):
+        file = opened(row)
         if file.place and photo.place and not _lie_alike(file.place, photo.place, file.width, file.height):
-            raise UserError(f"The mask {path} lies elsewhere on the map than its image. Align it to that.")
+            raise UserError(
+                f"The mask {file.path} lies elsewhere on the map than its image. Align it to that."
+            )
         files.append(MaskHistogram.of(file))
         sizes.append((file.width, file.height))
-    coding = coding_of(files, paths[0].parent, unmarked)
+    coding = coding_of(files, rasters[0].path.parent, unmarked)
 
-    def read(path: Path, table: Mapping[int, int], box: Box) -> Mask:
-        return as_classes(opened(path).read(box), table)
+    def read(row: int, box: Box) -> Mask:
+        return as_classes(opened(row).read(box), coding.tables[row])
 
-    annotations = []
-    for path, size, census, table in zip(paths, sizes, files, coding.tables, strict=True):
-        pixels = np.bincount(
-            [table[each] for each in census.pixels], list(census.pixels.values()), UNMARKED + 1
-        )
-        annotations.append(_Annotation(size, partial(read, path, table), pixels.astype(np.int64)))
-    return annotations, coding.names
-
-
-def _tidy_names(drawings: Sequence[Drawing]) -> None:
-    """Spellings become the commonest. Outlines with no class are one, unless others have a class."""
-    spellings = Counter(name for drawing in drawings for name, _ in drawing.shapes)
-    usual = {name.strip().casefold(): name.strip() for name, _ in reversed(spellings.most_common())}
-    usual[""] = "ignore" if any(usual.keys()) else "object"
-    for drawing in drawings:
-        drawing.shapes = [(usual[name.strip().casefold()], each) for name, each in drawing.shapes]
+    masks = []
+    for row, (histogram, table) in enumerate(zip(files, coding.tables, strict=True)):
+        classes = [table[each] for each in histogram.pixels]
+        pixels = np.bincount(classes, list(histogram.pixels.values()), UNMARKED + 1)
+        masks.append(_ImageMask(sizes[row], partial(read, row), pixels.astype(np.int64)))
+    return masks, coding.names
 
 
-def _numbers_for(drawings: Sequence[Drawing]) -> dict[str, int]:
-    """The files' own numbers, if they agree and fit a mask. Otherwise the names are numbered in order."""
-    names = sorted({name for drawing in drawings for name, _ in drawing.shapes})
-    special = {name: _SPECIAL_NAMES[plain_name(name)] for name in names if plain_name(name) in _SPECIAL_NAMES}
-    names = [name for name in names if name not in special]
-    if len(names) >= UNMARKED:
-        raise UserError(f"The outlines have {len(names):,} classes, of at most 254 ({abbreviate(names)}).")
-    stated = {pair for drawing in drawings for pair in drawing.numbers.items() if pair[0] in names}
-    numbers = {number for _, number in stated if 0 < number < UNMARKED}
-    fits = len(stated) == len(dict(stated)) == len(numbers) == len(names)
-    return special | (dict(stated) if fits else {name: at for at, name in enumerate(names, 1)})
-
-
-def _from_outlines(
-    paths: list[Path | None], images: list[Path], photos: list[_Photo], unmarked: int | None
-) -> tuple[list[_Annotation], dict[int, str]]:
-    drawings = [
-        read_drawing(path, image, *photo.size, photo.place)
-        if path and photo.size
-        else Drawing(*photo.size or (1, 1))
-        for path, image, photo in zip(paths, images, photos, strict=True)
-    ]
-    _tidy_names(drawings)
-    numbers = _numbers_for(drawings)
+def _drawn(drawings: list[Drawing], numbers: dict[str, int], unmarked: int | None) -> list[_ImageMask]:
     table = {number: UNMARKED if number == unmarked else number for number in range(UNMARKED)}
     if unmarked == 0 and 0 in numbers.values():  # what is drawn as background is still that
         table[free := max(set(table) - set(numbers.values()))] = 0
@@ -143,54 +120,97 @@ def _from_outlines(
     def read(drawing: Drawing, box: Box) -> Mask:
         return as_classes(drawing.read(box, numbers), table)
 
-    annotations = []
+    masks = []
     for drawing in drawings:
         size = drawing.width, drawing.height
         counts = (np.bincount(read(drawing, box).ravel(), minlength=UNMARKED + 1) for box in blocks_of(*size))
-        annotations.append(
-            _Annotation(size, partial(read, drawing), sum(counts, np.zeros(UNMARKED + 1, np.int64)))
+        masks.append(_ImageMask(size, partial(read, drawing), sum(counts, np.zeros(UNMARKED + 1, np.int64))))
+    return masks
+
+
+def _contrast(values: Values, inside: Values, is_free: Values) -> float:
+    """Between a mark and the free pixels beside it, in their standard deviations."""
+    from scipy import ndimage
+
+    outside = values[ndimage.maximum_filter(inside, 2 * _BESIDE + 1) & is_free & ~inside].astype(np.float32)
+    if not len(outside) or not inside.any():
+        return math.inf
+    return float((np.abs(values[inside].mean(0) - outside.mean(0)) / (outside.std(0) + 1e-6)).max())
+
+
+def _are_samples(drawings: list[Drawing], labels: Container[str], scene: Callable[[int], Scene]) -> bool:
+    """Whether the outlines of one of these classes follow no edge, and so lie within a larger area of it."""
+    contrasts: dict[str, list[float]] = defaultdict(list)
+    for row, drawing in enumerate(drawings):
+        for outline, bounds in zip(drawing.outlines, drawing.bounds, strict=True):
+            if outline.label not in labels or len(contrasts[outline.label]) >= _SHAPES_LOOKED_AT:
+                continue
+            start = (bounds[:2] - _BESIDE).clip(min=0)
+            end = np.minimum(bounds[2:] + _BESIDE + 1, start + _SIDE_LOOKED_AT)
+            left, top, right, bottom = map(int, (*start, *end.clip(max=(drawing.width, drawing.height))))
+            box = left, top, right, bottom
+            with reading("", DecodeIssues()):
+                inside = replace(drawing, outlines=[outline]).read(box, {outline.label: 1}) > 0
+                is_free = drawing.read(box, defaultdict(lambda: 1)) == 0
+                contrasts[outline.label].append(_contrast(scene(row).read(box, 1).values, inside, is_free))
+    return any(each and np.median(each) < _SAMPLE_CONTRAST for each in contrasts.values())
+
+
+def _from_outlines(
+    marks: list[Marks],
+    photos: list[Photo],
+    scene: Callable[[int], Scene],
+    decoding: DecodeOptions,
+    unmarked: int | None,
+) -> tuple[list[_ImageMask], dict[int, str]]:
+    drawings, numbers = drawings_of(marks, photos, decoding)
+    masks = _drawn(drawings, numbers, unmarked)
+    totals = np.sum([each.pixels for each in masks], axis=0)
+    # People sample a map's classes. Elsewhere, only a sample of the background shows that they did.
+    are_maps = all(photo.place for photo in photos)
+    telling = {name for name, number in numbers.items() if number == 0 or (are_maps and number != UNMARKED)}
+    is_sparse = len({*numbers.values()} - {UNMARKED}) > 1 and totals[1:].sum() < _MOST_SAMPLED * totals.sum()
+    if unmarked is None and telling and is_sparse and _are_samples(drawings, telling, scene):
+        log.info(
+            "The outlines are samples of their classes, so the rest is left unmarked. If it is background, "
+            "give --unmarked 255."
         )
-    if unmarked != 0 and (bare := sum(not each.pixels[1:].any() for each in annotations)):
+        masks = _drawn(drawings, numbers, 0)
+    elif unmarked != 0 and (bare := sum(not each.pixels[1:].any() for each in masks)):
         log.info(f"{counted(bare, 'image has', 'images have')} no outline, and so show only background.")
-    return annotations, {number: name for name, number in numbers.items()} | {0: BACKGROUND}
+    return masks, {number: name for name, number in numbers.items()} | {0: BACKGROUND}
 
 
-def _fitted(
-    annotations: list[_Annotation], photos: list[_Photo], names: list[tuple[object, object]]
-) -> list[_Annotation]:
+def _fitted(masks: list[_ImageMask], photos: list[Photo], marks: list[Marks]) -> list[_ImageMask]:
     """Some tools ignore a photo's orientation. One mask that fits only so tells that of the whole set."""
     is_as_stored = any(
         photo.size and photo.orientation > 4 and each.size == photo.size[::-1] != photo.size
-        for each, photo in zip(annotations, photos, strict=True)
+        for each, photo in zip(masks, photos, strict=True)
     )
     if is_as_stored:
         log.info("The masks fit the photos as those are stored, so they are turned upright with them.")
     fitted = []
-    for each, photo, (name, image) in zip(annotations, photos, names, strict=True):
+    for each, photo, own in zip(masks, photos, marks, strict=True):
         turned = each.turned(photo.orientation)
-        fitted.append(
-            turned if is_as_stored and photo.orientation != 1 and turned.size == photo.size else each
-        )
-        if photo.size and fitted[-1].size != photo.size:
-            raise UserError(
-                f"The mask in {name} is {each.size[0]} × {each.size[1]} pixels, and {image} is "
-                f"{photo.size[0]} × {photo.size[1]}. They must be the same."
-            )
+        is_turned = is_as_stored and photo.orientation != 1 and turned.size == photo.size
+        fitted.append(turned if is_turned else each)
+        photo.check_size(fitted[-1].size, own.file)
     return fitted
 
 
 def annotation_files(images: ImageSet) -> list[Path]:
     assert images.masks is not None
-    return list(map(Path, images.masks.counts()))
+    return sorted({path for marks in images.masks for path in marks.files})
 
 
 @dataclass(frozen=True)
 class MaskSet:
     images: ImageSet
-    annotations: list[_Annotation]
+    masks: list[_ImageMask]
     all_names: Mapping[int, str]
     decoding: DecodeOptions
     may_be_scribbles: bool
+    are_maps: bool
 
     @classmethod
     def checked(
@@ -199,32 +219,39 @@ class MaskSet:
         """Reads every file once, so that a mistake shows before the slow work. Classes are shared."""
         rows = [(images, row) for images in sets for row in range(len(images))]
         photos = [_photo(images, row, decoding) for images, row in rows]
-        files = [Path(name) if images.masks and (name := images.masks[row]) else None for images, row in rows]
-        paths = [Path(images.path(row)) for images, row in rows]
-        masks = [each for each in files if each and is_image(each.name)]
-        if len(masks) == len(files):
-            annotations, names = _from_masks(masks, photos, decoding, unmarked)
-        elif masks:
+        marks = [images.masks[row] if images.masks else Marks() for images, row in rows]
+        rasters = [each.mask for each in marks if each.mask]
+        if len(rasters) == len(marks):
+            masks, names = _from_masks(rasters, photos, decoding, unmarked)
+        elif rasters:
             raise UserError(
-                f"Some images have masks, such as {masks[0]}, and others outlines. Give one kind."
+                f"Some images have masks, such as {rasters[0].path}, and others outlines. Give one kind."
             )
         else:
-            annotations, names = _from_outlines(files, paths, photos, unmarked)
-        left = iter(_fitted(annotations, photos, list(zip(files, paths, strict=True))))
+            scene = lru_cache(1)(lambda row: open_scene(*rows[row], decoding))
+            masks, names = _from_outlines(marks, photos, scene, decoding, unmarked)
+        are_maps = all(photo.place for photo in photos)
+        left = iter(_fitted(masks, photos, marks))
         return [
-            cls(each, [next(left) for _ in range(len(each))], names, decoding, unmarked is None)
+            cls(each, [next(left) for _ in range(len(each))], names, decoding, unmarked is None, are_maps)
             for each in sets
         ]
 
+    def at_full_size(self, side: int) -> "MaskSet":
+        """Maps that are much larger than `side` are cut into such tiles, since all their pixels count."""
+        if self.decoding.tiling.size is not None or not self.are_maps:
+            return self
+        if max(math.prod(each.size) for each in self.masks) <= (LIKE_SIDES * side) ** 2:
+            return self
+        return replace(self, decoding=replace(self.decoding, tiling=Tiling(side)))
+
     def take(self, rows: Indices) -> "MaskSet":
-        return replace(
-            self, images=self.images.take(rows), annotations=[self.annotations[row] for row in rows]
-        )
+        return replace(self, images=self.images.take(rows), masks=[self.masks[row] for row in rows])
 
     @cached_property
     def pixels(self) -> npt.NDArray[np.int64]:
         """[images, 256]: of each class, and last the unmarked."""
-        return np.stack([each.pixels for each in self.annotations])
+        return np.stack([each.pixels for each in self.masks])
 
     @cached_property
     def tiles(self) -> ImageSet:
@@ -244,7 +271,7 @@ class MaskSet:
         return {each: f"{name} {each}" if name in repeated else name for each, name in names.items()}
 
     def mask(self, row: int, box: Box | None = None) -> Mask:
-        return self.annotations[row].read(box or (0, 0, *self.annotations[row].size))
+        return self.masks[row].read(box or (0, 0, *self.masks[row].size))
 
     def check_as_examples(self) -> None:
         classes = self.classes
@@ -285,19 +312,12 @@ class MaskSet:
 
     def _contrasts(self, row: int) -> dict[int, float]:
         """Between each class and the 0s beside it, in the first part of the image that has marks."""
-        from scipy import ndimage
-
-        boxes = blocks_of(*self.annotations[row].size, _SIDE_LOOKED_AT)
+        boxes = blocks_of(*self.masks[row].size, _SIDE_LOOKED_AT)
         box = next(box for box in boxes if (self.mask(row, box) % UNMARKED).any())
         mask = self.mask(row, box)
-        found = {}
-        values = open_scene(self.images, row, self.decoding).read(box, 1).values.astype(np.float32)
-        for number in {*np.unique(mask).tolist()} - {0, UNMARKED}:
-            beside = ndimage.maximum_filter(mask == number, 9) & (mask == 0)
-            inside = values[mask == number]
-            outside = values[beside]
-            found[number] = float((np.abs(inside.mean(0) - outside.mean(0)) / (outside.std(0) + 1e-6)).max())
-        return found
+        values = open_scene(self.images, row, self.decoding).read(box, 1).values
+        numbers = {*np.unique(mask).tolist()} - {0, UNMARKED}
+        return {number: _contrast(values, mask == number, mask == 0) for number in numbers}
 
 
 def numbered_name(number: int, name: str) -> str:

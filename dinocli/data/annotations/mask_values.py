@@ -180,7 +180,10 @@ def snap_to_class_values(files: Sequence[MaskHistogram], named: int, where: Path
         return {value: NO_VALUE if value == white else value for value in values}
     mains = [each for each in values if solid[each] or pixels[each] >= _FEWEST_PIXELS or each in (0, white)]
     if not has_colours:
-        mains = [each for each in mains if each not in small and not white * 31 / 32 < each < white]
+        # A value just under white is a slip, unless it fills areas beside white's: classes may count down.
+        beside_white = {each for file in files if file.solid[white] for each in +file.solid}
+        slips = {each for each in mains if white * 31 / 32 < each < white} - beside_white
+        mains = [each for each in mains if each not in small and each not in slips]
     return _nearest(values, mains or values, white)
 
 

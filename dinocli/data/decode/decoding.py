@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dinocli import distributed
 from dinocli.data.decode import tiff
-from dinocli.data.decode.dicom import read_dicom, starts_as_dicom
+from dinocli.data.decode.dicom import read_dicom, slide_series, starts_as_dicom
 from dinocli.data.decode.pictures import read_npy, read_picture
 from dinocli.data.decode.raster import (
     PAGES,
@@ -51,6 +51,8 @@ def open_image(images: ImageSet, row: int, options: DecodeOptions, side: float, 
     if not start:
         raise Unreadable("the file is empty")
     if starts_as_dicom(start):  # its first bytes may be those of a TIFF
+        if frame is None and slide_series(path := path_of(file)):
+            return SlideScene(path, options)
         return WholeScene(read_dicom(file, frame or 0, options))
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return WholeScene(read_npy(file, options))

@@ -129,6 +129,27 @@ def frames_and_patient(path: str) -> tuple[int, str | None]:
     return count, patient_group(number, study) or path
 
 
+_WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
+
+
+def slide_series(path: str) -> tuple[str, str] | None:
+    """The folder and the series of a whole slide in colour, whose files OpenSlide reads as one picture."""
+    pydicom = optional_module("pydicom", "DICOM")
+    tags = ["SOPClassUID", "SeriesInstanceUID", "SamplesPerPixel"]
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # decoding will name a fault
+        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=tags)
+        if (header.SOPClassUID, header.SamplesPerPixel) == (_WHOLE_SLIDE, 3):
+            return os.path.dirname(path), str(header.SeriesInstanceUID)
+    return None
+
+
+def pixel_spacing(file: BinaryIO, frame: int) -> tuple[float, float]:
+    """In millimetres."""
+    header = _pydicom().dcmread(file, stop_before_pixels=True)
+    down, across = _holder(header, frame, "PixelMeasuresSequence").PixelSpacing
+    return float(down), float(across)
+
+
 _LOSSLESS_JPEG = ("JPEGLossless", "JPEGLosslessSV1")
 _JPEG_LS = ("JPEGLSLossless", "JPEGLSNearLossless")
 
@@ -162,7 +183,7 @@ def _pydicom() -> Any:
 
 
 def _holder(header: Any, frame: int, sequence: str) -> Any:
-    """An enhanced file keeps a frame's rescale and window with that frame, or once for all."""
+    """An enhanced file keeps a frame's spacing, rescale and window with that frame, or once for all."""
     own = list(header.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     groups = [*own, *(header.get("SharedFunctionalGroupsSequence") or [])]
     return next((each.get(sequence)[0] for each in groups if each.get(sequence)), header)

@@ -82,6 +82,7 @@ class Scene:
     height: int
     mpp: float | None = None  # microns per pixel, where a slide states them
     georeference: Georeference | None = None
+    origin = (0, 0)  # of a slide's scanned part, from which QuPath counts its pixels
     dust = 0.0  # the share of a tile that a mark may cover and be no more than dirt
     is_slow = False  # much more than a tile must be decoded to get one
     hides_frames = False  # it is the first of several images in a file that was listed as one

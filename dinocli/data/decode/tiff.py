@@ -299,6 +299,9 @@ class SlideScene(Scene):
         self._open()
         self.width, self.height = self._slide.dimensions
         self.mpp = max(float(self._slide.properties.get("openslide.mpp-x", 0)), 0) or None
+        self.mpp_down = max(float(self._slide.properties.get("openslide.mpp-y", 0)), 0) or None
+        x, y = (int(self._slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.origin = x, y
 
     @classmethod
     def of(cls, path: str, options: DecodeOptions) -> "SlideScene | None":
