@@ -111,7 +111,7 @@ def test_a_stored_predictor_gives_its_stored_answers(name, monkeypatch, dino):
     assert "Predictor" in dino("info", f"{name}.safetensors").stdout
 
 
-@pytest.mark.parametrize("folder", [V1, V1.parent / "v3"], ids=["v1", "v3"])
+@pytest.mark.parametrize("folder", sorted(V1.parent.glob("v[134]")), ids=lambda path: path.name)
 def test_a_stored_predictor_gives_its_stored_mask(folder):
     image = min((V1 / "images").rglob("*.png"))
     dinocli.predict(image, model=folder / "masks.safetensors", out="out", precision="fp32")

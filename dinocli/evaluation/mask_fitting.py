@@ -33,8 +33,9 @@ _FEWEST_STEPS = 0.3
 _MOST_STEPS = 5
 _SHARE_FOR_A_FOLD = 0.4
 _ENOUGH_FOR_ONE_FOLD = 60
-# Samples lie within large areas, so they cannot show the detail that the pixels add. It may cost this much.
-_COST_OF_DETAIL = 2  # points of mIoU
+# A map's samples lie within large areas, and take in specks of other classes. So their IoU counts against
+# the detail that the pixels add, which may cost this much.
+_COST_OF_DETAIL = 10  # points of mIoU
 LEARNED = 10  # percent of IoU
 
 
@@ -155,7 +156,7 @@ def _folds(
     return (
         list(torch.from_numpy(folds_of_units(_has_class(views, count), units))[:, None, None]),
         apart,
-        "those",
+        "images",
     )
 
 
@@ -199,8 +200,8 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
         head = fit_masks(all_views, count, steps, embedder.hardware, advance, head)
     plain, mixed = (ious(each)[is_tested].sum() / max(is_tested.sum(), 1) for each in overlaps)
     totals = examples.pixels.sum(0)
-    are_samples = 2 * totals[UNMARKED] > totals.sum()
-    uses_pixels = is_tested.any() and mixed > plain - are_samples * _COST_OF_DETAIL
+    are_samples = examples.are_maps and 2 * totals[UNMARKED] > totals.sum()
+    uses_pixels = is_tested.any() and mixed > plain - (_COST_OF_DETAIL if are_samples else 0)
     head.by_pixel = fit_pixels(head, upright) if uses_pixels else None
     scores = held_out = np.where(is_tested, ious(overlaps[int(uses_pixels)]), np.nan)
     if not is_tested.all():  # what it cannot draw even on its own examples was surely not learned
@@ -213,7 +214,7 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
     names = list(examples.names.values())
     facts = {
         "examples": len(set(files)),
-        "held_out": what_is_held_out,
+        "held_out_by": what_is_held_out,
         "skipped_examples": skipped,
         "iou": {
             name: None if np.isnan(each) else round(float(each), 1)

@@ -164,3 +164,29 @@ def test_frames_that_are_not_there_are_not_listed():
     assert len(find_images(["d"])) == 2
     found, (reason,) = read("d")
     assert len(found) == 1 and "99,999" in reason
+
+
+def write_slide_level(path, pixels, kind):
+    """Its frames are tiles of 32 px."""
+    height, width, _ = pixels.shape
+    frames = pixels.reshape(height // 32, 32, width // 32, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
+    fields = {
+        "SOPClassUID": pydicom.uid.VLWholeSlideMicroscopyImageStorage,
+        "SOPInstanceUID": f"1.2.3.{width}",
+        "SeriesInstanceUID": "1.2.4",
+        "ImageType": kind,
+        "DimensionOrganizationType": "TILED_FULL",
+        "TotalPixelMatrixColumns": width,
+        "TotalPixelMatrixRows": height,
+        "TotalPixelMatrixFocalPlanes": 1,
+    }
+    dicom(path, frames, "RGB", **fields)
+
+
+def test_a_slides_frames_and_levels_are_one_picture():
+    pixels = np.array(picture(0, (128, 128)))
+    write_slide_level("slide/a.dcm", pixels[::2, ::2], ["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED"])
+    write_slide_level("slide/b.dcm", pixels, ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"])
+    (whole,), faults = read("slide")
+    assert not faults
+    np.testing.assert_array_equal(whole, pixels)
