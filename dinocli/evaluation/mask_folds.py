@@ -17,10 +17,10 @@ FOLDS = 3
 _SAME_OBJECT = 0.45  # other exposures of a part had 0.5 to 0.8, and other images of five sets 0.4 at most
 _LARGEST_PLAN = 2048  # pixels on a side
 _BLOCKS = 4  # on a side
-# The limits of the test for class numbers that were swapped.
+# The limits of the test for swapped class numbers. At -0.5 and 0.5, it refused some sets that were right.
 _FEWEST_PATCHES = 3
-_OPPOSITE = -0.5
-_MUCH_NEARER = 0.5
+_OPPOSITE = -0.7
+_MUCH_NEARER = 0.4
 
 
 def _layout_cosines(planes: Iterable[Tensor]) -> Tensor:

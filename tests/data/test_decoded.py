@@ -129,7 +129,7 @@ def test_whole_images_are_those_that_embed_sees(fit):
         save(picture(row, (64, 32) if row % 2 else (32, 64)), Path(f"d/{row}.png"))
     Path("d/3.png").write_bytes(b"")
     decoded = stored("d")
-    frame = Preprocessing(fit=fit).frame(28, 28)
+    frame = Preprocessing(fit=fit).resizer(28, 28)
     bad_files = BadFiles(7, DecodeOptions())
     ours = whole_images(decoded, np.arange(7), frame, 3, bad_files)
     theirs = resized_batches(decoded.images, frame, DecodeOptions(), 3, BadFiles(7, DecodeOptions()))

@@ -298,7 +298,7 @@ def test_a_mask_elsewhere_on_the_map_is_refused():
         tifffile.imwrite(f"set/{folder}/a.tif", np.array(values), extratags=ON_A_MAP)
     read()
     with rasterio.open("set/masks/a.tif", "r+") as file:
-        file.transform *= rasterio.Affine.translation(5, 0)
+        file.transform @= rasterio.Affine.translation(5, 0)
     with pytest.raises(UserError, match="elsewhere on the map"):
         read()
 

@@ -24,6 +24,7 @@ from dinocli.data.preprocessing import Preprocessing
 from dinocli.data.tiles import bare_glass, grid_of
 from dinocli.embedding.patches import Stitched
 from dinocli.evaluation import mask_fitting
+from dinocli.evaluation.mask_folds import folds_of_units
 from dinocli.heads import masks
 from dinocli.options import DecodeOptions
 from dinocli.reports.measurements import Scale, objects_in
@@ -91,7 +92,7 @@ def test_a_class_that_nothing_shows_is_named_and_a_lone_one_is_not_tested(dino, 
 
 def test_a_group_is_held_out_whole_and_a_rare_class_is_spread():
     has_class = np.array([[1, at in (0, 3, 6)] for at in range(12)], bool)
-    folds = mask_fitting._folds(has_class, np.minimum(np.arange(12), 8))
+    folds = folds_of_units(has_class, np.minimum(np.arange(12), 8))
     assert sorted(folds[[0, 3, 6]]) == [0, 1, 2] and len({*folds[8:]}) == 1
 
 
@@ -206,7 +207,7 @@ def test_areas_and_objects_are_scipys():
     for path in Path("mask.png"), Path("mask.tif"):
         keys = "class", "pixels", "left", "top", "right", "bottom", "x", "y"
         ours = sorted(
-            tuple(map(row.get, keys)) for _, row in objects_in(path, {0: "", 1: "a", 2: "b"}, Scale())
+            tuple(map(row.get, keys)) for *_, row in objects_in(path, {0: "", 1: "a", 2: "b"}, Scale())
         )
         assert ours == [pytest.approx(each, abs=0.006) for each in sorted(theirs)]
 
@@ -220,7 +221,7 @@ def test_the_tables_count_the_masks_and_outlines_read_back(learned, saved):
         zip(["background", "'=red", "blue"], np.bincount(found[0].ravel()), strict=True)
     )
     assert sum(int(row["pixels"]) for row in table("out/objects.csv")) == np.count_nonzero(found)
-    shutil.copytree("shapes", "again", dirs_exist_ok=True)
+    shutil.copy("shapes/8.geojson", "again")
     (back,) = MaskSet.checked([find_mask_set("again")], DecodeOptions())
     np.testing.assert_array_equal(back.mask(list(back.images.paths()).index("again/8.png")), found[0])
     assert (
@@ -251,7 +252,7 @@ def test_nodata_gets_no_class_and_a_map_gets_square_metres(saved, tile):
         assert summary["pixels"]["2"] == pytest.approx(100 * np.sum(mask == 2) / (83 * 48))
         row, found = table("out/areas.csv")[2], table("out/objects.csv")[0]
         assert (float(row["area"]), row["unit"]) == (np.sum(mask == 2) * np.prod(file.res), "m2")
-        assert file.transform * (float(found["x"]), float(found["y"])) == pytest.approx(
+        assert file.transform @ (float(found["x"]), float(found["y"])) == pytest.approx(
             (float(found["map_x"]), float(found["map_y"])), abs=0.1
         )
 

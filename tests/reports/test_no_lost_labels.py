@@ -160,4 +160,5 @@ def test_the_page_of_anomalies_says_what_was_measured_and_fits_a_phone(browser, 
     is_on_top = """const box = arguments[0].getBoundingClientRect();
         const found = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
         return arguments[0].contains(found)"""
-    assert all(browser.execute_script(is_on_top, each) for each in person.all("header button"))
+    buttons = person.all("header button:not([hidden])")
+    assert len(buttons) > 4 and all(browser.execute_script(is_on_top, each) for each in buttons)

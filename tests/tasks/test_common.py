@@ -170,7 +170,8 @@ def test_a_setting_is_followed_or_refused(saved, dino):
     words = saved.command, "new", "-m", "p.safetensors", "-o", out_of(saved)
     for name in others - kind.settings:
         value = {"unmarked": 0, "page": "p.html", "counts": "c.csv"}.get(name, "folder")
-        assert f"and this predicts {saved.name}" in dino(*words, f"--{name}", value, status=2).stderr
+        flag = "--" + name.replace("_", "-")
+        assert f"and this predicts {saved.name}" in dino(*words, flag, value, status=2).stderr
     if "page" in kind.settings:
         dino(*words, "--page", "p.html")
         assert Path("p.html").read_text("utf-8").count("data:image/jpeg") >= 6

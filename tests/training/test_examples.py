@@ -63,7 +63,7 @@ def test_unlabelled_images_improve_the_guesses():
     labels = torch.where(torch.arange(600) < 9, truth, UNKNOWN)
     alone = Ridge().fit(features[:9], F.one_hot(truth[:9])).predict(features).argmax(1)
     ours = class_scores(features, labels, 3, width=8).argmax(1)
-    assert (ours == truth).float().mean() > (alone == truth.numpy()).mean() + 0.05
+    assert (ours != truth).sum() < (alone != truth.numpy()).sum() / 2
 
 
 def test_a_hard_class_keeps_as_many_guesses_as_an_easy_one():

@@ -56,8 +56,8 @@ class Photo(NamedTuple):
     def check_size(self, size: tuple[int, int], file: object, may_be_turned: bool = False) -> None:
         if self.size and size not in (self.size, self.size[::-1] if may_be_turned else None):
             raise UserError(
-                f"The mask in {file} is {size[0]} × {size[1]} pixels, and {self.name} is "
-                f"{self.size[0]} × {self.size[1]}. They must be the same."
+                f"The mask in {file} is {size[0]:,} × {size[1]:,} pixels, and {self.name} is "
+                f"{self.size[0]:,} × {self.size[1]:,}. They must be the same."
             )
 
 

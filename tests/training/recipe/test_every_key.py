@@ -134,8 +134,10 @@ def test_changing_any_key_changes_the_plan_or_is_refused(images, weights, start,
         except UserError as error:
             assert key in str(error) and "but it takes" not in str(error)
             refused.append(key)
-    # One is a line of text. From scratch, the other chooses the bands that pictures show.
-    assert ignored == ["description", *(["data.rgb_bands"] if start in ("tiny", "scratch") else [])]
+    # The first is a line of text, and these labels are classes anyway. From scratch, data.rgb_bands chooses
+    # the bands that pictures show.
+    from_scratch = ["data.rgb_bands"] if start in ("tiny", "scratch") else []
+    assert ignored == ["description", *from_scratch, "eval.task"]
     assert ("masks.ratio" in refused) == (start != "tiny") and "train.seed" not in refused
 
 
