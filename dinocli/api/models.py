@@ -78,9 +78,7 @@ def agreement(model: Model, images: ImageSet, size: int, is_int8: bool, file: Pa
             "nothing was written."
         )
     if found.mean() < _LOWEST_COSINE:
-        log.warning(
-            f"The mean cosine is under {_LOWEST_COSINE}. Check the graph's answers before you use it."
-        )
+        log.warning(f"The mean cosine is under {_LOWEST_COSINE}. For exact features, leave out --int8.")
     return {"images": len(found), "mean_cosine": float(found.mean()), "lowest_cosine": float(found.min())}
 
 

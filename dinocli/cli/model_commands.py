@@ -231,7 +231,7 @@ def export(
         if "same_pixels" in found:
             log.info(f"On {images}, {found['same_pixels']:.2%} of the pixels get the command's class.")
         elif "same_decisions" in found:
-            log.info(f"On {images}, it decides as the command does on {found['same_decisions']}.")
+            log.info(f"On {images}, {found['same_decisions']} of its decisions are the command's.")
         else:
             log.info(
                 f"On {images}, its cosine with embed is {found['mean_cosine']:.5f} on average, and "

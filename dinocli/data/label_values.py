@@ -123,6 +123,8 @@ def labels_in_words(labels: Column) -> str:
     counts = labels.counts()
     if are_numbers(labels):
         return f"numbers as labels ({abbreviate(counts, 4)})"
+    if counts and all(name.isdecimal() for name in counts):  # --task may make numbers of them
+        return f"{counted(len(counts), 'whole number')} as labels ({abbreviate(counts, 10)})"
     nouns = "class", "classes"
     if are_tags(labels):
         tags = tags_of(labels)

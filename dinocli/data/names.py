@@ -215,7 +215,8 @@ def cleaned(labels: Column, source: str, path_of: Callable[[int], str]) -> Colum
     if merges:
         said = (f"{' and '.join(f'`{name}`' for name in rest)} as `{first}`" for first, *rest in merges)
         log.info(f"In {source}, took {abbreviate(said)}.")
-    if unsure := [f"`{name}`" for name in counts if name.lower() in _UNSURE]:
+    may_be_tags = any("|" in name for name in counts)  # among those, `none` means no tag
+    if not may_be_tags and (unsure := [f"`{name}`" for name in counts if name.lower() in _UNSURE]):
         log.info(f"In {source}, {abbreviate(unsure)} is a class. For no label, leave the label empty.")
     return renamed(labels, dict.fromkeys(blanks) | {name: first for first, *rest in merges for name in rest})
 

@@ -211,7 +211,9 @@ def column_roles(
     said = [f"`{header[at]}` is the {role}" for role, at in places.items() if header[at].lower() != role]
     said += [f"`{header[at]}` marks the {role} split" for at, role in flags.items()]
     if one_hot:
-        said.append(f"the columns {abbreviate(one_hot.values())} are the {'tags' if has_tags else 'classes'}")
+        said.append(
+            f"the columns {abbreviate(one_hot.values(), 8)} are the {'tags' if has_tags else 'classes'}"
+        )
     findings.notices += [f"In {source}, {', '.join(said)}."] if said else []
     return ColumnRoles(places, one_hot, flags, has_tags)
 

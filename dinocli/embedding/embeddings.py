@@ -160,7 +160,9 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     if microns and max(microns) > _LIKE_RESOLUTIONS * min(microns):
         found.append(f"--tile-mpp {microns[0]:g} and {microns[1]:g}")
     if first.get("weights") != second.get("weights"):
-        found.insert(0, f"different weights ({first.get('model')} and {second.get('model')})")
+        one, other = (each.get("model") for each in (first, second))
+        which = f"{one} has changed in between, so embed again" if one == other else f"{one} and {other}"
+        found.insert(0, f"different weights ({which})")
     return found
 
 

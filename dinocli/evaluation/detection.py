@@ -110,8 +110,8 @@ class AnomalyMetrics:
                 )
             return
         log.info(
-            f"Judging by {abbreviate(good)} as normal, and "
-            f"{abbreviate(sorted({*kinds.counts()} - {*good, JUNK}))} as defects."
+            f"Taken as normal: {abbreviate(good)}. "
+            f"Taken as defects: {abbreviate(sorted({*kinds.counts()} - {*good, JUNK}))}."
         )
         anomalous = {
             file: Path(images.path(file)) for file in np.flatnonzero(self._is_anomalous == 1).tolist()

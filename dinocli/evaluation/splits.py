@@ -26,8 +26,8 @@ def labelled_rows(items: Labelled, name: str) -> Indices:
     rows = np.flatnonzero(items.labels.codes >= 0)
     if not len(rows):
         raise UserError(
-            f"{name} has no labels. Put each class in a folder of its own, or give a .csv table with a "
-            "`label` column. In a table, --label-column names another."
+            f"{name} has no labels. Put each class in a folder of its own, or give a .csv table. If its "
+            "labels are not in a column named `label`, name their column with --label-column."
         )
     refuse_typos(items.splits, name)
     classes = items.labels.counts()

@@ -221,7 +221,7 @@ class Page:
                     if holds_only_a_pages_columns(path):
                         break
         if name != _TABLE:
-            log.info(f"The page saves {name}, because it could not keep all that {_TABLE} holds.")
+            log.info(f"Save would overwrite other data in {_TABLE}, so the page saves {name}. Use that name.")
         return sorted(tables, key=lambda table: table.saved), name
 
     def _rows(self, tables: list[_Table]) -> list[dict[str, Any]]:

@@ -363,7 +363,8 @@ class AnomalyDetector(Task):
                 log.warning(f"{too_few}, so there are scores but no verdicts. Give more, or set --threshold.")
             elif (stated := self.threshold.false_alarms) and stated > wanted:
                 log.warning(
-                    f"With {held_out} normal files held out, false alarms cannot be kept under {stated:.1%}."
+                    f"With {held_out} normal files, false alarms cannot be kept under {stated:.1%}. "
+                    "Give more to lower that."
                 )
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -554,4 +555,4 @@ class AnomalyDetector(Task):
         return Check(abs(float(outputs["score"]) - exact) / max(exact, 1), int(is_same))
 
     def onnx_snippet(self, path: str) -> str:
-        return onnx.raw_input_snippet(self.embedder.model, path, "score, anomalous, distances")
+        return onnx.raw_input_snippet(self.embedder.model, path, "score, anomalous, heat_map")

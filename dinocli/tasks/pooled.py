@@ -305,8 +305,8 @@ class PooledTask(Task):
         sentences = [f"Learned from {counted(facts['examples'], 'example')}{others}."]
         if facts["trained_on"]:
             sentences.append(
-                f"The backbone was trained on {facts['trained_on']:,} of the examples, so only the others "
-                "can test it."
+                f"The backbone was trained on {facts['trained_on']:,} of the examples, so those cannot "
+                "test it."
             )
         return " ".join([*sentences, cls.quality_in_words(facts, is_saved)])
 

@@ -73,7 +73,9 @@ def quality_in_words(facts: dict[str, Any]) -> str:
     if known:
         listed = ", ".join(f"{each:.0f}% for {_shown(name)}" for name, each in known.items())
         mean = np.mean([*known.values()])
-        sentences.append(f"IoU on {facts.get('held_out_by', 'images')} held out: {listed} (mean {mean:.0f}%).")
+        sentences.append(
+            f"IoU on {facts.get('held_out_by', 'images')} held out: {listed} (mean {mean:.0f}%)."
+        )
     if unknown := [_shown(name) for name in facts["iou"] if name not in known]:
         sentences.append(f"Too few examples show {abbreviate(unknown, 8)} to hold one out.")
     return " ".join(sentences)

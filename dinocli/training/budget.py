@@ -225,7 +225,7 @@ def check_shares(work: Workload) -> None:
         other = f", or loss.{grouped[0]}_group={batch // count}" if grouped and batch % count == 0 else ""
         raise UserError(
             f"A batch of {batch} does not give each of {count} ranks an equal share{whole}. "
-            f"train.batch_size={fitting} would do{other}."
+            f"train.batch_size={fitting} would do{other}. A batch needs that many images."
         )
 
 

@@ -187,7 +187,7 @@ def summarise(plan: Plan, progress: Progress, images_per_second: float) -> Summa
 
 _CLASSES_NAMED = 3
 _NOT_KNOWN = "Without labels, it is not known whether the features got better."
-_NOT_SCORED = "No other labelled images were scored. dino predict says what accuracy to expect."
+_NOT_SCORED = "To measure its accuracy, give dino predict examples that it was not trained on."
 
 
 def _change(change: dict[str, Any]) -> str:
@@ -221,7 +221,7 @@ def _without_labels(summary: Summary) -> list[str]:
     return [
         _NOT_KNOWN,
         f"{health}The features' effective rank went from {rank['start']:.0f} to {rank['last']:.0f}. "
-        "That can show a failure, but not a gain, and nor can the loss.",
+        "A steep fall would be a failure. Neither that figure nor the loss can show a gain.",
         "To find out, sort about a hundred images into a folder for each class, and compare the models "
         "on them with dino knn-eval. A hundred can show a change of about ten points.",
     ]
@@ -316,7 +316,7 @@ def _trained_on(summary: Summary) -> list[str]:
 
 def _which_file(summary: Summary) -> str:
     if summary["best_step"] == summary["steps"]:
-        return "The run's folder stands for best.safetensors, which is the same as last.safetensors."
+        return "Other commands will use best.safetensors, which is the same as last.safetensors."
     if summary["best_step"] == 0:
         size = f" at {summary['best_size']} px" if "best_size" in summary else ""  # older runs lack it
         origin_of_best = f"which holds the starting weights{size}, because nothing beat them"
@@ -324,9 +324,7 @@ def _which_file(summary: Summary) -> str:
         origin_of_best = (
             f"from step {summary['best_step']:,}, picked on these labels, so it scores a little high"
         )
-    return (
-        f"The verdict is on last.safetensors. The run's folder stands for best.safetensors, {origin_of_best}."
-    )
+    return f"The verdict is on last.safetensors. Other commands will use best.safetensors, {origin_of_best}."
 
 
 def verdict_sentences(summary: Summary) -> list[str]:
@@ -339,7 +337,7 @@ def verdict_sentences(summary: Summary) -> list[str]:
     )
     if "knn" not in summary:
         unknown, *advice = _without_labels(summary)
-        return [*(versus or [unknown]), *advice, *collapse, "The run's folder stands for last.safetensors."]
+        return [*(versus or [unknown]), *advice, *collapse, "Other commands will use last.safetensors."]
     versus = (
         _against_the_start(summary["versus_start"], _short_name(summary))
         if "versus_start" in summary

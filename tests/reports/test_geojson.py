@@ -119,7 +119,9 @@ def test_qupath_counts_from_the_corner_of_a_slides_scanned_part(saved, monkeypat
     stated = {"openslide.bounds-x": "30", "openslide.bounds-y": "10"}
     monkeypatch.setattr(openslide.OpenSlide, "properties", stated)
     Path("set").mkdir()
-    tifffile.imwrite("set/a.svs", PIXELS, tile=(16, 16), compression="jpeg", description="Aperio Image", metadata=None)
+    tifffile.imwrite(
+        "set/a.svs", PIXELS, tile=(16, 16), compression="jpeg", description="Aperio Image", metadata=None
+    )
     square = np.array([(0, 0), (8, 0), (8, 8), (0, 8)])
     write("set/a.geojson", [feature(square, objectType="annotation", classification={"name": "Tumor"})])
     assert np.argwhere(read().mask(0))[[0, -1]].tolist() == [[10, 30], [17, 37]]

@@ -113,6 +113,8 @@ def test_whole_numbers_are_classes_unless_the_task_says_otherwise(dino, weights)
     for command in ("knn-eval", "linear-eval"):
         assert "Top-1" in dino(command, table, "-m", weights).stdout
         assert "R²" in dino(command, table, "-m", weights, "--task", "numbers").stdout
+    run = dinocli.train(TINY, "known", eval_data=table, overrides={"eval.task": "numbers"})
+    assert run["score"] == "knn_r2"
 
 
 def test_the_scoring_commands_match_scikit_learn(weights):

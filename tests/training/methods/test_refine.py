@@ -271,7 +271,7 @@ def test_the_verdict_agrees_with_the_evaluation_commands(dino, images, weights, 
         assert {name: change[moment] for name, change in summary["classes"].items()} == each["per_class"]
     assert (versus["start_size"], versus["size"], summary["largest_class"]) == (16, 8, pytest.approx(100 / 3))
     text = dino("train", folder / "recipe.yaml", "-o", folder).stdout
-    assert "times cheaper" in text and "stands for best.safetensors" in text and "linear probe" in text
+    assert "times cheaper" in text and "will use best.safetensors" in text and "linear probe" in text
     page = dino("report", folder) and (folder / "report.html").read_text(encoding="utf-8")
     assert "<td>green</td>" in page and "Learning rate" in page and "Weight decay" not in page
 
