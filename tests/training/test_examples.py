@@ -103,6 +103,8 @@ def test_labels_teach_which_of_many_differences_matters(weights):
             image = Image.new("RGB", (16, 16), (red, 120 + 12 * kind, blue))  # only green tells
             save(image, Path(folder, "" if folder == "pool" else "ab"[kind], f"{index}.png"))
     more = "train={steps: 90, batch_size: 16, checkpoint_every: 90}", "crops.jitter.probability=0"
+    # The default readout and Muon find the green without labels, which would hide what labels add.
+    more += ("refine.readout=plain", "optimizer.muon=false")
     scores = []
     for name, known in (("with", "known"), ("without", None)):
         start("pool", known, weights, name, *more, "optimizer.lr=3e-3", "refine.anchor=0").train()

@@ -8,13 +8,14 @@ import pytest
 import dinocli
 from dinocli.data.preprocessing import Preprocessing
 from dinocli.weights.native import save_weights
-from tests.helpers import ROOT, TINY, json_lines, random_model
+from tests.helpers import ROOT, TINY, json_lines, random_model, write_classes
 
 STORED = json.loads((ROOT / "tests/golden/tiny-losses.json").read_text(encoding="utf-8"))
 
 
 def logged_steps(images, case):
     save_weights(random_model(preprocessing=Preprocessing(16), depth=6), Path("start.safetensors"))
+    write_classes(Path("examples"), 4, seed=5)
     dinocli.train(
         case.get("recipe", TINY), images, out="run", overrides=case["overrides"], overwrite=True, device="cpu"
     )
