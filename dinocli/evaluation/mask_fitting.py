@@ -20,7 +20,7 @@ from dinocli.embedding.patches import patch_grid, patch_grids
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.evaluation.iou import ious, overlap
 from dinocli.evaluation.mask_folds import FOLDS, contradicted, folds_of_places, folds_of_units, units_of_files
-from dinocli.heads.masks import ExamplePatches, MaskHead, View, fit_masks, fit_pixels
+from dinocli.heads.masks import ExamplePatches, MaskHead, PixelClassifier, View, fit_masks, fit_pixels
 from dinocli.options import ProgressBar
 
 _BYTES_OF_VIEWS = 2**30
@@ -117,6 +117,16 @@ def _overlaps(head: MaskHead, views: Iterable[View], is_known: np.ndarray, embed
     return total
 
 
+def _without_and_with(
+    by_pixel: PixelClassifier, head: MaskHead, views: list[View], is_known: np.ndarray, embedder: Embedder
+) -> np.ndarray:
+    """[2, 2, classes]: the overlaps without the pixels' own vote, and with it."""
+    head.by_pixel = by_pixel
+    mixed = _overlaps(head, views, is_known, embedder)
+    head.by_pixel = None
+    return np.stack([_overlaps(head, views, is_known, embedder), mixed])
+
+
 def _has_class(views: Iterable[View], classes: int) -> np.ndarray:
     """[views, classes]"""
     counts = [np.bincount(view.targets.ravel(), minlength=UNMARKED)[:classes] for view in views]
@@ -185,24 +195,26 @@ def fit_and_test(examples: MaskSet, embedder: Embedder, progress: ProgressBar) -
         and (asked := _part(([view] for view in upright), (each == fold for each in folds)))
     ]
     head = None
-    overlaps = np.zeros((2, 2, count), np.int64)  # without the pixels' own values, and with them
+    overlaps = np.zeros((2, 2, count), np.int64)
     is_tested = np.zeros(count, bool)
     with progress("Learning from the examples", steps + short * len(tests)) as advance:
         for taught, asked in tests:
             head = fit_masks(taught, count, short, embedder.hardware, advance)
             is_known = np.asarray(_has_class(taught, count).any(0))
-            head.by_pixel = fit_pixels(head, taught)
-            overlaps[1] += _overlaps(head, asked, is_known, embedder)
-            head.by_pixel = None
-            overlaps[0] += _overlaps(head, asked, is_known, embedder)
+            overlaps += _without_and_with(fit_pixels(head, taught), head, asked, is_known, embedder)
             is_tested |= is_known & _has_class(asked, count).any(0)
         all_views = _part(tiles, [torch.tensor(True)] * len(tiles))
         head = fit_masks(all_views, count, steps, embedder.hardware, advance, head)
-    plain, mixed = (ious(each)[is_tested].sum() / max(is_tested.sum(), 1) for each in overlaps)
+    by_pixel = fit_pixels(head, upright)
     totals = examples.pixels.sum(0)
-    are_samples = examples.are_maps and 2 * totals[UNMARKED] > totals.sum()
-    uses_pixels = is_tested.any() and mixed > plain - (_COST_OF_DETAIL if are_samples else 0)
-    head.by_pixel = fit_pixels(head, upright) if uses_pixels else None
+    if examples.are_maps and 2 * totals[UNMARKED] > totals.sum():
+        # A few samples show each colour once, so a fold that lacks one says little. They judge themselves.
+        plain, mixed = ious(_without_and_with(by_pixel, head, upright, np.ones(count, bool), embedder))
+        uses_pixels = np.nanmean(mixed) > np.nanmean(plain) - _COST_OF_DETAIL
+    else:
+        plain, mixed = ious(overlaps)[:, is_tested].sum(1)
+        uses_pixels = mixed > plain
+    head.by_pixel = by_pixel if uses_pixels else None
     scores = held_out = np.where(is_tested, ious(overlaps[int(uses_pixels)]), np.nan)
     if not is_tested.all():  # what it cannot draw even on its own examples was surely not learned
         own = (

@@ -30,7 +30,7 @@ _PIXEL_HIDDEN = 32
 _PIXEL_STEPS = 300
 _PIXELS_OF_A_CLASS = 2**15
 _PIXELS_IN_A_STEP = 1024
-_PIXEL_SHARE = 0.6  # over half, so that a pixel which is sure of its class overrules its patch
+_PIXEL_SHARE = 0.55  # over half, so that a pixel which is sure of its class overrules its patch
 _PATCHES_KEPT = 2048
 _EXAMPLES_TRIED = 32
 # On four sets, new images were at most 0.06 further than the furthest example, and other sets' at least 0.11.

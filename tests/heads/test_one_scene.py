@@ -57,6 +57,23 @@ def test_samples_on_one_scene_give_an_iou_and_single_pixels(weights, short_fit):
         np.testing.assert_array_equal(mask, truth[72:120, :48])
 
 
+def test_colours_do_not_overrule_a_rare_class_that_differs_only_in_texture(weights, short_fit):
+    rows, columns = np.indices((144, 144))
+    stripes = np.where(rows < 48, rows, columns) // 2 % 2
+    Path("set").mkdir()
+    tifffile.imwrite("set/scene.tif", COLOURS[stripes].astype(np.uint8), extratags=ON_A_MAP)
+    square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
+    samples = [
+        feature((square * size + np.array([left, top])) * (10, -10) + (500_000, 4_000_000), label=name)
+        for name, top, size in (("across", 16, (12, 12)), ("down", 60, (36, 72)))
+        for left in (6, 54, 102)
+    ]
+    write("set/samples.geojson", {"type": "FeatureCollection", "features": samples})
+    dinocli.predict("set/scene.tif", "set", weights, out="out", size=48)
+    with rasterio.open("out/scene.tif") as file:
+        assert np.mean(file.read(1)[:40] == 1) > 0.9
+
+
 @pytest.mark.parametrize("kind", ["shapes", "blocks"])
 def test_tiles_that_overlap_hold_out_the_same_pixels(kind):
     marks = torch.full((64, 96), UNMARKED if kind == "shapes" else 0, dtype=torch.uint8)
