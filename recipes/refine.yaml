@@ -11,9 +11,9 @@ crops:
   rotation: auto
   upright: 0.5
   follow_shape: true
-refine: {small_size: auto, whole_view: true, anchor: 10, anchor_middle: true, readout: rich, bank_size: 4096}
+refine: {small_size: auto, whole_view: true, anchor: 10, anchor_middle: auto, readout: auto, bank_size: 4096}
 optimizer:
-  muon: true
+  muon: auto
   lr: {peak: auto, rule: refine, warmup: 3%}
   weight_decay: 0.04
   layer_decay: 1

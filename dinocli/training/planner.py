@@ -197,6 +197,7 @@ class Planner:
         own = self.start and self.start.reference_model
         start_flops = own.arch.forward_flops(own.size) if own else self.arch.forward_flops(size)
         resolver.set("train.batch_size", batch_size)
+        muon = resolver.auto("optimizer.muon", recipe.optimizer.muon, not recipe.data.examples)
         context = MethodContext(
             model,
             size,
@@ -206,6 +207,7 @@ class Planner:
             int((inputs.images.labels.codes >= 0).sum()) if recipe.data.examples else 0,
             len(inputs.images.labels.names) if recipe.data.examples else 0,
             batch_size,
+            muon,
             step_budget,
             start_flops,
             self.feature_spread,
@@ -241,7 +243,7 @@ class Planner:
                 optimizer.betas,
                 optimizer.clip,
                 optimizer.clip_by,
-                optimizer.muon,
+                muon,
             ),
             cadence=cadence,
             execution=execution,

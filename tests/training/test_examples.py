@@ -103,13 +103,32 @@ def test_labels_teach_which_of_many_differences_matters(weights):
             image = Image.new("RGB", (16, 16), (red, 120 + 12 * kind, blue))  # only green tells
             save(image, Path(folder, "" if folder == "pool" else "ab"[kind], f"{index}.png"))
     more = "train={steps: 90, batch_size: 16, checkpoint_every: 90}", "crops.jitter.probability=0"
-    # The default readout and Muon find the green without labels, which would hide what labels add.
+    # Both runs take the settings for examples, so that only the labels differ.
     more += ("refine.readout=plain", "optimizer.muon=false")
     scores = []
     for name, known in (("with", "known"), ("without", None)):
         start("pool", known, weights, name, *more, "optimizer.lr=3e-3", "refine.anchor=0").train()
         scores.append(dinocli.knn_eval("new", models=name)["models"][0]["results"][0]["top1"])
     assert scores[0] > scores[1] + 5
+
+
+def test_examples_choose_the_settings_that_suit_labels(images, examples, weights):
+    def chosen(examples, *more):
+        recipe = (
+            start(images, examples, weights, "run", "optimizer.lr=auto", "refine.keep=0.3", *more)
+            .preview()
+            .recipe
+        )
+        return (
+            recipe.refine.readout,
+            recipe.refine.anchor_middle,
+            recipe.optimizer.muon,
+            recipe.optimizer.lr.peak,
+        )
+
+    assert chosen(None) == ("rich", True, True, 1e-4)
+    assert chosen(examples) == ("plain", False, False, 5e-5)
+    assert chosen(examples, "optimizer.muon=true", "refine.readout=rich") == ("rich", False, True, 1e-4)
 
 
 @pytest.mark.parametrize("step", [3, 5])

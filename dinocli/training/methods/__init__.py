@@ -12,7 +12,7 @@ from dinocli.training.recipe.schema import Conflict, Recipe
 
 _TUNED_RATES = {
     "adapt": (6e-5, 32, 1000),
-    "refine": (2e-4, 32, 500),
+    "refine": (1e-4, 32, 500),
     "distill": (2e-4, 32, 500),
     "scratch": (3e-3, 64, 1000),
 }

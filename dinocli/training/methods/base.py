@@ -52,6 +52,7 @@ class MethodContext:
     examples: int  # among those images
     classes: int  # of the examples, or 0
     batch_size: int
+    muon: bool
     step_budget: StepBudget
     start_flops: float  # for an image of `Passes.over_whole_images` from the start
     feature_spread: float  # one minus the mean cosine of the start's features; 0 unless like photos

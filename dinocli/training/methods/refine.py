@@ -167,6 +167,7 @@ class Anchor(LossTerm[BankTargets]):
 
 STUDENT = "student"
 _LEAST_KEPT = 0.3
+_RATE_WITH_MUON = 2  # times the rate for AdamW
 # Computing an image's target costs about as much as training on it once, so plan for this many epochs.
 _PASSES = 6
 # Solving the targets again is what makes a longer run better, so it may add this share to the steps' FLOPs.
@@ -184,6 +185,7 @@ class Refine(Method[BankTargets]):
     images: int  # over all rounds
     start_flops: float
     example_share: float
+    muon: bool
     share_for_evaluations: ClassVar[float] = 0.02  # its runs are short, and every step counts
 
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -212,7 +214,8 @@ class Refine(Method[BankTargets]):
 
     def rate_scale(self) -> float:
         """Lowers the rate as `keep` rises, since the targets are then nearer the starting model."""
-        return min(max((1 - self.bank.keep) / (1 - _LEAST_KEPT), 0.1), 1)
+        scale = min(max((1 - self.bank.keep) / (1 - _LEAST_KEPT), 0.1), 1)
+        return _RATE_WITH_MUON * scale if self.muon else scale
 
     def preparation_flops(self, model: ModelSpec) -> float:
         bank = self.bank
@@ -289,16 +292,19 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
     small = resolver.auto("refine.small_size", settings.small_size, context.small_size) or context.size
     if small > context.size:
         raise UserError(f"refine.small_size is {small}, above crops.global.size, {context.size}. Lower it.")
+    # With the rich readout, Muon and the middle anchor, examples taught less about small defects.
+    has_examples = bool(context.classes)
+    readout = READOUTS[resolver.auto("refine.readout", settings.readout, "plain" if has_examples else "rich")]
+    anchor_middle = resolver.auto("refine.anchor_middle", settings.anchor_middle, not has_examples)
     student = ViewSpec(
         context.size,
         settings.student_scale,
         replace(strong, jitter=_scaled(strong.jitter, settings.student_jitter), greyscale=0),
         reads_patches=settings.anchor > 0,
-        reads_two_depths=settings.anchor > 0 and settings.anchor_middle,
+        reads_two_depths=settings.anchor > 0 and anchor_middle,
         small_size=small,
         full_size_every=settings.full_size_every,
     )
-    readout = READOUTS[settings.readout]
     first_views, later_views = _views_to_solve_from(
         ViewSpec(small, crops.scale, strong, crops.blur, crops.solarize), readout
     )
@@ -332,4 +338,6 @@ def plan_refine(resolver: Resolver, context: MethodContext) -> Refine:
     if context.classes:
         terms.append(Classes("classes", settings.class_weight, (STUDENT,), neighbours.group))
     bank = replace(bank, rounds=_rounds(resolver, context, bank, images, student))
-    return Refine({STUDENT: student}, terms, bank, images, context.start_flops, settings.example_share)
+    return Refine(
+        {STUDENT: student}, terms, bank, images, context.start_flops, settings.example_share, context.muon
+    )

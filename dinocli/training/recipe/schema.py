@@ -261,8 +261,8 @@ class Refine(Section):
     """How many of the images are used. Auto is as many as the run can pass over six times."""
     bank_size: v.MaybeCount = None
     """The most images in one round. With more, each round takes the next so many. Null is all of them."""
-    readout: Literal["plain", "rich"] = "plain"
-    """Rich also reads the patches' centre and extremes and a harder view, and whitens the result."""
+    readout: Literal["plain", "rich", "auto"] = "plain"
+    """Rich adds the patches' centre and extremes, a hard view and whitening. Auto is plain with examples."""
     small_size: v.MaybeAutoSmall = None
     """The side of the crops in most steps. Auto is half the model's in a short run. Null is the model's."""
     full_size_every: v.Small = 8
@@ -281,8 +281,8 @@ class Refine(Section):
     """The starting model's own share of the targets. Auto is 0.3, or more if it knows such images well."""
     anchor: v.NonNegative = 0
     """Weight of the loss that holds each patch token to the starting model's, for masks and anomalies."""
-    anchor_middle: v.Flag = False
-    """That loss also holds the patches at three quarters of the depth, which `anomalies` reads."""
+    anchor_middle: v.AutoFlag = False
+    """That loss also holds the patches at three quarters of the depth. Auto is off with examples."""
     temperature: v.Positive = 0.1
     """Divides the cosines with the bank, for the target and the student alike."""
     centre_on: v.MaybeCount = 256
@@ -324,8 +324,8 @@ class CodingRate(Section):
 
 
 class Optimizer(Section):
-    muon: v.Flag = False
-    """Step the blocks' and the stem's matrices by Muon, and the rest by AdamW."""
+    muon: v.AutoFlag = False
+    """Step the blocks' and the stem's matrices by Muon, and the rest by AdamW. Auto is off with examples."""
     lr: Rate = Rate()
     weight_decay: WeightDecay = WeightDecay()
     layer_decay: v.Share = 0.9

@@ -286,7 +286,7 @@ def test_auto_follows_what_the_start_makes_of_the_images(images, monkeypatch, se
     recipe = make_plan(images, "model.init=m.safetensors", "train.steps=100", recipe="refine").recipe
     assert (recipe.refine.small_size, recipe.refine.keep, recipe.crops.quarter_turns) == (size, keep, turns)
     assert (recipe.crops.global_.size, recipe.model.frozen_blocks) == (64, 3)
-    assert recipe.optimizer.lr.peak == pytest.approx(4e-4 * (1 - keep) / 0.7, rel=1e-3)
+    assert recipe.optimizer.lr.peak == pytest.approx(2e-4 * (1 - keep) / 0.7, rel=1e-3)
 
 
 def lit_from_one_side(always_above):

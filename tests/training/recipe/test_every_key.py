@@ -76,6 +76,8 @@ def other_value(key, value):
         return {"method": "dinov2", "crops.quarter_turns": False}[key]
     if (key, value) == ("model.frozen_blocks", "auto"):  # one of two
         return 0
+    if value == "auto" and key in ("refine.anchor_middle", "optimizer.muon"):  # on, without examples
+        return False
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     words = getattr(all_keys()[key].annotation, "__args__", ())
