@@ -300,7 +300,9 @@ def test_the_object_and_the_graph_answer_as_the_command(dino, learned, saved):
     assert np.mean(found["mask"] == masks_in(learned[0] / "out")[0]) > 0.99 and found["classes"] == dict(
         enumerate(NAMES)
     )
-    assert "2: blue" in dino("info", saved).stdout and b"images" not in saved.read_bytes()
+    assert "2: blue" in dino("info", saved).stdout
+    for part_of_a_path in (b"images/", b".png", learned[0].name.encode()):
+        assert part_of_a_path not in saved.read_bytes()
     result = dinocli.export(saved, "onnx", "p.onnx", check_on=learned[0] / "new/images")
     assert result["agreement"]["same_pixels"] > 0.999
     exec(result["snippet"], {})
