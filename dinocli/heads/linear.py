@@ -75,7 +75,10 @@ class LinearHead(nn.Module):
     def forward(self, vectors: Tensor) -> Outputs:
         values = self.activate(self.classifier(F.normalize(vectors, dim=1)))
         tokens = F.normalize(vectors[:, : self.examples.shape[1]], dim=1)
-        cosines, nearest = top_cosines(tokens, self.examples, 1)
+        if torch.compiler.is_exporting():  # a loop over slices would fix the number of images
+            cosines, nearest = (tokens @ self.examples.T).max(1, keepdim=True)
+        else:
+            cosines, nearest = top_cosines(tokens, self.examples, 1)
         return Outputs(values, nearest[:, 0], cosines[:, 0] < self.familiar_from)
 
 

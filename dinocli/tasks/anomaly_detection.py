@@ -89,9 +89,9 @@ def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Seque
 def _verdict_text(worst: int, threshold: float, noise: float) -> str:
     """From the patches' distances to the answers. `noise` is what int8 adds to a distance's square."""
     return f"""
-        judge (float[1, 1, rows, columns] distances, int64[2] sides)
-            => (float[1] score, bool[1] anomalous, float[1, height, width] map)
-        <float noise = {{{noise:.6f}}}, float threshold = {{{threshold:.6f}}}, int64[2] front = {{1, 1}},
+        judge (float[batch, 1, rows, columns] distances, int64[2] sides)
+            => (float[batch] score, bool[batch] anomalous, float[batch, height, width] map)
+        <float noise = {{{noise:.6f}}}, float threshold = {{{threshold:.6f}}},
          int64[1] worst = {{{worst}}}, int64[1] second = {{1}}>
         {{
             squares = Mul(distances, distances)
@@ -102,6 +102,7 @@ def _verdict_text(worst: int, threshold: float, noise: float) -> str:
             furthest, places = TopK(flat, worst)
             score = ReduceMean<keepdims=0>(furthest, second)
             anomalous = Greater(score, threshold)
+            front = Shape<end=2>(distances)
             shape = Concat<axis=0>(front, sides)
             enlarged = Resize<mode="linear">(corrected, , , shape)
             map = Squeeze(enlarged, second)
@@ -539,7 +540,7 @@ class AnomalyDetector(Task):
             )
 
         def distances(pixels: Tensor, grid: Tensor) -> Tensor:
-            return self.head.as_graph(grid.flatten(0, 2)).view(1, 1, *grid.shape[1:3])
+            return self.head.as_graph(grid.flatten(0, 2)).view(grid.shape[:3])[:, None]
 
         write = graph_writer(exported, self.head, distances)
         notes = {"task": self.name, "threshold": str(threshold)}

@@ -23,15 +23,14 @@ class _Graph(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         sides = [side // self.model.patch_size for side in pixels.shape[2:]]
-        return self._planes(
-            pixels, self.model.backbone.mixed_patches(pixels, self._blocks).view(1, *sides, -1)
-        )
+        patches = self.model.backbone.mixed_patches(pixels, self._blocks)
+        return self._planes(pixels, patches.unflatten(1, sides))
 
 
 def graph_writer(
     embedder: Embedder, head: nn.Module, planes: Callable[[Tensor, Tensor], Tensor]
 ) -> Callable[[Path, dict[str, str], str], None]:
-    """Trace `planes`, which maps normalised pixels and their grid to [1, planes, height, width] by `head`.
+    """Trace `planes`, which maps normalised pixels and their grid to [images, planes, height, width].
 
     The result writes the file, given its notes and the text of a graph from the planes to the answers.
     """
@@ -40,7 +39,7 @@ def graph_writer(
     is_fixed = bool(model.arch.fixed_size)
     # An odd shape, so that the trace cannot take the two sides for one, or for the position table's.
     sides = (rows, columns) if is_fixed else (rows + 1, 2 * columns + 3)
-    example = torch.zeros(1, model.arch.channels, *(model.patch_size * side for side in sides))
+    example = torch.zeros(2, model.arch.channels, *(model.patch_size * side for side in sides))
     traced = onnx.traced(_Graph(embedder, head, planes), example, ["planes"], not is_fixed)
     squashed = replace(embedder.resizer, fit="squash", crop_share=None, resample="bicubic")
     sizing = squashed if is_fixed else rows * columns

@@ -426,7 +426,7 @@ class PooledTask(Task):
 
     def write_onnx(self, path: Path, exported: Embedder, typical: Iterable[Tensor]) -> None:
         resizer = exported.resizer
-        example = torch.zeros(1, exported.model.arch.channels, resizer.height, resizer.width)
+        example = torch.zeros(2, exported.model.arch.channels, resizer.height, resizer.width)
         notes = {"task": self.name} | ({self.name: json.dumps(self.names)} if self.names else {})
         traced = onnx.traced(_Graph(self, exported), example, self._output_names())
         onnx.save_with_raw_input(exported.model, traced, path, resizer, notes)

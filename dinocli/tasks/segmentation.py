@@ -100,14 +100,16 @@ def _mask_text(classes: list[int]) -> str:
     """From the classes' probabilities to their numbers, at the image's own size."""
     count = len(classes)
     return f"""
-        choose (float[1, {count}, rows, columns] probabilities, int64[2] sides)
-            => (uint8[1, height, width] mask)
-        <int64[2] front = {{1, {count}}}, uint8[{count}] numbers = {{{", ".join(map(str, classes))}}}>
+        choose (float[batch, {count}, rows, columns] probabilities, int64[2] sides)
+            => (uint8[batch, height, width] mask)
+        <int32[{count}] numbers = {{{", ".join(map(str, classes))}}}>
         {{
+            front = Shape<end=2>(probabilities)
             shape = Concat<axis=0>(front, sides)
             enlarged = Resize<mode="linear">(probabilities, , , shape)
             places = ArgMax<axis=1, keepdims=0>(enlarged)
-            mask = Gather(numbers, places)
+            chosen = Gather(numbers, places)
+            mask = Cast<to=2>(chosen)
         }}"""
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,14 +25,27 @@ from dinocli.weights.model import (
     with_table_for,
 )
 from dinocli.weights.native import architecture_from
+from dinocli.weights.onnx_resizing import DOMAIN, with_plain_resizing
 
 INPUT = "pixel_values"
 OUTPUTS = ["cls", "patches"]
 OPSET = 18
+_IR_VERSION = 8  # the first with that opset; a runtime refuses a file that claims a later one than it knows
 WORDS = "preprocessing"  # the metadata key that tells a person how to prepare the input
 _LARGEST_FILE = 2**31 - 2**26
 _HEADER = "dinocli"
 _PREFIX = "backbone."
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """The factors in the order that OpenCV knows. It crashes on the exporter's own."""
+    from onnxscript import opset18 as op
+    from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu
+
+    if approximate != "none":
+        return aten_gelu(x, approximate)
+    root_of_two, one, half = (op.Constant(value_float=each) for each in (math.sqrt(2), 1.0, 0.5))
+    return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, root_of_two)), one)), half)
 
 
 def _program(module: nn.Module, example: Tensor, outputs: list[str], varying: dict[int, Any]) -> Any:
@@ -50,6 +64,7 @@ def _program(module: nn.Module, example: Tensor, outputs: list[str], varying: di
             dynamic_shapes=(varying,),
             opset_version=OPSET,
             dynamo=True,
+            custom_translation_table={torch.ops.aten.gelu.default: _gelu},
             optimize=False,
             verbose=False,
         )
@@ -63,10 +78,9 @@ def _tidy(graph: Any) -> None:
 
 
 def traced(module: nn.Module, example: Tensor, outputs: list[str], sides_vary: bool = False) -> Any:
-    """The ONNX model of a module that takes one image's normalised pixels."""
-    program = _program(
-        module, example, outputs, dict.fromkeys((2, 3) if sides_vary else (), torch.export.Dim.DYNAMIC)
-    )
+    """The ONNX model of a module that takes normalised pixels. `example` has two images or more."""
+    sides = dict.fromkeys((2, 3) if sides_vary else (), torch.export.Dim.DYNAMIC)
+    program = _program(module, example, outputs, {0: torch.export.Dim("batch")} | sides)
     program.optimize()
     _tidy(program.model.graph)
     return program.model_proto
@@ -90,7 +104,15 @@ def write_onnx(model: Model, path: Path, size: int, calibration: Tensor | None =
     program.model.metadata_props[WORDS] = (
         f"{baked.preprocessing.in_words()} Give {INPUT} as float32 [images, channels, height, width]."
     )
-    program.save(path, external_data=False)
+    _save(program.model_proto, path)
+
+
+def _save(graph: Any, path: Path) -> None:
+    import onnx
+
+    plain = with_plain_resizing(graph, OPSET)
+    plain.ir_version = _IR_VERSION
+    onnx.save(plain, path, format="protobuf")
 
 
 def load_onnx(path: Path) -> Model:
@@ -160,8 +182,6 @@ def run_onnx(model: Model, path: Path, pixels: Tensor) -> Tensor:
 
 
 RAW_INPUT = "image"
-# Pillow's filters, and so torch's with antialiasing.
-_MODES = {"bicubic": 'mode="cubic", cubic_coeff_a=-0.5', "bilinear": 'mode="linear"'}
 # Each makes `resized`, the height and width to resize to, from the image's `sides`.
 _SIZING = {
     "squash": "resized = Identity(target)",
@@ -219,12 +239,20 @@ def check_raw_input(model: Model) -> None:
         raise UserError(f"--raw-input takes 8-bit pixels as they are, and for {model.name} one must {steps}.")
 
 
-def _one_pass(source: str, shape: str, result: str, resample: str) -> str:
+def _rounded(product: str, result: str) -> str:
     """Pillow rounds to 8 bits after each direction, and in an enlarged image the features show it."""
     return f"""
-        {result}_exact = Resize<{_MODES[resample]}, antialias=1, exclude_outside=1>({source}, , , {shape})
+        {result}_exact = {product}
         {result}_rounded = Round({result}_exact)
         {result} = Clip({result}_rounded, black, white)"""
+
+
+def _matrix(axis: str, resample: str) -> str:
+    return f"""
+        {axis}_side = Gather(sides, {axis})
+        {axis}_resized = Gather(resized, {axis})
+        {axis}_kept = Gather(kept, {axis})
+        {axis}_matrix, {axis}_inside = {DOMAIN}.{resample}_matrix({axis}_side, {axis}_resized, {axis}_kept)"""
 
 
 def _graph_text(model: Model, sizing: Resizer | int) -> str:
@@ -233,7 +261,7 @@ def _graph_text(model: Model, sizing: Resizer | int) -> str:
     fit = "area"
     resample = "bicubic"
     sides = "rows, columns"
-    last = "prepared = Identity(normalised)"
+    kept = "Identity(resized)"
     if isinstance(sizing, Resizer):
         fit = sizing.fit
         resample = sizing.resample
@@ -241,33 +269,34 @@ def _graph_text(model: Model, sizing: Resizer | int) -> str:
         target = [
             round(side / (1 if fit == "pad" else sizing.share)) for side in (sizing.height, sizing.width)
         ]
-        # CenterCropPad also pads, with zeros, which after normalising are the mean colour.
-        last = f"""size = Constant<value_ints=[{sides}]>()
-            prepared = CenterCropPad<axes=[2, 3]>(normalised, size)"""
+        kept = f"Constant<value_ints=[{sides}]>()"
     else:
         target = [sizing, model.patch_size]
     mean, std = (", ".join(f"{255 * each:.6f}" for each in values) for values in (model.mean, model.std))
+    # Padding is zero after normalising, which is the mean colour.
     return f"""
-        prepare (uint8[1, height, width, {channels}] {RAW_INPUT})
-            => (float[1, {channels}, {sides}] prepared, int64[2] sides)
+        prepare (uint8[batch, height, width, {channels}] {RAW_INPUT})
+            => (float[batch, {channels}, {sides}] prepared, int64[2] sides)
         <int64[2] target = {{{target[0]}, {target[1]}}}, int64[2] swapped = {{1, 0}}, double one = {{1}},
+         int64 vertical = {{0}}, int64 horizontal = {{1}}, int64[1] second = {{1}},
          float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{mean}}}, float[{channels}, 1, 1] std = {{{std}}}>
         {{
-            planes = Transpose<perm=[0, 3, 1, 2]>({RAW_INPUT})
-            values = Cast<to=1>(planes)
-            sides = Shape<start=2>(values)
+            values = Cast<to=1>({RAW_INPUT})
+            planes = Transpose<perm=[0, 3, 1, 2]>(values)
+            sides = Shape<start=2>(planes)
             {_SIZING[fit]}
-            new_height, new_width = Split<num_outputs=2>(resized)
-            front = Shape<end=3>(values)
-            wide = Concat<axis=0>(front, new_width)
-            {_one_pass("values", "wide", "across", resample)}
-            first = Shape<end=2>(values)
-            shape = Concat<axis=0>(first, resized)
-            {_one_pass("across", "shape", "fitted", resample)}
+            kept = {kept}
+            {_matrix("vertical", resample)}
+            {_matrix("horizontal", resample)}
+            turned = Transpose<perm=[1, 0]>(horizontal_matrix)
+            {_rounded("MatMul(planes, turned)", "across")}
+            {_rounded("MatMul(vertical_matrix, across)", "fitted")}
             centred = Sub(fitted, mean)
             normalised = Div(centred, std)
-            {last}
+            rows_inside = Unsqueeze(vertical_inside, second)
+            inside = Mul(rows_inside, horizontal_inside)
+            prepared = Mul(normalised, inside)
         }}"""
 
 
@@ -286,7 +315,7 @@ def save_with_raw_input(
     import onnx
 
     def parsed(text: str, prefix: str, **renames: bool) -> Any:
-        versions = f'<ir_version: {middle.ir_version}, opset_import: ["" : {OPSET}]>'
+        versions = f'<ir_version: {middle.ir_version}, opset_import: ["" : {OPSET}, "{DOMAIN}" : 1]>'
         part = onnx.parser.parse_model(versions + text)
         used = {name for node in part.graph.node for name in node.input}
         for unused in [each for each in part.graph.initializer if each.name not in used]:
@@ -307,13 +336,13 @@ def save_with_raw_input(
         merged = onnx.compose.merge_models(merged, back, list(joins), name="dino")
     tiles = model.preprocessing.tiles_in_words()
     words = (
-        f"Give {RAW_INPUT} as uint8 [1, height, width, {model.arch.channels}], upright and of any size "
+        f"Give {RAW_INPUT} as uint8 [images, height, width, {model.arch.channels}], upright and of any size "
         f"({_pixels_in_words(model)}). The graph resizes and normalises it."
     )
     onnx.helper.set_model_props(
         merged, notes | {WORDS: (tiles and f"Cut a large image into {tiles}. ") + words}
     )
-    onnx.save(merged, path, format="protobuf")
+    _save(merged, path)
 
 
 def add_raw_input(model: Model, path: Path, size: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import dinocli
@@ -18,6 +19,7 @@ from dinocli.weights.native import save_predictor
 from tests.helpers import json_lines, write_classes
 from tests.support.masks import write_marked
 from tests.support.plates import write_plates
+from tests.support.runtimes import assert_plain, clothes, run_in_openvino, share_alike
 from tests.support.tables import write_numbers, write_tags
 
 FP32 = "--precision", "fp32"
@@ -154,12 +156,38 @@ def test_info_describes_it_and_damage_is_named(saved, dino):
         assert "Upgrade dinocli" in dino(*words, "later.safetensors", status=2).stderr
 
 
-def test_the_export_agrees_with_the_command_and_its_snippet_runs(saved):
-    result = dinocli.export("p.safetensors", "onnx", "p.onnx", check_on="new")
-    agreement = result["agreement"]
-    assert result["max_difference"] < 0.03
+@pytest.fixture
+def exported(saved, folders):
+    """The working folder gets p.onnx too. Each task is exported once."""
+    if not (kept := folders / f"{saved.name}.onnx").exists():
+        result = dinocli.export("p.safetensors", "onnx", "p.onnx", check_on="new")
+        kept.with_suffix(".json").write_text(json.dumps(result))
+        shutil.copy("p.onnx", kept)
+    shutil.copy(kept, "p.onnx")
+    return json.loads(kept.with_suffix(".json").read_text())
+
+
+def test_the_export_agrees_with_the_command_and_its_snippet_runs(exported):
+    agreement = exported["agreement"]
+    assert exported["max_difference"] < 0.03
     assert agreement.get("same_pixels", 0) > 0.98 or agreement["same_decisions"] >= agreement["images"] - 1
-    exec(result["snippet"], {})
+    exec(exported["snippet"], {})
+    assert_plain("p.onnx")
+
+
+def test_the_export_takes_a_batch(exported):
+    session = onnxruntime.InferenceSession("p.onnx")
+    images = clothes(3)
+    alone = [session.run(None, {"image": image[None]}) for image in images]
+    for together, apart in zip(session.run(None, {"image": images}), zip(*alone, strict=True), strict=True):
+        assert share_alike(together, np.concatenate(apart)) > 0.999
+
+
+def test_the_export_answers_alike_in_openvino(exported):
+    images = clothes(100)
+    ours = onnxruntime.InferenceSession("p.onnx").run(None, {"image": images})
+    for expected, found in zip(ours, run_in_openvino("p.onnx", images), strict=True):
+        assert share_alike(found, expected) >= 0.99
 
 
 def test_a_setting_is_followed_or_refused(saved, dino):

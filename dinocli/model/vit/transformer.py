@@ -366,7 +366,7 @@ class VisionTransformer(Backbone):
         return Tokens(x[:, 0], x[:, self.arch.prefix :])
 
     def cls_tokens(self, pixels: Tensor) -> Tensor:
-        out: Tensor = self(pixels, cls_readout(len(pixels), pixels.device))
+        out: Tensor = self(pixels, cls_readout(pixels.shape[0], pixels.device))
         return out
 
     def forward_intermediates(
