@@ -89,6 +89,12 @@ def test_version_4_of_the_weights_gives_its_stored_features():
     assert model.preprocessing.tile_mpp == 0.5
 
 
+def test_version_5_of_the_weights_gives_its_stored_features():
+    stored = V1.parent / "v5"
+    now = dinocli.embed(V1 / "images", stored / "key-bias.safetensors", precision="fp32").embeddings
+    np.testing.assert_allclose(now[:2], json.loads((stored / "key-bias.json").read_text()), atol=1e-4)
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stored_run_keeps_its_centre_crop(version):
     shutil.copytree(V1.parent / version / "run", "run")

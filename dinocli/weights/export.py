@@ -135,6 +135,8 @@ def _check_possible(model: Model, format_name: str) -> None:
         )
     if format_name == "dinov2" and (arch.rotary_base or arch.ffn_width):
         raise UserError(f"Meta's DINOv2 code has no model like {model.name}. Use --format hf, timm or onnx.")
+    if format_name == "timm" and arch.key_bias:
+        raise UserError(f"{model.name} has a bias on its keys, which timm has not. Use --format hf or onnx.")
     if form.fixed_eps and arch.norm_eps != (theirs := 1e-5 if arch.rotary_base else 1e-6):
         raise UserError(
             f"{model.name} has a LayerNorm ε of {arch.norm_eps:g}, and {form.library} always uses "

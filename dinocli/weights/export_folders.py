@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dinocli.errors import UserError
 from dinocli.model.timm_network import TimmArchitecture
-from dinocli.model.vit.transformer import Architecture
+from dinocli.model.vit.transformer import Architecture, VisionTransformer, resize_matrix
 from dinocli.weights.foreign import CONFIG, PILLOW_FILTERS, PROCESSOR, WEIGHTS, note_of
 from dinocli.weights.model import Model, tensors_of, with_table_for
 from dinocli.weights.native import write_tensors
@@ -91,10 +91,11 @@ def _as_dinov3(ours: dict[str, Tensor], arch: Architecture) -> tuple[dict[str, T
         "hidden_act": "silu" if arch.ffn == "swiglu" else "gelu",
         "use_gated_mlp": arch.ffn == "swiglu",
         "rope_theta": float(arch.rotary_base or 0),
-        "key_bias": False,
+        "key_bias": bool(arch.key_bias),
     }
     theirs = renamed(ours, _V3_PARTS, _V3_FUSED)
-    return {name: each for name, each in theirs.items() if not name.endswith("k_proj.bias")}, config
+    unused = () if arch.key_bias else ("k_proj.bias",)
+    return {name: each for name, each in theirs.items() if not name.endswith(unused)}, config
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -172,6 +173,27 @@ _TIMM_V3_PARTS = {
 _TIMM_V3_FUSED = {"qkv.bias": ["q_bias", "k_bias", "v_bias"], "mlp.w12": ["mlp.fc1_g", "mlp.fc1_x"]}
 
 
+@torch.no_grad()
+def _table_for_timm(vit: VisionTransformer, grid: int) -> Tensor:
+    """The whole position table, so that the model can be loaded at a larger size too.
+
+    timm always resizes it with antialiasing. So it gets the least change that makes that give ours at `grid`.
+    """
+    wanted = vit.position_table(grid, grid).detach()
+    side = vit.arch.grid
+    if grid >= side:
+        return wanted
+
+    def resized(matrix: Tensor, rows: Tensor) -> Tensor:
+        square = rows.unflatten(0, (matrix.shape[1], -1))
+        return torch.einsum("ai,ijw,bj->abw", matrix, square, matrix).flatten(0, 1)
+
+    theirs = resize_matrix(side, grid, True, wanted.device)
+    table = vit.pos_embed.clone()
+    table[0, 1:] += resized(torch.linalg.pinv(theirs), wanted[0, 1:] - resized(theirs, table[0, 1:]))
+    return table
+
+
 def _timm_tensors(model: Model, size: int) -> dict[str, Tensor]:
     if model.vit.arch.rotary_base:
         theirs = renamed(tensors_of(model.backbone), _TIMM_V3_PARTS, _TIMM_V3_FUSED)
@@ -181,8 +203,7 @@ def _timm_tensors(model: Model, size: int) -> dict[str, Tensor]:
         for name, value in tensors_of(model.backbone).items()
     }
     del tensors["mask_token"]
-    # Resized here, because timm would always antialias.
-    table = model.vit.position_table(size // model.patch_size, size // model.patch_size).detach()
+    table = _table_for_timm(model.vit, size // model.patch_size)
     if not model.vit.arch.registers:
         return tensors | {"pos_embed": table.contiguous()}
     # timm gives registers no position only if CLS has none either, so CLS takes its row along.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,17 +17,25 @@ from dinocli.model.backbone import Backbone
 from dinocli.model.timm_network import TimmArchitecture, create
 from dinocli.model.vit.layers import ROTARY_BASE
 from dinocli.model.vit.transformer import Architecture
+from dinocli.weights.lora import Adapter
 from dinocli.weights.model import Model, backbone_from, preprocessing_from
 from dinocli.weights.native import read_tensors
-from dinocli.weights.translating import Known, backbone_in, tensors_in, translate, unpickle
+from dinocli.weights.translating import Known, backbone_in, renamed_by, tensors_in, translate, unpickle
 
 PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 NOTE = "dinocli"  # what only we record, in either library's file
+_CONVNEXT = "dinov3_convnext"
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "Bit": {"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 224, "resample": 3},
     "ViT": {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5},
     "DINOv3": {"size": 224, "resample": 2},
 }
+
+
+def _usual_moments(channels: int) -> tuple[tuple[float, ...], ...]:
+    """ImageNet's mean and std. For other channels than RGB, each gets the average of the three."""
+    usual = Preprocessing.mean, Preprocessing.std
+    return usual if channels == 3 else tuple((round(fmean(each), 3),) * channels for each in usual)
 
 
 class _Reader:
@@ -42,7 +51,8 @@ class _Reader:
         values = [values] * self._channels if isinstance(values, int | float) else values
         if len(values) != self._channels:
             raise UserError(
-                f"{self._source} takes {self._channels} channels, and has no mean and std for each."
+                f"{self._source} takes {self._channels} channels, and gives {len(values)} values for their "
+                "mean or std. Give one for each channel in its configuration."
             )
         return tuple(value / scale for value in values)
 
@@ -95,15 +105,12 @@ def from_transformers(
 ) -> Preprocessing:
     """Read a processor's file. As in `transformers`, one that names no class has that of the model's type."""
     named = given.get("image_processor_type") or given.get("feature_extractor_type")
-    kind = str(named or {"vit": "ViT", "dinov3_vit": "DINOv3"}.get(model_type, "Bit"))
+    kind = str(named or {"vit": "ViT", "dinov3_vit": "DINOv3", _CONVNEXT: "DINOv3"}.get(model_type, "Bit"))
     family = next(
         (name for name in _DEFAULTS if kind.startswith(name)), "Bit" if "crop_size" in given else "ViT"
     )
-    settings: dict[str, Any] = {
-        "image_mean": Preprocessing.mean,
-        "image_std": Preprocessing.std,
-        **_DEFAULTS[family],
-    }
+    mean, std = _usual_moments(channels)
+    settings: dict[str, Any] = {"image_mean": mean, "image_std": std, **_DEFAULTS[family]}
     settings |= {key: value for key, value in given.items() if value is not None}
     reader = _Reader(source, patch_size, channels)
     size = settings["size"]
@@ -138,7 +145,8 @@ def from_timm(settings: Mapping[str, Any], source: str, patch_size: int, channel
         reader.depart(f"has the crop mode {mode}", "the centre is cropped")
     fit = "squash" if mode == "squash" else "crop"
     resample = settings.get("interpolation", "bicubic")
-    moments = settings.get("mean", Preprocessing.mean), settings.get("std", Preprocessing.std)
+    mean, std = _usual_moments(channels)
+    moments = settings.get("mean", mean), settings.get("std", std)
     return _with_note(reader.finish((height, width), resized, fit, resample, *moments), settings)
 
 
@@ -176,6 +184,35 @@ def network_from(config: Mapping[str, Any], tensors: Mapping[str, Tensor], sourc
     if not is_same:
         raise UserError(f"{source} pools its features otherwise than timm's usual {arch.timm}.")
     return backbone
+
+
+# timm's name for each of DINOv3's ConvNeXts, by the blocks in its third stage and the width of its first.
+_CONVNEXTS = {(9, 96): "tiny", (27, 96): "small", (27, 128): "base", (27, 192): "large"}
+# From the names in `transformers` to timm's. Applied in turn.
+_CONVNEXT_NAMES = {
+    r"^model\.": "",
+    r"^stages\.0\.downsample_layers\.": "stem.",
+    r"\.downsample_layers\.": ".downsample.",
+    r"\.layers\.": ".blocks.",
+    r"\.depthwise_conv\.": ".conv_dw.",
+    r"\.pointwise_conv": ".mlp.fc",
+    r"\.layer_norm\.": ".norm.",
+    r"^layer_norm\.": "head.norm.",
+}
+
+
+def _convnext_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """The configuration that timm would have for the same network."""
+    size = _CONVNEXTS.get((config["depths"][2], config["hidden_sizes"][0]))
+    if not size or (config.get("hidden_act", "gelu"), config.get("layer_norm_eps", 1e-6)) != ("gelu", 1e-6):
+        raise UserError(f"{source} is not one of DINOv3's four ConvNeXts: tiny, small, base and large.")
+    arguments = {"in_chans": config.get("num_channels", 3)}
+    return {"architecture": f"convnext_{size}", "num_classes": 0, "model_args": arguments}
+
+
+def _convnext_from(config: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> Backbone:
+    renamed = {renamed_by(_CONVNEXT_NAMES, name): each for name, each in tensors.items()}
+    return network_from(_convnext_config(config, source), renamed, source)
 
 
 CONFIG = "config.json"
@@ -221,11 +258,12 @@ def known_from(config: Mapping[str, Any], source: str) -> Known | None:
         base = arguments.get("rope_temperature", ROTARY_BASE) if "dinov3" in name else None
         return Known(arguments.get("num_heads"), rotary_base=base, antialias=True)
     kind = config.get("model_type")
+    if kind == _CONVNEXT:
+        architecture_of(_convnext_config(config, source), source)
+        return None
     if kind not in _EPSILONS:
         found = f"a {kind} model" if kind else "neither a transformers nor a timm model"
-        raise UserError(
-            f"{source} is {found}. The vision transformers of DINO, DINOv2 and DINOv3 can be loaded."
-        )
+        raise UserError(f"{source} is {found}. The models of DINO, DINOv2 and DINOv3 can be loaded.")
     wanted = "silu" if config.get("use_gated_mlp") else "gelu"
     if not config.get("use_swiglu_ffn") and (given := config.get("hidden_act", "gelu")) != wanted:
         raise UserError(f"{source} has hidden_act = {given}, and only {wanted} is supported.")
@@ -249,6 +287,15 @@ def read_any(path: Path) -> dict[str, Tensor]:
     return read_tensors(path)[1] if path.suffix == ".safetensors" else dict(tensors_in(unpickle(path)))
 
 
+def weights_in(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+
+
+def read_parts(weights: Path) -> dict[str, Tensor]:
+    parts = (read_any(weights.with_name(part)) for part in parts_of(weights))
+    return {name: each for part in parts for name, each in part.items()}
+
+
 def _licence(folder: Path, config: Mapping[str, Any]) -> str | None:
     card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).is_file() else ""
     front = card.partition("\n---")[0] if card.startswith("---") else ""
@@ -259,28 +306,31 @@ def _licence(folder: Path, config: Mapping[str, Any]) -> str | None:
     return names.get("license_name") or names.get("license") or timms
 
 
-def load_folder(folder: Path, source: str) -> Model:
+def load_folder(folder: Path, source: str, adapter: Adapter | None = None) -> Model:
     config = read_json(folder / CONFIG)
     try:
         known = known_from(config, source)
-        weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-        if weights is None:
+        is_dinov3 = bool(known and known.rotary_base) or config.get("model_type") == _CONVNEXT
+        if (weights := weights_in(folder)) is None:
             raise UserError(f"{source} has neither {WEIGHTS} nor pytorch_model.bin, whole or in shards.")
-        tensors = {name: each for part in parts_of(weights) for name, each in read_any(folder / part).items()}
+        tensors = read_parts(weights) if known is None else backbone_in(read_parts(weights), source)
+        tensors = adapter.merged_into(tensors) if adapter else tensors
         if known is None:
-            backbone = network_from(config, tensors, source)
+            backbone = (network_from if is_timms(config) else _convnext_from)(config, tensors, source)
             about = source, backbone.arch.patch_size, backbone.arch.channels
         else:
-            tensors = backbone_in(tensors, source)
             filters = next(each for name, each in tensors.items() if "patch_embed" in name and each.ndim == 4)
             about = source, filters.shape[2], filters.shape[1]
+        processor = folder / PROCESSOR
+        if adapter and Path(adapter.source, PROCESSOR).exists():  # it was tuned with its own
+            processor = Path(adapter.source, PROCESSOR)
         if is_timms(config):
             preprocessing = from_timm(config | config.get("pretrained_cfg", {}), *about)
-        elif (folder / PROCESSOR).exists():
-            preprocessing = from_transformers(read_json(folder / PROCESSOR), config["model_type"], *about)
+        elif processor.exists():
+            preprocessing = from_transformers(read_json(processor), config["model_type"], *about)
         else:
             log.info(f"{source} has no {PROCESSOR}, so its family's usual preprocessing is assumed.")
-            usual = {"image_processor_type": "DINOv3" if known and known.rotary_base else "Bit"}
+            usual = {"image_processor_type": "DINOv3" if is_dinov3 else "Bit"}
             preprocessing = from_transformers(usual, config["model_type"], *about)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, StopIteration) as error:
         raise UserError(f"The configuration of {source} has a missing or wrong value ({error}).") from error
@@ -291,7 +341,7 @@ def load_folder(folder: Path, source: str) -> Model:
     model = Model(backbone, preprocessing, str(weights))
     if "dinocli_origin" in config:
         model.origin = config["dinocli_origin"]
-    elif licence := _licence(folder, config) or (known and known.rotary_base and DINOV3_LICENCE):
+    elif licence := _licence(folder, config) or (is_dinov3 and DINOV3_LICENCE):
         model.origin = {"licence": licence}
     return model
 
@@ -311,6 +361,12 @@ def load_file(path: Path) -> Model:
         return Model(
             backbone, preprocessing_from(header["preprocessing"]), source, None, header.get("origin")
         )
+    return from_bare_tensors(tensors, path)
+
+
+def from_bare_tensors(tensors: Mapping[str, Tensor], path: Path) -> Model:
+    """A backbone that has no configuration. What its tensors cannot say is assumed, and named."""
+    source = str(path)
     # Only timm saves DINOv2 without its mask token, and it antialiases when it resizes the position table.
     is_timms = "blocks.0.ls1.gamma" in tensors and "mask_token" not in tensors
     known = Known(antialias=is_timms or None, size=_DINOV3.size)
@@ -318,6 +374,9 @@ def load_file(path: Path) -> Model:
     if model.vit.arch.rotary_base:
         model.preprocessing = _SATELLITE if "sat493m" in path.name.lower() else _DINOV3
         model.origin = {"licence": DINOV3_LICENCE}
+    if (channels := model.arch.channels) != 3:
+        mean, std = _usual_moments(channels)
+        model.preprocessing = replace(model.preprocessing, mean=mean, std=std, channels=channels)
     model.preprocessing = model.preprocessing.of_released_model()
     log.info(
         f"{path} does not say how to prepare images. {model.size} px, mean {shown(model.mean)} and std "

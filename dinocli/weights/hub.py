@@ -16,6 +16,7 @@ from dinocli.weights.foreign import (
     known_from,
     parts_of,
     read_json,
+    weights_in,
 )
 
 _PATIENCE_SECONDS = 8
@@ -26,7 +27,7 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    weights = weights_in(folder)
     return folder if weights and all((folder / part).exists() for part in parts_of(weights)) else None
 
 

@@ -6,9 +6,21 @@ from pathlib import Path
 from dinocli import DEFAULT_MODEL
 from dinocli.errors import UserError, log
 from dinocli.weights import onnx
-from dinocli.weights.foreign import CONFIG, WEIGHT_FILES, load_file, load_folder
+from dinocli.weights.foreign import (
+    CONFIG,
+    from_bare_tensors,
+    load_file,
+    load_folder,
+    read_any,
+    read_json,
+    read_parts,
+    weights_in,
+)
+from dinocli.weights.lora import ADAPTER_CONFIG, ADAPTER_FILES, Adapter
 from dinocli.weights.model import Model
 from dinocli.weights.native import BEST, LAST, is_ours, load_weights
+from dinocli.weights.sharded_checkpoint import METADATA, read_backbones
+from dinocli.weights.translating import backbone_in
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar", ".onnx")
 Named = Model | str
@@ -39,10 +51,9 @@ def _load(name: str) -> Model:
     if os.path.isfile(path):
         if path.suffix.lower() == ".safetensors" and is_ours(path):
             return load_weights(path)
-        is_first_choice = path.name == next(
-            (each for each in WEIGHT_FILES if path.with_name(each).exists()), ""
-        )
-        if is_first_choice and path.with_name(CONFIG).exists():
+        if path.name in ADAPTER_FILES:
+            return _load_adapted(path.parent)
+        if path == weights_in(path.parent) and path.with_name(CONFIG).exists():
             return load_folder(path.parent, name)
         if path.suffix.lower() not in _SUFFIXES:
             raise UserError(
@@ -50,20 +61,26 @@ def _load(name: str) -> Model:
                 f"{', '.join(_SUFFIXES)}."
             )
         return onnx.load_onnx(path) if path.suffix.lower() == ".onnx" else load_file(path)
+    return _load_from_hub(name)
+
+
+def _load_from_hub(name: str, adapter: Adapter | None = None) -> Model:
     # `runs/typo` has the form of a hub id too, but is not one, and should not be sent anywhere.
     owner = name.partition("/")[0]
     if (
         name.partition("@")[0].count("/") != 1
-        or path.suffix in _SUFFIXES
+        or Path(name).suffix in _SUFFIXES
         or owner == "runs"
         or os.path.isdir(owner)
     ):
         advice = f" A Hugging Face id has the form {DEFAULT_MODEL}." if "/" not in name else ""
+        if adapter:
+            advice = f" Correct base_model_name_or_path in {adapter.source}/{ADAPTER_CONFIG}."
         raise UserError(f"There is no model file or folder {name}.{advice}")
     from dinocli.weights.hub import fetch  # the hub client is slow to import
 
     folder = fetch(name)
-    model = load_folder(folder, name)
+    model = load_folder(folder, name, adapter)
     model.origin = model.origin | {"model": name.partition("@")[0], "commit": folder.name}
     return model
 
@@ -72,6 +89,33 @@ def _load_from_folder(folder: Path) -> Model:
     for file in (BEST, LAST):
         if (folder / file).exists():
             return load_weights(folder / file)
+    if (folder / ADAPTER_CONFIG).exists() and not weights_in(folder):
+        return _load_adapted(folder)
     if (folder / CONFIG).exists():
         return load_folder(folder, str(folder))
-    raise UserError(f"{folder} holds no model: it has none of {BEST}, {LAST} and {CONFIG}.")
+    if weights := weights_in(folder):
+        return from_bare_tensors(backbone_in(read_parts(weights), str(weights)), weights)
+    if (folder / METADATA).exists():
+        return from_bare_tensors(backbone_in(read_backbones(folder), str(folder)), folder)
+    if any(folder.glob("*.distcp")):
+        raise UserError(f"{folder} lacks the hidden file {METADATA}, which lists its shards. Copy that too.")
+    raise UserError(
+        f"{folder} holds no model: it has none of {BEST}, {LAST} and {CONFIG}. If it has weights under "
+        "another name, give that file."
+    )
+
+
+def _load_adapted(folder: Path) -> Model:
+    weights = next((folder / name for name in ADAPTER_FILES if (folder / name).exists()), None)
+    if weights is None or not (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"{folder} is not a whole adapter. It needs {ADAPTER_CONFIG} and {ADAPTER_FILES[0]}.")
+    adapter = Adapter(str(folder), read_json(folder / ADAPTER_CONFIG), read_any(weights))
+    base = adapter.base
+    log.info(f"{folder} is a LoRA adapter, and is merged into its base model {base}.")
+    if os.path.isdir(base):
+        model = load_folder(Path(base), base, adapter)
+    else:
+        revision = adapter.config.get("revision")
+        model = _load_from_hub(f"{base}@{revision}" if revision else base, adapter)
+    model.source = str(weights)
+    return model

@@ -75,7 +75,7 @@ def is_ours(path: Path) -> bool:
 
 
 WEIGHTS_FORMAT = "weights"
-WEIGHTS_VERSION = 4
+WEIGHTS_VERSION = 5
 PREDICTOR_FORMAT = "predictor"
 PREDICTOR_VERSION = 4
 _HEAD = "head."

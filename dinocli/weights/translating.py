@@ -4,7 +4,7 @@ import argparse
 import math
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,26 +48,39 @@ def tensors_in(content: Any, prefix: str = "", above: tuple[int, ...] = ()) -> I
             yield from tensors_in(value, f"{prefix}{key}.", (*above, id(content)))
 
 
-def _prefix_of_the_backbone(names: list[str], source: str) -> str:
-    found = [match[1] for name in names if (match := _PATCH_FILTERS.fullmatch(name))]
+def backbone_prefixes(names: Iterable[str]) -> list[str]:
+    return [match[1] for name in names if (match := _PATCH_FILTERS.fullmatch(name))]
+
+
+def _is_copy(tensors: Mapping[str, Tensor], prefix: str, of: str) -> bool:
+    return all(
+        (other := tensors.get(of + name.removeprefix(prefix))) is not None and torch.equal(tensor, other)
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    )
+
+
+def _prefix_of_the_backbone(tensors: Mapping[str, Tensor], source: str) -> str:
+    found = backbone_prefixes(tensors)
     if not found:
         raise UserError(
             f"{source} is not a DINO backbone: no tensor is a vision transformer's patch embedding."
         )
     # DINOv3 also keeps a frozen `gram_teacher`, which is an earlier model.
     teachers = [prefix for prefix in found if _TEACHER.search(prefix.lower()) and "gram" not in prefix]
-    if len(chosen := teachers or found) > 1:
+    first, *others = chosen = teachers or found
+    # DINOv3's trainer saves its teacher a second time, as `model_ema`.
+    if not all(_is_copy(tensors, prefix, first) for prefix in others):
         raise UserError(
-            f"{source} holds several backbones ({abbreviate(chosen)}), and no one of them is the teacher. "
-            "Save the "
-            "one that you want alone."
+            f"{source} holds several backbones ({abbreviate(chosen)}), and it is not clear which is the "
+            "result. Save the one that you want alone."
         )
-    return chosen[0]
+    return first
 
 
 def backbone_in(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
     """Its tensors, without their prefix. Says what was taken and what was left."""
-    prefix = _prefix_of_the_backbone(list(tensors), source)
+    prefix = _prefix_of_the_backbone(tensors, source)
     taken = {}
     left = set()
     for name, tensor in tensors.items():
@@ -120,12 +133,20 @@ class Known:
     size: int = 256
 
 
+def renamed_by(patterns: Mapping[str, str], name: str) -> str:
+    for pattern, replacement in patterns.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def our_name(name: str) -> str:
+    return renamed_by(_RENAMES, name)
+
+
 def _renamed(theirs: Mapping[str, Tensor], source: str) -> Tensors:
     tensors = {}
     for their_name, tensor in theirs.items():
-        name = their_name
-        for pattern, replacement in _RENAMES.items():
-            name = re.sub(pattern, replacement, name)
+        name = our_name(their_name)
         if name in tensors:
             raise UserError(f"{source} has two tensors for {name}, of which one is {their_name}.")
         tensors[name] = tensor
@@ -139,7 +160,9 @@ def _join(tensors: Tensors, parts: list[str], whole: str) -> None:
         tensors[whole] = joined
 
 
-def _fuse_attention(tensors: Tensors, blocks: list[str], width: int, is_rotary: bool, source: str) -> None:
+def _fuse_attention(tensors: Tensors, blocks: list[str], width: int, is_rotary: bool) -> bool:
+    """Returns whether rotary keys have a bias."""
+    has_key_bias = False
     kinds = {name.rpartition(".attn.")[2] for name in tensors}
     for attn in (f"{block}attn." for block in blocks):
         if "qkv.bias" not in kinds:  # a bias that no block has is zero
@@ -152,10 +175,8 @@ def _fuse_attention(tensors: Tensors, blocks: list[str], width: int, is_rotary: 
         if is_rotary and bias is not None and bias.shape == (3 * width,):
             mask = tensors.pop(f"{attn}qkv.bias_mask", 1)
             tensors[f"{attn}qkv.bias"] = bias = torch.where(bias == 0, bias, bias * mask)
-            if bias[width : 2 * width].any():
-                raise UserError(
-                    f"{source} has rotary positions and a bias on its keys, which DINOv3 has not."
-                )
+            has_key_bias |= bool(bias[width : 2 * width].any())
+    return has_key_bias
 
 
 def _fold_table(tensors: Tensors, registers: int) -> int:
@@ -207,7 +228,11 @@ def translate(theirs: Mapping[str, Tensor], known: Known, source: str) -> Backbo
             f"{source} is an EVA or BEiT model, whose positions work otherwise. It is no DINO backbone."
         )
     periods = tensors.pop("rope_embed.periods", None)
-    is_rotary = bool(base) or periods is not None or (has_evas_names and "reg_token" in theirs)
+    # Of the models in `transformers`, only DINOv3 names its patch embedding so.
+    has_dinov3s_names = "embeddings.patch_embeddings.weight" in theirs or (
+        has_evas_names and "reg_token" in theirs
+    )
+    is_rotary = bool(base) or periods is not None or has_dinov3s_names
     needed = {"patch_embed.proj.weight": 4, "blocks.0.mlp.fc1.weight": 2, "blocks.0.mlp.fc2.weight": 2}
     for name, dimensions in (needed if is_rotary else needed | {"pos_embed": 3}).items():
         if name not in tensors or tensors[name].ndim != dimensions:
@@ -217,7 +242,7 @@ def translate(theirs: Mapping[str, Tensor], known: Known, source: str) -> Backbo
         heads, base = _from_periods(periods, width, source)
     depth = 1 + max(int(match[1]) for name in tensors if (match := re.match(r"blocks\.(\d{1,3})\.", name)))
     blocks = [f"blocks.{index}." for index in range(depth)]
-    _fuse_attention(tensors, blocks, width, is_rotary, source)
+    has_key_bias = _fuse_attention(tensors, blocks, width, is_rotary)
     for mlp, kind in ((f"{block}mlp.", kind) for block in blocks for kind in ("weight", "bias")):
         _join(tensors, [f"{mlp}gate.{kind}", f"{mlp}fc1.{kind}"], f"{mlp}fc1.{kind}")
     hidden = tensors["blocks.0.mlp.fc2.weight"].shape[1]
@@ -241,5 +266,6 @@ def translate(theirs: Mapping[str, Tensor], known: Known, source: str) -> Backbo
         channels=channels,
         rotary_base=(base or ROTARY_BASE) if is_rotary else None,
         antialias=True if known.antialias and not registers and not is_rotary else None,
+        key_bias=has_key_bias or None,
     )
     return backbone_from(arch.with_hidden(hidden), tensors, source)

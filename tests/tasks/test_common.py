@@ -3,6 +3,8 @@
 import copy
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from dinocli.errors import UserError
 from dinocli.tasks import TASKS, task_named
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_predictor
-from tests.helpers import json_lines, write_classes
+from tests.helpers import ROOT, json_lines, write_classes
 from tests.support.masks import write_marked
 from tests.support.plates import write_plates
 from tests.support.runtimes import assert_plain, clothes, run_in_openvino, share_alike
@@ -188,6 +190,17 @@ def test_the_export_answers_alike_in_openvino(exported):
     ours = onnxruntime.InferenceSession("p.onnx").run(None, {"image": images})
     for expected, found in zip(ours, run_in_openvino("p.onnx", images), strict=True):
         assert share_alike(found, expected) >= 0.99
+
+
+def test_the_example_runner_reads_a_pipe_and_outlives_a_bad_frame(saved, exported):
+    Path("cut.png").write_bytes(Path(saved.rows[0]["path"]).read_bytes()[:60])
+    command = [sys.executable, ROOT / "examples/onnx_predictor.py", "p.onnx", "-"]
+    printed = subprocess.check_output(command, input="cut.png\n" + saved.paths, text=True)
+    bad, *rows = json_lines(printed)
+    assert bad["error"] and [row["path"] for row in rows] == [row["path"] for row in saved.rows]
+    for ours, theirs in zip(saved.rows, rows, strict=True):
+        assert all(ours[key] == theirs[key] for key in {"label", "anomalous"} & theirs.keys())
+        assert bool(theirs.get("boxes")) == (saved.name == "masks" or theirs.get("anomalous", False))
 
 
 def test_a_setting_is_followed_or_refused(saved, dino):

@@ -2,10 +2,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -17,6 +19,7 @@ from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_weights
 from tests.helpers import TINY, assert_all_close, picture, random_model
 from tests.support.models import features_in_timm, features_in_transformers
+from tests.support.runtimes import assert_plain
 
 VARIANTS = {
     "plain": {"model.layerscale": None},
@@ -98,6 +101,29 @@ def test_every_export_gives_the_same_features_when_loaded_back(dino, images, cha
         dino("export", "m.safetensors", "--format", form, "-o", path)
         found = dinocli.embed(images, path, pool="cls+mean", precision="fp32").embeddings
         np.testing.assert_allclose(found, wanted, atol=1e-4, err_msg=form)
+
+
+def test_timm_gets_the_whole_position_table_and_the_same_features_at_its_size(dino):
+    model = random_model(grid=12)
+    save_weights(model, Path("m.safetensors"))
+    assert json.loads(dino("export", "m.safetensors", "-f", "timm", "-o", "t", "--json").stdout)[
+        "checked_with"
+    ]
+    ours = model.backbone.pos_embed[0].detach()
+    # A table that is cut down to the model's 4 × 4 and enlarged again has a cosine below 0.3.
+    larger = timm.create_model("local-dir:t", pretrained=True, img_size=48)
+    assert F.cosine_similarity(larger.pos_embed[0], ours).mean() > 0.5
+
+
+def test_the_onnx_backbone_runs_in_opencv(dino, weights):
+    dino("export", weights, "--format", "onnx", "-o", "m.onnx")
+    assert_plain("m.onnx")
+    pixels = torch.randn(1, 3, 16, 16)
+    network = cv2.dnn.readNetFromONNX("m.onnx")
+    network.setInput(pixels.numpy())
+    np.testing.assert_allclose(
+        network.forward("cls"), load_model(str(weights))(pixels).cls.detach(), atol=1e-4
+    )
 
 
 def test_other_onnx_files_are_refused_with_the_cause(dino, weights):

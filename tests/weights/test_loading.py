@@ -118,7 +118,7 @@ class RunsCode:
         ("cut.pth", "damaged"),
         ("cut.safetensors", "damaged"),
         ("foreign.safetensors", "not a DINO backbone"),
-        ("future.safetensors", "format version 5"),
+        ("future.safetensors", "format version 99"),
     ],
 )
 def test_what_is_not_a_model_is_refused_with_the_reason(name, message, weights):
@@ -128,7 +128,7 @@ def test_what_is_not_a_model_is_refused_with_the_reason(name, message, weights):
     Path("cut.pth").write_bytes(Path("resnet.pth").read_bytes()[:300])
     Path("cut.safetensors").write_bytes(weights.read_bytes()[:-9])
     save_file({"x": torch.zeros(1)}, "foreign.safetensors")
-    container.save_container(Path("future.safetensors"), "weights", 5, {}, {})
+    container.save_container(Path("future.safetensors"), "weights", 99, {}, {})
     with pytest.raises(UserError, match=message):
         load_model(name)
     assert not Path("ran").exists()

@@ -40,7 +40,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class UnbiasedKeys(nn.Linear):
-    """Has no key bias: with rotary positions it would count, and other libraries have no place for it."""
+    """Has no key bias: with rotary positions it would count, and the released models have none."""
 
     def used_bias(self) -> Tensor:
         q, k, v = self.bias.chunk(3)
@@ -48,6 +48,10 @@ class UnbiasedKeys(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.used_bias())
+
+
+class RotaryKeys(nn.Linear):
+    """Keeps its key bias. Its own type keeps it from the CPU's fast blocks, which lack rotary positions."""
 
 
 class Attention(nn.Module):
@@ -137,11 +141,11 @@ class Block(nn.Module):
         eps: float,
         gated: bool,
         layerscale: bool,
-        key_bias: bool,
+        qkv: type[nn.Linear],
     ) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=eps)
-        self.attn = Attention(width, heads, nn.Linear if key_bias else UnbiasedKeys)
+        self.attn = Attention(width, heads, qkv)
         self.ls1 = LayerScale(width) if layerscale else nn.Identity()
         self.norm2 = nn.LayerNorm(width, eps=eps)
         self.mlp = (SwiGlu if gated else Mlp)(width, hidden)

@@ -37,6 +37,8 @@ from dinocli.model.vit.layers import (
     Block,
     BlockStack,
     LayerScale,
+    RotaryKeys,
+    UnbiasedKeys,
     attention_weights,
     mimic_trained_attention,
 )
@@ -58,6 +60,7 @@ class Architecture(BackboneSpec):
     ffn_width: int | None = None  # None for DINOv2's
     antialias: bool | None = None  # in resizing the table; None is as `transformers` does it
     stem: int | None = None  # channels of the first convolution; None if the patches are cut from the pixels
+    key_bias: bool | None = None  # true where rotary positions have one
 
     def __post_init__(self) -> None:
         for name in ("width", "depth", "heads", "patch_size", "grid", "channels", "norm_eps"):
@@ -117,7 +120,7 @@ class Architecture(BackboneSpec):
 
     def block(self) -> Block:
         gated = self.ffn == "swiglu"
-        key_bias = not self.rotary_base
+        rotary_qkv = RotaryKeys if self.key_bias else UnbiasedKeys
         return Block(
             self.width,
             self.heads,
@@ -125,7 +128,7 @@ class Architecture(BackboneSpec):
             eps=self.norm_eps,
             gated=gated,
             layerscale=self.layerscale,
-            key_bias=key_bias,
+            qkv=rotary_qkv if self.rotary_base else nn.Linear,
         )
 
     def build(self, layerscale: float = 1.0) -> "VisionTransformer":
@@ -208,7 +211,7 @@ class PatchEmbed(nn.Module):
 
 
 @cache  # none may be dropped, since a CUDA graph keeps its address
-def _resize_matrix(source: int, target: int, antialias: bool, device: torch.device) -> Tensor:
+def resize_matrix(source: int, target: int, antialias: bool, device: torch.device) -> Tensor:
     """Bicubic resizing along one axis. As a product it is repeatable and runs on every device."""
     with torch.inference_mode(False):
         identity = torch.eye(source)[None, None]
@@ -268,7 +271,7 @@ class VisionTransformer(Backbone):
                 0, 2, 3, 1
             )
         else:
-            down, across = (_resize_matrix(grid, size, antialias, table.device) for size in (rows, columns))
+            down, across = (resize_matrix(grid, size, antialias, table.device) for size in (rows, columns))
             with torch.autocast("cpu" if table.is_meta else table.device.type, enabled=False):
                 resized = across @ (down @ table.flatten(1)).view(rows, grid, -1)
         return torch.cat([self.pos_embed[:, :1], resized.reshape(1, rows * columns, -1)], dim=1)
