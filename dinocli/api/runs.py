@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,11 @@ from dinocli.errors import UserError, log
 from dinocli.files import mark_as_ours, output
 from dinocli.hardware import torch_settings_restored
 from dinocli.options import Options
+from dinocli.reports.comparison import comparison_page
 from dinocli.reports.maps import attention_sheet, crop_sheet, map_size, pca_sheet, stitched_pca_sheet
 from dinocli.reports.page import ReportWriter, report_page, write_report
 from dinocli.reports.sheets import check_picture_path, save_picture
+from dinocli.reports.tracking import tracker_named
 from dinocli.training.folder import RunFolder
 from dinocli.training.listeners import Listener, TensorBoard
 from dinocli.training.methods import POLICIES
@@ -48,6 +51,7 @@ def train(
     overwrite: bool = False,
     dry_run: bool = False,
     tensorboard: bool = False,
+    track: str | Sequence[str] = (),
     listeners: Sequence[Listener] = (),
     began: float | None = None,
     **options: Any,
@@ -64,7 +68,9 @@ def train(
     folder = Path(out) if out else default_folder(os.fspath(recipe))
     run = Run(requested, folder, settings.device, settings.decoding, overwrite, began or time.monotonic())
     writers = [ReportWriter(run.folder), *([TensorBoard(folder)] if tensorboard else [])]
-    with distributed.joined(settings.hardware.device):
+    with distributed.joined(settings.hardware.device), ExitStack() as stack:
+        for name in dict.fromkeys([track] if isinstance(track, str) else track):
+            writers.append(stack.enter_context(tracker_named(name, run.folder)))
         if not dry_run:
             return run.train([*listeners, *writers])
         plan = run.preview()
@@ -84,16 +90,21 @@ def _recipe(
     return load_recipe(os.fspath(name), overrides or (), keys)
 
 
-def report(run: PathLike, out: PathLike | None = None, *, overwrite: bool = False) -> Path:
-    """Writes a run's page, by default into its folder, and returns the page's path."""
-    folder = RunFolder(Path(run))
-    if out is None:
-        write_report(folder)
-        return folder.report
+def report(
+    run: PathLike | Sequence[PathLike], out: PathLike | None = None, *, overwrite: bool = False
+) -> Path:
+    """Writes a run's page, by default into its folder, or a page that compares runs. Returns its path."""
+    if not (folders := [RunFolder(Path(name)) for name in path_names(run)]):
+        raise UserError("Give a run's folder, such as runs/demo.")
+    first, *others = folders
+    if out is None and not others:
+        write_report(first)
+        return first.report
+    out = out or "comparison.html"
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is a web page, so end the name {out} with .html.")
     with output("report", Path(out), overwrite) as file:
-        file.staged.write_text(report_page(folder), encoding="utf-8")
+        file.staged.write_text(comparison_page(folders) if others else report_page(first), encoding="utf-8")
     return Path(out)
 
 

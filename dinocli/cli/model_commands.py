@@ -41,6 +41,10 @@ def train(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, rather than resume.")] = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")] = False,
+    track: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TRACKER", help="Also log to mlflow or wandb. May be repeated."),
+    ] = None,
     ranks: flags.Ranks = None,
     as_json: flags.Json = False,
     **options: Any,
@@ -70,6 +74,7 @@ def train(
         "overwrite": overwrite,
         "dry_run": dry_run,
         "tensorboard": tensorboard,
+        "track": track or (),
     }
     with closing(Display(folder, shows_preview=not as_json and not own_rank())) as display:
         summary = dinocli.train(
@@ -90,17 +95,26 @@ def train(
 
 
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder: finished, running or killed.")],
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...", help="A run's folder: finished, running or killed. Several are compared."
+        ),
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
-            "--out", "-o", metavar="FILE", help="Where to write it.", show_default="RUN/report.html"
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="Where to write it.",
+            show_default="RUN/report.html, or comparison.html",
         ),
     ] = None,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Write a run's verdict, curves and pictures as one HTML file."""
-    out.print(printable(dinocli.report(run, output, overwrite=overwrite)), soft_wrap=True)
+    out.print(printable(dinocli.report(runs, output, overwrite=overwrite)), soft_wrap=True)
 
 
 def recipes(

@@ -22,7 +22,7 @@ from dinocli.files import write_text
 from dinocli.reports.maps import crop_sheet, map_size, patch_features, pca_pictures, shown_bands
 from dinocli.reports.sheets import as_picture, data_uri, scaled, template
 from dinocli.training.folder import RunFolder
-from dinocli.training.listeners import Listener, Row, read_metrics
+from dinocli.training.listeners import Listener, read_metrics
 from dinocli.training.monitor import Evaluation
 from dinocli.training.plan import Plan
 from dinocli.training.recipe.keys import MODEL_KEYS, from_values, to_yaml
@@ -45,6 +45,7 @@ _LEFT = 52
 _RIGHT = 16
 _TOP = 10
 _BOTTOM = 24
+BOX = {"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT}
 
 
 def thinned(points: Points) -> Points:
@@ -62,8 +63,8 @@ def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
 
 
 def chart(title: str, series: Mapping[str, Points], steps: int) -> dict[str, Any]:
-    """The lines and ticks of one figure, in the pixels of its box."""
-    lines = {name: thinned(points) for name, points in series.items() if points}
+    """The lines and ticks of one figure, in the pixels of its box. An empty line keeps its colour unused."""
+    lines = {name: points and thinned(points) for name, points in series.items()}
     values = [y for points in lines.values() for _, y in points]
     margin = max(0.06 * (max(values) - min(values)), 0.002 * abs(max(values))) or 1
     low = min(values) - margin
@@ -110,7 +111,7 @@ def _name(path: str) -> str:
     return os.path.basename(os.path.normpath(path))
 
 
-def _without_folders(recipe: dict[str, Any]) -> dict[str, Any]:
+def without_folders(recipe: dict[str, Any]) -> dict[str, Any]:
     """A hub id stays whole."""
     paths = {
         key: _name(path)
@@ -128,6 +129,37 @@ def read_gallery(folder: RunFolder) -> dict[str, Any]:
         return {}
 
 
+class RunState:
+    """What a run's folder holds, whether it is finished, running or killed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        record = folder.record() if folder.path.is_dir() else None
+        if record is None:
+            raise UserError(
+                f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo."
+            )
+        self.rows = read_metrics(folder.metrics)
+        self.gallery = read_gallery(folder)
+        self.recipe: dict[str, Any] = record["resolved"]
+        self.summary = record["summary"]
+        self.reached: int = max((row["step"] for row in self.rows), default=0)
+
+    @property
+    def latest(self) -> dict[str, Any] | None:
+        """The summary at the last evaluation after step 0."""
+        return self.summary or (self.gallery.get("summary") if self.gallery.get("step") else None)
+
+    @property
+    def in_words(self) -> str:
+        steps = self.recipe["train.steps"]
+        if self.summary:
+            return f"Finished {counted(steps, 'step')} in {duration_in_words(self.summary['seconds'])}"
+        return f"Not finished: step {self.reached:,} of {steps:,}"
+
+    def points(self, key: str) -> Points:
+        return [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+
+
 def _verdict(summary: dict[str, Any]) -> dict[str, Any]:
     found = {"sentences": verdict_sentences(summary), "result": overall_result(summary)}
     if not (classes := sorted(summary.get("classes", {}).items(), key=lambda item: -abs(item[1]["points"]))):
@@ -140,18 +172,19 @@ def _verdict(summary: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _charts(rows: Sequence[Row], recipe: dict[str, Any]) -> list[dict[str, Any]]:
-    steps = max(recipe["train.steps"], max((row["step"] for row in rows), default=0))
+def _charts(run: RunState) -> list[dict[str, Any]]:
+    recipe = run.recipe
+    steps = max(recipe["train.steps"], run.reached)
 
-    def points(key: str) -> list[tuple[float, float]]:
+    def points(key: str) -> Points:
         if key == "ln_k":
             return [
                 (step, math.log(recipe["head.prototypes"])) for step in (0, steps) if points("mean_entropy")
             ]
-        return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+        return run.points(key)
 
     known = _NOT_CHARTED.union(*(keys.values() for keys in _CHARTS.values()))
-    others = {key: {"": key} for row in rows for key in row if key not in known}
+    others = {key: {"": key} for row in run.rows for key in row if key not in known}
     figures = []
     for title, keys in (_CHARTS | others).items():
         series = {name: points(key) for name, key in keys.items()}
@@ -169,35 +202,20 @@ def _skipped(reasons: Mapping[str, str], sources: Sequence[str]) -> Iterator[tup
 
 
 def report_page(folder: RunFolder) -> str:
-    record = folder.record() if folder.path.is_dir() else None
-    if record is None:
-        raise UserError(
-            f"{folder.path} is not a run's folder. Give the --out of dino train, such as runs/demo."
-        )
-    rows = read_metrics(folder.metrics)
-    gallery = read_gallery(folder)
-    recipe = record["resolved"]
-    summary = record["summary"]
-    steps = recipe["train.steps"]
-    reached = max((row["step"] for row in rows), default=0)
-    state = (
-        f"Finished {counted(steps, 'step')} in {duration_in_words(summary['seconds'])}"
-        if summary
-        else f"Not finished: step {reached:,} of {steps:,}"
-    )
-    latest = summary or gallery.get("summary")
-    evaluated = steps if summary else gallery.get("step", 0)
-    shared = _without_folders(recipe)
+    run = RunState(folder)
+    gallery = run.gallery
+    recipe = run.recipe
+    shared = without_folders(recipe)
     sources = [*recipe["data.train"], *filter(None, map(recipe.get, ("data.eval", "data.examples")))]
     return template("report.html.jinja", file_name=_name, interval=interval_in_words).render(
-        _verdict(latest) if latest and evaluated else {},
+        _verdict(run.latest) if run.latest else {},
         name=folder.path.resolve().name,
-        state=state,
+        state=run.in_words,
         start=start_in_words(shared),
         version=__version__,
-        so_far=not summary and evaluated,
-        box={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT},
-        charts=_charts(rows, recipe),
+        so_far=not run.summary and gallery.get("step"),
+        box=BOX,
+        charts=_charts(run),
         moments=[gallery[name] for name in ("start", "now") if name in gallery],
         crops=gallery.get("crops"),
         skipped=list(_skipped(gallery.get("skipped", {}), sources)),
