@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -128,16 +128,25 @@ def is_subject(heading: str) -> bool:
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the user gave."""
+    """What the user said about listing a set: the names of its table's columns, and how to sample video."""
 
     path: str | None = None
     label: str | None = None
     split: str | None = None
     group: str | None = None
+    fps: float | None = None
+
+    @property
+    def _named(self) -> dict[str, str]:
+        return {role: name for role in _USUAL_NAMES if (name := getattr(self, role))}
 
     @property
     def options(self) -> list[str]:
-        return [f"--{role}-column (data.{role}_column)" for role, name in asdict(self).items() if name]
+        return [f"--{role}-column (data.{role}_column)" for role in self._named]
+
+    @property
+    def for_paths(self) -> "Columns":
+        return Columns(self.path, fps=self.fps)
 
     def candidates(self, role: str, header: Sequence[str]) -> list[int]:
         names = list(map(plain_name, header))
@@ -149,7 +158,7 @@ class Columns:
             others = [name for name in names if is_subject(name)]
         if role == "label" and not given and not {*others} & {*names}:
             others = ["tags"]
-        taken = {plain_name(name) for name in asdict(self).values() if name and not given}
+        taken = {plain_name(name) for name in self._named.values() if not given}
         wanted = {own} if own in names and own not in taken else set(others) - taken
         return [at for at, name in enumerate(names) if name in wanted]
 
@@ -192,6 +201,7 @@ class Options:
     label_column: str | None = None
     split_column: str | None = None
     group_column: str | None = None
+    fps: float | None = None
     tile: int | None = None
     tile_overlap: int | None = None
     tile_scale: float | None = None
@@ -210,6 +220,10 @@ class Options:
         for name in ("layer", "batch_size", "max_pixels"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UserError(f"The {name.replace('_', ' ')} must be 1 or more, not {value}.")
+        if self.fps is not None and not 0 < self.fps <= 10**6:
+            raise UserError(
+                f"The frames to take in a second must be above 0, such as 0.5 or 30, not {self.fps}."
+            )
         if not 0 <= self.max_bad_share <= 1:
             raise UserError(f"The share of bad files is from 0 to 1, not {self.max_bad_share}.")
 
@@ -237,7 +251,7 @@ class Options:
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.path_column, self.label_column, self.split_column, self.group_column)
+        return Columns(self.path_column, self.label_column, self.split_column, self.group_column, self.fps)
 
     @property
     def sides(self) -> tuple[int, int] | None:
@@ -253,7 +267,7 @@ class Options:
 
     def recipe_keys(self) -> dict[str, Any]:
         """The options that were given and that a recipe holds too."""
-        names = ["range", "bands", "full_decode", "tile_scale", "tile_mpp", "keep_blank"]
+        names = ["range", "bands", "full_decode", "tile_scale", "tile_mpp", "keep_blank", "fps"]
         names += [f"{role}_column" for role in ("path", "label", "split", "group")]
         keys = {f"data.{name}": getattr(self, name) for name in names if getattr(self, name)}
         if self.precision != "auto":

@@ -279,7 +279,7 @@ def _streamed_rows(job: Job[Any]) -> Iterator[Row]:
 
     def rows_for(images: ImageSet) -> list[Row]:
         try:
-            return list(job.streamed(with_frames(images)))
+            return list(job.streamed(with_frames(images, fps=job.request.options.fps)))
         except UserError as error:
             if limits.strict:
                 raise

@@ -151,6 +151,15 @@ MaxBadShare = Annotated[
         rich_help_panel=_IMAGES,
     ),
 ]
+Fps = Annotated[
+    float | None,
+    typer.Option(
+        metavar="N",
+        help="Frames to take from each second of video.",
+        show_default="1",
+        rich_help_panel=_IMAGES,
+    ),
+]
 Tile = Annotated[
     int | None,
     typer.Option(
@@ -284,6 +293,7 @@ READING: Flags = {
     "label_column": (LabelColumn, None),
     "split_column": (SplitColumn, None),
     "group_column": (GroupColumn, None),
+    "fps": (Fps, None),
     "tile": (Tile, None),
     "tile_overlap": (TileOverlap, None),
     "tile_scale": (TileScale, None),

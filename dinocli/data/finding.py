@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,11 +23,13 @@ from dinocli.data.names import (
     JUNK,
     TRAIN,
     UNLABELLED,
+    VIDEO_EXTENSIONS,
     Listing,
     cleaned,
     extension,
     is_clutter,
     is_image,
+    is_video,
     only_images,
     refuse_typos,
     role_of,
@@ -85,19 +87,23 @@ def _is_folder(entry: "os.DirEntry[str]") -> bool:
         return False
 
 
-def _without_side_arrays(listing: Listing, source: str) -> Listing:
-    """Arrays are masks or features if pictures outnumber them or share their stems, and otherwise images."""
-    if not any(".npy\0" in names.lower() for _, names in listing.runs):
+def _without_side_files(listing: Listing, source: str, kinds: Collection[str], noun: str) -> Listing:
+    """Arrays and videos are not the set's images if pictures outnumber them, or share their stems.
+
+    They are then masks, features, or the moving part of a phone's photo.
+    """
+    runs = (names.lower() for _, names in listing.runs)
+    if not any(f".{kind}\0" in names for names in runs for kind in kinds):
         return listing
     stems = {path: Path(path).stem for _, path in listing.paths()}
-    arrays = {path for path in stems if extension(path) == "npy"}
-    pictures = {stem for path, stem in stems.items() if path not in arrays}
-    side = {path for path in arrays if stems[path] in pictures}
-    if len(arrays - side) < len(stems) - len(arrays):
-        side = arrays
+    files = {path for path in stems if extension(path) in kinds}
+    pictures = {stem for path, stem in stems.items() if path not in files}
+    side = {path for path in files if stems[path] in pictures}
+    if len(files - side) < len(stems) - len(files):
+        side = files
     if side:
         log.info(
-            f"Passed over {counted(len(side), '.npy file')} beside the pictures in {source} "
+            f"Passed over {counted(len(side), noun)} beside the pictures in {source} "
             f"({abbreviate(sorted(side))}). To read such files as images, name them."
         )
     return listing.without(side)
@@ -111,7 +117,7 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
     def is_wanted(name: str) -> bool:
         if (may_list_splits(name) or may_list_labels(name)) and os.path.isfile(root + name):
             side.add(name)
-        return is_instrument_file(root + name)
+        return is_video(name) or is_instrument_file(root + name)
 
     def files() -> Iterator[str]:
         for name in walk(root, says=True):
@@ -121,7 +127,8 @@ def add_folder(images: ImageSetBuilder, folder: str) -> None:
                 yield name
 
     listing = Listing.of(only_images(folder, files(), is_wanted))
-    listing = without_masks(_without_side_arrays(listing, folder), folder)
+    listing = _without_side_files(listing, folder, VIDEO_EXTENSIONS, "video")
+    listing = without_masks(_without_side_files(listing, folder, ["npy"], ".npy file"), folder)
     for name, label, split, group in annotated(listing, folder, images.findings, side):
         images.add(root + name, label, split, group)
     for name in closed:
@@ -188,7 +195,7 @@ def _add(images: ImageSetBuilder, source: str) -> None:
         add_folder(images, source)
     elif extension(source) in _READERS:
         _READERS[extension(source)](images, source)
-    elif is_image(file := file_in(source)) or is_instrument_file(file):
+    elif is_image(file := file_in(source)) or is_video(file) or is_instrument_file(file):
         images.add(source)
     elif source.lower().endswith(_COMPRESSED_TARS):
         raise UserError(
@@ -198,7 +205,8 @@ def _add(images: ImageSetBuilder, source: str) -> None:
     else:
         endings = ", ".join(f".{name}" for name in (*_READERS, *ARCHIVES))
         raise UserError(
-            f"Cannot take images from {source}. Give a folder, an image, or a file ending in {endings}."
+            f"Cannot take images from {source}. Give a folder, an image, a video, or a file ending in "
+            f"{endings}."
         )
 
 
@@ -260,7 +268,7 @@ def find_images(
     sources: Sequence[str], columns: Columns = _NO_NAMES, for_labels: bool = True, uses_groups: bool = False
 ) -> ImageSet:
     listed = _listed(sources, columns)
-    images = with_frames(with_members(listed.build()))
+    images = with_frames(with_members(listed.build()), fps=columns.fps)
     findings = listed.findings
     if count := sum(is_out for is_out, _ in findings.left_out.values()):
         log.info(f"{abbreviate(sources)} leaves out {counted(count, 'image')}.")
@@ -322,7 +330,7 @@ def find_normal_images(source: str, columns: Columns) -> ImageSet:
 
 
 def find_faulty_images(source: str, columns: Columns) -> ImageSet:
-    images = find_images([source], Columns(columns.path), for_labels=False)
+    images = find_images([source], columns.for_paths, for_labels=False)
     if sound := list(filter(is_normal, images.labels.counts())):
         raise UserError(
             f"--faulty {source} holds the sound images of {abbreviate(sound)}. Give only faulty ones."
@@ -346,7 +354,7 @@ def find_training_images(
             "all the images, move those files away."
         )
     _say(listed.findings, uses_groups)
-    images = with_frames(with_members(listed.build()))
+    images = with_frames(with_members(listed.build()), fps=columns.fps)
     refuse_typos(images.splits, source)
     others = [name for name in images.splits.names if role_of(name) != TRAIN and name not in UNLABELLED]
     if not others:

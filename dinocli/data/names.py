@@ -18,6 +18,7 @@ SLIDE_EXTENSIONS = frozenset(("svs", "ndpi", "scn", "mrxs", "bif"))
 TIFF_EXTENSIONS = frozenset(("tif", "tiff", "btf", "qptiff"))
 EIGHT_BIT_EXTENSIONS = frozenset(("jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "gif", "avif", "heic", "heif"))
 IMAGE_EXTENSIONS = SLIDE_EXTENSIONS | TIFF_EXTENSIONS | EIGHT_BIT_EXTENSIONS | {"png", "ppm", "pgm"}
+VIDEO_EXTENSIONS = frozenset(("mp4", "m4v", "mov", "avi", "mkv", "webm", "mts", "m2ts", "wmv"))
 ARCHIVE_EXTENSIONS = ("tar", "parquet", "zip", "gz", "tgz", "bz2", "xz")
 # Roboflow saves each augmented copy of a picture as NAME.rf.HASH.jpg.
 _AUGMENTED_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
@@ -34,6 +35,10 @@ def is_clutter(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return extension(name) in IMAGE_EXTENSIONS
+
+
+def is_video(name: str) -> bool:
+    return extension(name) in VIDEO_EXTENSIONS
 
 
 def original_of(name: str) -> str | None:

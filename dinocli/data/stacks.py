@@ -1,4 +1,4 @@
-"""Files that hold several images. Each DICOM frame, and each TIFF page or slice, gets a row: FILE#N."""
+"""Files that hold several images. A frame of DICOM or video, or a TIFF's page, gets a row: FILE#N."""
 
 import math
 import os
@@ -12,8 +12,9 @@ import numpy as np
 
 from dinocli.data.decode.dicom import frames_and_patient, is_dicom, slide_series
 from dinocli.data.decode.raster import own_settings
+from dinocli.data.decode.video import sampled_frames
 from dinocli.data.image_set import ImageSet, ImageSetBuilder, file_and_box, tile_name
-from dinocli.data.names import TIFF_EXTENSIONS, extension, is_image
+from dinocli.data.names import TIFF_EXTENSIONS, extension, is_image, is_video
 from dinocli.errors import counted, log
 from dinocli.options import DecodeOptions
 
@@ -237,8 +238,8 @@ def _tiff_images(images: ImageSet, row: int, options: DecodeOptions) -> list[Tif
         return []
 
 
-def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
-    """A frame's group is its patient or its file, unless a table gave one."""
+def with_frames(images: ImageSet, silent: bool = False, fps: float | None = None) -> ImageSet:
+    """A frame's group is its patient or its file, unless a table gave one. `fps` samples video."""
     if not any(
         _is_tiff(path) or (not is_image(path) and _has_frames(file_in(path))) for path in images.paths()
     ):
@@ -250,6 +251,8 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
     slices = 0
     joined = 0
     levels = 0
+    clips = 0
+    sampled = 0
     owners = dict[object, str]()
     for row, path in enumerate(images.paths()):
         label = images.labels[row]
@@ -268,6 +271,11 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
                 levels += not count
             frames = list(range(count))
             is_stack = is_stack or count > 1
+        elif not archive and is_video(file) and not is_stack:
+            frames = sampled_frames(file, fps)
+            is_stack = True
+            clips += 1
+            sampled += len(frames)
         elif _is_tiff(file) and not is_stack and plain_members[archive] < _PLAIN_MEMBERS:
             inside = _tiff_images(images, row, options)
             is_stack = len(inside) > 1
@@ -289,6 +297,9 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
                 found.add(tile_name(f"{file}#{each}", box), label, split, group or subject or file, *place)
     if stacks and not silent:
         log.info(f"Took {counted(stacks, 'stack')} as {slices:,} images: FILE#0, FILE#1 and so on.")
+    if clips and not silent:
+        advice = "" if fps else " That is one a second, and --fps changes it."
+        log.info(f"Took {counted(sampled, 'frame')} of {counted(clips, 'video')}, as FILE#N.{advice}")
     if levels and not silent:
         log.info(f"Read {counted(levels, 'DICOM file')} as further levels of a slide.")
     if joined and not silent:
@@ -297,7 +308,7 @@ def with_frames(images: ImageSet, silent: bool = False) -> ImageSet:
 
 
 def _has_frames(file: str) -> bool:
-    return _is_tiff(file) or is_dicom(file)
+    return _is_tiff(file) or is_video(file) or is_dicom(file)
 
 
 def _owner(image: TiffImage, file: str, owners: dict[object, str]) -> str:

@@ -59,5 +59,5 @@ class ImagesArgument:
         if len(self.paths) == 1 and holds_embeddings(self.paths[0]):
             return read_embeddings(Path(self.paths[0]))
         return self._in_memory or find_images(
-            self.paths, Columns(columns.path, group=group), for_labels=False, uses_groups=with_groups
+            self.paths, replace(columns.for_paths, group=group), for_labels=False, uses_groups=with_groups
         )

@@ -81,7 +81,7 @@ class MLflow(Tracker):
         title = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         found = self._client.get_experiment_by_name(title)
         experiment = found.experiment_id if found else self._client.create_experiment(title)
-        self._id = self._client.create_run(experiment, run_name=name).info.run_id
+        self._id = str(self._client.create_run(experiment, run_name=name).info.run_id)
         params = [self._library.entities.Param(key, shown(value)) for key, value in settings.items()]
         self._client.log_batch(self._id, params=params)
         return self._id

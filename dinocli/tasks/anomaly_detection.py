@@ -114,8 +114,8 @@ def _queries(given: ImagesArgument, has_other_table: bool) -> ImageSet:
     columns = given.options.columns
     if has_other_table and columns.label:
         with suppress(UserError):
-            return given.listed(Columns(columns.path, columns.label))
-    return given.listed(Columns(columns.path) if has_other_table else columns)
+            return given.listed(Columns(columns.path, columns.label, fps=columns.fps))
+    return given.listed(columns.for_paths if has_other_table else columns)
 
 
 class AnomalyJob(Job["AnomalyDetector"]):

@@ -15,6 +15,7 @@ from dinocli.data.annotations.mask_layouts import with_masks
 from dinocli.data.finding import find_training_images, refuse_unused_columns
 from dinocli.data.image_set import ImageSet
 from dinocli.data.preprocessing import note_lost_detail
+from dinocli.data.repeated_frames import has_video, without_repeated_frames
 from dinocli.data.seen_examples import as_record, digests_of, seen_in_training_by
 from dinocli.errors import UserError, bytes_in_words, log
 from dinocli.evaluation.splits import warn_unless_above_guessing
@@ -133,7 +134,7 @@ class Run:
     @property
     def _columns(self) -> Columns:
         data = self.requested.data
-        return Columns(data.path_column, data.label_column, data.split_column, data.group_column)
+        return Columns(data.path_column, data.label_column, data.split_column, data.group_column, data.fps)
 
     @cached_property
     def _examples(self) -> ImageSet | None:
@@ -142,12 +143,12 @@ class Run:
 
     def _training_images(self) -> ImageSet:
         data = self.requested.data
-        columns = Columns(path=data.path_column, split=data.split_column)
+        columns = Columns(path=data.path_column, split=data.split_column, fps=data.fps)
         labelled = [data.eval, data.examples]
         refuse_unused_columns([*data.train, *filter(None, labelled)], columns)
         for_labels = Columns(label=data.label_column, group=data.group_column)
         refuse_unused_columns(list(filter(None, labelled)), for_labels, "as data.eval or data.examples")
-        images = find_training_images(data.train, columns)
+        images = without_repeated_frames(find_training_images(data.train, columns), self.decoding)
         return with_examples(images, self._examples, not data.use_every_label) if self._examples else images
 
     def _labelled_images(self) -> ImageSet:
@@ -161,6 +162,8 @@ class Run:
         hardware = choose_hardware(self.device, train.precision)
         images = self._training_images()
         labelled = self._labelled_images() if self.requested.data.eval else None
+        if self.requested.data.fps and not any(has_video(each) for each in (images, labelled) if each):
+            raise UserError("data.fps samples video, and there is none among the images. Leave it out.")
         planner = fresh_planner(self.requested, Inputs(hardware, self.decoding, images, labelled))
         if len(set(distributed.all_gather(zlib.crc32(images.text)))) > 1:
             raise UserError(

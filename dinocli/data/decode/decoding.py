@@ -33,8 +33,9 @@ from dinocli.data.decode.raster import (
     upright,
 )
 from dinocli.data.decode.tiff import GeoScene, SlideScene, TiffScene, is_gdals
+from dinocli.data.decode.video import read_frame
 from dinocli.data.image_set import Box, Cut, ImageSet
-from dinocli.data.names import SLIDE_EXTENSIONS, extension
+from dinocli.data.names import SLIDE_EXTENSIONS, VIDEO_EXTENSIONS, extension
 from dinocli.data.shards import GROUP_WINDOW
 from dinocli.data.stacks import images_in, open_tiff, path_of
 from dinocli.errors import UserError, counted, log
@@ -50,6 +51,8 @@ def open_image(images: ImageSet, row: int, options: DecodeOptions, side: float, 
     file.seek(0)
     if not start:
         raise Unreadable("the file is empty")
+    if kind in VIDEO_EXTENSIONS:
+        return WholeScene(read_frame(path_of(file), frame or 0, options))
     if starts_as_dicom(start):  # its first bytes may be those of a TIFF
         if frame is None and slide_series(path := path_of(file)):
             return SlideScene(path, options)

@@ -33,6 +33,8 @@ class Data(Section):
     """The column of splits in each table."""
     group_column: v.MaybeColumn = None
     """The column of groups in those two."""
+    fps: v.MaybePositive = None
+    """Frames to take from each second of video. Null is one."""
     channels: v.Small = 3
     """Bands in each file. 3 is an ordinary picture, 1 is grey, and more needs TIFFs."""
     bands: v.Bands = None

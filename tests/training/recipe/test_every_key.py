@@ -28,6 +28,7 @@ OTHER_VALUES = {
     "data.range": [0, 100],
     "data.mean": [0.4, 0.5, 0.6],
     "data.std": [0.2, 0.3, 0.4],
+    "data.fps": 2,
     "data.tile": 16,
     "data.tile_overlap": 2,
     "data.tile_scale": 0.5,
