@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from dinocli.cli.app import app
 from dinocli.errors import DinoError, log
+from dinocli.launching import keep_freed_memory
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model, write_classes
@@ -22,6 +23,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tests run side by side, one on each core.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+# Many tests start the command, which would otherwise compile its source each time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+keep_freed_memory()
 
 
 def pytest_collection_finish():
@@ -39,7 +47,6 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
     monkeypatch.setenv("DINO_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, one on each core
     torch.set_num_threads(1)
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)

@@ -38,7 +38,8 @@ def saved(tmp_path_factory, weights):
     folder = tmp_path_factory.mktemp("outlines")
     write_marked(folder / "set", range(3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dinocli.evaluation.mask_fitting.STEPS", 200)
+        patch.setattr("dinocli.evaluation.mask_fitting.STEPS", 120)
+        patch.setattr("dinocli.evaluation.mask_fitting._SHARE_FOR_A_FOLD", 0.05)
         dinocli.predict(examples=folder / "set", model=weights, save=folder / "p.safetensors", size=48)
     return folder / "p.safetensors"
 
@@ -109,7 +110,7 @@ def test_qupath_reads_outlines_and_tiles(saved, images, weights):
     Image.fromarray(PIXELS).save("slide.png")
     dinocli.predict("slide.png", model=saved, out="out", outlines="shapes")
     dinocli.predict("slide.png", images, weights, tile=48, out="classes.geojson")
-    dinocli.anomalies("slide.png", images, weights, tile=48, threshold=1e-6, out="defects.geojson")
+    dinocli.anomalies("slide.png", images, weights, tile=48, size=32, threshold=1e-6, out="defects.geojson")
     assert_qupath_reads("shapes/slide.geojson", "annotation")
     assert "confidence" in assert_qupath_reads("classes.geojson", "tile")[0]["properties"]["measurements"]
     assert_qupath_reads("defects.geojson", "tile")
