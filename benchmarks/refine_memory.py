@@ -22,10 +22,9 @@ def peak_of(count, folder):
     command = [*DINO, "train", "refine", "--data", folder / "images", "-o", folder / "run", "--json", "-q"]
     printed, peak = run_measured([*command, *(f"--set={each}" for each in settings)])
     pixels = count * SIDE**2 * 3
+    steps = json.loads(printed)["steps"]
     print(
-        f"{count:,} images, {json.loads(printed)['steps']:,} steps: {peak / 1e6:.0f} MB, of which the decoded "
-        f"pixels may take {pixels / 1e6:.0f}",
-        flush=True,
+        f"{count:,} images ({pixels / 1e6:.0f} MB decoded), {steps:,} steps: {peak / 1e6:.0f} MB", flush=True
     )
 
 

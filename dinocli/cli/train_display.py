@@ -108,6 +108,7 @@ def _command_to_train_further(recipe: Recipe, run: RunFolder) -> str:
     else:
         words = ["adapt", *(word for source in data.train for word in ("--data", source))]
         words += ["--eval-data", data.eval] if data.eval else []
+        words += ["--fps", f"{data.fps:g}"] if data.fps else []
         settings.append(f"crops.global.size={recipe.crops.global_.size}")
     words += [word for setting in settings for word in ("--set", setting)]
     return command("dino", "train", *words, "--out", f"{folder}-further")
