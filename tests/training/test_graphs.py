@@ -26,7 +26,12 @@ from tests.helpers import ROOT, TINY, assert_all_close, make_plan
 STEPS = "train={steps: 30, batch_size: 12, precision: fp32, threads: 1}"
 # Each has schedules that move at every step.
 CASES = {
-    "dinov2": (TINY, "train={batch_size: 20, micro_batch_size: 8}", "optimizer.freeze_prototypes=6"),
+    "dinov2": (
+        TINY,
+        "train={batch_size: 20, micro_batch_size: 8}",
+        "optimizer.freeze_prototypes=6",
+        "model.depth=2",
+    ),
     "dinov2 in fp16": (TINY, "train.precision=fp16", "model.depth=2", "crops.local.count=0"),
     "dinov2 with sinkhorn": (
         TINY,
