@@ -30,7 +30,6 @@ torch.set_num_threads(1)
 # Many tests start the command, which would otherwise compile its source each time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 keep_freed_memory()
-gc.set_threshold(50_000, 20, 100)  # tracing and exporting make millions of small objects
 
 
 def pytest_collection_finish():
