@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dinocli.data.decode.raster import Raster, Unreadable, check_size
-from dinocli.errors import UserError
+from dinocli.errors import UserError, optional_module
 from dinocli.options import DecodeOptions
 
 # FFmpeg goes by a file's content, and a playlist under a video's name would make it open other addresses.
@@ -19,17 +19,9 @@ _MOST_OPEN = 2
 _USUAL_FPS = 1
 
 
-def _library() -> Any:
-    try:
-        import av
-    except ImportError as error:
-        raise UserError("Reading video needs PyAV. Install it with: pip install av") from error
-    return av
-
-
 def _open(path: str) -> tuple[Any, Any]:
     """The container, and its video stream."""
-    container = _library().open(Path(path), container_options=_CONTAINERS)
+    container = optional_module("av", "Reading video").open(Path(path), container_options=_CONTAINERS)
     if (stream := container.streams.best("video")) is None:
         container.close()
         raise Unreadable("it has no video")
@@ -46,6 +38,11 @@ class _Index(NamedTuple):
     keyframes: npt.NDArray[np.int64]  # their numbers
     decoding_times: npt.NDArray[np.int64]  # of the frames, by which some containers seek
     tick: float  # seconds
+
+
+def _key_of(path: str) -> tuple[str, int]:
+    """The same for any spelling of the path, so that listing and decoding share one index."""
+    return os.path.realpath(path), os.stat(path).st_mtime_ns
 
 
 @lru_cache(maxsize=256)
@@ -66,9 +63,10 @@ def _index_of(path: str, changed: int) -> _Index:
 
 def sampled_frames(path: str, fps: float | None) -> list[int]:
     """The first frame of each 1/fps seconds. A bad file gives frame 0, which decoding will name."""
-    _library()
     try:
-        index = _index_of(path, os.stat(path).st_mtime_ns)
+        index = _index_of(*_key_of(path))
+    except UserError:  # PyAV is missing, which is no fault of the file
+        raise
     except Exception:
         return [0]
     seconds = (index.times - index.times[0]) * index.tick
@@ -141,7 +139,7 @@ if hasattr(os, "register_at_fork"):  # a worker would share its parent's places 
 
 
 def read_frame(path: str, number: int, options: DecodeOptions) -> Raster:
-    key = path, os.stat(path).st_mtime_ns
+    key = _key_of(path)
     # Taken out while it is in use, so that one that failed is not used again.
     decoder = _decoders.pop(key, None) or _Decoder(path, _index_of(*key))
     check_size(*decoder.size, options)
