@@ -72,8 +72,7 @@ def mean_iou(test, guesses):
 
 
 def learned(examples, embedder):
-    with tempfile.TemporaryDirectory() as work:
-        return Segmenter.fit(examples, embedder, OPTIONS.progress, Path(work))
+    return Segmenter.fit(examples, embedder, OPTIONS.progress)
 
 
 def voting(examples, embedder):

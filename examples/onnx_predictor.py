@@ -53,6 +53,13 @@ def answer(image):
         (present,), (unfamiliar,) = session.run(["present", "unfamiliar"], inputs)
         label = "|".join(np.compress(present, json.loads(notes["tags"]))) or "none"
         return {"label": label, "unfamiliar": bool(unfamiliar)}
+    if notes["task"] == "objects":
+        (sides,), (confidences,), (classes,) = session.run(["boxes", "confidences", "classes"], inputs)
+        found = {
+            name: sides[(confidences > 0) & (classes == number)].astype(float).round(1).tolist()
+            for number, name in enumerate(json.loads(notes["classes"]))
+        }
+        return {"counts": {name: len(each) for name, each in found.items()}, "boxes": found}
     if notes["task"] == "masks":
         ((mask,),) = session.run(["mask"], inputs)  # Image.fromarray(mask).save(…) would keep it
         masks = {name: mask == int(number) for number, name in json.loads(notes["classes"]).items()}

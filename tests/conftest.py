@@ -13,6 +13,7 @@ from dinocli.launching import keep_freed_memory
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_weights
 from tests.helpers import random_model, write_classes
+from tests.support.discs import shorten_objects
 
 settings.register_profile(
     "seeded",
@@ -54,7 +55,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def short_fit(monkeypatch):
-    """The head for masks learns plain colours in a few steps."""
+    """The heads for masks and objects learn plain colours in a few steps."""
+    shorten_objects(monkeypatch)
     monkeypatch.setattr("dinocli.evaluation.mask_fitting.STEPS", 120)
     monkeypatch.setattr("dinocli.evaluation.mask_fitting._SHARE_FOR_A_FOLD", 0.05)
 

@@ -45,9 +45,12 @@ def _sample(embedder: Embedder, images: ImageSet, count: int, side: float = math
     yield from readable
 
 
-def _to_check(embedder: Embedder, images: ImageSet, side: float = math.inf) -> Iterator[Tensor]:
+def _to_check(
+    embedder: Embedder, images: ImageSet, largest: float, side: float = math.inf
+) -> Iterator[Tensor]:
     """Every fourth is cut to another shape, since a graph may go wrong only there."""
     for number, pixels in enumerate(_sample(embedder, images, _CHECKED, side)):
+        pixels = pixels[: int(min(largest, len(pixels))), : int(min(largest, pixels.shape[1]))]
         height, width = (math.ceil(each * 2 / 3) for each in pixels.shape[:2])
         yield {1: pixels[:height], 5: pixels[:, :width]}.get(number % 8, pixels).contiguous()
 
@@ -65,7 +68,8 @@ def _checks(task: Task, usual: Embedder, path: Path, images: ImageSet) -> list[C
     assert task.embedder is not None
     run = onnx.raw_input_runner(path)
     by_default = task.saved(usual)
-    pairs = zip(_to_check(task.embedder, images), _to_check(usual, images, task.decoded_side), strict=True)
+    exact = _to_check(task.embedder, images, task.largest_side)
+    pairs = zip(exact, _to_check(usual, images, task.largest_side, task.decoded_side), strict=True)
     return [task.check_onnx(run(pixels), pixels, by_default, as_read) for pixels, as_read in pairs]
 
 

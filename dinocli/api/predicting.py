@@ -44,14 +44,15 @@ def predict(
     regions: PathLike | None = None,
     unmarked: int | None = None,
     pixel_size: str | None = None,
+    threshold: float | None = None,
     save: PathLike | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Give the images classes, numbers, tags or masks after a few examples, and return a summary.
+    """Give the images classes, numbers, tags, masks or objects after a few examples, and return a summary.
 
-    Without `out`, the rows are in the summary as `predictions`. Masks need a folder as `out`. Without
-    `examples`, the model is a saved predictor.
+    Without `out`, the rows are in the summary as `predictions`. Masks and objects need a folder as `out`.
+    Without `examples`, the model is a saved predictor.
     """
     source = next(iter(examples_named(examples)), None)
     settings = {
@@ -61,6 +62,7 @@ def predict(
         "regions": regions,
         "unmarked": unmarked,
         "pixel_size": pixel_size,
+        "threshold": threshold,
     }
     request = _request(images, source, model, out, save, overwrite, options, task, **settings)
     if save and not source:

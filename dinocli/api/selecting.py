@@ -7,19 +7,23 @@ import torch
 
 from dinocli.api.answering import task_to_fit
 from dinocli.api.arguments import Models, examples_named, model_names, protect
+from dinocli.data.annotations.mask_layouts import find_marked_images, one_side
+from dinocli.data.annotations.object_set import ObjectSet
 from dinocli.data.image_set import ImageSet
 from dinocli.data.labels_file import has_no_labels, left_out_in
 from dinocli.data.loader import fixed_sample
 from dinocli.data.names import TEST, TRAIN, VALIDATION, rows_of
 from dinocli.embedding.cache import feature_cache
-from dinocli.embedding.embeddings import Selection, decoding_of
+from dinocli.embedding.embeddings import Labelled, Selection, decoding_of
 from dinocli.embedding.setup import embedder_for
 from dinocli.embedding.sources import Images, ImagesArgument, PathLike
 from dinocli.errors import UserError, counted, log
+from dinocli.files import Output
 from dinocli.hardware import torch_settings_restored
 from dinocli.heads.picking import MOST_PICKS, herded, like_ones_together
 from dinocli.heads.spreading import MOST_SPREAD, MOST_UNLABELLED, Sample
 from dinocli.reports.labelling import Card, Page, Section, open_page
+from dinocli.reports.marking import ANYWHERE, MarkingPage, fields_of, marked_in
 from dinocli.tasks.classification import Classifier
 from dinocli.tasks.example_features import examples_of, joined, unlabelled_of
 from dinocli.tasks.pooled import PooledTask
@@ -53,8 +57,11 @@ def select(
         is_begun = bool(sources) and not has_no_labels(sources[0], given.options.columns)
         source = sources[0] if is_begun else None
         request = Request(given, source, [], given.options, None, None, False, {}, task)
+        kind = task_to_fit("predict", request) if request.examples or request.task else Classifier
+        if kind.marking_tool:
+            return _select_to_mark(kind.marking_tool, request, items, n, model, out)
+        assert issubclass(kind, PooledTask)
         earlier = [request.labelled] if is_begun else []
-        kind = _task(request)
         protect([out], sets := [*earlier, items])
         embedder = embedder_for(given.options, model_names(model), sets)
         if embedder and isinstance(items, ImageSet):
@@ -102,11 +109,39 @@ def select(
     return [found.source.name(int(found.rows[at])) for at in picks]
 
 
-def _task(request: Request) -> type[PooledTask]:
-    kind = task_to_fit("predict", request) if request.examples or request.task else Classifier
-    if not issubclass(kind, PooledTask):
-        raise UserError(f"select is for labels of whole images or tiles, and not for {kind.name}.")
-    return kind
+def _select_to_mark(
+    tool: str, request: Request, items: Labelled, n: int, model: Models, out: Output | None
+) -> list[str]:
+    """For masks and objects: images that are typical of many others, and are not examples yet."""
+    options = request.options
+    if not isinstance(items, ImageSet):
+        raise UserError("To mark places, give the images themselves, and not their embeddings.")
+    examples = one_side(find_marked_images(request.examples, items), False) if request.examples else None
+    protect([out], [*filter(None, [examples]), items])
+    embedder = embedder_for(options, model_names(model), [items])
+    assert embedder is not None
+    items = embedder.cut(items, keeps_small=True, notes_crop=False)
+    decoding = embedder.decoding
+    earlier = marked_in(ObjectSet.read(examples, decoding), request.examples) if examples else []
+    page = MarkingPage("Images to mark", [], [], earlier, tool=tool)
+    boxes = [
+        items.places.box(row) if items.places else ANYWHERE for row in range(len(items) if earlier else 0)
+    ]
+    marked = [items.name(row) for row, box in enumerate(boxes) if page.covers(items.path(row), box)]
+    with feature_cache(embedder, items) as cache:
+        found = unlabelled_of(items, marked, cache, options.progress, MOST_UNLABELLED)
+        if not found:
+            raise UserError("Every image that can be read is an example, so none is left to pick.")
+        if len(found) < n:
+            log.info(f"Only {counted(len(found), 'image is', 'images are')} left to pick.")
+        picks, _ = _picked(Classifier, None, found, n)
+    names = [found.source.name(int(found.rows[at])) for at in picks]
+    if out:
+        rows = {items.name(row): row for row in range(len(items))}
+        page.fields = fields_of(items, [rows[name] for name in names], decoding)
+        page.write(out, decoding, options.progress)
+        log.info(f"Wrote {out.path}. Open it in a browser, mark the images, and save the marks beside it.")
+    return names
 
 
 def _picked(

@@ -40,7 +40,9 @@ _Unmarked = Annotated[
 _Task = Annotated[
     str | None,
     typer.Option(
-        metavar="KIND", help="classes, numbers, tags or masks.", show_default="what the examples hold"
+        metavar="KIND",
+        help="classes, numbers, tags, masks or objects.",
+        show_default="what the examples hold",
     ),
 ]
 _ScoredTask = Annotated[
@@ -64,7 +66,7 @@ def predict(
         str | None,
         typer.Option(
             metavar="LABELLED",
-            help="Labelled images, a file from dino embed, or images with masks or outlines.",
+            help="Labelled images, a file from dino embed, or images with masks, outlines, boxes or points.",
         ),
     ] = None,
     model: flags.OneModel = None,
@@ -75,7 +77,7 @@ def predict(
             "--out",
             "-o",
             metavar="PATH",
-            help=".csv, .parquet, .jsonl, or for tiles .geojson. For masks, a folder.",
+            help=".csv, .parquet, .jsonl, or for tiles .geojson. For masks and objects, a folder.",
             show_default="JSON Lines in a pipe, else predictions.csv",
         ),
     ] = None,
@@ -95,12 +97,20 @@ def predict(
         str | None,
         typer.Option(metavar="LENGTH", help="Such as 0.25um, for the areas in files that state no size."),
     ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="CONFIDENCE",
+            help="The least confidence of an object.",
+            show_default="the best on held-out examples",
+        ),
+    ] = None,
     save: _Save = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
-    """Give images classes, numbers, tags or masks, after a few examples."""
+    """Give images classes, numbers, tags or masks, or count their objects, after a few examples."""
     destination = flags.rows_destination(output, "predictions.csv", options, as_json) if images else output
     summary = dinocli.predict(
         images or None,
@@ -114,6 +124,7 @@ def predict(
         task=task,
         unmarked=unmarked,
         pixel_size=pixel_size,
+        threshold=threshold,
         save=save,
         overwrite=overwrite,
         **options,

@@ -244,6 +244,8 @@ def export(
         images = f"{counted(found['images'], 'image')} of {source}"
         if "same_pixels" in found:
             log.info(f"On {images}, {found['same_pixels']:.2%} of the pixels get the command's class.")
+        elif "same_objects" in found:
+            log.info(f"On {images}, {found['same_objects']:.1%} of the objects are the command's.")
         elif "same_decisions" in found:
             log.info(f"On {images}, {found['same_decisions']} of its decisions are the command's.")
         else:

@@ -204,6 +204,7 @@ class Cut:
     sizes: Indices  # [files, 2]: width and height
     is_slow: npt.NDArray[np.bool_]  # [files]: much more than a tile must be decoded to get one
     unreadable: dict[str, str] = field(default_factory=dict)  # the files that gave no tiles, with the reasons
+    is_to_scale: bool = False  # the model gets each tile at just that scale, and not at its own size
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The table that a page saves: its newest download, and the images that a person left out or kept."""
+"""The file that a page saves: its newest download, and the images that a person left out or kept."""
 
 import glob
 import os
 import re
 from pathlib import Path
 
+from dinocli.data.annotations.marks_file import MarksFile, is_marks_file
 from dinocli.data.image_set import COLUMNS, ImageSetBuilder
 from dinocli.data.names import extension
 from dinocli.data.tables import LEAVE_OUT, add_table, table_in
@@ -40,6 +41,8 @@ def holds_only_a_pages_columns(source: str) -> bool:
 
 
 def _paths_in(source: str) -> set[str]:
+    if is_marks_file(source):
+        return {each.path for each in MarksFile.read(Path(source)).images}
     table = table_in(source, Columns())
     at = Columns().place("path", table.header, source) or 0
     return {cells[at] for _, cells in table.rows()}
@@ -48,14 +51,15 @@ def _paths_in(source: str) -> set[str]:
 def newest_download(source: str) -> str:
     """A browser does not replace `labels.csv`. It calls the next one `labels (1).csv`."""
     path = Path(source)
-    if not is_table(source):
+    if not (is_table(source) or is_marks_file(source)):
         return source
     numbered = re.compile(rf"{re.escape(path.stem)} ?\([0-9]+\)")
     alike = path.parent.glob(f"{glob.escape(path.stem)}*){path.suffix}")
     newest = max([path, *(each for each in alike if numbered.fullmatch(each.stem))], key=os.path.getmtime)
     if newest == path or newest.read_bytes() == path.read_bytes():
         return source
-    if not _paths_in(source) <= _paths_in(str(newest)) or not holds_only_a_pages_columns(source):
+    is_a_pages = is_marks_file(source) or holds_only_a_pages_columns(source)
+    if not (is_a_pages and _paths_in(source) <= _paths_in(str(newest))):
         raise UserError(
             f"{newest} was saved after {source}, and lacks some of what that holds. Join them, or move away "
             "the one that you do not want."

@@ -1,7 +1,7 @@
 """Cutting large images into tiles, and telling where they show nothing: no data, or bare glass."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -87,6 +87,7 @@ def bare_glass(pixels: Values, mpp: float) -> Values:
 MOST_TILES = 20_000_000  # their list takes about 3 GB
 _SECONDS_BETWEEN_NOTICES = 10
 _SLIDES_OPENED = 64
+_FEW_TILES = 16
 _SCALE_FOR_BLANKS = 1 / 4  # of the tiles' own; a mark of a few pixels still shows there
 
 
@@ -141,12 +142,17 @@ def with_mpp(tiling: Tiling, sets: Sequence[ImageSet], is_asked: bool) -> Tiling
     return tiling
 
 
+# From a file's row, and the part of it that was asked for, to the scale and the boxes of its tiles.
+Layout = Callable[[int, Box], tuple[float, Indices]]
+
+
 @dataclass
 class _Cutter:
     cut: Cut
     options: DecodeOptions
     keeps_small: bool
     sides: Sequence[int]  # of each file's tiles, if they differ
+    layout: Layout | None
     blanks: int = 0
     small: list[int] = field(default_factory=list)  # files that were taken whole
     named: int = 0  # rows that gave their own box
@@ -176,7 +182,11 @@ class _Cutter:
         boxes = np.array([named or (0, 0, width, height)], np.int64)
         if named and not (named[0] < named[2] <= width and named[1] < named[3] <= height):
             raise Unreadable(f"the box is not within its {width:,}×{height:,} pixels")
-        if not named and side > min(width, height):
+        if self.layout:
+            self.cut.scales[file], boxes = self.layout(file, named or (0, 0, width, height))
+            if scene.mpp and len(boxes) > _FEW_TILES:  # most of a slide may be glass
+                boxes = kept if len(kept := self._without_blanks(file, boxes)) else boxes[:1]
+        elif not named and side > min(width, height):
             if not self.keeps_small:
                 raise Unreadable(
                     f"its {width:,}×{height:,} pixels are too few for a tile of {side:,}; give a "
@@ -236,11 +246,13 @@ def into_tiles(
     keeps_small: bool = False,
     silent: bool = False,
     sides: Sequence[int] = (),
+    layout: Layout | None = None,
 ) -> ImageSet:
     """The set as it is, unless there is a tile size or a path names a box.
 
     With `keeps_small`, a file that is too small for a tile is one itself, as examples often are. `sides`
-    gives each file its own side of tiles, in its own pixels, or 0 to take it whole.
+    gives each file its own side of tiles, in its own pixels, or 0 to take it whole. A `layout` gives
+    each file its own tiles.
     """
     tiling = options.tiling
     images = with_pages_as_bands(images, options, silent)
@@ -249,7 +261,7 @@ def into_tiles(
             "--tile-overlap, --tile-scale, --tile-mpp, --min-tissue and --keep-blank need tiles. "
             "Give --tile N too."
         )
-    if images.tiles or not (tiling.size or _names_boxes(images)):
+    if images.tiles or not (layout or tiling.size or _names_boxes(images)):
         return images
     count = len(images)
     parts = dict[int, Places]()
@@ -258,8 +270,9 @@ def into_tiles(
         np.full(count, tiling.scale or 1, float),
         np.zeros((count, 2), np.int64),
         np.zeros(count, bool),
+        is_to_scale=bool(layout),
     )
-    cutter = _Cutter(cut, options, keeps_small or tiling.is_inherited, sides)
+    cutter = _Cutter(cut, options, keeps_small or tiling.is_inherited, sides, layout)
     bad_files = BadFiles(count, options, silent)
     total = 0
     for file, path in enumerate(images.paths()):

@@ -98,8 +98,18 @@ def _start_grids(embedder: Embedder, resized: Tensor) -> Callable[[], Tensor]:
     return embedder.start(resized, read)
 
 
+def grid_of_resized(embedder: Embedder, resized: Tensor) -> Tensor:
+    return _start_grids(embedder, resized[None])()[0]
+
+
 def patch_grid(embedder: Embedder, pixels: Tensor) -> Tensor:
-    return _start_grids(embedder, _GridResizer.of(embedder)(pixels)[None])()[0]
+    return grid_of_resized(embedder, _GridResizer.of(embedder)(pixels))
+
+
+def in_whole_patches(box: Box, scale: float, patch_size: int) -> tuple[int, int]:
+    """The height and the width of a box at that scale."""
+    rows, columns = (max(round((box[axis + 2] - box[axis]) * scale / patch_size), 1) for axis in (1, 0))
+    return rows * patch_size, columns * patch_size
 
 
 class _Image(NamedTuple):
@@ -124,7 +134,12 @@ class _ImageReader:
         if raster is None:
             return _Image(row, issues)
         pixels = as_pixels(raster, self.images.path(row), self.decoding, issues)
-        return _Image(row, issues, pixels.numpy(), self.resizer(pixels).numpy(), raster.nodata())
+        if (tiles := self.images.tiles) and tiles.cut.is_to_scale:
+            scale = float(tiles.cut.scales[tiles.files[row]])
+            resized = resize(pixels, *in_whole_patches(tiles.places.box(row), scale, self.resizer.patch_size))
+        else:
+            resized = self.resizer(pixels)
+        return _Image(row, issues, pixels.numpy(), resized.numpy(), raster.nodata())
 
 
 _BYTES_IN_A_BATCH = 2**27  # of the images at their own size, which wait for their features

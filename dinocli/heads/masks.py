@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinocli.data.annotations.mask_values import UNMARKED, Mask
+from dinocli.data.decode.raster import Values
 from dinocli.data.image_set import Box
 from dinocli.embedding.patches import Stitched
 from dinocli.hardware import Hardware
@@ -43,8 +44,8 @@ def blocks_to_mix(depth: int) -> tuple[tuple[int, ...], ...]:
     return tuple((number,) for number in sorted({math.ceil(depth * part / 4) for part in (1, 2, 3, 4)}))
 
 
-def _convolution(inputs: int, outputs: int, dilation: int = 1) -> nn.Module:
-    layer = nn.Conv2d(inputs, outputs, 3, padding=dilation, dilation=dilation, bias=False)
+def convolution(inputs: int, outputs: int, dilation: int = 1, stride: int = 1) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=dilation, dilation=dilation, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
@@ -83,12 +84,12 @@ class MaskHead(nn.Module):
         )
         self.on_pixels = nn.Sequential(
             nn.PixelUnshuffle(stride),
-            _convolution(bands * stride**2, _CHANNELS),
-            _convolution(_CHANNELS, _CHANNELS, 2),
+            convolution(bands * stride**2, _CHANNELS),
+            convolution(_CHANNELS, _CHANNELS, 2),
         )
         self.on_both = nn.Sequential(
-            _convolution(2 * _CHANNELS, 2 * _CHANNELS),
-            _convolution(2 * _CHANNELS, _CHANNELS, 2),
+            convolution(2 * _CHANNELS, 2 * _CHANNELS),
+            convolution(2 * _CHANNELS, _CHANNELS, 2),
             nn.Conv2d(_CHANNELS, classes * stride**2, 1),
             nn.PixelShuffle(stride),
         )
@@ -126,7 +127,7 @@ class MaskHead(nn.Module):
     @torch.no_grad()
     def probabilities(self, pixels: Tensor, grid: Tensor, hardware: Hardware) -> Tensor:
         """[classes, height, width] for one image, on the CPU."""
-        with _autocast(hardware):
+        with autocast(hardware):
             return self.chances(pixels[None].to(self.mean), grid[None].to(self.mean))[0].cpu()
 
 
@@ -166,7 +167,7 @@ def _distance(grid: Tensor, patches: Tensor) -> float:
     return 1 - float((own @ patches.T).amax(1).mean())
 
 
-def _autocast(hardware: Hardware) -> torch.autocast:
+def autocast(hardware: Hardware) -> torch.autocast:
     """The head is too small for fp16 to be worth scaling its gradients."""
     return torch.autocast(hardware.device.type, torch.bfloat16, hardware.dtype == torch.bfloat16)
 
@@ -292,7 +293,7 @@ def fit_masks(
                 for each in (0.7 + 0.7 * torch.rand(_CROPS, 1, 1, 1), 0.3 * torch.randn(_CROPS, 1, 1, 1))
             )
             pixels = (pixels - head.pixel_mean) * gain + head.pixel_mean + shift * head.pixel_std
-            with _autocast(hardware):
+            with autocast(hardware):
                 logits = head(pixels, grid)
                 coarse = head.of_patches(patches)[:, :classes].float()
             optimizer.zero_grad()
@@ -370,8 +371,8 @@ def mask_blocks(
         held += row
 
 
-def joined(size: tuple[int, int], blocks: Iterable[tuple[Box, Mask]]) -> Mask:
-    whole = np.empty(size[::-1], np.uint8)
+def joined(size: tuple[int, int], blocks: Iterable[tuple[Box, Values]], dtype: type = np.uint8) -> Values:
+    whole: Values = np.empty(size[::-1], dtype)
     for (left, top, right, bottom), block in blocks:
         whole[top:bottom, left:right] = block
     return whole

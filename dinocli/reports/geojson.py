@@ -64,12 +64,15 @@ class Coordinates:
         """What the file must state, since GeoJSON is otherwise read as degrees."""
         return None if self.are_degrees or not self._crs else str(self._crs.to_wkt())
 
-    def polygon(self, rings: Sequence[Points]) -> dict[str, Any]:
+    def geometry(self, rings: Sequence[Points]) -> dict[str, Any]:
+        """A polygon, or for one ring of one point that point."""
         from rasterio import warp
 
-        if self.place is None or self.are_pixels:
-            return {"type": "Polygon", "coordinates": [(ring - self.origin).tolist() for ring in rings]}
-        geometry = {"type": "Polygon", "coordinates": [self.place.on_map(ring).tolist() for ring in rings]}
+        place = None if self.are_pixels else self.place
+        moved = [(place.on_map(ring) if place else ring - self.origin).tolist() for ring in rings]
+        geometry = {"type": "Polygon", "coordinates": moved}
+        if len(rings[0]) == 1:
+            geometry = {"type": "Point", "coordinates": moved[0][0]}
         return warp.transform_geom(self._crs, _DEGREES, geometry) if self.are_degrees else geometry
 
 
@@ -91,7 +94,7 @@ AddFeature = Callable[[Coordinates, Sequence[Points], str | None, Sequence[int],
 
 @contextmanager
 def feature_writer(path: Path, kind: str, crs: str | None) -> Iterator[AddFeature]:
-    """Writes each feature as it comes. `kind` is QuPath's: an annotation or a tile."""
+    """Writes each feature as it comes. `kind` is QuPath's: an annotation, a detection or a tile."""
     stated = f'"crs": {json.dumps({"type": "name", "properties": {"name": crs}})}, ' if crs else ""
     with path.open("w", encoding="ascii") as file:
         start = file.write(f'{{"type": "FeatureCollection", {stated}"features": [')
@@ -105,7 +108,7 @@ def feature_writer(path: Path, kind: str, crs: str | None) -> Iterator[AddFeatur
         ) -> None:
             if coordinates.are_pixels:
                 properties = _for_qupath(properties, kind, name, colour)
-            feature = {"type": "Feature", "geometry": coordinates.polygon(rings), "properties": properties}
+            feature = {"type": "Feature", "geometry": coordinates.geometry(rings), "properties": properties}
             file.write((",\n" if file.tell() > start else "\n") + json.dumps(feature))
 
         yield add

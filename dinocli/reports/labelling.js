@@ -1,6 +1,3 @@
-"use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-const $ = (id) => document.getElementById(id);
 const KEYS = "1234567890qwertyuiop";
 const COLOURS = "#1f5fa8 #b02a30 #2b7a2b #6a3d9a #b35c00 #0a7f86 #b5308a #6b4226 #767600 #14213d #d0443e #4c7fd0".split(" ");
 const STORE = "dino-labels-" + data.id;
@@ -10,27 +7,11 @@ const earlier = new Map(data.earlier.map((row) => [row.path, row]));
 // All the pages that save one table share this, so an old page never saves without a newer one's labels.
 // A step has `changes` to rows, the time when it was `saved`, and perhaps the names of a `renamed` class.
 let work = { steps: [], undone: [], classes: [], isSaved: true };
-let remembers = true;
 let rows = new Map();
 let classes = [];
 const cards = [];
 const selected = new Set();
 let current = 0;
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children); // a string becomes text, never markup
-  return made;
-}
-
-function withStorage(action) {
-  try {
-    action();
-  } catch {
-    remembers = false; // some browsers give local files no storage
-  }
-}
 
 // The classes or tags in a label. A typed number is neither.
 function partsOf(label) {
@@ -246,13 +227,10 @@ function save() {
   const columns = ["path", "label", ...["split", "group", "leave_out"].filter((name) => sorted.some((row) => row[name]))];
   const lines = [columns, ...sorted.map((row) => columns.map((name) => cell(row[name] ?? "")))];
   const text = "\ufeff" + lines.map((cells) => cells.join(",") + "\r\n").join(""); // Excel needs the mark
-  const link = element("a", "");
-  link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  link.download = data.table;
   Object.assign(work, { savedAt: Date.now(), isSaved: true });
   work.savedPaths = sorted.map((row) => row.path).filter((path) => !earlier.has(path));
   for (const step of work.steps) step.saved ??= work.savedAt;
-  link.click();
+  download(data.table, text, "text/csv");
   changed();
 }
 
@@ -363,12 +341,6 @@ function onKey(event) {
   action();
   render();
 }
-// A clicked button would keep the focus, and take Enter and Space for itself.
-document.onmousedown = (event) => {
-  if (!event.target.closest("button")) return;
-  event.preventDefault();
-  if (!event.target.closest("form")) $("name").blur();
-};
 window.onbeforeunload = (event) => void (!remembers && !work.isSaved && event.preventDefault());
 
 function restore() {
@@ -376,13 +348,4 @@ function restore() {
   render();
 }
 
-function start() {
-  restore();
-  window.onstorage = restore; // the page is open twice
-  document.onkeydown = onKey;
-  document.body.inert = false;
-}
-
-// If a local file uses localStorage before Chromium has registered the page, it gets an empty one that is
-// never saved. Any answer from the browser shows that it has.
-Promise.resolve(navigator.locks?.query()).then(start, start);
+begin(restore, onKey);

@@ -17,8 +17,8 @@ from dinocli.data.annotations.records import Points
 from dinocli.data.decode import tiff
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
 from dinocli.data.decode.dicom import pixel_spacing, slide_series, starts_as_dicom
-from dinocli.data.decode.raster import BYTES_OF_TILES
-from dinocli.data.image_set import Georeference, ImageSet
+from dinocli.data.decode.raster import BYTES_OF_TILES, Values
+from dinocli.data.image_set import Box, Georeference, ImageSet
 from dinocli.data.names import SLIDE_EXTENSIONS, extension
 from dinocli.data.stacks import open_tiff, path_of
 from dinocli.embedding.rows import Row
@@ -41,6 +41,7 @@ OBJECT_COLUMNS = (
     "map_x",
     "map_y",
 )
+SHAPE_COLUMNS = ("pixels", "area", "unit", "length", "breadth", "eccentricity", "solidity")
 _MICRONS = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _MICRONS |= dict.fromkeys(("um", "µm", "\u03bcm", "micron", "microns", "\\u00B5m"), 1)  # the last is ImageJ's
 _LENGTH = r"([0-9]*\.?[0-9]+(?:e-?[0-9]{1,2})?)"
@@ -57,6 +58,17 @@ class Scale:
     place: Georeference | None = None
     slide_mpp: float | None = None  # only for a whole slide
     origin: tuple[int, int] = (0, 0)  # of a slide's scanned part
+    aspect: float = 1  # a pixel's height over its width
+
+    @property
+    def microns(self) -> float | None:
+        """A pixel's mean side."""
+        return math.sqrt(self.area) * _MICRONS[self.unit[:-1]] if self.area and self.unit else None
+
+    def on_map(self, x: float, y: float) -> Row:
+        if self.place is None or self.place.matrix is None:
+            return {}
+        return dict(zip(("map_x", "map_y"), self.place.on_map((x, y)).tolist(), strict=True))
 
     @classmethod
     def of_pixel_size(cls, text: str) -> "Scale":
@@ -67,25 +79,31 @@ class Scale:
                 f"--pixel-size takes a length and its unit, such as 0.25um, 0.1mm or 10m, not {text}."
             )
         unit = {"mm": "mm", "cm": "mm", "m": "m"}.get(match[3], "um")
-        return cls(area * (_MICRONS[match[3]] / _MICRONS[unit]) ** 2, f"{unit}2")
+        return cls(
+            area * (_MICRONS[match[3]] / _MICRONS[unit]) ** 2, f"{unit}2", aspect=area / float(match[1]) ** 2
+        )
 
     def or_else(self, given: "Scale | None") -> "Scale":
-        return self if self.area or not given else replace(self, area=given.area, unit=given.unit)
+        if self.area or not given:
+            return self
+        return replace(self, area=given.area, unit=given.unit, aspect=given.aspect)
 
     def of(self, pixels: int) -> Row:
         return {"pixels": pixels, "area": self.area and float(f"{pixels * self.area:.8g}"), "unit": self.unit}
 
 
-def _on_the_ground(place: Georeference, width: int, height: int) -> float | None:
+def _on_the_ground(place: Georeference, width: int, height: int) -> Scale:
     """A pixel's square metres, unless they vary over the scene. A projection may stretch them many times."""
     from rasterio import warp
 
     matrix = place.matrix
     crs = place.profile.get("crs")
     if matrix is None or not crs:
-        return None
+        return Scale(place=place)
     if not (crs.is_projected or crs.is_geographic):  # a site's own grid
-        return float(abs(np.linalg.det(matrix)) * crs.units_factor[1] ** 2)
+        across, down = np.linalg.norm(matrix[:2, :2], axis=0).tolist()
+        area = float(abs(np.linalg.det(matrix)) * crs.units_factor[1] ** 2)
+        return Scale(area, "m2", place, aspect=down / across)
     spots = np.array([(width / 2, height / 2), (0, 0), (width - 1, height - 1)])[:, None] + [
         (0, 0),
         (1, 0),
@@ -96,17 +114,23 @@ def _on_the_ground(place: Georeference, width: int, height: int) -> float | None
     areas = np.linalg.norm(np.cross(points[:, 1] - points[:, 0], points[:, 2] - points[:, 0]), axis=1)
     if not areas.max() <= _EVEN_ENOUGH * areas.min():
         log.warning("A pixel's area varies over a scene, so none is given. Project it to equal areas.")
-        return None
+        return Scale(place=place)
     stated = abs(np.linalg.det(matrix)) * crs.linear_units_factor[1] ** 2 if crs.is_projected else 0
-    return float(stated if abs(stated / areas[0] - 1) < 0.01 else areas[0])
+    across, down = np.linalg.norm(points[0, 1:] - points[0, 0], axis=1).tolist()
+    area = float(stated if abs(stated / areas[0] - 1) < 0.01 else areas[0])
+    return Scale(area, "m2", place, aspect=down / across)
 
 
-def _microscopes(opened: Any) -> float | None:
-    """A pixel's square microns, from OME or ImageJ."""
+def _in_microns(across: float, down: float) -> Scale:
+    return Scale(across * down, _SQUARE_MICRONS, aspect=down / across)
+
+
+def _microscopes(opened: Any) -> Scale | None:
+    """A pixel's size, from OME or ImageJ."""
     import tifffile
 
     if microns := _MICRONS.get((opened.imagej_metadata or {}).get("unit", "")):
-        return float(microns**2 / np.prod(opened.pages[0].resolution))
+        return _in_microns(*(microns / each for each in opened.pages[0].resolution))
     if not opened.ome_metadata:
         return None
     images = tifffile.xml2dict(opened.ome_metadata)["OME"]["Image"]
@@ -116,7 +140,7 @@ def _microscopes(opened: Any) -> float | None:
         for key in ("PhysicalSizeX", "PhysicalSizeY")
         if key in pixels
     ]
-    return sides[0] * sides[-1] if sides and 0 < min(sides) <= max(sides) < math.inf else None
+    return _in_microns(sides[0], sides[-1]) if sides and 0 < min(sides) <= max(sides) < math.inf else None
 
 
 def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
@@ -126,22 +150,22 @@ def scale_of(images: ImageSet, row: int, options: DecodeOptions) -> Scale:
         file.seek(0)
         if starts_as_dicom(start):
             if images.frame(row) is not None or not slide_series(path_of(file)):
-                return Scale(math.prod(pixel_spacing(file, images.frame(row) or 0)), "mm2")
+                down, across = pixel_spacing(file, images.frame(row) or 0)
+                return Scale(down * across, "mm2", aspect=down / across)
         elif start[:4] not in tiff.STARTS and extension(images.file(row)) not in SLIDE_EXTENSIONS:
             return Scale()
         scene = open_scene(images, row, options)
         if place := scene.georeference:
-            area = None
-            with reading("", DecodeIssues()):  # it keeps its place, even if that is not on Earth
-                area = _on_the_ground(place, scene.width, scene.height)
-            return Scale(area, "m2" if area else None, place)
+            with reading("", DecodeIssues()):
+                return _on_the_ground(place, scene.width, scene.height)
+            return Scale(place=place)  # it keeps its place, even if that is not on Earth
         if isinstance(scene, tiff.SlideScene):
-            area = scene.mpp and scene.mpp * (scene.mpp_down or scene.mpp)
-            return Scale(area, _SQUARE_MICRONS if area else None, None, scene.mpp, scene.origin)
+            size = _in_microns(scene.mpp, scene.mpp_down or scene.mpp) if scene.mpp else Scale()
+            return replace(size, slide_mpp=scene.mpp, origin=scene.origin)
         slide_mpp = scene.mpp if isinstance(scene, tiff.TiffScene) and scene.page.is_tiled else None
         with open_tiff(file) as opened:
-            if area := _microscopes(opened) or (slide_mpp and slide_mpp**2):
-                return Scale(area, _SQUARE_MICRONS, slide_mpp=slide_mpp)
+            if stated := _microscopes(opened) or (slide_mpp and _in_microns(slide_mpp, slide_mpp)):
+                return replace(stated, slide_mpp=slide_mpp)
     return Scale()
 
 
@@ -169,7 +193,6 @@ def _polygons(mask: Path) -> Iterator[tuple[Geometry, float]]:
 
 def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[tuple[int, list[Points], Row]]:
     """Each connected area of a class other than 0: that class, its rings in pixels, and its measures."""
-    place = scale.place if scale.place and scale.place.matrix is not None else None
     for geometry, number in _polygons(mask):
         if not number or number not in names:
             continue
@@ -185,6 +208,39 @@ def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[t
         (x, y) = (moment / area).tolist()
         row = {"class": names[int(number)], **scale.of(round(area)), "x": round(x, 2), "y": round(y, 2)}
         row |= dict(zip(("left", "top", "right", "bottom"), box, strict=True))
-        if place:
-            row["map_x"], row["map_y"] = place.on_map((x, y)).tolist()
-        yield int(number), rings, row
+        yield int(number), rings, row | scale.on_map(x, y)
+
+
+def measures_of(bitmap: Values, box: Box, values: Values, scale: Scale) -> Row:
+    """Of one connected area without holes, given the file's own `values` within its box.
+
+    The length and the breadth are the axes of the ellipse with the same moments, as in scikit-image.
+    """
+    from rasterio import Affine, features
+    from scipy.spatial import ConvexHull
+
+    ((geometry, _),) = features.shapes(
+        bitmap.astype(np.uint8), bitmap, transform=Affine.translation(*box[:2])
+    )
+    ring = np.array(geometry["coordinates"][0], int)
+    points = np.argwhere(bitmap)[:, ::-1]
+    x, y = (points.mean(0) + 0.5 + box[:2]).round(2).tolist()
+    sides = math.sqrt(scale.area or 1) * scale.aspect ** np.array([-0.5, 0.5])
+    offsets = (points - points.mean(0)) * sides
+    breadth, length = (
+        4 * np.sqrt(np.linalg.eigvalsh(offsets.T @ offsets / len(points)).clip(min=0))
+    ).tolist()
+    return {
+        "x": x,
+        "y": y,
+        **dict(zip(("left", "top", "right", "bottom"), box, strict=True)),
+        **scale.of(len(points)),
+        "length": float(f"{length:.5g}"),
+        "breadth": float(f"{breadth:.5g}"),
+        "eccentricity": round(math.sqrt(1 - (breadth / length) ** 2), 4) if length else 0.0,
+        "solidity": round(len(points) / ConvexHull(ring).volume, 4),
+        "means": [
+            float(f"{each:.6g}") if math.isfinite(each) else None for each in values[bitmap].mean(0, float)
+        ],
+        "outline": ring.tolist(),
+    }

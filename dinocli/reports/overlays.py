@@ -4,6 +4,7 @@ import colorsys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -12,7 +13,7 @@ from torch import Tensor
 from dinocli.data.annotations.mask_set import numbered_name
 from dinocli.data.annotations.mask_values import UNMARKED, Mask
 from dinocli.data.decode.decoding import DecodeIssues, as_pixels, open_scene, reading
-from dinocli.data.decode.raster import BYTES_OF_TILES
+from dinocli.data.decode.raster import BYTES_OF_TILES, Values
 from dinocli.data.image_set import Box, Georeference, ImageSet
 from dinocli.heads.masks import BLOCK, joined
 from dinocli.options import DecodeOptions
@@ -39,24 +40,36 @@ def mask_picture(mask: Mask) -> Image.Image:
 
 
 def save_mask(
-    path: Path, size: tuple[int, int], blocks: Iterable[tuple[Box, Mask]], place: Georeference | None
+    path: Path,
+    size: tuple[int, int],
+    blocks: Iterable[tuple[Box, Values]],
+    place: Georeference | None,
+    dtype: type[np.unsignedinteger[Any]] = np.uint8,
 ) -> Path:
-    """Returns the file that was written, which is a TIFF if it is huge or on a map."""
-    if place is None and size[0] * size[1] <= _MOST_IN_A_PNG:
-        mask_picture(joined(size, blocks)).save(path, compress_level=3)
+    """Returns the file that was written, which is a TIFF if it is huge or on a map.
+
+    With 8 bits it holds classes, which get colours. With more, it holds the numbers of objects.
+    """
+    has_classes = dtype is np.uint8
+    if place is None and size[0] * size[1] <= _MOST_IN_A_PNG and dtype is not np.uint32:
+        (mask_picture if has_classes else Image.fromarray)(joined(size, blocks, dtype)).save(
+            path, compress_level=3
+        )
         return path
     import rasterio
 
     path = path.with_suffix(".tif")
-    profile = {"width": size[0], "height": size[1], "count": 1, "dtype": "uint8"}
-    profile |= {"nodata": UNMARKED, "photometric": "palette", "compress": "deflate", "bigtiff": "if_safer"}
+    profile = {"width": size[0], "height": size[1], "count": 1, "dtype": dtype.__name__}
+    profile |= {"nodata": UNMARKED, "photometric": "palette"} if has_classes else {}
+    profile |= {"compress": "deflate", "bigtiff": "if_safer"}
     profile |= {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, **(place.profile if place else {})}
     with (
         warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
         rasterio.Env(GDAL_CACHEMAX=BYTES_OF_TILES),
         rasterio.open(path.absolute(), "w", driver="GTiff", **profile) as file,
     ):
-        file.write_colormap(1, dict(enumerate(PALETTE)))
+        if has_classes:
+            file.write_colormap(1, dict(enumerate(PALETTE)))
         for (left, top, right, bottom), block in blocks:
             file.write(block, 1, window=((top, bottom), (left, right)))
     return path
@@ -105,9 +118,9 @@ class CloseUps:
                 yield overlay(pixels, block, f"{images.path(file)}, close-up at {box[0]}, {box[1]}")
 
 
-def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str]) -> Image.Image:
-    """The overlays, two across, under a legend."""
-    pictures = lay_out([[each] for each in overlays], [""], 2)
+def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str], across: int = 2) -> Image.Image:
+    """The overlays under a legend."""
+    pictures = lay_out([[each] for each in overlays], [""], across)
     font = ImageFont.load_default(20)
     keys = [
         (PALETTE[number] if number else "white", numbered_name(number, name))

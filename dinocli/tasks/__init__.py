@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # Without --task, the first that suits the examples is used.
 TASKS = {
+    "objects": "object_detection.ObjectDetector",
     "masks": "segmentation.Segmenter",
     "numbers": "regression.Regressor",
     "tags": "tagging.Tagger",

@@ -51,7 +51,7 @@ from dinocli.heads.normal import AnomalyFitter
 from dinocli.options import Advance, Columns, Options, ProgressBar
 from dinocli.reports.heat_maps import LONGEST_MAP, PictureFolder, heat_map, heat_of
 from dinocli.reports.labelling import MOST_CARDS, Card, Page, Section, Shortlist
-from dinocli.tasks.patch_graphs import graph_writer
+from dinocli.tasks.patch_tasks import graph_writer
 from dinocli.tasks.task import Check, GraphOutputs, Job, Task
 from dinocli.weights import onnx
 from dinocli.weights.loading import Named

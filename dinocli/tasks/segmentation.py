@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -28,13 +28,13 @@ from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Labelled
 from dinocli.embedding.formats import csv_writer, open_text
 from dinocli.embedding.journal import image_journal, journalled_patches
-from dinocli.embedding.kept import KeptWork, checksums, digest, settings_of, stamp_of
+from dinocli.embedding.kept import checksums
 from dinocli.embedding.patches import Mosaic, Patches, patch_grid, patch_grids
 from dinocli.embedding.rows import Row, Schema, from_folder
 from dinocli.embedding.setup import mixed_patch_embedder
 from dinocli.errors import UserError, abbreviate, counted, log
 from dinocli.evaluation.mask_fitting import LEARNED, fit_and_test, network_input
-from dinocli.files import STANDARD_OUTPUT, DefaultName, file_stamp, mark_as_ours
+from dinocli.files import mark_as_ours
 from dinocli.heads.masks import (
     ExamplePatches,
     MaskHead,
@@ -50,7 +50,7 @@ from dinocli.reports.heat_maps import unused_name
 from dinocli.reports.measurements import AREA_COLUMNS, OBJECT_COLUMNS, Scale, area_rows, objects_in, scale_of
 from dinocli.reports.overlays import OVERLAY_SIDE, PALETTE, SHOWN, CloseUps, overlay, overlay_sheet, save_mask
 from dinocli.reports.sheets import picture_names, save_picture
-from dinocli.tasks.patch_graphs import graph_writer
+from dinocli.tasks.patch_tasks import Likeness, check_folder_request, graph_writer, kept_fit
 from dinocli.tasks.query_scale import ExampleScale, at_the_examples_scale
 from dinocli.tasks.task import Check, GraphOutputs, Job, Request, Task
 from dinocli.weights import onnx
@@ -60,7 +60,6 @@ from dinocli.weights.model import SavedHead, tensors_of
 SHEET = "overlays.jpg"
 AREAS = "areas.csv"
 OBJECTS = "objects.csv"
-_BARE = 5  # grey levels of standard deviation, under which a tile shows nothing
 
 
 def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Sequence[ImageSet]) -> Embedder:
@@ -87,13 +86,6 @@ def _shown(name: str) -> str:
 
 def names_of(settings: dict[str, Any]) -> dict[int, str]:
     return {int(number): name for number, name in settings["classes"].items()}
-
-
-class Likeness(NamedTuple):
-    """Of a tile to the examples."""
-
-    distance: float
-    is_bare: bool
 
 
 def _mask_text(classes: list[int]) -> str:
@@ -133,21 +125,11 @@ class MaskJob(Job["Segmenter"]):
 
     def check(self) -> None:
         request = self.request
-        out = request.out
         if request.settings["unmarked"] is not None and not request.examples:
             raise UserError("--unmarked is for --examples with masks or outlines.")
         if request.settings["regions"] and not request.is_stream:
             raise UserError("--regions is for the masks of a stream. Give -o FOLDER instead.")
-        size = request.settings["pixel_size"]
-        self._given_scale = None if size is None else Scale.of_pixel_size(size)
-        if size and not request.images:
-            raise UserError(
-                "--pixel-size would apply to IMAGES, and none are given. A predictor stores none."
-            )
-        is_for_rows = out is None or out == STANDARD_OUTPUT or isinstance(out, DefaultName)
-        is_for_rows = is_for_rows or Path(out or "").suffix in (".csv", ".parquet", ".jsonl", ".geojson")
-        if request.images and not request.is_stream and is_for_rows:
-            raise UserError("This predicts masks. Give -o FOLDER for them.")
+        self._given_scale = check_folder_request(request, "masks")
         if request.examples and not is_mask_set(request.examples):
             raise UserError(f"{request.examples} has no masks or outlines to learn from.")
 
@@ -181,7 +163,16 @@ class MaskJob(Job["Segmenter"]):
         examples.check_as_examples()
         examples = examples.at_full_size(math.isqrt(embedder.resizer.height * embedder.resizer.width))
         out = self.outputs.get("out") or self.outputs.get("save")
-        return Segmenter.fit(examples, embedder, self.request.options.progress, out.work if out else None)
+        progress = self.request.options.progress
+        marks = examples.pixels.tolist(), examples.names
+        return kept_fit(
+            Segmenter,
+            embedder,
+            examples.images,
+            out,
+            marks,
+            lambda: Segmenter.fit(examples, embedder, progress),
+        )
 
     def start(self) -> None:
         facts = self.task.facts
@@ -223,7 +214,7 @@ class MaskJob(Job["Segmenter"]):
 
         def previewed() -> Iterator[Patches]:
             for tile in chain([first], tiles):
-                likenesses.append(segmenter.likeness(tile))
+                likenesses.append(Likeness.of(tile, segmenter.patches))
                 if mosaic:
                     mosaic.show(tile)
                 yield tile
@@ -248,7 +239,10 @@ class MaskJob(Job["Segmenter"]):
             pictures[0].save(shown, "TIFF", save_all=True, append_images=pictures[1:])
         areas = area_rows({name: int(counts[number]) for number, name in segmenter.names.items()}, scale)
         return _Answer(
-            path.name if path else None, list(areas), segmenter.is_unfamiliar(likenesses), bool(shown)
+            path.name if path else None,
+            list(areas),
+            Likeness.is_unfamiliar(likenesses, segmenter.patches),
+            bool(shown),
         ), scale
 
     def _into_the_folder(self, tiles: Iterator[Patches]) -> _Answer:
@@ -261,6 +255,7 @@ class MaskJob(Job["Segmenter"]):
             self._files, chain([first], tiles), out.staged / self._names[file], shown
         )
         mask = out.staged / str(answer.mask)
+        seen = (first.box[2] - first.box[0]) * (first.box[3] - first.box[1])
         with ExitStack() as stack:
             rows = stack.enter_context(open_text(out.work / f"{file}.jsonl", "w"))
             coordinates = Coordinates(scale.place, scale.origin)
@@ -268,6 +263,8 @@ class MaskJob(Job["Segmenter"]):
                 feature_writer(outlines.staged / f"{mask.stem}.geojson", "annotation", coordinates.stated_crs)
             )
             for number, rings, row in objects_in(mask, self.task.names, scale):
+                if row["pixels"] < int(self.task.smallest.get(number, 0) * seen):  # a speck
+                    continue
                 rows.write(json.dumps(row) + "\n")
                 if add:
                     properties = {key: row[key] for key in ("class", "pixels", "area", "unit")}
@@ -397,6 +394,7 @@ class Segmenter(Task):
     name = "masks"
     job = MaskJob
     settings = frozenset({"outlines", "regions", "unmarked", "pixel_size"})
+    marking_tool = "stroke"
 
     embedder: Embedder
     head: MaskHead
@@ -404,32 +402,29 @@ class Segmenter(Task):
     facts: dict[str, Any]  # how it was learned and tested, as `predict` reports it
     patches: ExamplePatches | None  # a predictor before version 3 has neither
     scale: ExampleScale | None
+    smallest: dict[int, float] = field(default_factory=dict)  # each class's object, as a share of an image
 
     @classmethod
     def suits(cls, request: Request) -> bool:
         return is_mask_set(str(request.examples))
 
     @classmethod
-    def fit(cls, examples: MaskSet, embedder: Embedder, progress: ProgressBar, work: Path | None) -> Self:
-        """It is kept in `work`, so that a command that was stopped does not learn again."""
-        images = examples.images
-        kept = KeptWork(work and work / "head.sqlite")
-        stamps = [stamp_of(images, row) for row in range(len(images))]
-        stamps += map(file_stamp, annotation_files(images))
-        key = digest([settings_of(embedder), stamps, examples.pixels.tolist(), examples.names])
-        if (stored := kept.get([f"{key} settings"])) and (tensors := kept.tensors(key)):
-            return cls.restore(embedder, tensors, json.loads(*stored.values()))
+    def fit(cls, examples: MaskSet, embedder: Embedder, progress: ProgressBar) -> Self:
         found = fit_and_test(examples, embedder, progress)
-        scale = ExampleScale.of(images, found.seen, embedder.decoding)
-        segmenter = cls(embedder, found.head, examples.names, found.facts, found.patches, scale)
-        tensors, settings = segmenter.state()
-        kept.put_tensors(key, tensors)
-        kept.put({f"{key} settings": json.dumps(settings).encode()})
-        return segmenter
+        scale = ExampleScale.of(examples.images, found.seen, embedder.decoding)
+        return cls(
+            embedder,
+            found.head,
+            examples.names,
+            found.facts,
+            found.patches,
+            scale,
+            examples.smallest_objects(found.seen),
+        )
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = tensors_of(self.head)
-        settings: dict[str, Any] = {"classes": self.names, "facts": self.facts}
+        settings: dict[str, Any] = {"classes": self.names, "facts": self.facts, "smallest": self.smallest}
         if self.patches and self.scale:
             tensors |= tensors_of(self.patches)
             settings["scale"] = asdict(self.scale)
@@ -450,6 +445,7 @@ class Segmenter(Task):
         grid = torch.zeros(2, 2, len(embedder.features.blocks) * model.width)
         segmenter.probabilities(torch.zeros(8, 8, model.arch.channels, dtype=torch.uint8), grid)
         quality_in_words(segmenter.facts)
+        segmenter.smallest = {int(key): float(share) for key, share in settings.get("smallest", {}).items()}
         if "scale" in settings:
             segmenter.scale = ExampleScale(**settings["scale"])
             segmenter.patches = ExamplePatches(tensors["patches"], tensors["unfamiliar_from"])
@@ -471,15 +467,6 @@ class Segmenter(Task):
         return self.head.probabilities(
             network_input(self.embedder, pixels, grid), grid, self.embedder.hardware
         )
-
-    def likeness(self, tile: Patches) -> Likeness:
-        distance = self.patches.distance(tile.grid) if self.patches else math.nan
-        return Likeness(distance, float(tile.pixels[::4, ::4].float().std(correction=0)) < _BARE)
-
-    def is_unfamiliar(self, tiles: Sequence[Likeness]) -> bool | None:
-        """Bare tiles count only if there are no others, since most of a slide may be glass."""
-        judged = [each for each in tiles if not each.is_bare] or tiles
-        return self.patches.is_unfamiliar([each.distance for each in judged]) if self.patches else None
 
     def cut(self, images: ImageSet, silent: bool = False) -> ImageSet:
         """Into the tiles that were asked for or stored, or else as the examples' scale needs."""
@@ -522,12 +509,12 @@ class Segmenter(Task):
 
         def measured() -> Iterator[Patches]:
             for tile in chain([first], rest):
-                likenesses.append(self.likeness(tile))
+                likenesses.append(Likeness.of(tile, self.patches))
                 yield tile
 
         scale = scale_of(tiles, 0, self.embedder.decoding)
         mask = joined(first.file_size, self.blocks(first.file_size, measured(), scale))
-        unfamiliar = self.is_unfamiliar(likenesses)
+        unfamiliar = Likeness.is_unfamiliar(likenesses, self.patches)
         return {"path": image.path(0), "mask": mask, "classes": self.names, "unfamiliar": unfamiliar}
 
     def write_onnx(self, path: Path, exported: Embedder, typical: Iterable[Tensor]) -> None:

@@ -23,6 +23,7 @@ from dinocli.evaluation.comparing import open_labelled
 from dinocli.files import STANDARD_OUTPUT, Output
 from dinocli.options import Advance, Options
 from dinocli.reports.labelling import Page
+from dinocli.reports.marking import MarkingPage
 from dinocli.weights.loading import Named
 from dinocli.weights.model import Model, SavedHead
 
@@ -85,6 +86,7 @@ class Task(ABC):
     job: ClassVar["type[Job[Any]]"]
     settings: ClassVar[frozenset[str]]  # those of a `Request` that it follows
     has_fixed_tiles: ClassVar[bool] = False  # once saved, it takes no other tiles than it was fitted with
+    marking_tool: ClassVar[str | None] = None  # on the page of `select`, if its examples mark places
     embedder: Embedder | None  # None where the examples and the images are all embedded already
 
     @classmethod
@@ -135,6 +137,11 @@ class Task(ABC):
     @property
     def decoded_side(self) -> float:
         """The side down to which the command may decode a JPEG."""
+        return float("inf")
+
+    @property
+    def largest_side(self) -> float:
+        """Of an image that the command takes in one piece, as the graph takes all."""
         return float("inf")
 
     @abstractmethod
@@ -193,7 +200,7 @@ class Job(ABC, Generic[T]):
     def rows(self, advance: Advance) -> Iterator[Row]:
         """Answer the queries, and fill the job's other outputs. It goes on from where a stop left it."""
 
-    def page(self) -> Page:
+    def page(self) -> Page | MarkingPage:
         raise NotImplementedError
 
     @abstractmethod

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -218,7 +218,23 @@ _SIZING = {
         grid = Concat<axis=0>(down, along)
         exact = Mul(grid, patch)
         resized = Cast<to=7>(exact)""",
+    # As `in_whole_patches`. Here `target` is a patch's side, twice.
+    "zoom": """
+        have = Cast<to=11>(sides)
+        patch = Cast<to=11>(target)
+        zoomed = Mul(have, zoom)
+        quotient = Div(zoomed, patch)
+        rounded = Round(quotient)
+        grid = Max(rounded, one)
+        exact = Mul(grid, patch)
+        resized = Cast<to=7>(exact)""",
 }
+
+
+class Zoom(NamedTuple):
+    """Every image is enlarged by this factor, to whole patches."""
+
+    factor: float
 
 
 def raw_input_runner(path: Path) -> Callable[[Tensor], dict[str, Any]]:
@@ -255,7 +271,7 @@ def _matrix(axis: str, resample: str) -> str:
         {axis}_matrix, {axis}_inside = {DOMAIN}.{resample}_matrix({axis}_side, {axis}_resized, {axis}_kept)"""
 
 
-def _graph_text(model: Model, sizing: Resizer | int) -> str:
+def _graph_text(model: Model, sizing: Resizer | Zoom | int) -> str:
     """A number as `sizing` keeps the image's shape, with about so many patches."""
     channels = model.arch.channels
     fit = "area"
@@ -270,6 +286,9 @@ def _graph_text(model: Model, sizing: Resizer | int) -> str:
             round(side / (1 if fit == "pad" else sizing.share)) for side in (sizing.height, sizing.width)
         ]
         kept = f"Constant<value_ints=[{sides}]>()"
+    elif isinstance(sizing, Zoom):
+        fit = "zoom"
+        target = [model.patch_size] * 2
     else:
         target = [sizing, model.patch_size]
     mean, std = (", ".join(f"{255 * each:.6f}" for each in values) for values in (model.mean, model.std))
@@ -279,6 +298,7 @@ def _graph_text(model: Model, sizing: Resizer | int) -> str:
             => (float[batch, {channels}, {sides}] prepared, int64[2] sides)
         <int64[2] target = {{{target[0]}, {target[1]}}}, int64[2] swapped = {{1, 0}}, double one = {{1}},
          int64 vertical = {{0}}, int64 horizontal = {{1}}, int64[1] second = {{1}},
+         double zoom = {{{sizing.factor if isinstance(sizing, Zoom) else 1:.17f}}},
          float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{mean}}}, float[{channels}, 1, 1] std = {{{std}}}>
         {{
@@ -306,7 +326,12 @@ def _pixels_in_words(model: Model) -> str:
 
 
 def save_with_raw_input(
-    model: Model, middle: Any, path: Path, sizing: Resizer | int, notes: dict[str, str], after: str = ""
+    model: Model,
+    middle: Any,
+    path: Path,
+    sizing: Resizer | Zoom | int,
+    notes: dict[str, str],
+    after: str = "",
 ) -> None:
     """Puts the preparation before the ONNX model `middle`.
 

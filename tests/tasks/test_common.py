@@ -19,6 +19,7 @@ from dinocli.tasks import TASKS, task_named
 from dinocli.weights.loading import load_model
 from dinocli.weights.native import save_predictor
 from tests.helpers import ROOT, json_lines, write_classes
+from tests.support.discs import write_discs
 from tests.support.masks import write_marked
 from tests.support.plates import write_plates
 from tests.support.runtimes import assert_plain, clothes, run_in_openvino, share_alike
@@ -50,6 +51,13 @@ def masks():
     return "--examples", "secret", "--size", 32
 
 
+def objects():
+    write_discs("secret", range(4), "boxes")
+    write_discs("marked", range(10, 16))
+    Path("marked/images").rename("new")
+    return "--examples", "secret"
+
+
 def anomalies():
     write_plates(".", normal=8, each=3)
     Path("good").rename("secret")
@@ -57,7 +65,7 @@ def anomalies():
     return "--normal", "secret", "--size", 32
 
 
-CASES = {each.__name__: each for each in (classes, numbers, tags, masks, anomalies)}
+CASES = {each.__name__: each for each in (classes, numbers, tags, masks, objects, anomalies)}
 
 
 class Saved(NamedTuple):
@@ -172,7 +180,8 @@ def exported(saved, folders):
 def test_the_export_agrees_with_the_command_and_its_snippet_runs(exported):
     agreement = exported["agreement"]
     assert exported["max_difference"] < 0.03
-    assert agreement.get("same_pixels", 0) > 0.98 or agreement["same_decisions"] >= agreement["images"] - 1
+    share = agreement.get("same_pixels", agreement.get("same_objects", 0))
+    assert share > 0.98 or agreement["same_decisions"] >= agreement["images"] - 1
     exec(exported["snippet"], {})
     assert_plain("p.onnx")
 
@@ -199,8 +208,10 @@ def test_the_example_runner_reads_a_pipe_and_outlives_a_bad_frame(saved, exporte
     bad, *rows = json_lines(printed)
     assert bad["error"] and [row["path"] for row in rows] == [row["path"] for row in saved.rows]
     for ours, theirs in zip(saved.rows, rows, strict=True):
-        assert all(ours[key] == theirs[key] for key in {"label", "anomalous"} & theirs.keys())
-        assert bool(theirs.get("boxes")) == (saved.name == "masks" or theirs.get("anomalous", False))
+        assert all(ours[key] == theirs[key] for key in {"label", "anomalous", "counts"} & theirs.keys())
+        assert bool(theirs.get("boxes")) == (
+            saved.name in ("masks", "objects") or theirs.get("anomalous", False)
+        )
 
 
 def test_a_setting_is_followed_or_refused(saved, dino):
@@ -210,7 +221,7 @@ def test_a_setting_is_followed_or_refused(saved, dino):
     }
     words = saved.command, "new", "-m", "p.safetensors", "-o", out_of(saved)
     for name in others - kind.settings:
-        value = {"unmarked": 0, "page": "p.html", "counts": "c.csv"}.get(name, "folder")
+        value = {"unmarked": 0, "threshold": 0.5, "page": "p.html", "counts": "c.csv"}.get(name, "folder")
         flag = "--" + name.replace("_", "-")
         assert f"and this predicts {saved.name}" in dino(*words, flag, value, status=2).stderr
     if "page" in kind.settings:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from dinocli.hardware import Hardware
+from dinocli.model.muon import Muon
 from dinocli.training.learner import Learner
-from dinocli.training.optimizer import Muon
 from tests.helpers import assert_all_close, make_plan
 from tests.support.steps import trained
 

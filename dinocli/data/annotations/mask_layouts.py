@@ -55,8 +55,19 @@ def _refuse_unpaired(paired: Paired) -> None:
         )
 
 
+def refuse_boxes_and_points(marks: Iterable[Marks]) -> None:
+    """They say where an object is, but not which pixels are its own."""
+    for own in {id(each.annotations): each for each in marks}.values():
+        for each in own.annotations:
+            if isinstance(each.shape, BoundingBox | Point) and not names_no_object(each.label):
+                kind = "point" if isinstance(each.shape, Point) else "box"
+                raise UserError(
+                    f"{own.file} has a {kind} without an outline, and masks need outlines. Draw polygons, or "
+                    f"paint with a brush. dino predict --task objects learns from it as it is. {_FOR_FOLDERS}"
+                )
+
+
 def _without_tags(matched: Matched) -> Matched:
-    """Refuses boxes and points, which say where an object is, but not which pixels are its own."""
     kept = {}
     tags = 0
     for marks in matched.marks.values():
@@ -64,15 +75,8 @@ def _without_tags(matched: Matched) -> Matched:
             continue
         kept[id(marks.annotations)] = tuple(each for each in marks.annotations if each.shape != Tag())
         tags += len(marks.annotations) - len(kept[id(marks.annotations)])
-        for each in marks.annotations:
-            if isinstance(each.shape, BoundingBox | Point) and not names_no_object(each.label):
-                kind = "point" if isinstance(each.shape, Point) else "box"
-                raise UserError(
-                    f"{marks.file} has a {kind} without an outline, and masks need outlines. Draw polygons, "
-                    f"or paint with a brush. {_FOR_FOLDERS}"
-                )
     if tags:
-        log.info(f"Passed over {counted(tags, 'label')} of whole images, which masks cannot use.")
+        log.info(f"Passed over {counted(tags, 'label')} of whole images, which mark no place.")
     rows = {
         row: marks._replace(annotations=kept[id(marks.annotations)]) for row, marks in matched.marks.items()
     }
@@ -113,12 +117,12 @@ def _as_set(tree: Tree, matched: Matched, paired: Paired) -> ImageSet:
     return replace(images.build(), masks=tuple(matched.marks[row] for row in rows))
 
 
-def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
+def find_marked_images(source: str, asked: ImageSet | None = None) -> ImageSet:
     """The images, with their splits and annotations. Those `asked` about are examples only if annotated."""
     tree = Tree(source)
     matched, paired = _search(tree)
     if not matched.marks:
-        raise UserError(f"{source} has no masks or outlines to learn from.")
+        raise UserError(f"{source} has no masks, outlines, boxes or points to learn from.")
     bare = set(matched.bare)
     queries = {os.path.realpath(path) for path in asked.files()} if asked and bare else set()
     left_out = {image for image in bare if os.path.realpath(image) in queries}
@@ -130,6 +134,12 @@ def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
         )
     matched.marks |= {(image, None): Marks() for image in bare - left_out}
     return with_recordings(_as_set(tree, matched, paired), source)
+
+
+def find_mask_set(source: str, asked: ImageSet | None = None) -> ImageSet:
+    images = find_marked_images(source, asked)
+    refuse_boxes_and_points(images.masks or ())
+    return images
 
 
 def with_masks(images: ImageSet, source: str) -> ImageSet:

@@ -43,17 +43,22 @@ _MOST_SAMPLED = 0.5
 _SHAPES_LOOKED_AT = 8
 _SAMPLE_CONTRAST = 0.5
 _BESIDE = 4  # pixels
+_DOTS_OF_NO_SCALE = 72  # per inch. ImageJ measures such a TIFF in pixels.
 
 
-def _photo(images: ImageSet, row: int, decoding: DecodeOptions) -> Photo:
+def photo_of(images: ImageSet, row: int, decoding: DecodeOptions) -> Photo:
     with reading("", DecodeIssues()):  # a bad image is named when it is used
         scene = open_scene(images, row, decoding)
-        orientation = 1
+        photo = Photo(images.path(row), (scene.width, scene.height), 1, scene.georeference, scene.origin)
         with suppress(OSError), images.open(row) as file, Image.open(file) as picture:
-            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-        return Photo(
-            images.path(row), (scene.width, scene.height), orientation, scene.georeference, scene.origin
-        )
+            tags = picture.getexif()
+            photo = photo._replace(orientation=tags.get(ExifTags.Base.Orientation, 1))
+            across = float(tags.get(ExifTags.Base.XResolution, 0))
+            if picture.format == "TIFF" and across > 0 and across != _DOTS_OF_NO_SCALE:
+                photo = photo._replace(
+                    resolution=(across, float(tags.get(ExifTags.Base.YResolution, across)))
+                )
+        return photo
     return Photo(images.path(row), None)
 
 
@@ -164,6 +169,8 @@ def _from_outlines(
     unmarked: int | None,
 ) -> tuple[list[_ImageMask], dict[int, str]]:
     drawings, numbers = drawings_of(marks, photos, decoding)
+    if any(each.regions for each in drawings):
+        log.info("Passed over the regions, which frame a place and are no class.")
     masks = _drawn(drawings, numbers, unmarked)
     totals = np.sum([each.pixels for each in masks], axis=0)
     # People sample a map's classes. Elsewhere, only a sample of the background shows that they did.
@@ -184,8 +191,7 @@ def _from_outlines(
 def _fitted(masks: list[_ImageMask], photos: list[Photo], marks: list[Marks]) -> list[_ImageMask]:
     """Some tools ignore a photo's orientation. One mask that fits only so tells that of the whole set."""
     is_as_stored = any(
-        photo.size and photo.orientation > 4 and each.size == photo.size[::-1] != photo.size
-        for each, photo in zip(masks, photos, strict=True)
+        photo.fits_only_as_stored(each.size) for each, photo in zip(masks, photos, strict=True)
     )
     if is_as_stored:
         log.info("The masks fit the photos as those are stored, so they are turned upright with them.")
@@ -218,7 +224,7 @@ class MaskSet:
     ) -> list["MaskSet"]:
         """Reads every file once, so that a mistake shows before the slow work. Classes are shared."""
         rows = [(images, row) for images in sets for row in range(len(images))]
-        photos = [_photo(images, row, decoding) for images, row in rows]
+        photos = [photo_of(images, row, decoding) for images, row in rows]
         marks = [images.masks[row] if images.masks else Marks() for images, row in rows]
         rasters = [each.mask for each in marks if each.mask]
         if len(rasters) == len(marks):
@@ -272,6 +278,24 @@ class MaskSet:
 
     def mask(self, row: int, box: Box | None = None) -> Mask:
         return self.masks[row].read(box or (0, 0, *self.masks[row].size))
+
+    def smallest_objects(self, parts: Sequence[tuple[int, Box]]) -> dict[int, float]:
+        """Each class's smallest connected area in these parts of images, as a share of its part.
+
+        An area counts only if it is whole: not cut by the part's edge, nor by what is unmarked.
+        """
+        from scipy import ndimage
+
+        found: dict[int, float] = {}
+        for row, box in parts:
+            mask = np.pad(self.mask(row, box), 1, constant_values=UNMARKED)
+            is_cut = ndimage.maximum_filter(mask == UNMARKED, 3)
+            for number in filter(self.pixels[row].item, filter(None, self.classes)):
+                areas, _ = ndimage.label(mask == number, np.ones((3, 3)))
+                sizes = np.delete(np.bincount(areas.ravel()), np.append(np.unique(areas[is_cut]), 0))
+                if len(sizes):
+                    found[number] = min(found.get(number, 1), float(sizes.min() / mask[1:-1, 1:-1].size))
+        return found
 
     def check_as_examples(self) -> None:
         classes = self.classes

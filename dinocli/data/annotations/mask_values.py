@@ -119,24 +119,36 @@ def _nearest(values: Sequence[int], mains: Sequence[int], white: int) -> dict[in
     return {value: mains[at] for value, at in zip(values, places, strict=True)}
 
 
-def _are_instances(files: Sequence[MaskHistogram], values: set[int], where: Path) -> bool:
-    """Whether each object has its own number, as Cellpose and StarDist save them."""
+def _are_instances(files: Sequence[MaskHistogram], values: set[int], where: Path, is_asked: bool) -> bool:
     tried = [each for file in files for each in file.is_one_object]
-    if len(values) < _FEW_OBJECTS or np.mean(tried) < 0.9:
+    if len(values) < (2 if is_asked else _FEW_OBJECTS) or np.mean(tried) < 0.9:
         return False
     own = [values & file.pixels.keys() for file in files]
     has_no_gaps = all(len(each) >= 0.85 * max(each, default=0) for each in own)  # a few may have been deleted
-    if len(values) > _MANY_OBJECTS or (has_no_gaps and len({max(each) for each in own if each}) > 1):
+    counts_differ = len({max(each) for each in own if each}) > 1
+    if len(values) > _MANY_OBJECTS or (has_no_gaps and (counts_differ or is_asked)):
         return True
     if has_no_gaps:
         raise UserError(
             f"Each of the {len(values)} numbers in {where} marks one object, so they may be instances or "
-            f"classes. For instances, save all as 1. For classes, name them in {NAMES_FILE}, from 0 on."
+            f"classes. For instances, give --task objects. For classes, name them in {NAMES_FILE}, from 0 on."
         )
     return False
 
 
-def snap_to_class_values(files: Sequence[MaskHistogram], named: int, where: Path) -> dict[int, int]:
+def numbers_objects(files: Sequence[MaskHistogram], where: Path, is_asked: bool = False) -> bool:
+    """Whether each object has its own number, as Cellpose and StarDist save them.
+
+    With `is_asked`, the user has said that the masks show objects, so less evidence is enough.
+    """
+    values = {value for file in files for value in file.pixels} - {NO_VALUE}
+    highest = max(values, default=0)
+    objects = values - {0, 255 if highest <= 255 else 65535}
+    are_named = 2 * len(Legend.near(where).names) >= len(objects)
+    return not are_named and highest < COLOUR and _are_instances(files, objects, where, is_asked)
+
+
+def snap_to_class_values(files: Sequence[MaskHistogram], where: Path) -> dict[int, int]:
     """For each value, the one that was meant."""
     pixels = Counter[int]()
     solid = Counter[int]()
@@ -165,8 +177,7 @@ def snap_to_class_values(files: Sequence[MaskHistogram], named: int, where: Path
         mains = _mains_among_noise(pixels, solid, white)
         log.info(f"The masks have soft edges. Each pixel takes the nearest of {len(mains)} values.")
         return _nearest(values, mains, white)
-    objects = set(values) - {0, white}
-    if 2 * named < len(objects) and not has_colours and _are_instances(files, objects, where):
+    if numbers_objects(files, where):
         log.info("The masks number each object. All those instances are one class.")
         return {value: min(value, 1) for value in values}
     if not has_colours and white not in pixels:
@@ -249,7 +260,7 @@ def coding_of(files: Sequence[MaskHistogram], where: Path, unmarked: int | None)
     if _goes_by_colour(files):
         log.info("The masks' palettes differ, so the classes go by colour.")
         files, colours = (list(each) for each in zip(*map(_by_colour, files), strict=True))
-    meant = snap_to_class_values(files, len(legend.names), where)
+    meant = snap_to_class_values(files, where)
     mains = sorted(set(meant.values()) - {NO_VALUE, _VOC_BORDER, unmarked})
     numbers, names = _numbered(mains, legend, where)
     classes = {value: numbers[main] for value, main in meant.items() if main in mains and value != unmarked}

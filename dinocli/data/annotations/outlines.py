@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dinocli.data.annotations.marks_file import REGION
 from dinocli.data.annotations.mask_files import MaskFile, blocks_of
 from dinocli.data.annotations.mask_values import BACKGROUND, UNMARKED
 from dinocli.data.annotations.records import (
@@ -35,7 +36,7 @@ from dinocli.options import DecodeOptions, plain_name
 Geometry = dict[str, Any]  # as in GeoJSON
 # As `plain_name` spells them. QuPath trains on Ignore* as what is not wanted, and LabelMe skips __ignore__.
 _SPECIAL_NAMES = {BACKGROUND: 0, "ignore*": 0, "ignore": UNMARKED}
-_REGION = "region*"  # QuPath's frame around a place to work in
+_REGION = plain_name(REGION)
 _FURTHEST_POINT = 2**30  # the rasteriser counts in 32 bits
 _POINT_RADIUS = 5  # as LabelMe's own export draws it
 
@@ -52,6 +53,10 @@ class Photo(NamedTuple):
     orientation: int = 1
     place: Georeference | None = None
     origin: tuple[int, int] = (0, 0)  # of a slide's scanned part
+    resolution: tuple[float, float] = (1, 1)  # pixels in one of ImageJ's units
+
+    def fits_only_as_stored(self, size: tuple[int, int]) -> bool:
+        return bool(self.size and self.orientation > 4 and size == self.size[::-1] != self.size)
 
     def check_size(self, size: tuple[int, int], file: object, may_be_turned: bool = False) -> None:
         if self.size and size not in (self.size, self.size[::-1] if may_be_turned else None):
@@ -65,6 +70,7 @@ class Outline(NamedTuple):
     label: str
     geometry: Geometry
     z_order: int = 0
+    record: int = 0  # its place among the image's annotations
 
     def area(self) -> float:
         """With its holes. A line has none."""
@@ -81,6 +87,7 @@ class Drawing:
     width: int
     height: int
     outlines: list[Outline] = field(default_factory=list)
+    regions: list[Geometry] = field(default_factory=list)  # frames around the places that were worked in
 
     @cached_property
     def bounds(self) -> Values:
@@ -206,7 +213,7 @@ class _Placer:
             return
         if first.crs:
             raise ValueError(f"they are on a map, and {photo.name} has no place on one")
-        scale = np.array(size if first.units is Units.SHARES else (1, 1))
+        scale = np.array({Units.SHARES: size, Units.IMAGEJ: photo.resolution}.get(first.units, (1, 1)))
         shift = np.array(photo.origin if first.units is Units.QUPATH else (0, 0))
         for at, (_, _, shape, *_) in enumerate(marks.annotations):
             found: Iterator[Geometry] = iter(())
@@ -235,7 +242,7 @@ class _Placer:
             found = list(self._geometries(marks, photo, size))
         records = marks.annotations
         drawing = Drawing(
-            *size, [Outline(records[at].label or "", each, records[at].z_order) for at, each in found]
+            *size, [Outline(records[at].label or "", each, records[at].z_order, at) for at, each in found]
         )
         is_placed = self.is_placed.setdefault(
             id(records), np.array([not isinstance(each.shape, Vector) for each in records])
@@ -253,13 +260,12 @@ def _with_tidy_names(drawings: Sequence[Drawing]) -> list[Drawing]:
     if "" in usual and has_classes:
         log.info("Outlines without a class are left unmarked.")
     usual[""] = "ignore" if has_classes else "object"
-    if regions:
-        log.info("Passed over QuPath's regions, which frame a place and are no class.")
 
     def tidied(drawing: Drawing) -> Drawing:
         kept = (each for each in drawing.outlines if each.label not in regions)
         outlines = [each._replace(label=usual[each.label.strip().casefold()]) for each in kept]
-        return Drawing(drawing.width, drawing.height, outlines)
+        frames = [each.geometry for each in drawing.outlines if each.label in regions]
+        return Drawing(drawing.width, drawing.height, outlines, frames)
 
     return list(map(tidied, drawings))
 

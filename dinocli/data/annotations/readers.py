@@ -17,6 +17,8 @@ from PIL import Image
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from dinocli.data.annotations.map_layers import read_geojson, read_with_pyogrio
+from dinocli.data.annotations.marks_file import read_marks
+from dinocli.data.annotations.point_tables import read_points
 from dinocli.data.annotations.records import (
     Annotation,
     BoundingBox,
@@ -70,6 +72,7 @@ class _CocoObject(Schema):
     category_id: Text
     segmentation: list[list[Number]] | list[Number] | _CocoRuns | None = None
     bbox: list[Number] | None = None
+    iscrowd: bool | None = None
 
 
 class _Coco(Schema):
@@ -104,6 +107,8 @@ def _coco_shape(found: _CocoObject) -> Shape:
             raise ValueError("an annotation has an empty outline, and no box")
         return Tag()
     left, top, width, height = found.bbox
+    if not (width or height):
+        return Point([as_points([left, top])])
     return BoundingBox([corners(left, top, left + width, top + height)])
 
 
@@ -120,7 +125,8 @@ def read_coco(path: Path) -> Iterator[Annotation]:
         if each.category_id not in names:
             raise ValueError(f"an annotation has the category_id {each.category_id}, which is not listed")
         number = int(each.category_id) if each.category_id.isdecimal() else None
-        yield Annotation(images[each.image_id], names[each.category_id], _coco_shape(each), number)
+        shape = _coco_shape(each)
+        yield Annotation(images[each.image_id], names[each.category_id], shape, number, 0, bool(each.iscrowd))
 
 
 # LabelMe
@@ -518,12 +524,20 @@ def _lists(*keys: str) -> tuple[bytes, ...]:
     return tuple(rb'"%b"\s*:\s*\[\s*(\Z|[]{])' % key.encode() for key in keys)
 
 
+def _heading(pattern: str) -> bytes:
+    """Of a column, in a table's first line."""
+    return rb'\A(?:\xef\xbb\xbf|[^\n]*[,;\t])?[ "]*(?:%b)[ "]*(?:[,;\t\r\n]|\Z)' % pattern.encode()
+
+
+_X_AND_Y = (_heading("[xX]"), _heading("[yY]"))
+_NAMES_IMAGES = _heading(r"Label|(?i:(?:file|image|img)[ _-]?(?:name|path)?|path)")
 _STUDIO = rb'"(original_width|from_name|annotation_id)"\s*:'
 _YOLO_LINE = rb"\A\W*(\Z|[0-9]+([ \t]+[-+.0-9e]+){4})"
 _FEATURES = rb'(?s)\A(?!.*"stac_version").*"type"\s*:\s*"Feature(Collection)?"|\A\W*\[\s*\]\s*\Z'
 
 # The first that fits a file is taken.
 FORMATS = [
+    Format("dino's page", read_marks, r"\.json", (rb'\A\W*dino_marks"',)),
     Format("COCO", read_coco, r"\.json", _lists("images", "categories", "annotations")),
     Format("LabelMe", read_labelme, r"\.json", _lists("shapes"), one_image=True),
     Format("LabelMe", read_labelme_dataset, r"^label_names\.txt", (b"_background_",)),
@@ -533,6 +547,8 @@ FORMATS = [
     Format("Pascal VOC", read_voc, r"\.xml", (rb"<annotation[\s>]", rb"<(filename|object)>"), one_image=True),
     Format("YOLO", read_yolo, r"(?<!^classes)\.txt", (_YOLO_LINE,), True, "labels", yolo_names),
     Format("GeoJSON", read_geojson, r"\.(geo)?json", (_FEATURES,), one_image=True),
+    Format("a table of points", read_points, r"\.[ct]sv", (*_X_AND_Y, _NAMES_IMAGES)),
+    Format("ImageJ", read_points, r"\.[ct]sv", _X_AND_Y, one_image=True, folder="points"),
     Format("GeoPackage", read_with_pyogrio, r"\.gpkg", one_image=True),
     Format("Shapefile", read_with_pyogrio, r"\.shp", one_image=True),
 ]

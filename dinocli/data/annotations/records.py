@@ -105,6 +105,7 @@ class Units(Enum):
     PIXELS = auto()
     SHARES = auto()  # of the image's sides
     QUPATH = auto()  # pixels, from the corner of a slide's scanned part
+    IMAGEJ = auto()  # those of a TIFF's resolution, or pixels if it states none
     MAP = auto()  # coordinates on the image's map, or pixels if it has none
 
 
@@ -124,6 +125,7 @@ class Annotation(NamedTuple):
     shape: Shape | None = None  # None only says that the file covers the image
     number: int | None = None  # the class's, where the format numbers them
     z_order: int = 0
+    is_crowd: bool = False  # COCO's: it covers objects that were not told apart
 
 
 class Marks(NamedTuple):

@@ -1,0 +1,391 @@
+"""From marked examples to a head for objects: the scale, the views, the folds, and the held-out test."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinocli.data.annotations.object_set import Detail, MarkedImage, ObjectSet, Rings, bounds_of
+from dinocli.data.annotations.records import corners
+from dinocli.data.decode.decoding import BadFiles
+from dinocli.data.image_set import Box, Indices
+from dinocli.data.object_scale import ObjectScale, are_within
+from dinocli.data.preprocessing import resize
+from dinocli.data.tiles import into_tiles
+from dinocli.embedding.embedder import Embedder
+from dinocli.embedding.patches import grid_of_resized, in_whole_patches, patch_grids
+from dinocli.errors import UserError, counted, log
+from dinocli.evaluation.object_scores import THRESHOLDS, HeldOut, partners
+from dinocli.heads.masks import ExamplePatches, autocast
+from dinocli.heads.objects import (
+    CELLS,
+    NO_FOLD,
+    Fitter,
+    ObjectHead,
+    View,
+    confident_detections,
+    folds_at,
+    planes_of,
+    small_pixels,
+)
+from dinocli.heads.probe import assign_folds, rarest_of, units_of
+from dinocli.options import ProgressBar
+
+FOLDS = 4
+STEPS = 250  # of each network, for up to `_PATCHES_FOR_STEPS`. More get more, by the square root.
+_PATCHES_FOR_STEPS = 25_000
+# In patches: an object's side, a tile's, and the least and the most by which tiles overlap.
+_SPAN = 2.3
+_TILE = 32
+_OVERLAPS = (4, 20)
+_MOST_PATCHES_FOR_A_PIXEL = 0.3  # more would only enlarge the blur
+_MOST_PATCHES = 200_000  # of the examples as they are, which take 3 kB each
+PATCHES_OF_VIEWS = 80_000  # with their turned and scaled copies
+_MOST_COPIES = 15
+_SCALE_JITTER = 0.25
+_HUGE = 16  # tiles
+_CLUSTER = 8  # marks up to so many sizes apart were made together
+
+
+class ObjectFit(NamedTuple):
+    head: ObjectHead
+    scale: ObjectScale
+    threshold: float
+    facts: dict[str, Any]
+    patches: ExamplePatches
+
+
+def _centres(boxes: np.ndarray) -> np.ndarray:
+    return np.asarray((boxes[:, :2] + boxes[:, 2:]) / 2)
+
+
+def _area_marked(image: MarkedImage) -> float:
+    sides = [np.subtract(*bounds_of([rings]).reshape(2, 2)) for rings in image.regions]
+    return float(np.prod(sides, axis=1).mean() if sides else math.prod(image.size))
+
+
+def _scale_for(examples: ObjectSet, microns: Sequence[float | None], patch: int) -> tuple[ObjectScale, float]:
+    """The scale, and the usual object's side in cells. Points show their size only by their distances."""
+    from scipy.spatial import KDTree
+
+    known = [each for each in microns if each]
+    usual_microns = float(np.median(known)) if known else None
+    factors = [each / usual_microns if each and usual_microns else 1 for each in microns]
+    boxes = [image.boxes() * factor for image, factor in zip(examples.marked, factors, strict=True)]
+    sides = np.concatenate([each[:, 2:] - each[:, :2] for each in boxes])
+    labels = np.array([each.label for image in examples.marked for each in image.objects])
+    if (is_sized := sides.min(1) > 0).any():
+        sizes = np.sqrt(sides.prod(1))
+        usual = float(np.median(sizes[is_sized]))
+        smallest = min(np.median(sizes[is_sized & (labels == name)]) for name in set(labels[is_sized]))
+        size = math.sqrt(usual * smallest)
+        largest = float(np.quantile(sides[is_sized].max(1), 0.98))
+    else:
+        points = [np.unique(_centres(each), axis=0) for each in boxes]
+        gaps = [KDTree(each).query(each, [2])[0][:, 0] for each in points if len(each) > 1]
+        size = _SPAN / _TILE * math.sqrt(np.median(list(map(_area_marked, examples.marked))))
+        if gaps:
+            size = min(size, *np.quantile(np.concatenate(gaps), [0.1, 0.5]) * [2, 1])
+        usual = largest = size
+    density = min(_SPAN / size, _MOST_PATCHES_FOR_A_PIXEL)
+    overlap = int(np.clip(math.ceil(1.25 * largest * density), *_OVERLAPS))
+    scale = ObjectScale(density * patch, max(_TILE, 3 * overlap) * patch, overlap * patch, usual_microns)
+    return scale, CELLS * density * usual
+
+
+def _clusters(boxes: np.ndarray, size: float) -> list[Rings]:
+    """A frame around each group of marks that lie near each other."""
+    from scipy.sparse import coo_array, csgraph
+    from scipy.spatial import KDTree
+
+    pairs = KDTree(_centres(boxes)).query_pairs(_CLUSTER * size, output_type="ndarray")
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(boxes), len(boxes)))
+    count, groups = csgraph.connected_components(links)
+    parts = (boxes[groups == each] for each in range(count))
+    return [[corners(*each[:, :2].min(0) - size / 2, *each[:, 2:].max(0) + size / 2)] for each in parts]
+
+
+@dataclass
+class _Example:
+    image: MarkedImage
+    classes: Indices
+    zoom: float
+    fold: int  # with `splits`, that of its first quarter
+    splits: tuple[float, float] | None = None  # the x and y at which it is parted among the folds
+
+    @cached_property
+    def boxes(self) -> np.ndarray:
+        return self.image.boxes()
+
+    def extents(self) -> list[Box]:
+        bounds = [bounds_of([rings]).reshape(2, 2) for rings in self.image.regions]
+        found = [each.clip(0, self.image.size).round().astype(int).ravel().tolist() for each in bounds]
+        boxes = [(left, top, right, bottom) for left, top, right, bottom in found]
+        return [box for box in boxes if box[0] < box[2] and box[1] < box[3]] or [(0, 0, *self.image.size)]
+
+
+def _examples(
+    examples: ObjectSet, scale: ObjectScale, microns: Sequence[float | None], usual_pixels: float
+) -> tuple[list[_Example], str]:
+    """Each with its folds, and what those hold out. With too few images, it is quarters of each."""
+    places = {name: at for at, name in enumerate(examples.names)}
+    classes = [np.array([places[each.label] for each in image.objects], int) for image in examples.marked]
+    present = np.array([np.bincount(each, minlength=len(places)) > 0 for each in classes])
+    units = units_of(examples.images.groups.codes, np.full(len(classes), -1))
+    if len(set(units[present.any(1)])) < FOLDS:
+        units = np.arange(len(classes))
+    are_whole = len(set(units[present.any(1)])) >= FOLDS
+    folds = assign_folds(rarest_of(present), units, FOLDS).tolist()
+    found = []
+    framed = 0
+    for image, own, fold, size in zip(examples.marked, classes, folds, microns, strict=True):
+        found.append(example := _Example(image, own, scale.zoom_for(size), fold))
+        is_huge = math.prod(image.size) * example.zoom**2 > _HUGE * scale.tile**2
+        if is_huge and image.is_from_a_viewer and image.objects and not image.regions:
+            image.regions = _clusters(example.boxes, usual_pixels / example.zoom)
+            framed += 1
+        if not are_whole and image.objects:
+            x, y = np.median(_centres(example.boxes), axis=0) - 0.5
+            example.splits = x, y
+    if framed:
+        log.info(
+            f"In {counted(framed, 'large image')}, only the places around the marks count as marked. To "
+            "choose them, draw shapes of the class Region*, and mark every object within those."
+        )
+    return found, "images" if are_whole else "quarters of images"
+
+
+def _drawn(shapes: Sequence[tuple[Rings, int]], box: Box, shape: Sequence[int], fill: int) -> Tensor:
+    from rasterio import Affine, features
+
+    values = np.full(shape, fill, np.int32)
+    to_file = Affine((box[2] - box[0]) / shape[1], 0, box[0], 0, (box[3] - box[1]) / shape[0], box[1])
+    polygons = [
+        ({"type": "Polygon", "coordinates": [[*ring.tolist(), ring[0].tolist()] for ring in rings]}, value)
+        for rings, value in shapes
+        if len(rings[0]) > 2
+    ]
+    if polygons:
+        features.rasterize(polygons, out=values, transform=to_file)
+    return torch.from_numpy(values)
+
+
+def _marks_in(example: _Example, box: Box, shape: Sequence[int], has_outlines: bool) -> list[Tensor]:
+    """A `View`'s objects, folds, owners and inside, for a tile of so many cells.
+
+    An object that the tile cuts counts with what is left of it, as it would at an image's edge.
+    """
+    image = example.image
+    start, end = np.reshape(box, (2, 2))
+    rows = np.flatnonzero(((example.boxes[:, :2] <= end) & (example.boxes[:, 2:] >= start)).all(1))
+    ends = (example.boxes[rows].reshape(-1, 2, 2).clip(start, end) - start) * shape[::-1] / (end - start)
+    sizes = ends[:, 1] - ends[:, 0]
+    is_kept = (sizes.min(1) > 0) | (example.boxes[rows, :2] == example.boxes[rows, 2:]).all(1)
+    objects = np.column_stack([ends.mean(1), sizes, example.classes[rows]])[is_kept]
+    marked = [image.objects[row] for row in rows[is_kept]]
+
+    folds = torch.full(tuple(shape), example.fold, dtype=torch.uint8)
+    if example.splits:
+        xs, ys = (
+            torch.linspace(box[axis], box[axis + 2], count) > example.splits[axis]
+            for axis, count in enumerate(shape[::-1])
+        )
+        folds = ((folds + xs + 2 * ys[:, None]) % FOLDS).byte()
+    places = [(rings, 1) for rings in image.regions] + [(rings, 0) for rings in image.ignored]
+    folds[_drawn(places, box, shape, not image.regions) == 0] = NO_FOLD
+
+    owners = torch.full(tuple(shape), -1)
+    inside = torch.full(tuple(shape), torch.nan)
+    if has_outlines:
+        # Large objects are drawn first, so that small ones show. Within a box or at a point, all is unknown.
+        order = np.argsort(-objects[:, 2] * objects[:, 3], kind="stable").tolist()
+        shapes = [
+            (rings, at if marked[at].detail == Detail.OUTLINE else -2)
+            for at in order
+            for rings in marked[at].polygons
+        ]
+        fine = _drawn(shapes, box, [3 * side for side in shape], -1)
+        owners = fine[1::3, 1::3].long().clamp(min=-1)
+        inside = F.avg_pool2d(torch.where(fine == -2, torch.nan, fine >= 0)[None].float(), 3)[0]
+    return [torch.from_numpy(objects).float(), folds, owners, inside]
+
+
+def _turned(planes: Tensor, turn: int) -> Tensor:
+    """One of the eight ways to mirror and turn [height, width, ...]."""
+    planes = planes.flip([axis for axis in (0, 1) if turn >> axis & 1])
+    return planes.transpose(0, 1) if turn & 4 else planes
+
+
+def _turned_objects(objects: Tensor, shape: Sequence[int], turn: int) -> Tensor:
+    objects = objects.clone()
+    for axis in (0, 1):
+        if turn >> axis & 1:
+            objects[:, 1 - axis] = shape[axis] - objects[:, 1 - axis]
+    return objects[:, [1, 0, 3, 2, 4]] if turn & 4 else objects
+
+
+def _recoloured(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    gains = torch.tensor(np.exp(0.12 * rng.normal() + 0.05 * rng.normal(size=pixels.shape[2]))).float()
+    return ((pixels / 255) ** math.exp(0.15 * rng.normal()) * gains * 255).clamp(0, 255).round().byte()
+
+
+class _Tile(NamedTuple):
+    file: int
+    box: Box
+    core: np.ndarray
+    pixels: Tensor
+
+
+class _Views:
+    def __init__(self, source: ObjectSet, examples: list[_Example], scale: ObjectScale, embedder: Embedder):
+        self._examples = examples
+        self._scale = scale
+        self._embedder = embedder
+        self._has_outlines = source.detail == Detail.OUTLINE
+        self._cores: dict[tuple[int, Box], np.ndarray] = {}
+        self._all = into_tiles(source.images, embedder.decoding, silent=False, layout=self._layout)
+        self._class_count = len(source.names)
+        self.tiles: list[_Tile] = []
+        self.views: list[View] = []  # one for each tile, and then their copies
+
+    def _layout(self, file: int, whole: Box) -> tuple[float, Indices]:
+        example = self._examples[file]
+        boxes = []
+        for extent in example.extents():
+            for box in map(tuple, self._scale.tiles_of(extent, example.zoom).tolist()):
+                self._cores[file, box] = self._scale.core_of(box, extent, example.zoom)
+                boxes.append(box)
+        return example.zoom, np.array(boxes)
+
+    def _patches_in(self, file: int, box: Box) -> int:
+        patch = self._embedder.model.patch_size
+        return math.prod(in_whole_patches(box, self._examples[file].zoom, patch)) // patch**2
+
+    def _by_need(self, tiles: Sequence[tuple[int, Box]]) -> Iterator[int]:
+        """Each class has its turn to give a tile, and so has the background."""
+        counts = np.zeros((len(tiles), self._class_count + 1), int)
+        for row, (file, box) in enumerate(tiles):
+            example = self._examples[file]
+            own = example.classes[are_within(_centres(example.boxes), np.add(box, [0, 0, 1, 1]))]
+            counts[row, own if len(own) else -1] = 1
+        order = np.random.default_rng(0).permutation(len(tiles))
+        turns = zip_longest(*(order[column[order] > 0].tolist() for column in counts.T))
+        return (row for row in dict.fromkeys(chain.from_iterable(turns)) if row is not None)
+
+    def _add(self, tile: _Tile, resized: Tensor, grid: Tensor, turn: int) -> None:
+        shape = [CELLS * side for side in grid.shape[:2]][:: -1 if turn & 4 else 1]
+        objects, *maps = _marks_in(self._examples[tile.file], tile.box, shape, self._has_outlines)
+        small = small_pixels(self._embedder.normalised(resized[None]), grid[None])[0].cpu()
+        turned = (_turned(each, turn) for each in maps)
+        self.views.append(View(small.half(), grid.half(), _turned_objects(objects, shape, turn), *turned))
+
+    def read(self, progress: ProgressBar) -> int:
+        """Embed the tiles and their copies. Returns how many files could not be read."""
+        assert self._all.places is not None
+        places = [(self._all.file_of(row), self._all.places.box(row)) for row in range(len(self._all))]
+        order = np.fromiter(self._by_need(places), int)
+        sizes = np.cumsum([self._patches_in(*places[row]) for row in order])
+        rows = np.sort(order[sizes <= _MOST_PATCHES])
+        if len(rows) < len(order):
+            log.info(
+                f"Learning from {len(rows):,} of the examples' {len(order):,} tiles, with rare classes first."
+            )
+        plain = int(sizes[len(rows) - 1])
+        copies = min(
+            max(PATCHES_OF_VIEWS - plain, PATCHES_OF_VIEWS // 2) * len(rows) // plain,
+            _MOST_COPIES * len(rows),
+        )
+        bad_files = BadFiles(len(rows), self._embedder.decoding)
+        patch = self._embedder.model.patch_size
+        with progress("Reading the examples", len(rows) + copies) as advance:
+            for each in patch_grids(self._embedder, self._all.take(rows), advance, bad_files):
+                resized = resize(each.pixels, patch * each.grid.shape[0], patch * each.grid.shape[1])
+                pixels = min(each.pixels, resized, key=torch.numel)
+                self.tiles.append(_Tile(each.file, each.box, self._cores[each.file, each.box], pixels))
+                self._add(self.tiles[-1], resized, each.grid, 0)
+            rng = np.random.default_rng(0)
+            order = np.fromiter(self._by_need([(each.file, each.box) for each in self.tiles]), int)
+            for number, row in enumerate(islice(cycle(order.tolist()), copies)):
+                self._add_copy(self.tiles[row], (3 * (1 + number // len(order)) + row) % 8, rng)
+                advance(1)
+        return len(bad_files.reasons) + len(self._all.uncut)
+
+    def _add_copy(self, tile: _Tile, turn: int, rng: np.random.Generator) -> None:
+        zoom = self._examples[tile.file].zoom * math.exp(rng.uniform(-_SCALE_JITTER, _SCALE_JITTER))
+        resized = resize(tile.pixels, *in_whole_patches(tile.box, zoom, self._embedder.model.patch_size))
+        resized = _turned(_recoloured(resized, rng), turn).contiguous()
+        self._add(tile, resized, grid_of_resized(self._embedder, resized), turn)
+
+
+def _held_out(fitter: Fitter, views: _Views, embedder: Embedder) -> HeldOut:
+    """A pair counts where its marked object lies, so that none is parted by the edge of a fold or a core."""
+    head = fitter.head
+    device = embedder.hardware.device
+    parts = []
+    for fold, network in enumerate(head.networks):
+        classifier = fitter.classifier(fold).to(device)
+        for tile, view in zip(views.tiles, views.views, strict=False):
+            if not (view.folds == fold).any():
+                continue
+            with torch.no_grad(), autocast(embedder.hardware):
+                inputs = (each[None].to(device, torch.float32) for each in (view.pixels, view.grid))
+                planes = planes_of([network], classifier, *inputs)[0].cpu()
+            found = confident_detections(planes, head.usual_size, THRESHOLDS[0])
+            cell = np.subtract(tile.box[2:], tile.box[:2]) / view.folds.shape[::-1]
+            is_ours, is_own = (
+                (folds_at(view, each) == fold).numpy()
+                & are_within(each[:, :2].numpy() * cell + tile.box[:2], tile.core)
+                for each in (found, view.objects)
+            )
+            paired = partners(found.numpy(), view.objects.numpy(), float(head.usual_size))
+            is_ours[paired >= 0] = is_own[paired[paired >= 0]]
+            files = [np.full(each.sum(), tile.file) for each in (is_ours, is_own)]
+            parts.append(
+                (
+                    found.numpy()[is_ours],
+                    paired[is_ours] >= 0,
+                    files[0],
+                    view.objects.numpy()[is_own, 4],
+                    files[1],
+                )
+            )
+    return HeldOut(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def fit_objects(
+    source: ObjectSet, microns: Sequence[float | None], embedder: Embedder, progress: ProgressBar
+) -> ObjectFit:
+    """`microns` has the width of each example's pixels, where its file states that."""
+    if (count := sum(len(image.objects) for image in source.marked)) < FOLDS:
+        raise UserError(
+            f"The examples mark {counted(count, 'object')} on their images. Mark {FOLDS} or more."
+        )
+    model = embedder.model
+    scale, usual_size = _scale_for(source, microns, model.patch_size)
+    examples, held_out_by = _examples(source, scale, microns, usual_size / CELLS * model.patch_size)
+    views = _Views(source, examples, scale, embedder)
+    skipped = views.read(progress)
+    grids = [view.grid for view in views.views[: len(views.tiles)]]
+    patches = ExamplePatches.of(grids, model.width)
+    size = sum(grid.shape[0] * grid.shape[1] for grid in grids)
+    steps = round(STEPS * math.sqrt(max(size / _PATCHES_FOR_STEPS, 1)))
+    fitter = Fitter(views.views, len(source.names), FOLDS, usual_size)
+    with progress("Learning", FOLDS * steps) as advance:
+        for fold in range(FOLDS):
+            fitter.fit_network(fold, steps, embedder.hardware, advance)
+    held_out = _held_out(fitter, views, embedder)
+    threshold = held_out.best_threshold()
+    fitter.head.classifier = fitter.classifier()
+    facts: dict[str, Any] = {
+        "examples": len({tile.file for tile in views.tiles}),
+        "skipped_examples": skipped,
+    }
+    facts |= {"held_out_by": held_out_by} | held_out.facts(threshold, source.names)
+    return ObjectFit(fitter.head.to(embedder.hardware.device).eval(), scale, threshold, facts, patches)
