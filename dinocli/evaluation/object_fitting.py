@@ -1,6 +1,7 @@
 """From marked examples to a head for objects: the scale, the views, the folds, and the held-out test."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,8 +48,9 @@ _TILE = 32
 _OVERLAPS = (4, 20)
 _MOST_PATCHES_FOR_A_PIXEL = 0.3  # more would only enlarge the blur
 _MOST_PATCHES = 200_000  # of the examples as they are, which take 3 kB each
-PATCHES_OF_VIEWS = 80_000  # with their turned and scaled copies
-_MOST_COPIES = 15
+PATCHES_OF_COPIES = 65_000  # which are turned and scaled
+_MOST_COPIES = 15  # times the examples' own area
+_WINDOW = 14  # patches along a copy
 _SCALE_JITTER = 0.25
 _HUGE = 16  # tiles
 _CLUSTER = 8  # marks up to so many sizes apart were made together
@@ -297,10 +299,9 @@ class _Views:
             log.info(
                 f"Learning from {len(rows):,} of the examples' {len(order):,} tiles, with rare classes first."
             )
-        plain = int(sizes[len(rows) - 1])
         copies = min(
-            max(PATCHES_OF_VIEWS - plain, PATCHES_OF_VIEWS // 2) * len(rows) // plain,
-            _MOST_COPIES * len(rows),
+            PATCHES_OF_COPIES // _WINDOW**2,
+            _MOST_COPIES * int(sizes[len(rows) - 1]) // _WINDOW**2 + len(rows),
         )
         bad_files = BadFiles(len(rows), self._embedder.decoding)
         patch = self._embedder.model.patch_size
@@ -311,17 +312,40 @@ class _Views:
                 self.tiles.append(_Tile(each.file, each.box, self._cores[each.file, each.box], pixels))
                 self._add(self.tiles[-1], resized, each.grid, 0)
             rng = np.random.default_rng(0)
-            order = np.fromiter(self._by_need([(each.file, each.box) for each in self.tiles]), int)
-            for number, row in enumerate(islice(cycle(order.tolist()), copies)):
-                self._add_copy(self.tiles[row], (3 * (1 + number // len(order)) + row) % 8, rng)
+            for tile, centre in islice(self._places_to_copy(rng), copies):
+                self._add_copy(tile, centre, int(rng.integers(8)), rng)
                 advance(1)
         return len(bad_files.reasons) + len(self._all.uncut)
 
-    def _add_copy(self, tile: _Tile, turn: int, rng: np.random.Generator) -> None:
+    def _places_to_copy(self, rng: np.random.Generator) -> Iterator[tuple[_Tile, np.ndarray]]:
+        """Each class has its turn to give an object, and every fourth place is anywhere."""
+        by_class = defaultdict(list)
+        for tile in self.tiles:
+            example = self._examples[tile.file]
+            centres = _centres(example.boxes)
+            is_own = are_within(centres, tile.core) & are_within(centres, np.add(tile.box, [0, 0, 1, 1]))
+            for number, centre in zip(example.classes[is_own], centres[is_own], strict=True):
+                by_class[number].append((tile, centre))
+        pools = cycle([cycle([own[at] for at in rng.permutation(len(own))]) for own in by_class.values()])
+        while True:
+            tile = self.tiles[rng.integers(len(self.tiles))]
+            yield tile, rng.uniform(tile.box[:2], tile.box[2:])
+            yield from map(next, islice(pools, 3))
+
+    def _add_copy(self, tile: _Tile, centre: np.ndarray, turn: int, rng: np.random.Generator) -> None:
+        """A window of the tile around that place, at another scale, turned and recoloured."""
+        patch = self._embedder.model.patch_size
         zoom = self._examples[tile.file].zoom * math.exp(rng.uniform(-_SCALE_JITTER, _SCALE_JITTER))
-        resized = resize(tile.pixels, *in_whole_patches(tile.box, zoom, self._embedder.model.patch_size))
-        resized = _turned(_recoloured(resized, rng), turn).contiguous()
-        self._add(tile, resized, grid_of_resized(self._embedder, resized), turn)
+        held = np.array(tile.pixels.shape[1::-1])
+        factors = held / np.subtract(tile.box[2:], tile.box[:2])
+        sides = np.ceil(_WINDOW * patch / zoom * factors).clip(max=held)
+        start = ((centre - tile.box[:2]) * factors - sides * rng.uniform(0.25, 0.75, 2)).clip(0, held - sides)
+        ends = np.stack([start.round(), start.round() + sides]).astype(int)
+        window = tile._replace(box=tuple((ends / factors + tile.box[:2]).ravel().tolist()))
+        pixels = tile.pixels[ends[0, 1] : ends[1, 1], ends[0, 0] : ends[1, 0]]
+        resized = _recoloured(resize(pixels, *in_whole_patches(window.box, zoom, patch)), rng)
+        resized = _turned(resized, turn).contiguous()
+        self._add(window, resized, grid_of_resized(self._embedder, resized), turn)
 
 
 def _held_out(fitter: Fitter, views: _Views, embedder: Embedder) -> HeldOut:

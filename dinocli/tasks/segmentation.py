@@ -60,6 +60,7 @@ from dinocli.weights.model import SavedHead, tensors_of
 SHEET = "overlays.jpg"
 AREAS = "areas.csv"
 OBJECTS = "objects.csv"
+_SPECK = 0.5  # of the examples' smallest object. A real one may well be a little smaller than that.
 
 
 def embedder_to_learn_with(names: Sequence[Named], options: Options, sets: Sequence[ImageSet]) -> Embedder:
@@ -263,7 +264,7 @@ class MaskJob(Job["Segmenter"]):
                 feature_writer(outlines.staged / f"{mask.stem}.geojson", "annotation", coordinates.stated_crs)
             )
             for number, rings, row in objects_in(mask, self.task.names, scale):
-                if row["pixels"] < int(self.task.smallest.get(number, 0) * seen):  # a speck
+                if row["pixels"] < _SPECK * self.task.smallest.get(number, 0) * seen:
                     continue
                 rows.write(json.dumps(row) + "\n")
                 if add:

@@ -14,7 +14,7 @@ def browser(tmp_path):
     options.binary_location = program
     quiet = (
         "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync"
+        "disable-component-update disable-sync window-size=1280,900"
     )
     for flag in quiet.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
         options.add_argument(f"--{flag}")

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.support.ui import WebDriverWait
 
 
@@ -45,13 +46,34 @@ class Person:
     def classes(self):
         return [each.text.split()[1] for each in self.all("#classes .give")]
 
-    def saved_rows(self, to=None):
+    def _downloaded(self, to=None):
         self.all("#save")[0].click()
         name = self.all("#save")[0].text.removeprefix("Save ")
         file = Path("downloads", name)
         WebDriverWait(self.browser, 30, 0.05).until(lambda _: file.exists() and file.stat().st_size)
-        with open(shutil.move(file, to or name), newline="", encoding="utf-8-sig") as text:
+        return shutil.move(file, to or name)
+
+    def saved_rows(self, to=None):
+        with open(self._downloaded(to), newline="", encoding="utf-8-sig") as text:
             return list(csv.DictReader(text))
 
     def saved(self, to=None):
         return {row["path"]: row["label"] for row in self.saved_rows(to)}
+
+
+class Marker(Person):
+    def drag(self, *places):
+        """Through these places, in the image's own pixels. One place is a click."""
+        script = """
+            const toScreen = document.getElementById("canvas").getScreenCTM();
+            return arguments[0].map(([x, y]) => new DOMPoint(x, y).matrixTransform(toScreen));"""
+        actions = ActionBuilder(self.browser, duration=0)
+        for number, each in enumerate(self.browser.execute_script(script, list(places))):
+            actions.pointer_action.move_to_location(round(each["x"]), round(each["y"]))
+            if not number:
+                actions.pointer_action.pointer_down()
+        actions.pointer_action.pointer_up()
+        actions.perform()
+
+    def saved_marks(self):
+        return json.loads(Path(self._downloaded()).read_text("utf-8"))
