@@ -37,6 +37,7 @@ _FEATURES_DROPPED = 0.5
 _CROPS_WITHOUT_FEATURES = 0.25
 _RATE = 6e-3
 _MUON_RATE = 4e-3
+_MOST_PEAKS = 4096  # of a tile. Only an even heat has more, since every cell of it is a summit.
 _RIDGE = 2
 _SHARPNESS = 6  # turns the ridge regression's scores into logits
 
@@ -143,15 +144,19 @@ def are_one_object(first: Tensor, second: Tensor) -> Tensor:
     return found[0] & found[1]
 
 
+def _peaks(heat: Tensor) -> Tensor:
+    """The heat where it has a summit, and 0 elsewhere."""
+    smooth = F.avg_pool2d(heat, 3, 1, 1) + 0.01 * heat
+    return F.max_pool2d(heat, 3, 1, 1) * (smooth >= F.max_pool2d(smooth, 3, 1, 1))
+
+
 def detections(planes: Tensor, usual_size: Tensor, most: int) -> Tensor:
     """[images, most, 7], the most confident first. Rows that are no object have a confidence of 0.
 
     It has only operators that ONNX has too, and no shape that depends on the values.
     """
     heat = planes[:, :1]
-    smooth = F.avg_pool2d(heat, 3, 1, 1) + 0.01 * heat
-    peaks = F.max_pool2d(heat, 3, 1, 1) * (smooth >= F.max_pool2d(smooth, 3, 1, 1))
-    confidence, places = F.pad(peaks.flatten(1), (0, most)).topk(most)
+    confidence, places = F.pad(_peaks(heat).flatten(1), (0, most)).topk(most)
     # The nine cells around a peak vote.
     votes = torch.cat(
         [voted_centres(planes, usual_size), planes[:, LOG_SIZE], planes[:, _PLANES:].softmax(1)], 1
@@ -169,10 +174,9 @@ def detections(planes: Tensor, usual_size: Tensor, most: int) -> Tensor:
 
 
 def confident_detections(planes: Tensor, usual_size: Tensor, threshold: float) -> Tensor:
-    """[objects, 7] for one image's planes, however many there are."""
-    # Two peaks never touch, and the heat around each is at least that of a cell.
-    most = min(int((planes[HEAT] > threshold).sum()) * 4, planes[HEAT].numel() // 4) + 1
-    found = detections(planes[None], usual_size, min(most, 4096))[0]
+    """[objects, 7] for one image's planes."""
+    most = int((_peaks(planes[None, :1]) > threshold).sum())
+    found = detections(planes[None], usual_size, min(most + 1, _MOST_PEAKS))[0]
     return found[found[:, CONFIDENCE] > threshold]
 
 

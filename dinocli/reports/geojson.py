@@ -23,7 +23,13 @@ from dinocli.options import DecodeOptions
 from dinocli.reports.measurements import scale_of
 from dinocli.reports.overlays import PALETTE
 
-_DEGREES = "OGC:CRS84"
+
+@cache
+def _degrees() -> Any:
+    """Looking it up takes ten times as long as moving a shape."""
+    from rasterio import CRS
+
+    return CRS.from_string("OGC:CRS84")
 
 
 def is_geojson(path: Path) -> bool:
@@ -54,7 +60,7 @@ class Coordinates:
             return False
         try:
             with Env():
-                warp.transform(self._crs, _DEGREES, *self.place.on_map([(0, 0)]).T)
+                warp.transform(self._crs, _degrees(), *self.place.on_map([(0, 0)]).T)
         except Exception as error:  # GDAL's kinds are private to rasterio
             return "coordinate operations" not in str(error)  # a corner may only lie beyond the Earth
         return True
@@ -73,7 +79,7 @@ class Coordinates:
         geometry = {"type": "Polygon", "coordinates": moved}
         if len(rings[0]) == 1:
             geometry = {"type": "Point", "coordinates": moved[0][0]}
-        return warp.transform_geom(self._crs, _DEGREES, geometry) if self.are_degrees else geometry
+        return warp.transform_geom(self._crs, _degrees(), geometry) if self.are_degrees else geometry
 
 
 def _for_qupath(properties: Row, kind: str, name: str | None, colour: Sequence[int]) -> Row:
