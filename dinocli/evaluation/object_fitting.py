@@ -41,6 +41,7 @@ from dinocli.options import ProgressBar
 
 FOLDS = 4
 STEPS = 250  # of each network, for up to `_PATCHES_FOR_STEPS`. More get more, by the square root.
+_SHARE_ON_ALL = 0.7  # of those steps, which each network takes on all the examples after its test
 _PATCHES_FOR_STEPS = 25_000
 # In patches: an object's side, a tile's, and the least and the most by which tiles overlap.
 _SPAN = 2.3
@@ -50,8 +51,8 @@ _MOST_PATCHES_FOR_A_PIXEL = 0.3  # more would only enlarge the blur
 _MOST_PATCHES = 200_000  # of the examples as they are, which take 3 kB each
 PATCHES_OF_COPIES = 65_000  # which are turned and scaled
 _MOST_COPIES = 15  # times the examples' own area
-_WINDOW = 14  # patches along a copy
-_SCALE_JITTER = 0.25
+_WINDOW = 16  # patches along a copy
+_SCALE_JITTER = 0.35
 _HUGE = 16  # tiles
 _CLUSTER = 8  # marks up to so many sizes apart were made together
 
@@ -401,10 +402,13 @@ def fit_objects(
     size = sum(grid.shape[0] * grid.shape[1] for grid in grids)
     steps = round(STEPS * math.sqrt(max(size / _PATCHES_FOR_STEPS, 1)))
     fitter = Fitter(views.views, len(source.names), FOLDS, usual_size)
-    with progress("Learning", FOLDS * steps) as advance:
+    further = round(_SHARE_ON_ALL * steps)
+    with progress("Learning", FOLDS * (steps + further)) as advance:
         for fold in range(FOLDS):
-            fitter.fit_network(fold, steps, embedder.hardware, advance)
-    held_out = _held_out(fitter, views, embedder)
+            fitter.fit_network(fold, fold, steps, embedder.hardware, advance)
+        held_out = _held_out(fitter, views, embedder)
+        for number in range(FOLDS):
+            fitter.fit_network(number, NO_FOLD, further, embedder.hardware, advance)
     threshold = held_out.best_threshold()
     fitter.head.classifier = fitter.classifier()
     facts: dict[str, Any] = {

@@ -35,6 +35,8 @@ CROP_SIDE = 10  # patches
 _CROPS = 8
 _FEATURES_DROPPED = 0.5
 _CROPS_WITHOUT_FEATURES = 0.25
+_MOST_WEIGHT = 4
+_WEIGHT_OF_BOXES = 2.5
 _RATE = 6e-3
 _MUON_RATE = 4e-3
 _MOST_PEAKS = 4096  # of a tile. Only an even heat has more, since every cell of it is a summit.
@@ -89,7 +91,7 @@ class CentreNetwork(nn.Module):
 
 
 class ObjectHead(nn.Module):
-    """Each network was fitted without one fold of the examples. So each is tested, and all are averaged."""
+    """The mean of several networks. Each was first fitted without one fold of the examples, and tested on it."""
 
     mean: Tensor
     std: Tensor
@@ -193,6 +195,7 @@ class View(NamedTuple):
 
 class _Targets(NamedTuple):
     heat: Tensor
+    heat_weights: Tensor
     weights: Tensor  # of the cells that learn an object's centre. Each object's add up to 1 or 2.
     size_weights: Tensor
     boxes: Tensor  # [4, height, width]: the offsets and the logarithms of the sizes
@@ -204,7 +207,7 @@ class _Targets(NamedTuple):
 
     @classmethod
     def unstacked(cls, maps: Tensor) -> "_Targets":
-        return cls(maps[:, 0], maps[:, 1], maps[:, 2], maps[:, 3:7], maps[:, 7], maps[:, 8])
+        return cls(maps[:, 0], maps[:, 1], maps[:, 2], maps[:, 3], maps[:, 4:8], maps[:, 8], maps[:, 9])
 
 
 def _targets(view: View, usual_size: float) -> Tensor:
@@ -235,19 +238,23 @@ def _targets(view: View, usual_size: float) -> Tensor:
     own = F.pad(torch.cat([view.objects[:, :2], (sizes / usual_size).log()], 1), (0, 0, 0, 1))[owners]
     offsets = torch.stack([own[..., 0] - xs, own[..., 1] - ys[:, None]]) / usual_size
     boxes = torch.cat([offsets, own[..., 2:].permute(2, 0, 1)])
-    return _Targets(heat, weights, size_weights, boxes, view.inside, view.folds).stacked()
+    # A small object has few cells, so each counts for more.
+    heat_weights = 1 + heat.sqrt() * ((-own[..., 2:].sum(2)).exp().clamp(1, _MOST_WEIGHT) - 1)
+    return _Targets(heat, heat_weights, weights, size_weights, boxes, view.inside, view.folds).stacked()
 
 
 def _loss(planes: Tensor, wanted: _Targets, fold: int) -> Tensor:
     is_taught = (wanted.folds != fold) & (wanted.folds != NO_FOLD)
     # The quality focal loss, which weighs each cell by its error.
     entropy = F.binary_cross_entropy_with_logits(planes[:, HEAT], wanted.heat, reduction="none")
-    focal = entropy * (planes[:, HEAT].sigmoid() - wanted.heat).square()
+    focal = wanted.heat_weights * entropy * (planes[:, HEAT].sigmoid() - wanted.heat).square()
     loss = 4 * (focal * is_taught).sum() / ((wanted.heat * is_taught).sum() + 10)
     offsets = ((planes[:, OFFSET] - wanted.boxes[:, :2]).abs() / wanted.boxes[:, 2:].exp()).sum(1)
     sizes = (planes[:, LOG_SIZE] - wanted.boxes[:, 2:]).abs().sum(1)
     for errors, weights in ((2 * offsets, wanted.weights), (sizes, wanted.size_weights)):
-        loss = loss + (errors * weights * is_taught).sum() / ((weights * is_taught).sum() + 1)
+        loss = loss + _WEIGHT_OF_BOXES * (errors * weights * is_taught).sum() / (
+            (weights * is_taught).sum() + 1
+        )
     is_known = is_taught & ~wanted.inside.isnan()
     inside = wanted.inside.nan_to_num()
     entropy = F.binary_cross_entropy_with_logits(planes[:, INSIDE], inside, reduction="none")
@@ -330,10 +337,10 @@ class Fitter:
         return list(map(torch.stack, zip(*crops, strict=True)))
 
     @torch.enable_grad()
-    def fit_network(self, fold: int, steps: int, hardware: Hardware, advance: Advance) -> None:
-        """Seeded. Muon needs far fewer steps here than AdamW alone."""
+    def fit_network(self, number: int, fold: int, steps: int, hardware: Hardware, advance: Advance) -> None:
+        """Train that network further, without the fold. It is seeded. Muon needs fewer steps than AdamW."""
         device = hardware.device
-        network = self.head.networks[fold].to(device).to(memory_format=torch.channels_last).train()
+        network = self.head.networks[number].to(device).to(memory_format=torch.channels_last).train()
         objects = self._objects[(self._folds != fold) & (self._folds != NO_FOLD)].numpy()
         pools = [objects[objects[:, 4] == each] for each in np.unique(objects[:, 4])]
         taught = [at for at, view in enumerate(self._views) if (view.folds != fold).any()]
@@ -347,9 +354,9 @@ class Fitter:
         dtype = torch.bfloat16 if hardware.dtype == torch.bfloat16 else torch.float32
         muon = Muon(matrices, dtype)
         is_finite = torch.tensor(True, device=device)
-        rng = np.random.default_rng(fold)
+        rng = np.random.default_rng([number, fold])
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(fold)
+            torch.default_generator.manual_seed(number + fold)
             for step in range(steps):
                 pixels, maps, features = (each.to(device) for each in self._batch(pools, taught, rng))
                 gain = 0.75 + 0.5 * torch.rand(_CROPS, 1, 1, 1)
