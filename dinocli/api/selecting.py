@@ -7,6 +7,7 @@ import torch
 
 from dinocli.api.answering import task_to_fit
 from dinocli.api.arguments import Models, examples_named, model_names, protect
+from dinocli.data.annotations.marks_file import is_marks_file
 from dinocli.data.annotations.mask_layouts import find_marked_images, one_side
 from dinocli.data.annotations.object_set import ObjectSet
 from dinocli.data.image_set import ImageSet
@@ -117,6 +118,8 @@ def _select_to_mark(
     if not isinstance(items, ImageSet):
         raise UserError("To mark places, give the images themselves, and not their embeddings.")
     examples = one_side(find_marked_images(request.examples, items), False) if request.examples else None
+    if out and examples and tool == "stroke" and not is_marks_file(str(request.examples)):
+        raise UserError(f"The page can add only to the strokes that it saved, and not to {request.examples}.")
     protect([out], [*filter(None, [examples]), items])
     embedder = embedder_for(options, model_names(model), [items])
     assert embedder is not None

@@ -42,9 +42,11 @@ from dinocli.options import ProgressBar
 FOLDS = 4
 STEPS = 250  # of each network, for up to `_PATCHES_FOR_STEPS`. More get more, by the square root.
 _SHARE_ON_ALL = 0.7  # of those steps, which each network takes on all the examples after its test
+_SURER = 1.08  # the networks are then more confident by about this factor, so the threshold follows
 _PATCHES_FOR_STEPS = 25_000
 # In patches: an object's side, a tile's, and the least and the most by which tiles overlap.
 _SPAN = 2.3
+_SPAN_OF_OUTLINES = 3
 _TILE = 32
 _OVERLAPS = (4, 20)
 _MOST_PATCHES_FOR_A_PIXEL = 0.3  # more would only enlarge the blur
@@ -97,7 +99,8 @@ def _scale_for(examples: ObjectSet, microns: Sequence[float | None], patch: int)
         if gaps:
             size = min(size, *np.quantile(np.concatenate(gaps), [0.1, 0.5]) * [2, 1])
         usual = largest = size
-    density = min(_SPAN / size, _MOST_PATCHES_FOR_A_PIXEL)
+    span = _SPAN_OF_OUTLINES if examples.detail == Detail.OUTLINE else _SPAN
+    density = min(span / size, _MOST_PATCHES_FOR_A_PIXEL)
     overlap = int(np.clip(math.ceil(1.25 * largest * density), *_OVERLAPS))
     scale = ObjectScale(density * patch, max(_TILE, 3 * overlap) * patch, overlap * patch, usual_microns)
     return scale, CELLS * density * usual
@@ -416,4 +419,5 @@ def fit_objects(
         "skipped_examples": skipped,
     }
     facts |= {"held_out_by": held_out_by} | held_out.facts(threshold, source.names)
-    return ObjectFit(fitter.head.to(embedder.hardware.device).eval(), scale, threshold, facts, patches)
+    head = fitter.head.to(embedder.hardware.device).eval()
+    return ObjectFit(head, scale, round(_SURER * threshold, 2), facts, patches)

@@ -91,7 +91,7 @@ class CentreNetwork(nn.Module):
 
 
 class ObjectHead(nn.Module):
-    """The mean of several networks. Each was first fitted without one fold of the examples, and tested on it."""
+    """The mean of several networks. Each was tested on one fold of the examples before it learned that."""
 
     mean: Tensor
     std: Tensor

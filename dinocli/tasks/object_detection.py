@@ -75,8 +75,8 @@ def quality_in_words(facts: dict[str, Any]) -> str:
     objects = sum(each["objects"] for each in facts["classes"].values())
     return (
         f"Learned from {counted(objects, 'object')} in {counted(facts['examples'], 'image')}. On "
-        f"{facts['held_out_by']} held out, at a threshold of {facts['threshold']:g}: "
-        f"{_in_percent(facts['held_out'])}."
+        f"{facts['held_out_by']} held out: {_in_percent(facts['held_out'])}. The threshold is "
+        f"{facts['threshold']:g}."
     )
 
 

@@ -141,7 +141,7 @@ class ObjectJob(Job["ObjectDetector"]):
             )
         if (threshold := self.request.settings["threshold"]) is not None:
             detector.threshold = threshold
-            log.info(f"The threshold is {threshold:g}, so those figures do not hold.")
+            log.info(f"With --threshold {threshold:g} instead, those figures do not hold.")
         self._totals = Counter[str]()
         self._unfamiliar: list[str] = []
         if self.queries:

@@ -170,6 +170,15 @@ def test_strokes_from_the_page_are_samples_for_masks():
     assert found.mask(0)[[10, 25, 40], 50].tolist() == [1, 255, 0]
 
 
+def test_for_masks_only_the_tile_that_was_shown_is_marked():
+    save(IMAGE, Path("a.png"))
+    outline = {"label": "cell", "kind": "outline", "points": [[5, 5], [20, 5], [20, 20], [5, 20]]}
+    Path("marks.json").write_text(saved_page([outline], (0, 0, 48, 64)))
+    assert marks_objects("marks.json", DecodeOptions())
+    (found,) = MaskSet.checked([find_mask_set("marks.json")], DecodeOptions())
+    assert found.mask(0)[10, [10, 40, 60]].tolist() == [1, 0, 255]
+
+
 def test_a_newer_download_of_the_marks_is_taken_unless_it_lacks_an_image():
     Path("marks.json").write_text(saved_page([]))
     Path("marks (1).json").write_text(POINTS["marks.json"])

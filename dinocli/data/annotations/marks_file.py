@@ -21,6 +21,7 @@ from dinocli.data.annotations.records import (
 from dinocli.data.annotations.schemas import Number, Schema, Side, Whole, parsing
 from dinocli.data.stacks import file_and_frame, file_in
 from dinocli.files import check_version, read_text
+from dinocli.options import plain_name
 
 VERSION = 1
 REGION = "Region*"  # QuPath's name for a frame around a place to work in
@@ -77,9 +78,15 @@ def is_marks_file(source: str) -> bool:
 
 
 def read_marks(path: Path) -> Iterator[Annotation]:
-    """Strokes alone are samples of classes, so whatever was not painted is unmarked."""
+    """Strokes alone, or with some of background, are samples of classes. The rest is then unmarked."""
     images = [each for each in MarksFile.read(path).images if each.marks is not None]
-    are_samples = {mark.kind for image in images for mark in image.marks or ()} == {"stroke"}
+    marks = [mark for image in images for mark in image.marks or ()]
+    strokes = [plain_name(each.label) for each in marks if each.kind == "stroke"]
+    are_samples = bool(strokes) and (len(strokes) == len(marks) or "background" in strokes)
+    if are_samples and any(each.kind in ("point", "box") for each in marks):
+        raise ValueError(
+            "strokes of background are for masks, and points and boxes for objects. Erase one kind"
+        )
     for image in images:
         name, frame = file_and_frame(image.place(path))
         canvas = Canvas((os.path.relpath(name, path.parent),), image.size, frame=frame)

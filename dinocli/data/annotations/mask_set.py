@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from PIL import ExifTags, Image
 
+from dinocli.data.annotations.marks_file import is_marks_file
 from dinocli.data.annotations.mask_files import MaskFile, MaskHistogram, MaskUnderScene, blocks_of
 from dinocli.data.annotations.mask_values import (
     BACKGROUND,
@@ -169,8 +170,13 @@ def _from_outlines(
     unmarked: int | None,
 ) -> tuple[list[_ImageMask], dict[int, str]]:
     drawings, numbers = drawings_of(marks, photos, decoding)
-    if any(each.regions for each in drawings):
-        log.info("Passed over the regions, which frame a place and are no class.")
+    framed = [(each, own) for each, own in zip(drawings, marks, strict=True) if each.regions]
+    if framed and is_marks_file(str(framed[0][1].file)):  # its regions are the only tiles that were shown
+        numbers = {"ignore": UNMARKED, BACKGROUND: 0} | numbers
+        for drawing, _ in framed:
+            drawing.unmark_all_but_regions()
+    elif framed:
+        log.info("Passed over QuPath's regions, which frame a place and are no class.")
     masks = _drawn(drawings, numbers, unmarked)
     totals = np.sum([each.pixels for each in masks], axis=0)
     # People sample a map's classes. Elsewhere, only a sample of the background shows that they did.

@@ -219,7 +219,7 @@ class ObjectSet:
         return f"Objects in the examples, from {marks}: {listed}."
 
 
-def _are_separate(records: Sequence[tuple[object, Annotation]]) -> bool:
+def _are_separate(records: Sequence[tuple[object, Annotation]], are_from_a_page: bool) -> bool:
     """Whether outlines are many small things. A map's, and any beside `background`, sample their classes."""
     if any(each.image.units is Units.MAP or is_background(each.label or "") for _, each in records):
         return False
@@ -229,7 +229,11 @@ def _are_separate(records: Sequence[tuple[object, Annotation]]) -> bool:
         if isinstance(each.shape, Polygon | RunLengths) and not names_no_object(each.label)
     ]
     most = max(Counter(label for _, label in outlines).values(), default=0)
-    return most >= max(_MANY_IN_ALL, _MANY_IN_AN_IMAGE * len({image for image, _ in outlines}))
+    return (
+        most >= 1
+        if are_from_a_page
+        else most >= max(_MANY_IN_ALL, _MANY_IN_AN_IMAGE * len({image for image, _ in outlines}))
+    )
 
 
 def marks_objects(source: str, decoding: DecodeOptions) -> bool:
@@ -241,12 +245,9 @@ def marks_objects(source: str, decoding: DecodeOptions) -> bool:
         histograms = [MaskHistogram.of(MaskFile(each.path, decoding, each.page)) for each in sample]
         return bool(sample) and numbers_objects(histograms, sample[0].path.parent)
     files = list(tree.annotation_files())
-    pages = {file.path for file in files if is_marks_file(str(file.path))}
     records = [((file.path, each.image.names), each) for file in files for each in file.annotations()]
-    from_a_page = (
-        each.shape for (path, _), each in records if path in pages and not names_no_object(each.label)
-    )
-    if any(isinstance(each, Polygon) for each in from_a_page):
+    if any(
+        isinstance(each.shape, Point | BoundingBox) and not names_no_object(each.label) for _, each in records
+    ):
         return True
-    shapes = (each.shape for _, each in records if not names_no_object(each.label))
-    return any(isinstance(each, Point | BoundingBox) for each in shapes) or _are_separate(records)
+    return _are_separate(records, any(is_marks_file(str(file.path)) for file in files))

@@ -25,6 +25,7 @@ from dinocli.data.annotations.records import (
     Stroke,
     Units,
     Vector,
+    corners,
     ellipse,
 )
 from dinocli.data.annotations.schemas import parsing
@@ -94,6 +95,10 @@ class Drawing:
         from rasterio.features import bounds
 
         return np.array([bounds(each.geometry) for each in self.outlines], float).reshape(-1, 4)
+
+    def unmark_all_but_regions(self) -> None:
+        self.outlines += [Outline(BACKGROUND, each, -2) for each in self.regions]
+        self.outlines.append(Outline("ignore", _polygon(corners(0, 0, self.width, self.height)), -3))
 
     def read(self, box: Box, classes: Mapping[str, int]) -> Values:
         from rasterio import Affine, features
