@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 
 import dinocli
+from dinocli.data.annotations.mask_layouts import find_marked_images
+from dinocli.data.annotations.object_set import ObjectSet
 from dinocli.data.cropping import CENTRE, SPACING, TILT
 from dinocli.data.loader import Stream, generator
 from dinocli.data.preprocessing import to_unit_range
@@ -115,6 +117,18 @@ def test_a_stored_predictor_gives_its_stored_answers(name, monkeypatch, dino):
     for ours, stored in zip(now, json.loads(Path(f"{name}.json").read_bytes()), strict=True):
         assert ours[figure] == pytest.approx(stored.pop(figure), abs=1e-3) and ours.items() >= stored.items()
     assert "Predictor" in dino("info", f"{name}.safetensors").stdout
+
+
+def test_a_stored_predictor_gives_its_stored_objects():
+    stored = V1.parent / "v4"
+    dinocli.predict(stored / "discs.png", model=stored / "objects.safetensors", out="out", precision="fp32")
+    now, then = (np.array(Image.open(path)) for path in ("out/discs.png", stored / "objects.png"))
+    assert now.max() == then.max() > 3 and np.mean(now == then) > 0.99
+
+
+def test_a_stored_file_of_marks_opens():
+    (image,) = ObjectSet.read(find_marked_images(str(V1.parent / "v4/marks.json")), DecodeOptions()).marked
+    assert [each.detail for each in image.objects] == [0, 1, 2, 2] and len(image.regions) == 1
 
 
 @pytest.mark.parametrize("folder", sorted(V1.parent.glob("v[134]")), ids=lambda path: path.name)

@@ -102,7 +102,8 @@ function render() {
   });
   const used = data.fields.filter((_, at) => stateOf(at).isUsed).length;
   const unsaved = remembers ? "not saved yet" : "not saved, and this browser will not remember it";
-  $("status").textContent = [`${used} of ${data.fields.length} used`, !isSaved() && unsaved].filter(Boolean).join(" · ");
+  const others = [...images().values()].filter((image) => image.isUsed).length - used;
+  $("status").textContent = [`${used} of ${data.fields.length} used`, others && `${others} more from before`, !isSaved() && unsaved].filter(Boolean).join(" · ");
   $("undo").disabled = !history.undo.length;
   $("redo").disabled = !history.redo.length;
   draw();
@@ -150,7 +151,8 @@ function chooseClass(name) {
 
 function fit() {
   const [left, top, right, bottom] = data.fields[current].box;
-  view = [left, top, right - left, bottom - top];
+  const margin = 0.02 * Math.max(right - left, bottom - top); // so that a mark on the edge can be clicked
+  view = [left - margin, top - margin, right - left + 2 * margin, bottom - top + 2 * margin];
   render();
 }
 

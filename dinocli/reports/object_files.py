@@ -126,9 +126,9 @@ def with_objects(
     for each in objects:
         colour = PALETTE[1 + names.index(each["class"])]
         if (ring := ring_of(each)) is None:
-            draw.circle(
-                ((np.array([each["x"], each["y"]]) - box[:2]) * factor).tolist(), 7, colour, "white", 2
-            )
+            centre = ((np.array([each["x"], each["y"]]) - box[:2]) * factor).tolist()
+            draw.circle(centre, 11, "black")  # with both rings, it shows on a stain of any colour
+            draw.circle(centre, 9, colour, "white", 3)
         else:
             draw.line(((ring - box[:2]) * factor).ravel().tolist(), colour, 3, "curve")
     small = scaled(large, OVERLAY_SIDE)

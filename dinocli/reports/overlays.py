@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from dinocli.data.annotations.mask_set import numbered_name
 from dinocli.data.annotations.mask_values import UNMARKED, Mask
 from dinocli.data.decode.decoding import DecodeIssues, as_pixels, open_scene, reading
 from dinocli.data.decode.raster import BYTES_OF_TILES, Values
@@ -122,10 +121,7 @@ def overlay_sheet(overlays: Sequence[Image.Image], names: Mapping[int, str], acr
     """The overlays under a legend."""
     pictures = lay_out([[each] for each in overlays], [""], across)
     font = ImageFont.load_default(20)
-    keys = [
-        (PALETTE[number] if number else "white", numbered_name(number, name))
-        for number, name in names.items()
-    ]
+    keys = [(PALETTE[number] if number else "white", name) for number, name in names.items()]
     keys = [(colour, text.encode("ascii", "replace").decode()[:60]) for colour, text in keys]
     wide = 60 + int(max(font.getlength(" ".join(text.split())) for _, text in keys))
     tall = 30

@@ -1,6 +1,7 @@
 """Objects: where each is, of which class, and with outlines as examples how large."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -48,6 +49,9 @@ from dinocli.weights.model import SavedHead, tensors_of
 MOST_IN_A_GRAPH = 1000  # objects of one image
 # Of the overlap, a tile leaves so much to its neighbour. Both find an object in the middle, and one is kept.
 _SHARE_LEFT = 0.4
+# Images like their examples had up to 65% of their objects in doubt, and a slide of another stain 87%.
+_MOST_IN_DOUBT = 0.7
+_FEWEST_TO_JUDGE = 20
 _OF_MASKS = ("outlines", "regions", "unmarked")
 _GRAPH_TEXT = """
     place (float[batch, most, 6] found, int64[2] sides)
@@ -255,10 +259,22 @@ class ObjectDetector(Task):
             "path": whole.path(first.file),
             "count": len(objects),
             "counts": {name: sum(each["class"] == name for each in objects) for name in self.names},
-            "unfamiliar": Likeness.is_unfamiliar(likenesses, self.patches),
+            "unfamiliar": self.is_unfamiliar(likenesses, objects),
             "objects": objects,
             "error": None,
         }
+
+    def is_in_doubt(self, confidence: float) -> bool:
+        """Whether it is barely above the threshold that was learned, or below it."""
+        threshold = self.facts["threshold"]
+        return bool(confidence < threshold + min(0.3 * threshold, 0.25 * (1 - threshold)))
+
+    def is_unfamiliar(self, likenesses: Sequence[Likeness], objects: Iterable[Row]) -> bool:
+        """By the features, or because nearly all objects barely pass. Varied examples leave only that."""
+        confidences = (each["confidence"] for each in objects)
+        doubts = Counter(self.is_in_doubt(each) for each in confidences if each > self.facts["threshold"])
+        is_guesswork = doubts.total() >= _FEWEST_TO_JUDGE and doubts[True] > _MOST_IN_DOUBT * doubts.total()
+        return is_guesswork or bool(Likeness.is_unfamiliar(likenesses, self.patches))
 
     def predict_one(self, image: ImageSet) -> Row:
         tiles = self.cut(image, silent=True)

@@ -54,7 +54,6 @@ OBJECTS = "objects.csv"
 COUNTS = "counts.csv"
 COCO = "coco.json"
 _MOST_TILES_SHOWN_WHOLE = 9
-_DOUBTFUL = 1.3  # times the threshold
 _LEARNED = 30  # percent of F1
 
 
@@ -64,6 +63,7 @@ class _Answer(NamedTuple):
     counts: list[int]  # of each class
     unfamiliar: bool
     bands: int  # that were measured
+    is_on_a_map: bool
     files: list[str]  # that were written
     fields: list[tuple[float, Box]]  # the parts to show, each after how much is in doubt there
 
@@ -174,7 +174,7 @@ class ObjectJob(Job["ObjectDetector"]):
                 lines.write(json.dumps(found) + "\n")
                 counts[found["class"]] += 1
                 bands = len(found.get("means", ()))
-                is_doubtful = found["confidence"] * found["class_confidence"] < _DOUBTFUL * detector.threshold
+                is_doubtful = detector.is_in_doubt(found["confidence"] * found["class_confidence"])
                 doubts[next(reversed(doubts))] += 1 if is_doubtful else 0.01
         fields = heapq.nlargest(SHOWN, ((doubt, box) for box, doubt in doubts.items()))
         if len(doubts) <= _MOST_TILES_SHOWN_WHOLE:
@@ -186,9 +186,11 @@ class ObjectJob(Job["ObjectDetector"]):
         write_geojson(written[0], objects_of(self._listing(file)), detector.names, scale)
         if detector.detail == Detail.OUTLINE:
             written.append(write_numbered_mask(mask, self._listing(file), first.file_size, scale))
-        is_unfamiliar = bool(Likeness.is_unfamiliar(likenesses, detector.patches))
+        is_unfamiliar = detector.is_unfamiliar(likenesses, objects_of(self._listing(file)))
         own = [counts[name] for name in detector.names]
-        return _Answer(own, is_unfamiliar, bands, [each.name for each in written], fields)
+        return _Answer(
+            own, is_unfamiliar, bands, bool(scale.on_map(0, 0)), [each.name for each in written], fields
+        )
 
     def _is_there(self, file: int) -> bool:
         outlines = (self.outputs["out"].staged / self._names[file]).with_suffix(".geojson")
@@ -244,7 +246,7 @@ class ObjectJob(Job["ObjectDetector"]):
         columns = ["object", "class", "confidence", "class_confidence", "x", "y"]
         columns += [*SIDES] if detector.detail > Detail.POINT else []
         columns += [*SHAPE_COLUMNS] if detector.detail == Detail.OUTLINE else []
-        columns += ["map_x", "map_y"]
+        columns += ["map_x", "map_y"] if any(each.is_on_a_map for each in self._answers.values()) else []
         bands = max(each.bands for each in self._answers.values())
         header = ["path", *columns, *(f"mean_{band + 1}" for band in range(bands))]
         with csv_writer(folder / OBJECTS, header) as write, coco_writer(folder / COCO, detector.names) as add:
@@ -284,8 +286,8 @@ class ObjectJob(Job["ObjectDetector"]):
         for file, box in [*filter(None, chain.from_iterable(turns))][:SHOWN]:
             if picture := picture_of(self._files, file, box, detector.embedder.decoding, 2 * OVERLAY_SIDE):
                 objects = self._objects_within(file, box)
-                where = f", at {box[0]}, {box[1]}" if len(self._answers[file].fields) > 1 else ""
-                title = f"{self._files.path(file)}{where}: {len(objects):,}"
+                where = f", tile at x={box[0]}, y={box[1]}" if len(self._answers[file].fields) > 1 else ""
+                title = f"{self._files.path(file)}{where}: {counted(len(objects), 'object')}"
                 pictures.append(with_objects(picture, box, objects, detector.names, title))
         sheet = overlay_sheet(pictures, dict(enumerate(detector.names, 1)), across=3)
         save_picture(sheet, self.outputs["out"].staged / SHEET)
@@ -332,7 +334,8 @@ class ObjectJob(Job["ObjectDetector"]):
         if self._unfamiliar:
             log.warning(
                 f"{counted(len(self._unfamiliar), 'image is', 'images are')} unlike every example "
-                f"({abbreviate(self._unfamiliar)}). Check the objects there, or mark one such image too."
+                f"({abbreviate(self._unfamiliar)}). Do not trust those counts. Correct the guesses there, "
+                "with --page."
             )
         if out:
             listed = abbreviate((f"{name} {count:,}" for name, count in counts.items()), 8)
@@ -340,6 +343,8 @@ class ObjectJob(Job["ObjectDetector"]):
                 f"Found {counted(self._totals.total(), 'object')} in {counted(self._images, 'image')} "
                 f"({listed}). Wrote {COUNTS}, {OBJECTS}, {SHEET} and the shapes to {out.path}."
             )
+        if page := self.outputs.get("page"):
+            log.info(f"Open {page.path} in a browser, correct the guesses, and save the marks beside it.")
         return self.task.facts | {
             "threshold": self.task.threshold,
             "images": self._images,

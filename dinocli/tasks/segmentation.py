@@ -333,7 +333,8 @@ class MaskJob(Job["Segmenter"]):
                         self._overlays += ImageSequence.all_frames(picture)
                 yield self._row(self._files.path(file), answer, out.path)
         self._skipped = len(bad_files.reasons) + len(tiles.uncut)
-        save_picture(overlay_sheet(self._overlays, segmenter.names), out.staged / SHEET)
+        legend = {number: numbered_name(number, name) for number, name in segmenter.names.items()}
+        save_picture(overlay_sheet(self._overlays, legend), out.staged / SHEET)
         names = (" ".join(segmenter.names.get(at, "").split()) for at in range(max(segmenter.names) + 1))
         (out.staged / NAMES_FILE).write_text("\n".join(names) + "\n", encoding="utf-8")
         out.mark([*written, SHEET, AREAS, OBJECTS, NAMES_FILE])

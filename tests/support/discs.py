@@ -16,9 +16,10 @@ def shorten_objects(monkeypatch):
     monkeypatch.setattr("dinocli.heads.objects.WIDTHS", (8, 8, 16))
     monkeypatch.setattr("dinocli.heads.objects._CROPS", 4)
     monkeypatch.setattr("dinocli.heads.objects.CROP_SIDE", 7)
-    monkeypatch.setattr("dinocli.evaluation.object_fitting.FOLDS", 2)
+    for module in ("object_fitting", "object_views"):
+        monkeypatch.setattr(f"dinocli.evaluation.{module}.FOLDS", 2)
     monkeypatch.setattr("dinocli.evaluation.object_fitting.STEPS", 60)
-    monkeypatch.setattr("dinocli.evaluation.object_fitting._MOST_COPIES", 3)
+    monkeypatch.setattr("dinocli.evaluation.object_views._MOST_COPIES", 3)
     monkeypatch.setattr("dinocli.tasks.object_detection.MOST_IN_A_GRAPH", 50)
 
 

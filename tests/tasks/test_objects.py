@@ -16,6 +16,7 @@ import dinocli
 from dinocli.data.annotations.mask_layouts import find_marked_images
 from dinocli.evaluation.object_scores import HeldOut, partners
 from dinocli.reports.measurements import Scale, measures_of
+from dinocli.tasks.patch_tasks import Likeness
 from tests.helpers import json_lines, save
 from tests.support.discs import COLOURS, RADIUS, discs, shorten_objects, write_discs
 from tests.support.masks import marked, write_marked
@@ -208,6 +209,15 @@ def test_what_cannot_be_followed_is_refused(dino, weights, more, message):
     assert (
         message in dino("predict", "set/images", "--examples", "set", "-m", weights, *more, status=2).stderr
     )
+
+
+def test_an_image_whose_objects_barely_pass_is_unfamiliar(predictors):
+    detector = dinocli.load_model(predictors("points"))._task
+    alike = [Likeness(0, False)]
+    barely, sure = ({"confidence": each} for each in (detector.threshold + 0.01, 0.99))
+    assert detector.is_unfamiliar(alike, [barely] * 18 + [sure] * 2)
+    assert not detector.is_unfamiliar(alike, [barely] * 10 + [sure] * 10)
+    assert not detector.is_unfamiliar(alike, [barely] * 3)
 
 
 def test_too_few_marks_are_refused(dino, weights):
