@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import shutil
 
 import pytest
 import torch
@@ -32,9 +31,6 @@ torch.set_num_threads(1)
 # Many tests start the command, which would otherwise compile its source each time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 keep_freed_memory()
-# Every output is flushed to its disk, so a slow one would add minutes.
-if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**32:
-    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 
 def pytest_collection_finish():

@@ -168,7 +168,8 @@ def fit_objects(
     """`microns` has the width of each example's pixels, where its file states that."""
     if (count := sum(len(image.objects) for image in source.marked)) < FOLDS:
         raise UserError(
-            f"The examples mark {counted(count, 'object')} on their images. Mark {FOLDS} or more."
+            f"The examples mark {counted(count, 'object')} on their images. Mark {FOLDS} or more. "
+            "To take their folders as classes, give --task classes."
         )
     model = embedder.model
     scale, usual_size = _scale_for(source, microns, model.patch_size)

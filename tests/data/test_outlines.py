@@ -357,5 +357,7 @@ def test_folders_with_boxes_are_classes_only_if_asked(weights):
     write_images("set/cat"), write_images("set/dog")
     write("set/cat/0.xml", f"<annotation><object><name>cat</name>{box}</object></annotation>")
     with pytest.raises(UserError, match=r"0\.xml has a box.*--task classes"):
+        dinocli.predict("set", "set", weights, task="masks", out="out")
+    with pytest.raises(UserError, match=r"mark 1 object.*--task classes"):
         dinocli.predict("set", "set", weights, out="out")
     assert len(dinocli.predict("set", "set", weights, task="classes")["predictions"]) == 8
