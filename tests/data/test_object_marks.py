@@ -138,6 +138,15 @@ def test_many_separate_polygons_are_objects(count, more, are_objects):
     assert marks_objects("set", DecodeOptions()) == are_objects
 
 
+def test_the_greys_of_a_soft_edge_are_no_numbered_objects():
+    mask = np.zeros((64, 96), np.uint8)
+    mask[20:40] = 255
+    mask[19] = np.arange(1, 97) * 2  # each grey occurs once, as each object's number would
+    save(IMAGE, Path("set/images/a.png"))
+    save(Image.fromarray(mask), Path("set/masks/a.png"))
+    assert not marks_objects("set", DecodeOptions())
+
+
 def test_a_crowd_is_neither_object_nor_background():
     write_discs("set", [0], "boxes")
     coco = json.loads(Path("set/boxes.json").read_text())

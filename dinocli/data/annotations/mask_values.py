@@ -136,6 +136,17 @@ def _are_instances(files: Sequence[MaskHistogram], values: set[int], where: Path
     return False
 
 
+def _are_blurred(files: Sequence[MaskHistogram], values: Sequence[int], white: int) -> bool:
+    """Whether many of these sorted values are only JPEG's noise, or soft edges."""
+    solid = {value for file in files for value in +file.solid}
+    thin = [each for each in values if each not in solid]
+    is_soft = len(thin) >= max(3, len(values) / 2) and (
+        values[-1] >= COLOUR
+        or (0 in solid and values[-1] > 7 / 8 * white and any(_SMALL <= each < white for each in thin))
+    )
+    return is_soft or any(file.is_lossy for file in files)
+
+
 def numbers_objects(files: Sequence[MaskHistogram], where: Path, is_asked: bool = False) -> bool:
     """Whether each object has its own number, as Cellpose and StarDist save them.
 
@@ -143,9 +154,12 @@ def numbers_objects(files: Sequence[MaskHistogram], where: Path, is_asked: bool 
     """
     values = {value for file in files for value in file.pixels} - {NO_VALUE}
     highest = max(values, default=0)
-    objects = values - {0, 255 if highest <= 255 else 65535}
+    white = 255 if highest <= 255 else 65535
+    if highest >= COLOUR or _are_blurred(files, sorted(values), white):
+        return False
+    objects = values - {0, white}
     are_named = 2 * len(Legend.near(where).names) >= len(objects)
-    return not are_named and highest < COLOUR and _are_instances(files, objects, where, is_asked)
+    return not are_named and _are_instances(files, objects, where, is_asked)
 
 
 def snap_to_class_values(files: Sequence[MaskHistogram], where: Path) -> dict[int, int]:
@@ -156,18 +170,12 @@ def snap_to_class_values(files: Sequence[MaskHistogram], where: Path) -> dict[in
         pixels.update({value: count for value, count in file.pixels.items() if value != NO_VALUE})
         solid.update(file.solid)
     values = sorted(pixels)
-    is_lossy = any(file.is_lossy for file in files)
     if len(values) < 2:
         return {value: value for value in values}
     has_colours = values[-1] >= COLOUR
     white = 255 if has_colours or values[-1] <= 255 else 65535
     small = [each for each in values if 0 < each < _SMALL]
-    thin = [each for each in values if not solid[each]]
-    is_soft = len(thin) >= max(3, len(values) / 2) and (
-        has_colours
-        or (solid[0] and values[-1] > 7 / 8 * white and any(_SMALL <= each < white for each in thin))
-    )
-    if is_lossy or is_soft:
+    if _are_blurred(files, values, white):
         bright = sum(pixels[each] for each in values if each >= _NOISE * white / 255)
         if sum(solid[each] for each in small) > bright / 2 or not bright:
             raise UserError(
