@@ -51,6 +51,13 @@ def network_input(embedder: Embedder, pixels: Tensor, grid: Tensor) -> Tensor:
     return embedder.normalised(resize(pixels, height, width)[None])[0]
 
 
+def rows_by_turns(has_class: np.ndarray) -> list[int]:
+    """The rows that have any class, in a fixed random order in which each class has its turn to give one."""
+    order = np.random.default_rng(0).permutation(len(has_class))
+    turns = zip_longest(*(order[column[order]].tolist() for column in has_class.T))
+    return [row for row in dict.fromkeys(chain.from_iterable(turns)) if row is not None]
+
+
 def _chosen(examples: MaskSet, most: int) -> Indices:
     """The rows of the tiles to learn from. Where there are too many, each class has its turn to give one."""
     tiles = examples.tiles
@@ -59,9 +66,7 @@ def _chosen(examples: MaskSet, most: int) -> Indices:
     if places:
         masks = (examples.mask(tiles.file_of(row), places.box(row)) for row in range(len(tiles)))
         counts = np.stack([np.bincount(mask.ravel(), minlength=UNMARKED + 1) for mask in masks])
-    order = np.random.default_rng(0).permutation(len(tiles))
-    turns = zip_longest(*(order[counts[order, number] > 0].tolist() for number in examples.classes))
-    marked = [row for row in dict.fromkeys(chain.from_iterable(turns)) if row is not None]
+    marked = rows_by_turns(counts[:, examples.classes] > 0)
     if len(marked) > most:
         log.info(
             f"Learning from {most:,} of the {len(marked):,} marked images or tiles, with rare classes first."

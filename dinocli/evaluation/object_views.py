@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, cycle, islice, zip_longest
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinocli.data.annotations.object_set import Detail, MarkedImage, ObjectSet, Rings, bounds_of
+from dinocli.data.annotations.outlines import as_polygon
 from dinocli.data.decode.decoding import BadFiles
 from dinocli.data.image_set import Box, Indices
 from dinocli.data.object_scale import ObjectScale, are_within
@@ -22,6 +23,7 @@ from dinocli.data.tiles import into_tiles
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.patches import grid_of_resized, in_whole_patches, patch_grids
 from dinocli.errors import log
+from dinocli.evaluation.mask_fitting import rows_by_turns
 from dinocli.heads.objects import (
     CELLS,
     NO_FOLD,
@@ -66,11 +68,7 @@ def _drawn(shapes: Sequence[tuple[Rings, int]], box: Box, shape: Sequence[int], 
 
     values = np.full(shape, fill, np.int32)
     to_file = Affine((box[2] - box[0]) / shape[1], 0, box[0], 0, (box[3] - box[1]) / shape[0], box[1])
-    polygons = [
-        ({"type": "Polygon", "coordinates": [[*ring.tolist(), ring[0].tolist()] for ring in rings]}, value)
-        for rings, value in shapes
-        if len(rings[0]) > 2
-    ]
+    polygons = [(as_polygon(*rings), value) for rings, value in shapes if len(rings[0]) > 2]
     if polygons:
         features.rasterize(polygons, out=values, transform=to_file)
     return torch.from_numpy(values)
@@ -167,16 +165,14 @@ class Views:
         patch = self._embedder.model.patch_size
         return math.prod(in_whole_patches(box, self._examples[file].zoom, patch)) // patch**2
 
-    def _by_need(self, tiles: Sequence[tuple[int, Box]]) -> Iterator[int]:
+    def _by_need(self, tiles: Sequence[tuple[int, Box]]) -> Indices:
         """Each class has its turn to give a tile, and so has the background."""
         counts = np.zeros((len(tiles), self._class_count + 1), int)
         for row, (file, box) in enumerate(tiles):
             example = self._examples[file]
             own = example.classes[are_within(centres_of(example.boxes), np.add(box, [0, 0, 1, 1]))]
             counts[row, own if len(own) else -1] = 1
-        order = np.random.default_rng(0).permutation(len(tiles))
-        turns = zip_longest(*(order[column[order] > 0].tolist() for column in counts.T))
-        return (row for row in dict.fromkeys(chain.from_iterable(turns)) if row is not None)
+        return np.array(rows_by_turns(counts > 0))
 
     def _add(self, tile: _Tile, resized: Tensor, grid: Tensor, turn: int) -> None:
         shape = [CELLS * side for side in grid.shape[:2]][:: -1 if turn & 4 else 1]
@@ -189,7 +185,7 @@ class Views:
         """Embed the tiles and their copies. Returns how many files could not be read."""
         assert self._all.places is not None
         places = [(self._all.file_of(row), self._all.places.box(row)) for row in range(len(self._all))]
-        order = np.fromiter(self._by_need(places), int)
+        order = self._by_need(places)
         sizes = np.cumsum([self._patches_in(*places[row]) for row in order])
         rows = np.sort(order[sizes <= _MOST_PATCHES])
         if len(rows) < len(order):

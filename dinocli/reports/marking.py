@@ -15,6 +15,7 @@ from PIL import Image
 
 from dinocli.data.annotations.marks_file import REGION, VERSION, MarksFile, is_marks_file
 from dinocli.data.annotations.object_set import Detail, MarkedImage, ObjectSet, Rings, bounds_of
+from dinocli.data.annotations.records import SIDES
 from dinocli.data.decode.decoding import DecodeIssues, as_pixels, open_scene, reading
 from dinocli.data.image_set import Box, ImageSet, file_and_box
 from dinocli.data.labels_file import newest_download
@@ -23,7 +24,6 @@ from dinocli.embedding.rows import Row
 from dinocli.errors import UserError, abbreviate, log
 from dinocli.files import Output
 from dinocli.options import DecodeOptions, ProgressBar
-from dinocli.reports.object_files import SIDES
 from dinocli.reports.sheets import as_picture, data_uri, default_bands, scaled, template
 
 MOST_GUESSED = 30

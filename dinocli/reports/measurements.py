@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from dinocli.data.annotations.outlines import Geometry
-from dinocli.data.annotations.records import Points
+from dinocli.data.annotations.records import SIDES, Points
 from dinocli.data.decode import tiff
 from dinocli.data.decode.decoding import DecodeIssues, open_scene, reading
 from dinocli.data.decode.dicom import pixel_spacing, slide_series, starts_as_dicom
@@ -207,7 +207,7 @@ def objects_in(mask: Path, names: Mapping[int, str], scale: Scale) -> Iterator[t
         box = np.concatenate([rings[0].min(0), rings[0].max(0)]).astype(int).tolist()
         (x, y) = (moment / area).tolist()
         row = {"class": names[int(number)], **scale.of(round(area)), "x": round(x, 2), "y": round(y, 2)}
-        row |= dict(zip(("left", "top", "right", "bottom"), box, strict=True))
+        row |= dict(zip(SIDES, box, strict=True))
         yield int(number), rings, row | scale.on_map(x, y)
 
 
@@ -233,7 +233,7 @@ def measures_of(bitmap: Values, box: Box, values: Values, scale: Scale) -> Row:
     return {
         "x": x,
         "y": y,
-        **dict(zip(("left", "top", "right", "bottom"), box, strict=True)),
+        **dict(zip(SIDES, box, strict=True)),
         **scale.of(len(points)),
         "length": float(f"{length:.5g}"),
         "breadth": float(f"{breadth:.5g}"),

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dinocli.data.annotations.mask_files import blocks_of
-from dinocli.data.annotations.records import Points, as_points, corners
+from dinocli.data.annotations.records import SIDES, Points, as_points, corners
 from dinocli.data.decode.raster import Values
 from dinocli.data.image_set import Box
 from dinocli.embedding.rows import Row
@@ -20,7 +20,6 @@ from dinocli.reports.measurements import Scale
 from dinocli.reports.overlays import OVERLAY_SIDE, PALETTE, save_mask
 from dinocli.reports.sheets import caption, scaled
 
-SIDES = ("left", "top", "right", "bottom")
 _MEASURES = ("confidence", "pixels", "area", "unit", "length", "breadth", "eccentricity", "solidity")
 
 

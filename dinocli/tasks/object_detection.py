@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dinocli.data.annotations.object_set import Detail, ObjectSet, marks_objects
+from dinocli.data.annotations.records import SIDES
 from dinocli.data.decode.decoding import scene_of
 from dinocli.data.image_set import Box, ImageSet, Indices, file_and_box
 from dinocli.data.object_scale import ObjectScale, are_within
@@ -39,7 +40,6 @@ from dinocli.heads.objects import (
 )
 from dinocli.options import ProgressBar
 from dinocli.reports.measurements import Scale, measures_of, scale_of
-from dinocli.reports.object_files import SIDES
 from dinocli.tasks.object_job import ObjectJob
 from dinocli.tasks.patch_tasks import Likeness, graph_writer
 from dinocli.tasks.task import Check, GraphOutputs, Request, Task

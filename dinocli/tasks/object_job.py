@@ -12,14 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dinocli.data.annotations.mask_layouts import find_marked_images, is_mask_set, one_side
-from dinocli.data.annotations.mask_set import annotation_files
+from dinocli.data.annotations.mask_layouts import find_marked_images, is_mask_set
 from dinocli.data.annotations.object_set import Detail, ObjectSet
+from dinocli.data.annotations.records import SIDES
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import Box, ImageSet, file_and_box
-from dinocli.data.object_scale import are_within
-from dinocli.data.stacks import with_pages_as_bands
 from dinocli.embedding.embedder import Embedder
 from dinocli.embedding.embeddings import Labelled
 from dinocli.embedding.formats import csv_writer, open_text
@@ -34,7 +31,6 @@ from dinocli.options import Advance
 from dinocli.reports.marking import MOST_GUESSED, Field, MarkingPage, as_mark, marked_in, picture_of
 from dinocli.reports.measurements import SHAPE_COLUMNS, scale_of
 from dinocli.reports.object_files import (
-    SIDES,
     coco_writer,
     objects_of,
     with_objects,
@@ -42,9 +38,8 @@ from dinocli.reports.object_files import (
     write_numbered_mask,
 )
 from dinocli.reports.overlays import OVERLAY_SIDE, SHOWN, overlay_sheet
-from dinocli.reports.sheets import picture_names, save_picture
-from dinocli.tasks.patch_tasks import Likeness, check_folder_request, kept_fit
-from dinocli.tasks.task import Job
+from dinocli.reports.sheets import save_picture
+from dinocli.tasks.patch_tasks import Likeness, MarkedJob, check_folder_request, kept_fit
 
 if TYPE_CHECKING:
     from dinocli.tasks.object_detection import ObjectDetector
@@ -68,14 +63,10 @@ class _Answer(NamedTuple):
     fields: list[tuple[float, Box]]  # the parts to show, each after how much is in doubt there
 
 
-class ObjectJob(Job["ObjectDetector"]):
+class ObjectJob(MarkedJob["ObjectDetector"]):
     """Each file's objects wait in the work folder, so that they outlast a stop."""
 
-    writes_a_folder = True
-    queries: ImageSet | None
-    _examples: ImageSet | None = None
     _marked: ObjectSet | None = None
-    _images = _skipped = 0
 
     def check(self) -> None:
         request = self.request
@@ -91,19 +82,7 @@ class ObjectJob(Job["ObjectDetector"]):
             raise UserError(f"{request.examples} has no points, boxes or outlines to learn from.")
 
     def find_images(self) -> list[Labelled]:
-        request = self.request
-        refuse_unused_columns(request.images.paths if request.images else [], request.options.columns)
-        if request.images and not request.is_stream:
-            found = request.images.unlabelled(with_groups=True)
-            if not isinstance(found, ImageSet):
-                raise UserError("This finds objects. Give the images themselves, and not their embeddings.")
-            self.queries = found
-        if request.examples:
-            self._examples = one_side(find_marked_images(request.examples, self.queries), as_queries=False)
-        return list(filter(None, (self._examples, self.queries)))
-
-    def other_inputs(self) -> list[Path]:
-        return annotation_files(self._examples) if self._examples else []
+        return self._find(find_marked_images, with_groups=True)
 
     def new_embedder(self, sets: Sequence[Any]) -> Embedder:
         options = replace(self.request.options, tile=0)  # also where the model was trained on tiles
@@ -111,12 +90,6 @@ class ObjectJob(Job["ObjectDetector"]):
         if embedder.model.arch.fixed_size:
             raise UserError(f"{embedder.model.name} takes images of one size only, and objects need any.")
         return embedder
-
-    def prepare(self, embedder: Embedder | None) -> None:
-        assert embedder is not None
-        if self.queries:
-            self.queries = self._files = with_pages_as_bands(self.queries, embedder.decoding)
-            self._names = picture_names(self._files)
 
     def fit(self, embedder: Embedder | None) -> "ObjectDetector":
         assert embedder is not None and self._examples is not None
@@ -272,9 +245,9 @@ class ObjectJob(Job["ObjectDetector"]):
                 write([None, group, *sums.tolist()])
 
     def _objects_within(self, file: int, box: Box) -> list[Row]:
-        limits = np.add(box, [0, 0, 1, 1])
+        left, top, right, bottom = box
         found = objects_of(self._listing(file))
-        return [each for each in found if are_within(np.array([(each["x"], each["y"])]), limits)[0]]
+        return [each for each in found if left <= each["x"] < right + 1 and top <= each["y"] < bottom + 1]
 
     def _write_sheet(self) -> None:
         """Images from all over the set, and of a large one the tiles that are most in doubt."""

@@ -1,4 +1,4 @@
-"""What the tasks share that read every patch: their checks, keeping a fit, and the ONNX graph."""
+"""What the tasks share that read every patch: finding their images, keeping a fit, and the ONNX graph."""
 
 import json
 import math
@@ -10,16 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dinocli.data.annotations.mask_layouts import one_side
 from dinocli.data.annotations.mask_set import annotation_files
+from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import ImageSet
+from dinocli.data.stacks import with_pages_as_bands
 from dinocli.embedding.embedder import Embedder
+from dinocli.embedding.embeddings import Labelled
 from dinocli.embedding.kept import KeptWork, digest, settings_of, stamp_of
 from dinocli.embedding.patches import Patches
 from dinocli.errors import UserError
 from dinocli.files import STANDARD_OUTPUT, DefaultName, Output, file_stamp
 from dinocli.heads.masks import ExamplePatches
 from dinocli.reports.measurements import Scale
-from dinocli.tasks.task import Request, T
+from dinocli.reports.sheets import picture_names
+from dinocli.tasks.task import Job, Request, T
 from dinocli.weights import onnx
 
 _BARE = 5  # grey levels of standard deviation, under which a tile shows nothing
@@ -37,6 +42,40 @@ def check_folder_request(request: Request, answers: str) -> Scale | None:
     if request.images and not request.is_stream and is_for_rows:
         raise UserError(f"This predicts {answers}. Give -o FOLDER for them.")
     return scale
+
+
+class MarkedJob(Job[T]):
+    """A job that learns from places marked in images, and answers whole files into a folder."""
+
+    writes_a_folder = True
+    queries: ImageSet | None
+    _examples: ImageSet | None = None
+    _images = _skipped = 0
+
+    def _find(
+        self, find_examples: Callable[[str, ImageSet | None], ImageSet], with_groups: bool = False
+    ) -> list[Labelled]:
+        request = self.request
+        refuse_unused_columns(request.images.paths if request.images else [], request.options.columns)
+        if request.images and not request.is_stream:
+            found = request.images.unlabelled(with_groups=with_groups)
+            if not isinstance(found, ImageSet):
+                raise UserError(
+                    f"This predicts {self.kind.name}. Give the images themselves, and not their embeddings."
+                )
+            self.queries = found
+        if request.examples:
+            self._examples = one_side(find_examples(request.examples, self.queries), as_queries=False)
+        return list(filter(None, (self._examples, self.queries)))
+
+    def other_inputs(self) -> list[Path]:
+        return annotation_files(self._examples) if self._examples else []
+
+    def prepare(self, embedder: Embedder | None) -> None:
+        assert embedder is not None
+        if self.queries:
+            self.queries = self._files = with_pages_as_bands(self.queries, embedder.decoding)
+            self._names = picture_names(self._files)
 
 
 def kept_fit(

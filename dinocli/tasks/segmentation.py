@@ -15,11 +15,10 @@ import torch
 from PIL import Image, ImageSequence
 from torch import Tensor
 
-from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set, one_side
-from dinocli.data.annotations.mask_set import MaskSet, annotation_files, numbered_name
+from dinocli.data.annotations.mask_layouts import find_mask_set, is_mask_set
+from dinocli.data.annotations.mask_set import MaskSet, numbered_name
 from dinocli.data.annotations.mask_values import NAMES_FILE, UNMARKED, Mask
 from dinocli.data.decode.decoding import BadFiles
-from dinocli.data.finding import refuse_unused_columns
 from dinocli.data.image_set import Box, ImageSet
 from dinocli.data.preprocessing import note_lost_detail, resize
 from dinocli.data.stacks import with_pages_as_bands
@@ -50,9 +49,9 @@ from dinocli.reports.heat_maps import unused_name
 from dinocli.reports.measurements import AREA_COLUMNS, OBJECT_COLUMNS, Scale, area_rows, objects_in, scale_of
 from dinocli.reports.overlays import OVERLAY_SIDE, PALETTE, SHOWN, CloseUps, overlay, overlay_sheet, save_mask
 from dinocli.reports.sheets import picture_names, save_picture
-from dinocli.tasks.patch_tasks import Likeness, check_folder_request, graph_writer, kept_fit
+from dinocli.tasks.patch_tasks import Likeness, MarkedJob, check_folder_request, graph_writer, kept_fit
 from dinocli.tasks.query_scale import ExampleScale, at_the_examples_scale
-from dinocli.tasks.task import Check, GraphOutputs, Job, Request, Task
+from dinocli.tasks.task import Check, GraphOutputs, Request, Task
 from dinocli.weights import onnx
 from dinocli.weights.loading import Named
 from dinocli.weights.model import SavedHead, tensors_of
@@ -115,13 +114,9 @@ class _Answer(NamedTuple):
     has_overlay: bool = False
 
 
-class MaskJob(Job["Segmenter"]):
+class MaskJob(MarkedJob["Segmenter"]):
     """Each file's objects and overlay wait in the work folder, so that they outlast a stop."""
 
-    writes_a_folder = True
-    queries: ImageSet | None
-    _examples: ImageSet | None = None
-    _images = _skipped = 0
     _has_said_own_size = False
 
     def check(self) -> None:
@@ -135,28 +130,10 @@ class MaskJob(Job["Segmenter"]):
             raise UserError(f"{request.examples} has no masks or outlines to learn from.")
 
     def find_images(self) -> list[Labelled]:
-        request = self.request
-        refuse_unused_columns(request.images.paths if request.images else [], request.options.columns)
-        if request.images and not request.is_stream:
-            found = request.images.unlabelled()
-            if not isinstance(found, ImageSet):
-                raise UserError("This predicts masks. Give the images themselves, and not their embeddings.")
-            self.queries = found
-        if request.examples:
-            self._examples = one_side(find_mask_set(request.examples, self.queries), as_queries=False)
-        return list(filter(None, (self._examples, self.queries)))
-
-    def other_inputs(self) -> list[Path]:
-        return list(map(Path, annotation_files(self._examples))) if self._examples else []
+        return self._find(find_mask_set)
 
     def new_embedder(self, sets: Sequence[Any]) -> Embedder:
         return embedder_to_learn_with(self.request.models, self.request.options, sets)
-
-    def prepare(self, embedder: Embedder | None) -> None:
-        assert embedder is not None
-        if self.queries:
-            self.queries = self._files = with_pages_as_bands(self.queries, embedder.decoding)
-            self._names = picture_names(self._files)
 
     def fit(self, embedder: Embedder | None) -> "Segmenter":
         assert embedder is not None and self._examples is not None

@@ -98,7 +98,7 @@ class Drawing:
 
     def unmark_all_but_regions(self) -> None:
         self.outlines += [Outline(BACKGROUND, each, -2) for each in self.regions]
-        self.outlines.append(Outline("ignore", _polygon(corners(0, 0, self.width, self.height)), -3))
+        self.outlines.append(Outline("ignore", as_polygon(corners(0, 0, self.width, self.height)), -3))
 
     def read(self, box: Box, classes: Mapping[str, int]) -> Values:
         from rasterio import Affine, features
@@ -115,7 +115,7 @@ def _touch(bounds: Values, box: Sequence[float]) -> Values:
     return np.asarray(((bounds[:, :2] < box[2:]) & (bounds[:, 2:] >= box[:2])).all(1))
 
 
-def _polygon(*rings: Points) -> Geometry:
+def as_polygon(*rings: Points) -> Geometry:
     return {"type": "Polygon", "coordinates": [[*ring.tolist(), ring[0].tolist()] for ring in rings]}
 
 
@@ -135,10 +135,10 @@ def _stroke(path: Points, width: float) -> Iterator[Geometry]:
     if width <= 1 and len(path) > 1:
         yield {"type": "LineString", "coordinates": path.tolist()}
         return
-    yield from (_polygon(ellipse(point, width / 2)) for point in path)
+    yield from (as_polygon(ellipse(point, width / 2)) for point in path)
     for start, end in pairwise(path):
         side = (end - start)[::-1] * [1, -1] * width / 2 / (math.dist(start, end) or 1)
-        yield _polygon(np.array([start + side, end + side, end - side, start - side]))
+        yield as_polygon(np.array([start + side, end + side, end - side, start - side]))
 
 
 def _of_vector(shape: Vector) -> Iterator[Geometry]:
@@ -148,13 +148,13 @@ def _of_vector(shape: Vector) -> Iterator[Geometry]:
     if isinstance(shape, Stroke):
         yield from (each for path in shape.paths for each in _stroke(path, shape.width))
     elif isinstance(shape, Point):
-        yield from (_polygon(ellipse(point, _POINT_RADIUS)) for path in shape.paths for point in path)
+        yield from (as_polygon(ellipse(point, _POINT_RADIUS)) for path in shape.paths for point in path)
     elif isinstance(shape, Polygon | BoundingBox):
         holes = shape.holes if isinstance(shape, Polygon) else frozenset()
         starts = [at for at in range(len(shape.paths)) if at not in holes]
         for start, end in pairwise([*starts, len(shape.paths)]):
             if len(shape.paths[start]) > 2:
-                yield _polygon(*(ring for ring in shape.paths[start:end] if len(ring) > 2))
+                yield as_polygon(*(ring for ring in shape.paths[start:end] if len(ring) > 2))
 
 
 def _of_raster(raster: LabelRaster, photo: Photo, decoding: DecodeOptions) -> Iterator[Geometry]:

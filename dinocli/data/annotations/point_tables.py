@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dinocli.data.annotations.records import (
+    SIDES,
     Annotation,
     BoundingBox,
     Canvas,
@@ -19,7 +20,6 @@ from dinocli.data.tables import Table
 from dinocli.files import read_text
 from dinocli.options import Columns, plain_name
 
-_SIDES = ("left", "top", "right", "bottom")
 _IMAGEJ_CLASSES = ("type", "counter")  # of the Cell Counter, and of the multi-point tool
 _IMAGE_IN_A_LABEL = re.compile(r"(.+?\.\w{2,4})(?::.*)?")  # ImageJ adds the name of the selection
 
@@ -34,7 +34,7 @@ class _Row(Schema):
     slice: Whole = 1
 
     def shape(self) -> Shape:
-        sides = [value for side in _SIDES if (value := getattr(self, side)) is not None]
+        sides = [value for side in SIDES if (value := getattr(self, side)) is not None]
         return BoundingBox([corners(*sides)]) if len(sides) == 4 else Point([as_points([self.x, self.y])])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 Points = npt.NDArray[np.float64]  # [points, 2]: x and y
+SIDES = ("left", "top", "right", "bottom")  # a box's columns in a table
 
 
 def as_points(numbers: npt.ArrayLike) -> Points:
